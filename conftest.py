@@ -1,0 +1,51 @@
+"""Chooses which TensorRT the tests meet: the double in tests/double, or with --gpu the real one."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "tests", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("tests")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the contract and GPU tests on real TensorRT")
+    parser.addoption("--bindings", action="store_true", help="run the tests against NVIDIA's real bindings")
+
+
+def pytest_configure(config):
+    if config.getoption("engine_dir", None):
+        return
+    if config.getoption("gpu"):
+        from trtcheck.errors import LoadError
+        from trtcheck.runtimes.tensorrt.engine import open_gpu
+        from trtcheck.runtimes.tensorrt.library import library
+
+        try:
+            open_gpu(None)
+            library()
+        except LoadError as error:
+            raise pytest.UsageError(f"--gpu: {error}") from None
+    else:
+        double = str(Path(__file__).parent / "tests" / "double")
+        sys.path.insert(0, double)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [double, os.environ.get("PYTHONPATH")]))
+        os.environ["TRTCHECK_TENSORRT"] = "tensorrt"
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if config.getoption("gpu"):
+            return bool(marks & {"gpu", "contract"})
+        return "gpu" not in marks and ("bindings" in marks) == config.getoption("bindings")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)

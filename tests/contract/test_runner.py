@@ -1,0 +1,337 @@
+"""What the runner promises, on the double and on real TensorRT alike."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from tests import models
+from tests.plans import bounds
+from trtcheck import Engine, TrtcheckError
+from trtcheck.demo.text import make_model
+from trtcheck.dtypes import DTYPES
+from trtcheck.runtimes.tensorrt import memory
+
+pytestmark = pytest.mark.contract
+ONNX_NAMES = {"float32": "float", "fp8": "float8e4m3fn"}
+
+
+def rows(count, start=0):
+    return np.arange(start, start + count * 8, dtype=np.float32).reshape(count, 8)
+
+
+@pytest.fixture
+def engine(plan):
+    with Engine(plan("doubler", models.doubler(), models.ROWS, models.MORE_ROWS)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def context(engine):
+    return engine.context()
+
+
+@pytest.fixture
+def device(engine):
+    return engine._gpu.device
+
+
+def on_device(array, device, offset=0):
+    """A tensor `offset` bytes past an aligned address."""
+    buffer = memory.Buffer(array.nbytes + offset, device)
+    return buffer.bytes[offset:].view(torch.float32).reshape(array.shape).copy_(torch.from_numpy(array))
+
+
+def test_tensors_and_profiles_are_described(engine):
+    assert str(engine.signature.inputs["x"]) == "float32[?,8]"
+    assert list(engine.signature.outputs) == ["y"]
+    assert [dict(profile.bounds) for profile in engine.profiles] == [models.ROWS, models.MORE_ROWS]
+
+
+@pytest.mark.parametrize(("count", "index"), [(1, 0), (8, 0), (16, 0), (17, 1), (64, 1)])
+def test_the_tightest_profile_is_chosen(engine, count, index):
+    assert engine.profile_for({"x": (count, 8)}).index == index
+
+
+def test_no_profile_fits(engine):
+    with pytest.raises(TrtcheckError, match=r"profile 1 takes \[8,8\] to \[64,8\]"):
+        engine.profile_for({"x": (65, 8)})
+
+
+def test_one_context_changes_shape_and_profile(context):
+    for profile, count in [(0, 1), (0, 16), (1, 64), (1, 8), (0, 3)]:
+        context.set_profile(profile)
+        assert context.profile.index == profile
+        assert_array_equal(context.run({"x": rows(count)})["y"], rows(count) * 2, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"x": rows(17)}, r"shape \[17,8\]; profile 0 takes \[1,8\] to \[16,8\]"),
+        ({"x": rows(2)[:, :7]}, r"shape \[2,7\]"),
+        ({"x": rows(2)[0]}, r"shape \[8\]"),
+        ({"x": rows(2).astype(np.float64)}, "is float64, but the engine takes float32.*cast=True"),
+        ({"x": torch.zeros(2, 8, dtype=torch.float16)}, "is float16, but"),
+        ({"x": [[1.0] * 8]}, "is a list"),
+        ({"X": rows(2)}, "Did you mean 'x'"),
+        ({}, "'x' .* is missing"),
+    ],
+)
+def test_bad_inputs_are_refused_and_the_context_lives_on(context, inputs, message):
+    with pytest.raises(TrtcheckError, match=message):
+        context.run(inputs)
+    assert_array_equal(context.run({"x": rows(2)})["y"], rows(2) * 2)
+
+
+def test_cast_on_request(context):
+    for value in (rows(2).astype(np.int64), torch.from_numpy(rows(2)).double(), rows(2).astype(">f4")):
+        assert_array_equal(context.run({"x": value}, cast=True)["y"], rows(2) * 2, strict=True)
+
+
+def test_awkward_arrays(context, device):
+    frozen = rows(4)
+    frozen.flags.writeable = False
+    for value in (rows(4)[::-1], np.asfortranarray(rows(4)), rows(8)[::2], frozen, np.broadcast_to(rows(1), (4, 8))):
+        assert_array_equal(context.run({"x": value})["y"], value * 2)
+    transposed = torch.from_numpy(rows(8)).to(device).T
+    assert_array_equal(context.run({"x": transposed})["y"], rows(8).T * 2)
+    assert_array_equal(context.run({"x": on_device(rows(3), device, offset=4)})["y"], rows(3) * 2)
+    assert_array_equal(context.run({"x": torch.ones(2, 8, requires_grad=True)})["y"], np.full((2, 8), 2))
+
+
+class OnlyDLPack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, OnlyDLPack])
+def test_device_inputs_are_not_copied(context, device, wrap):
+    tensor = on_device(rows(4), device)
+    result = context.run({"x": wrap(tensor)}, output="torch")["y"]
+    assert context._handle.get_tensor_address("x") == tensor.data_ptr()
+    assert result.device == device
+    assert torch.equal(result, tensor * 2)
+
+
+@pytest.mark.gpu
+def test_a_raw_device_pointer_can_be_wrapped(context, device):
+    tensor = on_device(rows(4), device)
+
+    class Pointer:
+        def __init__(self):
+            self.__cuda_array_interface__ = {
+                "shape": (4, 8), "typestr": "<f4", "data": (tensor.data_ptr(), False), "version": 3, "stream": 1,
+            }  # fmt: skip
+
+    assert_array_equal(context.run({"x": Pointer()})["y"], rows(4) * 2)
+    assert context._handle.get_tensor_address("x") == tensor.data_ptr()
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+def test_outputs_are_never_overwritten(context, output):
+    results = [context.run({"x": rows(4, start)}, output=output)["y"] for start in range(4)]
+    for start, result in enumerate(results):
+        assert result.tolist() == (rows(4, start) * 2).tolist()
+
+
+def test_enqueue_then_wait_on_the_callers_streams(engine, context):
+    first, second = engine._gpu.new_stream(), engine._gpu.new_stream()
+    with engine._gpu.on(first):
+        engine._gpu.delay(50_000_000)
+    streams = [first, second.cuda_stream, None, first]
+    calls = [context.enqueue({"x": rows(2 + n, n)}, stream=stream) for n, stream in enumerate(streams)]
+    for n, call in reversed(list(enumerate(calls))):
+        assert_array_equal(call.wait()["y"], rows(2 + n, n) * 2)
+
+
+def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, device):
+    tensor = on_device(rows(4), device)
+    context.run({"x": tensor})
+    engine._gpu.delay(100_000_000)
+    tensor += 1
+    assert_array_equal(context.run({"x": tensor})["y"], rows(4, 1) * 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_goes_in_and_comes_out(plan, dtype):
+    kind, scale = ONNX_NAMES.get(dtype, dtype), {"one": 1.0, "zero": np.zeros((), DTYPES[dtype].numpy)}
+    if dtype in ("int8", "fp8"):
+        body = "a = DequantizeLinear(x, one, zero)  b = Transpose(a)  y = QuantizeLinear(b, one, zero)"
+    elif dtype == "uint8":
+        body = "a = Cast <to = 1> (x)  b = Transpose(a)  y = Cast <to = 2> (b)"
+    else:
+        body = "y = Transpose(x)"
+    model = make_model(f"({kind}[n,3] x) => ({kind}[3,n] y) {{ {body} }}", opset=19, **scale)
+    low, high = DTYPES[dtype].limits
+    value = np.array([[low, high, 1], [0, 1, high]]).astype(DTYPES[dtype].numpy)
+    with Engine(plan("m", model, {"x": bounds([1, 3], [2, 3], [4, 3])})) as engine, engine.context() as context:
+        assert engine.signature.inputs["x"].dtype == dtype
+        result = context.run({"x": value})["y"]
+        assert result.dtype == value.dtype
+        assert result.tobytes() == value.T.tobytes()
+        tensor = context.run({"x": value}, output="torch")["y"]
+        assert tensor.dtype == getattr(torch, DTYPES[dtype].torch)
+
+
+def test_scalars_and_static_shapes(plan):
+    model = make_model("(float[2] x, float k) => (float[2] y, float s) { y = Mul(x, k)  s = ReduceSum <keepdims = 0> (y) }")
+    with Engine(plan("m", model)) as engine:
+        outputs = engine.context().run({"x": np.float32([1, 2]), "k": np.float32(3)})
+    assert_array_equal(outputs["y"], np.float32([3, 6]), strict=True)
+    assert_array_equal(outputs["s"], np.array(9, np.float32), strict=True)
+
+
+def test_empty_tensors(plan):
+    model = make_model("(float[p,8] past, float[n,8] x) => (float[t,8] y, float[p,8] z) { y = Concat <axis = 0> (past, x)  z = Neg(past) }")
+    with Engine(plan("m", model, {"past": bounds([0, 8], [2, 8], [4, 8]), **models.ROWS})) as engine:
+        context = engine.context()
+        for past in (rows(0), rows(2), torch.zeros(0, 8, device=engine._gpu.device)):
+            outputs = context.run({"past": past, "x": rows(1, 50)})
+            assert outputs["y"].tolist() == past.tolist() + rows(1, 50).tolist()
+            assert outputs["z"].shape == tuple(past.shape)
+
+
+def test_shape_tensors(plan):
+    limits = bounds([1, 1], [2, 3], [5, 7])
+    with Engine(plan("m", models.expander(), {"size": limits})) as engine:
+        assert engine.signature.inputs["size"].is_shape
+        assert engine.profiles[0].bounds["size"] == limits
+        context, x = engine.context(), np.float32([[2]])
+        for size in (np.array([5, 7]), np.array([1, 2]), torch.tensor([3, 3], device=engine._gpu.device)):
+            assert_array_equal(context.run({"x": x, "size": size})["y"], np.full(size.tolist(), 4))
+        with pytest.raises(TrtcheckError, match=r"'size' has values \[6,1\]"):
+            context.run({"x": x, "size": np.array([6, 1])})
+
+
+def test_shapes_that_disagree_bring_tensorrts_own_words(plan):
+    model = make_model("(float[n,8] x, float[m,8] z) => (float[n,16] y) { y = Concat <axis = 1> (x, z) }")
+    with Engine(plan("m", model, {**models.ROWS, "z": models.ROWS["x"]})) as engine:
+        with pytest.raises(TrtcheckError, match=r"together: x \[2,8\], z \[3,8\].\n  TensorRT: \w+"):
+            engine.context().run({"x": rows(2), "z": rows(3)})
+
+
+def test_an_aliased_output_updates_its_input_in_place(plan):
+    model = make_model(
+        "(float[1,2,6,4] cache, float[1,2,1,4] new, int64[1] at) => (float[1,2,6,4] out) { out = TensorScatter(cache, new, at) }",
+        opset=24,
+    )
+    with Engine(plan("m", model)) as engine:
+        context, host = engine.context(), np.zeros((1, 2, 6, 4), np.float32)
+        cache = on_device(host, engine._gpu.device)
+        new = np.ones((1, 2, 1, 4), np.float32)
+        first, second = (context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"] for at in (1, 4))
+        assert first[0, 0, :, 0].tolist() == [0, 1, 0, 0, 0, 0]
+        assert second[0, 0, :, 0].tolist() == cache[0, 0, :, 0].tolist() == [0, 1, 0, 0, 1, 0]
+        assert context.run({"cache": host, "new": new, "at": np.array([0])})["out"].sum() == 8
+        assert not host.any()
+
+
+# TensorRT builds CHW16 only for a DLA, so tests/test_loading.py holds that one to the double alone.
+@pytest.mark.parametrize("edge", ["x", "y"])
+@pytest.mark.parametrize("layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"])
+def test_vectorized_layouts(plan, layout, edge):
+    dtype = "float32" if layout in ("HWC", "DHWC", "CHW32") else "float16"
+    shape = (2, 35, 2, 3, 5) if "D" in layout else (2, 35, 3, 5)
+    tensor = f"{ONNX_NAMES.get(dtype, dtype)}[{','.join(map(str, shape))}]"
+    model = make_model(f"({tensor} x) => ({tensor} y) {{ y = Neg(x) }}")
+    value = (np.arange(np.prod(shape)) % 2039).reshape(shape).astype(dtype)
+    with Engine(plan("m", model, formats={edge: layout})) as engine:
+        assert engine._handle.get_tensor_format(edge, 0).name == layout
+        assert_array_equal(engine.context().run({"x": value})["y"], -value, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "int64", "bool"])
+def test_data_dependent_outputs_grow_shrink_and_vanish(plan, dtype):
+    profile = {"x": bounds([1, 3], [50, 3], [900, 3]), "scores": bounds([1], [50], [900])}
+    x = (np.arange(2700).reshape(900, 3) % 7).astype(DTYPES[dtype].numpy)
+    with Engine(plan("m", models.leading(ONNX_NAMES.get(dtype, dtype)), profile)) as engine:
+        context, results, addresses = engine.context(), [], []
+        counts = [0, 1, 900, 5, 0, 300]
+        for count in counts:
+            scores = np.where(np.arange(900) < count, 1, -1).astype(np.float32)
+            results.append(context.run({"x": x, "scores": scores})["y"])
+            addresses.append(context._growing["y"].buffer.address)
+        for count, result in zip(counts, results, strict=True):
+            assert_array_equal(result, x[:count], strict=True)
+        assert len(set(addresses[2:])) == 1
+        assert all(address and address % 512 == 0 for address in addresses)
+
+
+def test_an_allocator_error_reaches_the_caller(plan, monkeypatch):
+    profile = {"x": bounds([4, 3]), "scores": bounds([4])}
+    inputs = {"x": np.ones((4, 3), np.float32), "scores": np.ones(4, np.float32)}
+
+    def full(*_):
+        raise MemoryError("nothing left")
+
+    with Engine(plan("m", models.leading(), profile)) as engine:
+        context = engine.context()
+        with monkeypatch.context() as patch, pytest.raises(TrtcheckError, match="output 'y': nothing left"):
+            patch.setattr(memory, "Buffer", full)
+            context.run(inputs)
+        assert_array_equal(context.run(inputs)["y"], inputs["x"])
+
+
+def test_a_pool_serves_many_threads(engine):
+    counts = [1 + n * 7 % 64 for n in range(60)]
+    with engine.pool(3) as pool, ThreadPoolExecutor(6) as threads:
+        results = list(threads.map(lambda count: pool.run({"x": rows(count, count)})["y"], counts))
+        assert len({context.stream.cuda_stream for context in pool._idle}) == len(pool._idle) <= 3
+    for count, result in zip(counts, results, strict=True):
+        assert_array_equal(result, rows(count, count) * 2)
+
+
+def test_a_pool_takes_a_context_back_after_an_exception(engine):
+    with engine.pool(1) as pool:
+        with pytest.raises(KeyError), pool.context(1) as first:
+            with pytest.raises(TimeoutError), pool.context(timeout=0.01):
+                pass
+            raise KeyError
+        with pool.context(timeout=1) as second:
+            assert second is first
+            assert second.profile.index == 0
+    with pytest.raises(TrtcheckError, match="pool is closed"):
+        pool.run({"x": rows(1)})
+
+
+def test_closed_things_say_so(engine, context):
+    engine.close()
+    with pytest.raises(TrtcheckError, match="context is closed"):
+        context.run({"x": rows(1)})
+    with pytest.raises(TrtcheckError, match="engine is closed"):
+        engine.context()
+
+
+def test_an_ultralytics_prefix_is_skipped(plan):
+    path = plan("m", models.doubler(), models.ROWS)
+    metadata = json.dumps({"args": {"half": True}}).encode()
+    path.write_bytes(len(metadata).to_bytes(4, "little") + metadata + path.read_bytes())
+    with Engine(path) as engine:
+        assert_array_equal(engine.context().run({"x": rows(1)})["y"], rows(1) * 2)
+        assert engine._precisions() == {"fp16"}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[: len(data) // 2], "truncated or damaged.*\n  TensorRT: "),
+        (lambda data: b"not a plan " * 100, "not a plan for this runtime.*\n  TensorRT: "),
+        (lambda data: b"", "is empty"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_a_bad_plan_is_named_with_its_cause(plan, spoil, message):
+    path = plan("m", models.doubler(), models.ROWS)
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(TrtcheckError, match=f"m.engine: .*{message}"):
+        Engine(path)
+
+
+def test_a_plugin_that_cannot_be_loaded_is_named(plan, tmp_path):
+    path = plan("m", models.doubler(), models.ROWS)
+    with pytest.raises(TrtcheckError, match=r"m.engine: The plugin .*libgone.so cannot be loaded"):
+        Engine(path, plugins=[tmp_path / "libgone.so"])

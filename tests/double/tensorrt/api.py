@@ -1,0 +1,239 @@
+"""The double's engine and context.
+
+A plan's header may hold Python source as `fault`. It runs after each computation, with the inputs
+and outputs as variables and with `profile`, `history`, `state`, `context` and `replaying` besides.
+"""
+
+import ctypes
+import enum
+import math
+import os
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from trtcheck.dtypes import DTYPES
+from trtcheck.errors import RunError
+from trtcheck.graph.outputs import output_facts
+from trtcheck.runtimes.candidate import Candidate
+
+from .host import STATE, Clock
+
+TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
+TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
+ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "LAYER_NAMES_ONLY DETAILED")
+LayerInformationFormat = enum.Enum("LayerInformationFormat", "ONELINE JSON")
+CREATORS = set()
+
+
+class ILogger:
+    Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+
+class IOutputAllocator:
+    pass
+
+
+def offsets(layout, shape):
+    """Where each element lies, by the formulas of TensorRT's manual, and how many places there are."""
+    if layout == "LINEAR" or 0 in shape:
+        return np.arange(math.prod(shape)).reshape(shape), math.prod(shape)
+    vector = int("".join(filter(str.isdigit, layout)) or 1)
+    axis = len(shape) - (4 if "D" in layout else 3)
+    outer, channels, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    groups = (channels + vector - 1) // vector
+    n, c, p = np.indices((outer, channels, inner))
+    if layout.startswith("C"):
+        places = ((n * groups + c // vector) * inner + p) * vector + c % vector
+    else:
+        places = (n * inner + p) * groups * vector + c
+    return places.reshape(shape), outer * groups * vector * inner
+
+
+def memory_at(address, count, dtype):
+    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+
+
+class ICudaEngine:
+    def __init__(self, logger, header, model):
+        self._logger, self._header, self._state = logger, header, {}
+        exec(header.get("on_load", ""), {"os": os, "ctypes": ctypes, "time": time})
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(model)
+            ranges = [{name: SimpleNamespace(**{k: tuple(v) for k, v in b.items()}) for name, b in p.items()} for p in header["profiles"]]
+            self._model = Candidate(path, ranges, "the double")
+        self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
+        self._specs = {**self._inputs, **self._outputs}
+        self._unknown = {name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent}
+        self._output_shapes = {}
+        self.num_io_tensors = len(self._specs)
+        self.num_optimization_profiles = len(self._model.profiles)
+        detailed = "layers" in header
+        self.profiling_verbosity = ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
+
+    def get_tensor_name(self, index):
+        return list(self._specs)[index]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, name):
+        return SimpleNamespace(name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt))
+
+    def get_tensor_shape(self, name):
+        return self._specs[name].shape
+
+    def get_tensor_format(self, name, profile_index):
+        return SimpleNamespace(name=self._header.get("formats", {}).get(name, "LINEAR"))
+
+    def get_tensor_location(self, name):
+        return TensorLocation.HOST if self._specs[name].is_shape else TensorLocation.DEVICE
+
+    def is_shape_inference_io(self, name):
+        return self._specs[name].is_shape
+
+    def get_aliased_input_tensor(self, name):
+        for node in self._model._flow.writers[name]:
+            if node.op_type == "TensorScatter":
+                return node.input[0]
+        return None
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        bounds = self._model.profiles[profile_index].bounds[name]
+        return [bounds.min, bounds.opt, bounds.max]
+
+    def get_tensor_profile_values(self, name, profile_index):
+        return self.get_tensor_profile_shape(profile_index, name)
+
+    def get_device_memory_size_for_profile_v2(self, profile_index):
+        return self._header.get("memory", 1 << 20)
+
+    def create_engine_inspector(self):
+        return SimpleNamespace(get_engine_information=lambda format: self._header["layers"])
+
+    def create_execution_context(self):
+        return IExecutionContext(self)
+
+
+class IExecutionContext:
+    def __init__(self, engine):
+        self._engine = engine
+        self._shapes, self._addresses, self._allocators = {}, {}, {}
+        self._history = []
+        self.active_optimization_profile = 0
+
+    def _refuse(self, message):
+        self._engine._logger.log(ILogger.Severity.ERROR, f"IExecutionContext: {message}")
+        return False
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        self.active_optimization_profile = profile_index
+        self._shapes.clear()
+        return True
+
+    def set_input_shape(self, name, shape):
+        self._shapes[name] = tuple(shape)
+        return True
+
+    def set_tensor_address(self, name, memory):
+        if memory % 256:
+            return self._refuse(f"The address of {name} is not aligned.")
+        self._addresses[name] = memory
+        return True
+
+    def get_tensor_address(self, name):
+        return self._addresses.get(name, 0)
+
+    def set_output_allocator(self, name, output_allocator):
+        self._allocators[name] = output_allocator
+        return True
+
+    def get_tensor_shape(self, name):
+        return self._shapes.get(name, self._engine._specs[name].shape)
+
+    def infer_shapes(self):
+        engine = self._engine
+        if missing := [name for name in engine._inputs if name not in self._shapes]:
+            return missing
+        values = {name: self._read(name) for name, spec in engine._inputs.items() if spec.is_shape}
+        key = repr(([self._shapes[name] for name in engine._inputs], values))
+        if key not in engine._output_shapes:
+            zeros = {name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy) for name, spec in engine._inputs.items()}
+            try:
+                results = engine._model._session.run({**{n: v + 1 if v.dtype.kind == "i" else v for n, v in zeros.items()}, **values})
+            except RunError as error:
+                self._refuse(f"Shape mismatch: {error}")
+                raise RuntimeError("infer_shapes() failed.") from None
+            engine._output_shapes[key] = {name: result.shape for name, result in results.items()}
+        for name, shape in engine._output_shapes[key].items():
+            self._shapes[name] = engine._outputs[name].shape if name in engine._unknown else shape
+        return []
+
+    def execute_async_v3(self, stream_handle):
+        engine = self._engine
+        for name in engine._specs:
+            if not self._addresses.get(name) and name not in self._allocators:
+                return self._refuse(f"No address or allocator is set for {name}.")
+        if getattr(STATE, "captured", None) is not None:
+            if engine._unknown:
+                return self._refuse("operation not permitted when stream is capturing")
+            frozen = {name: self._read(name) for name in engine._inputs}
+            STATE.captured.append(lambda: self._compute(frozen))
+            return True
+        return self._compute(None)
+
+    def _layout(self, name, shape):
+        return offsets(self._engine.get_tensor_format(name, 0).name, shape)
+
+    def _read(self, name):
+        shape, dtype = self._shapes[name], DTYPES[self._engine._specs[name].dtype].numpy
+        if self._engine.get_tensor_format(name, 0).name == "LINEAR":
+            return memory_at(self._addresses[name], math.prod(shape), dtype).reshape(shape).copy()
+        places, count = self._layout(name, shape)
+        return memory_at(self._addresses[name], count, dtype)[places]
+
+    def _compute(self, captured):
+        engine = self._engine
+        inputs = {name: self._read(name) for name in engine._inputs}
+        try:
+            outputs = engine._model._session.run(inputs)
+        except RunError as error:
+            return self._refuse(str(error))
+        scope = {
+            "np": np, "os": os, "time": time, "ctypes": ctypes, "context": self, "history": self._history,
+            "profile": self.active_optimization_profile, "state": engine._state, "captured": captured,
+            "compute": engine._model._session.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
+            **inputs, **{name: value.copy() for name, value in outputs.items()},
+        }  # fmt: skip
+        with np.errstate(all="ignore"):
+            exec(engine._header.get("fault", ""), scope)
+        self._history.append(SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs))
+        Clock.milliseconds += scope["milliseconds"]
+        if scope["refusal"]:
+            return self._refuse(scope["refusal"])
+        return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)
+
+    def _write(self, name, value, unwritten):
+        dtype = DTYPES[self._engine._specs[name].dtype].numpy
+        places, count = self._layout(name, value.shape)
+        address = self._addresses.get(name)
+        if name in self._allocators:
+            size = -(-count * dtype.itemsize // 512) * 512
+            try:
+                address = self._allocators[name].reallocate_output_async(name, address, size, 512, 0)
+            except Exception:
+                traceback.print_exc()
+                address = 0
+            if not address or address % 512:
+                return self._refuse(f"The allocator of {name} gave no aligned memory.")
+            self._allocators[name].notify_shape(name, value.shape)
+        written = np.ones(value.shape, bool)
+        if unwritten is not None:
+            written[unwritten] = False
+        with np.errstate(all="ignore"):
+            memory_at(address, count, dtype)[places[written]] = value.astype(dtype)[written]
+        return True

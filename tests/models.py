@@ -1,0 +1,64 @@
+"""Small graphs that many tests share."""
+
+from tests.plans import bounds
+from trtcheck.demo.text import make_model, weights
+
+ROWS = {"x": bounds([1, 8], [4, 8], [16, 8])}
+MORE_ROWS = {"x": bounds([8, 8], [32, 8], [64, 8])}
+ANCHORS = {"features": bounds([1, 8], [40, 8], [300, 8])}
+IMAGES = {"image": bounds([1, 3, 8, 8], [2, 3, 16, 16], [4, 3, 40, 40])}
+TOKENS = dict.fromkeys(("input_ids", "attention_mask"), bounds([1, 1], [2, 16], [4, 70]))
+FAULT_PROFILE = {"x": bounds([1, 3, 32, 32], [4, 3, 224, 224], [8, 3, 256, 256])}
+
+
+def doubler():
+    return make_model("(float[n,8] x) => (float[n,8] y) { y = Add(x, x) }")
+
+
+def dense(seed=0):
+    return make_model(
+        "(float[n,8] x) => (float[n,6] y) { a = MatMul(x, w)  b = Tanh(a)  y = Gemm(b, v, c) }",
+        w=weights(seed, 8, 32),
+        v=weights(1, 32, 6),
+        c=weights(2, 6),
+    )
+
+
+def expander():
+    return make_model("(float[1,1] x, int64[2] size) => (float[r,c] y) { a = Expand(x, size)  y = Add(a, a) }")
+
+
+def leading(dtype="float"):
+    """The first rows of `x`, as many as there are positive scores."""
+    return make_model(
+        f"""({dtype}[n,3] x, float[n] scores) => ({dtype}[found,3] y) {{
+            over = Greater(scores, threshold)
+            votes = Cast <to = 7> (over)
+            count = ReduceSum <keepdims = 1> (votes)
+            y = Slice(x, zero, count, zero)
+        }}""",
+        threshold=0.0,
+        zero=[0],
+    )
+
+
+def strided_convolutions():
+    """TensorRT-RTX gets this network wrong on a context whose first call had the smallest shape."""
+    return make_model(
+        """(float[n,3,h,w] x) => (float[n,512,1,1] features) {
+            a = Conv <strides = [2,2], pads = [3,3,3,3]> (x, w0)
+            b = Relu(a)
+            c = MaxPool <kernel_shape = [3,3], strides = [2,2], pads = [1,1,1,1]> (b)
+            d = Conv <strides = [2,2], pads = [1,1,1,1]> (c, w1)
+            e = Relu(d)
+            f = Conv <strides = [2,2], pads = [1,1,1,1]> (e, w2)
+            g = Relu(f)
+            i = Conv <strides = [2,2], pads = [1,1,1,1]> (g, w3)
+            j = Relu(i)
+            features = GlobalAveragePool(j)
+        }""",
+        w0=weights(0, 64, 3, 7, 7),
+        w1=weights(1, 128, 64, 3, 3),
+        w2=weights(2, 256, 128, 3, 3),
+        w3=weights(3, 512, 256, 3, 3),
+    )

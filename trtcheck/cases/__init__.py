@@ -1,0 +1,1 @@
+"""What a valid input is, and how a recipe becomes tensors."""

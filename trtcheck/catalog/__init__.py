@@ -1,0 +1,1 @@
+"""Engines, their configuration, and their tensors and profiles as frozen values."""

@@ -1,0 +1,110 @@
+"""The settings of trtcheck.toml, as values. Each field's annotation is also its validation."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
+Specialization = Literal["lazy", "eager", "none"]
+SPECIALIZATIONS: tuple[str, ...] = get_args(Specialization)
+CONFIG_NAME = "trtcheck.toml"
+
+
+def _at_least(lowest: float) -> dict[str, float]:
+    return {"lowest": lowest}
+
+
+@dataclass(frozen=True)
+class InputRule:
+    kind: Literal["values", "mask", "length"] | None = None
+    range: tuple[float, float] | None = None
+    length_of: str | None = None
+    distributions: tuple[str, ...] | None = None
+    non_finite: bool = False
+
+
+@dataclass(frozen=True)
+class DimRule:
+    multiple_of: int | None = field(default=None, metadata=_at_least(1))
+    min: int | None = field(default=None, metadata=_at_least(0))
+    max: int | None = field(default=None, metadata=_at_least(0))
+
+
+@dataclass(frozen=True)
+class OutputRule:
+    compare: Literal["ordered", "unordered"] = "ordered"
+    axis: int | None = None
+    atol: float | None = field(default=None, metadata=_at_least(0))
+    rtol: float | None = field(default=None, metadata=_at_least(0))
+    ignore: bool = False
+    non_finite: bool = False
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    min: tuple[int, ...]
+    max: tuple[int, ...]
+    opt: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What `[defaults]` can set for every engine."""
+
+    examples: int = field(default=50, metadata=_at_least(0))
+    precision: Precision | None = None
+    plugins: tuple[str, ...] = ()
+    allow_host_code: bool = False
+    kernel_specialization: Specialization | None = None
+    reference_device: Literal["auto", "cpu"] = "auto"
+    memory_budget_mb: float = field(default=4096, metadata=_at_least(0))
+    golden_budget_mb: float = field(default=8, metadata=_at_least(0))
+    timing_threshold: float = field(default=0.05, metadata=_at_least(0))
+    independent_rows: bool | None = None
+
+
+@dataclass(frozen=True)
+class Settings(Defaults):
+    """One `[engines.NAME]` table."""
+
+    engine: str | None = None
+    onnx: str | None = None
+    build_from: str | None = None
+    samples: tuple[str, ...] = ()
+    adjust: str | None = None
+    profiles: tuple[dict[str, ShapeRange], ...] = ()
+    inputs: dict[str, InputRule] = field(default_factory=dict)
+    dims: dict[str, str | DimRule] = field(default_factory=dict)
+    outputs: dict[str, OutputRule] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target:
+    """An engine to check. Paths are absolute, those in `settings` too."""
+
+    name: str
+    engine: Path
+    onnx: Path | None = None
+    settings: Settings = field(default_factory=Settings)
+    config: Path | None = None
+    no_reference: str = ""
+    """Why there is no ONNX file, and how to name one."""
+    ambiguous: bool = False
+
+    @property
+    def is_candidate(self) -> bool:
+        return self.engine.suffix.lower() == ".onnx"
+
+    def where(self, *keys: str) -> str:
+        """The place of a setting, for a message."""
+        return f"{self.config or CONFIG_NAME}: {table_name('engines', self.name, *keys)}"
+
+
+def table_name(*keys: str) -> str:
+    """Dotted keys as TOML spells them."""
+    spelt = (key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys)
+    return ".".join(spelt)

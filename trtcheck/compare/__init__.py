@@ -1,0 +1,1 @@
+"""Tolerances and verdicts, as functions of arrays."""

@@ -1,0 +1,1 @@
+"""A few small models to try trtcheck on."""

@@ -1,0 +1,42 @@
+"""Errors whose message is all that a user needs: what, where, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class TrtcheckError(Exception):
+    """Base of every error that trtcheck raises on purpose."""
+
+
+class ConfigError(TrtcheckError):
+    """An option, a folder or trtcheck.toml is wrong. pytest exits with 4."""
+
+
+class LoadError(TrtcheckError):
+    """A plan, an ONNX file or a library cannot be loaded."""
+
+
+class InputError(TrtcheckError, ValueError):
+    """The tensors passed to a call do not fit the engine."""
+
+
+class RunError(TrtcheckError):
+    """A runtime refused or failed a call."""
+
+
+class RecordError(TrtcheckError):
+    """A stored golden, timing, bundle or report cannot be read or written."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right one."""
+    from difflib import get_close_matches
+
+    names = {name.lower(): name for name in known}
+    if close := get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {names[close[0]]!r}?"
+    if not names:
+        return "There are none."
+    listed = sorted(names.values())
+    return f"Choose from {', '.join(map(repr, listed[:16]))}{', ...' if len(listed) > 16 else '.'}"

@@ -1,0 +1,139 @@
+"""Where values go in a graph, subgraphs included."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx
+from onnx import ModelProto, NodeProto
+
+from trtcheck.dtypes import DTYPES
+from trtcheck.graph import model as models
+
+Passes = Callable[[NodeProto, int], bool]
+
+# The inputs of each operator that decide the size of its result.
+SIZE_SLOTS = {
+    "Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,), "Range": (0, 1, 2),
+    "Slice": (1, 2, 3, 4), "TopK": (1,), "Resize": (1, 2, 3), "Upsample": (1,), "Pad": (1, 3),
+    "Split": (1,), "OneHot": (1,), "Loop": (0,), "NonZero": (0,), "Unique": (0,), "Compress": (1,),
+    "NonMaxSuppression": (0, 1, 2, 3, 4),
+}  # fmt: skip
+# Operators that keep the order of their first input's elements, and those that only move them.
+RESHAPES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+MOVES = RESHAPES | {"Transpose", "Expand", "Slice", "Split", "Tile", "Gather", "GatherElements", "GatherND"}
+COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
+
+
+def by_value(node: NodeProto, slot: int) -> bool:
+    """Whether the values in this input matter to the node, and not just its shape."""
+    return node.op_type not in ("Shape", "Size") and (node.op_type, slot) != ("CastLike", 1)
+
+
+def unchanged(node: NodeProto, slot: int) -> bool:
+    """Whether this input's values come out as they went in."""
+    return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | {"Cast", "CastLike"})
+
+
+def sets_size(node: NodeProto, slot: int) -> bool:
+    return slot in SIZE_SLOTS.get(node.op_type, ())
+
+
+def _crossings(node: NodeProto) -> Iterator[NodeProto]:
+    """Identity nodes that stand for the way values enter and leave the node's subgraphs."""
+    for body in models.subgraphs(node):
+        entering, leaving = [value.name for value in body.input], [value.name for value in body.output]
+        pairs = list(zip(node.input, entering, strict=False))
+        if node.op_type == "Loop":
+            pairs += zip(leaving, entering[1:], strict=False)
+            leaving = leaving[1:]
+        elif node.op_type == "Scan":
+            states = len(entering) - models.attribute(node, "num_scan_inputs", 0)
+            pairs += zip(leaving[:states], entering, strict=False)
+        for source, target in [*pairs, *zip(leaving, node.output, strict=False)]:
+            yield onnx.helper.make_node("Identity", [source], [target])
+
+
+class Flow:
+    def __init__(self, model: ModelProto) -> None:
+        self.skeleton = models.skeleton(model)
+        self.signature = models.signature_of(self.skeleton)
+        self.specs = models.infer(self.skeleton)
+        self.constants = dict(models.constants(self.skeleton.graph))
+        self.nodes = [node for graph in models.graphs(self.skeleton.graph) for node in graph.node]
+        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        self.writers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in [*self.nodes, *(link for node in self.nodes for link in _crossings(node))]:
+            for slot, name in enumerate(node.input):
+                if name:
+                    self.readers[name].append((node, slot))
+            for name in filter(None, node.output):
+                self.writers[name].append(node)
+
+    def downstream(self, sources: Iterable[str], passes: Passes = by_value) -> set[str]:
+        """The sources and all that is computed from them."""
+        return _closure(
+            sources, lambda name: (out for node, slot in self.readers[name] if passes(node, slot) for out in node.output)
+        )
+
+    def upstream(self, sinks: Iterable[str], passes: Passes = by_value) -> set[str]:
+        def sources(name: str) -> Iterator[str]:
+            for node in self.writers[name]:
+                yield from (source for slot, source in enumerate(node.input) if passes(node, slot))
+
+        return _closure(sinks, sources)
+
+    def uses(self, name: str, passes: Passes = unchanged) -> list[tuple[NodeProto, int]]:
+        """Every node that reads `name`, or what `passes` makes of it."""
+        return [use for tensor in sorted(self.downstream([name], passes)) for use in self.readers[tensor]]
+
+    def is_float(self, name: str) -> bool:
+        spec = self.specs.get(name)
+        return bool(spec and spec.dtype in DTYPES and DTYPES[spec.dtype].is_float)
+
+    def scalar(self, name: str) -> float | None:
+        """The value of a constant that has one element."""
+        for source in sorted(self.upstream([name], lambda node, slot: slot == 0 and node.op_type in RESHAPES | {"Cast"})):
+            tensor = self.constants.get(source)
+            if tensor is not None and math.prod(tensor.dims) == 1:
+                return float(onnx.numpy_helper.to_array(tensor).reshape(()))
+        return None
+
+    @functools.cached_property
+    def shape_inputs(self) -> set[str]:
+        """The small integer inputs that are used as sizes. TensorRT calls them shape tensors."""
+
+        def arithmetic(node: NodeProto, slot: int) -> bool:
+            return unchanged(node, slot) or node.op_type in ("Add", "Sub", "Mul", "Div", "Min", "Max")
+
+        return {
+            name
+            for name, spec in self.signature.inputs.items()
+            if spec.dtype in ("int32", "int64")
+            and spec.shape is not None
+            and len(spec.shape) <= 1
+            and all(0 < size <= 16 for size in spec.shape)
+            and any(
+                sets_size(node, slot) and node.op_type not in ("NonZero", "Unique")
+                for node, slot in self.uses(name, arithmetic)
+            )
+        }
+
+    @functools.cached_property
+    def data(self) -> set[str]:
+        """The tensors that depend on the values of the inputs, and not only on shapes."""
+        return self.downstream(set(self.signature.inputs) - self.shape_inputs)
+
+
+def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    seen = set(filter(None, start))
+    pending = list(seen)
+    while pending:
+        for name in neighbours(pending.pop()):
+            if name and name not in seen:
+                seen.add(name)
+                pending.append(name)
+    return seen

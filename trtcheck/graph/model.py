@@ -1,0 +1,153 @@
+"""Loading an ONNX file, and reading its tensors' types."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from trtcheck import dtypes
+from trtcheck.catalog import files
+from trtcheck.catalog.spec import Shape, Signature, TensorSpec
+from trtcheck.errors import LoadError
+
+# Names that exporters give to sizes they know nothing about. Two of them are not the same size.
+_PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)
+_SMALL_CONSTANT = 1024
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph and every graph within it."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """The initializers and constants of the graph and of those within it."""
+    for scope in graphs(graph):
+        yield from ((tensor.name, tensor) for tensor in scope.initializer)
+        for node in scope.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+                yield node.output[0], node.attribute[0].t
+
+
+def attribute(node: NodeProto, name: str, default: int) -> int:
+    return next((int(entry.i) for entry in node.attribute if entry.name == name), default)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _read(path: Path) -> ModelProto:
+    files.require_content(path)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, UnicodeDecodeError):
+        model = ModelProto()
+    if not model.graph.output:
+        raise LoadError(f"{path}: this is not an ONNX model, or it is truncated. Export or copy it again.")
+    return model
+
+
+def _data_files(model: ModelProto, path: Path) -> list[Path]:
+    entries = (entry for _, tensor in constants(model.graph) for entry in tensor.external_data)
+    return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+
+
+def model_files(path: Path) -> list[Path]:
+    """The ONNX file, then the files that hold its weights."""
+    return [path, *_data_files(_read(path), path)]
+
+
+def load(path: Path) -> ModelProto:
+    """The model with its weights, and with its local functions inlined."""
+    model = _read(path)
+    try:
+        data_files = _data_files(model, path)
+        for file in data_files:
+            files.require_content(file)
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (LoadError, OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise LoadError(f"{path}: its external data cannot be loaded: {error}") from None
+    return model
+
+
+def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def spec_of(value: ValueInfoProto) -> TensorSpec:
+    if not value.type.HasField("tensor_type"):
+        return TensorSpec(value.name, (value.type.WhichOneof("value") or "unknown").removesuffix("_type"), None)
+    tensor = value.type.tensor_type
+    row = dtypes.find("onnx", tensor.elem_type)
+    dtype = row.name if row else TensorProto.DataType.Name(tensor.elem_type).lower()
+    if not tensor.HasField("shape"):
+        return TensorSpec(value.name, dtype, None)
+    dims = tensor.shape.dim
+    return TensorSpec(
+        value.name,
+        dtype,
+        tuple(max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in dims),
+        tuple("" if _PLACEHOLDER.fullmatch(dim.dim_param) else dim.dim_param for dim in dims),
+    )
+
+
+def signature_of(model: ModelProto) -> Signature:
+    return Signature(
+        {value.name: spec_of(value) for value in real_inputs(model.graph)},
+        {value.name: spec_of(value) for value in model.graph.output},
+    )
+
+
+def skeleton(model: ModelProto) -> ModelProto:
+    """A copy without its weights' values: enough for shape inference, and never over 2 GB."""
+    light = copy_of(model)
+    for _, tensor in constants(light.graph):
+        if math.prod(tensor.dims) > _SMALL_CONSTANT:
+            tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+    return copy_of(light)  # A message keeps the memory of what was cleared from it; its copy does not.
+
+
+def infer(light: ModelProto, shapes: Mapping[str, Shape] | None = None) -> dict[str, TensorSpec]:
+    """The type and shape of each tensor of a skeleton, as far as ONNX can tell, given its inputs' shapes."""
+    if shapes:
+        light = copy_of(light)
+        del light.graph.value_info[:]
+        for value in light.graph.output:
+            value.type.tensor_type.ClearField("shape")
+        for value in real_inputs(light.graph):
+            kind = value.type.tensor_type.elem_type
+            value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shapes[value.name]))
+    try:
+        inferred = onnx.shape_inference.infer_shapes(light, data_prop=bool(shapes))
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        inferred = light
+    specs = {
+        value.name: spec_of(value)
+        for graph in graphs(inferred.graph)
+        for value in (*graph.input, *graph.value_info, *graph.output)
+        if value.type.tensor_type.elem_type
+    }
+    for name, tensor in constants(light.graph):
+        specs[name] = spec_of(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+    return specs

@@ -1,0 +1,54 @@
+"""Rewrites that let ONNX Runtime's Python API run a graph with narrow floats."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from trtcheck.graph import model as models
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
+
+
+def widen(model: ModelProto) -> None:
+    """Turn every float16 and bfloat16 into float32, in place."""
+
+    def widen_tensor(tensor: TensorProto) -> None:
+        if tensor.data_type in _HALVES:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+
+    for graph in models.graphs(model.graph):
+        for tensor in graph.initializer:
+            widen_tensor(tensor)
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            for kind in (value.type, value.type.sequence_type.elem_type):
+                if kind.tensor_type.elem_type in _HALVES:
+                    kind.tensor_type.elem_type = TensorProto.FLOAT
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    widen_tensor(attribute.t)
+                elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+                    attribute.i = TensorProto.FLOAT
+
+
+def expose_as_float32(model: ModelProto) -> dict[str, str]:
+    """Cast bfloat16 and fp8 at the graph's edge, in place: NumPy has no name for them that ORT knows.
+
+    Returns the new names of the inputs and outputs that got one.
+    """
+    foreign = (TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN)
+    graph, renamed = model.graph, {}
+    for is_input, values in ((True, models.real_inputs(graph)), (False, list(graph.output))):
+        for value in values:
+            tensor = value.type.tensor_type
+            if tensor.elem_type not in foreign:
+                continue
+            outer = renamed[value.name] = f"{value.name}~float32"
+            if is_input:
+                graph.node.insert(0, helper.make_node("Cast", [outer], [value.name], to=tensor.elem_type))
+            else:
+                graph.node.append(helper.make_node("Cast", [value.name], [outer], to=TensorProto.FLOAT))
+            value.name, tensor.elem_type = outer, TensorProto.FLOAT
+    return renamed

@@ -1,0 +1,1 @@
+"""What trtcheck stores. Each format carries a version."""

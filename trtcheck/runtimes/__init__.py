@@ -1,0 +1,1 @@
+"""What runs a model: TensorRT or ONNX Runtime, behind one protocol."""

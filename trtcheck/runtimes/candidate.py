@@ -1,0 +1,83 @@
+"""An ONNX file in an engine's place, run by ONNX Runtime on the CPU."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtcheck import dtypes
+from trtcheck.catalog.config import ShapeRange
+from trtcheck.catalog.profiles import declared_profiles
+from trtcheck.catalog.spec import Profile, Signature, pick_profile, sizes_of
+from trtcheck.dtypes import DTYPES, Array
+from trtcheck.errors import LoadError
+from trtcheck.graph import model as models
+from trtcheck.graph import rounding
+from trtcheck.graph.flow import Flow
+from trtcheck.graph.outputs import graph_precisions
+from trtcheck.graph.widen import widen
+from trtcheck.runtimes import ort
+from trtcheck.runtimes.protocol import Closing
+
+
+def engine_signature(flow: Flow, path: Path) -> Signature:
+    """The graph's tensors as an engine built from it would have them."""
+    inputs, outputs = flow.signature.inputs, flow.signature.outputs
+    for spec in (*inputs.values(), *outputs.values()):
+        if spec.dtype not in DTYPES:
+            raise LoadError(f"{path}: {spec.name!r} is {spec.dtype}. Export it as one of {dtypes.SUPPORTED}.")
+    marked = {name: dataclasses.replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()}
+    return Signature(marked, outputs)
+
+
+class Candidate(Closing):
+    def __init__(self, path: Path, profiles: Sequence[Mapping[str, ShapeRange]], where: str) -> None:
+        self.path = path
+        model = models.load(path)
+        self._flow = Flow(model)
+        self.signature = engine_signature(self._flow, path)
+        self.profiles, self.assumed = declared_profiles(self.signature, profiles, where)
+        self.runtime = f"{ort.label(ort.CPU)} (candidate)"
+        if "bf16" in self._precisions():  # The CPU provider has no bfloat16 kernels.
+            widen(model)
+            rounding.rounded(model, self._flow, rounding.Rounding("bf16"), probe=False)
+            self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
+        self._session = ort.Session(model, path, names=list(self.signature.outputs))
+
+    def context(self, profile: int | Profile = 0) -> CandidateContext:
+        return CandidateContext(self, profile)
+
+    def close(self) -> None:
+        """Nothing outlives the last reference to the session."""
+
+    def _precisions(self) -> set[str]:
+        return graph_precisions(self._flow)
+
+
+class CandidateContext(Closing):
+    def __init__(self, candidate: Candidate, profile: int | Profile) -> None:
+        self._candidate = candidate
+        self.set_profile(profile)
+
+    def set_profile(self, profile: int | Profile) -> None:
+        self.profile = pick_profile(self._candidate.profiles, profile)
+
+    def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Array]:
+        signature = self._candidate.signature
+        signature.check_names(inputs)
+        arrays = {}
+        for name, spec in signature.inputs.items():
+            array = np.asarray(inputs[name])
+            if array.dtype != DTYPES[spec.dtype].numpy and not cast:
+                raise spec.wrong_dtype(dtypes.name_of(array))
+            arrays[name] = array.astype(DTYPES[spec.dtype].numpy, copy=False)
+        self.profile.require(sizes_of(signature, arrays))
+        outputs = self._candidate._session.run(arrays)
+        return {name: outputs[name].astype(DTYPES[spec.dtype].numpy, copy=False) for name, spec in signature.outputs.items()}
+
+    def close(self) -> None:
+        """A candidate keeps nothing between calls."""

@@ -1,0 +1,1 @@
+"""One runner for TensorRT 10, TensorRT 11 and TensorRT-RTX."""

@@ -1,0 +1,128 @@
+"""Finding TensorRT, hearing its logger and loading its plugins."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import itertools
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtcheck.errors import LoadError, TrtcheckError
+
+MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
+CHOICE = "TRTCHECK_TENSORRT"
+LOG = logging.getLogger("trtcheck.tensorrt")
+LOG.addHandler(logging.NullHandler())
+
+
+class Library:
+    """One TensorRT module with its logger. TensorRT keeps the first logger it is given for good."""
+
+    def __init__(self, name: str) -> None:
+        self.trt: Any = importlib.import_module(name)
+        self.is_rtx = name == "tensorrt_rtx"
+        self.version = f"{MODULES[name]} {self.trt.__version__}"
+        if not self.is_rtx and int(self.trt.__version__.split(".")[0]) < 10:
+            raise LoadError(f"{self.version} is too old. Install TensorRT 10 or later.")
+        self._numbers = itertools.count()
+        self._lines: deque[tuple[int, str]] = deque(maxlen=200)
+        self._plugins: dict[str, object] = {}
+        self.logger = self._make_logger()
+        if not self.trt.init_libnvinfer_plugins(self.logger, ""):
+            raise LoadError(f"{self.version} could not register its standard plugins. Reinstall it.")
+
+    def _make_logger(self) -> Any:
+        trt, lines, numbers = self.trt, self._lines, self._numbers
+        worth_keeping = int(trt.ILogger.Severity.WARNING)
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+            def __init__(self) -> None:
+                trt.ILogger.__init__(self)
+
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= worth_keeping:
+                    lines.append((next(numbers), message.strip()))
+                    LOG.warning("%s", message.strip())
+
+        return Logger()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Add to an error what TensorRT logged meanwhile: its calls only return False or None."""
+        start = next(self._numbers)
+        try:
+            yield
+        except TrtcheckError as error:
+            lines = dict.fromkeys(line for number, line in list(self._lines) if number > start)
+            error.args = ("\n".join([str(error), *(f"  TensorRT: {line}" for line in lines)][:9]),)
+            raise
+
+    def load_plugin(self, plugin: str) -> None:
+        """Load a shared library, a Python file or an importable module, once for the process."""
+        if plugin in self._plugins:
+            return
+        try:
+            if is_shared_library(plugin):
+                self._plugins[plugin] = self._load_shared_library(plugin)
+            elif plugin.endswith(".py"):
+                self._plugins[plugin] = import_file(Path(plugin))
+            else:
+                self._plugins[plugin] = importlib.import_module(plugin)
+        except Exception as error:
+            raise LoadError(
+                f"The plugin {plugin} cannot be loaded: {type(error).__name__}: {error}. "
+                "Check its path, and that it was built for this TensorRT."
+            ) from error
+
+    def _load_shared_library(self, path: str) -> object:
+        handle = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+        # Older libraries register as they load; newer ones wait for the registry to ask them.
+        if hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators"):
+            registry = self.trt.get_plugin_registry()
+            if registry.load_library(path) is None:
+                # Also the answer for a library that does both. A real lack shows when the plan loads.
+                LOG.warning("The plugin registry took nothing new from %s", path)
+        return handle
+
+
+def is_shared_library(plugin: str) -> bool:
+    return bool({".so", ".dll"} & set(Path(plugin.lower()).suffixes))
+
+
+@functools.cache
+def import_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"_trtcheck_{len(sys.modules)}_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def library() -> Library:
+    """The installed TensorRT: mainline before RTX, unless the environment chooses."""
+    chosen = os.environ.get(CHOICE)
+    if chosen and chosen not in MODULES:
+        raise LoadError(f"{CHOICE} is {chosen!r}. Set it to {' or '.join(MODULES)}, or unset it.")
+    problems = []
+    for name in [chosen] if chosen else MODULES:
+        try:
+            return Library(name)
+        except (ImportError, OSError) as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == name):
+                problems.append(f"`import {name}` fails: {error}")
+    if problems:
+        raise LoadError(f"TensorRT is installed but unusable: {'; '.join(problems)}. Reinstall it.")
+    raise LoadError(
+        "TensorRT is not installed. Install the one that built the engines: "
+        "`pip install torch tensorrt` or `pip install torch tensorrt-rtx`."
+    )
