@@ -234,11 +234,14 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
 @pytest.mark.parametrize("edge", ["x", "y"])
 @pytest.mark.parametrize("layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"])
 def test_vectorized_layouts(plan, layout, edge):
-    dtype = "float32" if layout in ("HWC", "DHWC", "CHW32") else "float16"
+    dtype = {"HWC": "float32", "DHWC": "float32", "CHW32": "float32", "CHW4": "int8"}.get(layout, "float16")
     shape = (2, 35, 2, 3, 5) if "D" in layout else (2, 35, 3, 5)
     tensor = f"{ONNX_NAMES.get(dtype, dtype)}[{','.join(map(str, shape))}]"
-    model = make_model(f"({tensor} x) => ({tensor} y) {{ y = Neg(x) }}")
-    value = (np.arange(np.prod(shape)) % 2039).reshape(shape).astype(dtype)
+    body, modulus = "y = Neg(x)", 2039
+    if dtype == "int8":
+        body, modulus = "a = DequantizeLinear(x, one, zero)  b = Neg(a)  y = QuantizeLinear(b, one, zero)", 127
+    model = make_model(f"({tensor} x) => ({tensor} y) {{ {body} }}", one=1.0, zero=np.int8(0))
+    value = (np.arange(np.prod(shape)) % modulus).reshape(shape).astype(dtype)
     with Engine(plan("m", model, formats={edge: layout})) as engine:
         assert engine._handle.get_tensor_format(edge, 0).name == layout
         assert_array_equal(engine.context().run({"x": value})["y"], -value, strict=True)

@@ -91,6 +91,8 @@ class Target:
     onnx: Path | None = None
     settings: Settings = field(default_factory=Settings)
     config: Path | None = None
+    folder: Path = Path()
+    """The engine folder in which it was found."""
     no_reference: str = ""
     """Why there is no ONNX file, and how to name one."""
     ambiguous: bool = False
@@ -98,6 +100,11 @@ class Target:
     @property
     def is_candidate(self) -> bool:
         return self.engine.suffix.lower() == ".onnx"
+
+    @property
+    def pinned(self) -> Path:
+        """Where the bundles lie that every run tries."""
+        return self.folder / "pinned"
 
     def where(self, *keys: str) -> str:
         """The place of a setting, for a message."""

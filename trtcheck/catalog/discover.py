@@ -21,6 +21,7 @@ PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 class _Found:
     path: Path
     config: Config
+    folder: Path
 
 
 def absolute(path: str | Path) -> Path:
@@ -32,17 +33,17 @@ def discover(folders: Sequence[Path], config_file: Path | None = None) -> list[T
     shared = read_config(absolute(config_file)) if config_file else None
     plans: dict[Path, _Found] = {}
     models: dict[Path, None] = {}
-    configs: dict[Path | None, Config] = {}
+    configs: dict[Path | None, tuple[Config, Path]] = {}
     for folder in map(absolute, folders):
         if not folder.is_dir():
             problem = "is a file. Pass the folder that holds it" if folder.exists() else "does not exist. Check the path"
             raise ConfigError(f"The engine folder {folder} {problem}.")
         own = folder / CONFIG_NAME
         config = shared or (read_config(own) if own.exists() else Config())
-        configs[config.path] = config
+        configs.setdefault(config.path, (config, folder))
         for path in _walk(folder):
             if path.suffix.lower() in PLAN_SUFFIXES:
-                plans.setdefault(path, _Found(path, config))
+                plans.setdefault(path, _Found(path, config, folder))
             elif path.suffix.lower() == ".onnx":
                 models[path] = None
     targets = _targets(plans, list(configs.values()), list(models))
@@ -69,19 +70,19 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _targets(plans: dict[Path, _Found], configs: list[Config], models: list[Path]) -> list[Target]:
-    chosen: dict[str, tuple[Path, Settings, Config]] = {}
-    for config in configs:
+def _targets(plans: dict[Path, _Found], configs: list[tuple[Config, Path]], models: list[Path]) -> list[Target]:
+    chosen: dict[str, tuple[_Found, Settings]] = {}
+    for config, folder in configs:
         for name, settings in config.engines.items():
             if name in chosen:
-                raise ConfigError(f"{config.path}: {chosen[name][2].path} has an engine {name!r} too. Rename one.")
+                raise ConfigError(f"{config.path}: {chosen[name][0].config.path} has an engine {name!r} too. Rename one.")
             if settings.engine:
-                chosen[name] = (Path(settings.engine), settings, config)
-    claimed = {path for path, _, _ in chosen.values()}
+                chosen[name] = (_Found(Path(settings.engine), config, folder), settings)
+    claimed = {found.path for found, _ in chosen.values()}
     unclaimed = [found for found in plans.values() if found.path not in claimed]
     for found, name in zip(unclaimed, _names([found.path for found in unclaimed], set(chosen)), strict=True):
-        chosen[name] = (found.path, found.config.engines.get(name, found.config.defaults), found.config)
-    for config in configs:
+        chosen[name] = (found, found.config.engines.get(name, found.config.defaults))
+    for config, _ in configs:
         for name in config.engines:
             if name not in chosen:
                 raise ConfigError(
@@ -94,11 +95,13 @@ def _targets(plans: dict[Path, _Found], configs: list[Config], models: list[Path
 def _names(paths: list[Path], taken: set[str]) -> list[str]:
     """The file's stem, so that a name outlives a move; with folders or the suffix only to tell two apart."""
 
+    namesakes = Counter(path.with_suffix("") for path in paths)
+
     def spellings(path: Path) -> list[str]:
         stem, folders = path.stem, path.parent.parts[1:]
         if pairing.is_triton(path):
             stem, folders = f"{path.parent.parent.name}_v{path.parent.name}", folders[:-2]
-        if sum(other.with_suffix("") == path.with_suffix("") for other in paths) > 1:
+        if namesakes[path.with_suffix("")] > 1:
             stem += path.suffix
         return [".".join((*folders[depth:], stem)) for depth in range(len(folders), -1, -1)]
 
@@ -115,17 +118,18 @@ def _names(paths: list[Path], taken: set[str]) -> list[str]:
                 names.pop(0)
 
 
-def _target(name: str, engine: Path, settings: Settings, config: Config, models: list[Path]) -> Target:
+def _target(name: str, plan: _Found, settings: Settings, models: list[Path]) -> Target:
+    engine, config = plan.path, plan.config
     if settings.onnx:
-        return Target(name, engine, Path(settings.onnx), settings, config.path)
+        return Target(name, engine, Path(settings.onnx), settings, config.path, plan.folder)
     others = [model for model in models if model != engine]
     found = pairing.matches(engine, others)
     if len(found) == 1:
-        return Target(name, engine, found[0], settings, config.path)
+        return Target(name, engine, found[0], settings, config.path, plan.folder)
     fix = f"Set `onnx` under [{table_name('engines', name)}] in {config.path or CONFIG_NAME}."
     if found:
         problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
     else:
         close = get_close_matches(engine.stem, [model.name for model in others if model.parent == engine.parent], 1)
         problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
-    return Target(name, engine, None, settings, config.path, problem, ambiguous=bool(found))
+    return Target(name, engine, None, settings, config.path, plan.folder, problem, ambiguous=bool(found))

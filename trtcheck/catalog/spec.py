@@ -97,6 +97,11 @@ class Profile:
     _signature: Signature = field(repr=False, compare=False)
     _space: Space | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def key(self) -> str:
+        """The bounds as text, which stays the same when profiles are reordered."""
+        return "; ".join(f"{name} {bounds}" for name, bounds in sorted(self.bounds.items()))
+
     def refusal(self, sizes: Mapping[str, Sequence[int]]) -> str | None:
         """Why these shapes (for shape tensors, values) are outside the profile, if they are."""
         for name, given in sizes.items():
@@ -147,8 +152,5 @@ class Description:
     runtime: str
     signature: Signature
     profiles: tuple[Profile, ...]
-    precision: str
-    precision_source: str
-    notes: tuple[str, ...] = ()
-    assumed_profile: bool = False
-    """The model has dynamic sizes and nobody bounded them, so the bounds are trtcheck's own."""
+    environment: Mapping[str, str]
+    """The versions of the libraries, and the GPU."""

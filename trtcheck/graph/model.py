@@ -15,6 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from trtcheck import dtypes
 from trtcheck.catalog import files
 from trtcheck.catalog.spec import Shape, Signature, TensorSpec
+from trtcheck.dtypes import Tensors
 from trtcheck.errors import LoadError
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
@@ -53,7 +54,8 @@ def copy_of(model: ModelProto) -> ModelProto:
     return copy
 
 
-def _read(path: Path) -> ModelProto:
+def read(path: Path) -> ModelProto:
+    """The model without its external data."""
     files.require_content(path)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -71,12 +73,12 @@ def _data_files(model: ModelProto, path: Path) -> list[Path]:
 
 def model_files(path: Path) -> list[Path]:
     """The ONNX file, then the files that hold its weights."""
-    return [path, *_data_files(_read(path), path)]
+    return [path, *_data_files(read(path), path)]
 
 
 def load(path: Path) -> ModelProto:
     """The model with its weights, and with its local functions inlined."""
-    model = _read(path)
+    model = read(path)
     try:
         data_files = _data_files(model, path)
         for file in data_files:
@@ -128,7 +130,9 @@ def skeleton(model: ModelProto) -> ModelProto:
     return copy_of(light)  # A message keeps the memory of what was cleared from it; its copy does not.
 
 
-def infer(light: ModelProto, shapes: Mapping[str, Shape] | None = None) -> dict[str, TensorSpec]:
+def infer(
+    light: ModelProto, shapes: Mapping[str, Shape] | None = None, values: Tensors | None = None
+) -> dict[str, TensorSpec]:
     """The type and shape of each tensor of a skeleton, as far as ONNX can tell, given its inputs' shapes."""
     if shapes:
         light = copy_of(light)
@@ -138,6 +142,7 @@ def infer(light: ModelProto, shapes: Mapping[str, Shape] | None = None) -> dict[
         for value in real_inputs(light.graph):
             kind = value.type.tensor_type.elem_type
             value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shapes[value.name]))
+        light.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in (values or {}).items())
     try:
         inferred = onnx.shape_inference.infer_shapes(light, data_prop=bool(shapes))
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):

@@ -85,8 +85,9 @@ class Reference:
     def _input_facts(self) -> dict[str, InputFact]:
         return input_facts(self._flow)
 
-    def _verdict(self, actual: Tensors, inputs: Tensors, expected: Tensors | None = None) -> Verdict:
-        return self._judge.compare(actual, self.run(inputs) if expected is None else expected, Opinions(self, inputs))
+    def _verdict(self, actual: Tensors, inputs: Tensors, expected: Tensors | None = None, thorough: bool = False) -> Verdict:
+        expected = self.run(inputs) if expected is None else expected
+        return self._judge.compare(actual, expected, Opinions(self, inputs), thorough)
 
     def _variant(self, kind: str) -> ort.Session | None:
         """The unoptimized CPU session for the "exact", "rounded" or "probe" graph, if it can be made."""

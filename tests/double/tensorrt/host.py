@@ -13,6 +13,7 @@ _handles = itertools.count(2)
 
 class Clock:
     milliseconds = 0.0
+    delays = 0
 
 
 class Stream:
@@ -28,13 +29,14 @@ class Stream:
 
 class Event:
     def record(self, stream=None):
-        self.time = Clock.milliseconds
+        self.time, self.held_up = Clock.milliseconds, Clock.delays
 
     def query(self):
-        return True
+        """What was queued behind a delay is pending until somebody waits."""
+        return self.held_up == 0 or Clock.delays == 0
 
     def synchronize(self):
-        pass
+        Clock.delays = 0
 
     def elapsed_time(self, end):
         return end.time - self.time
@@ -80,6 +82,7 @@ class HostGpu:
 
     def delay(self, cycles):
         Clock.milliseconds += cycles / 1e6
+        Clock.delays += 1
 
     def capture(self, stream, launch):
         launches = STATE.captured = []

@@ -58,13 +58,13 @@ class Binding:
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
 
-    def refill(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Put new values of the same shapes at the same addresses. The buffers must be the binding's own."""
+    def refill(self, tensors: Mapping[str, torch.Tensor], poison: int) -> None:
+        """Put new values of the same shapes at the same addresses, in a binding that was made with a poison."""
         for name, buffer in self._buffers.items():
             if name in tensors:
                 self._fill(name, buffer, self._layout(name).pack(tensors[name].to(buffer.bytes.device)))
             elif name not in self._engine._on_host:
-                buffer.reuse(buffer.capacity, self._poison)
+                buffer.reuse(buffer.capacity, poison)
 
     def outputs(self) -> dict[str, torch.Tensor]:
         """The results of the last launch, in memory that no later binding writes to."""
@@ -78,8 +78,8 @@ class Binding:
                     f"TensorRT gave {name!r} the shape {show_shape(shape)}, which takes {needed} bytes, "
                     f"but asked for {memory.numel()}."
                 )
-            tensor = layout.unpack(memory, shape, dtype)
-            results[name] = tensor.clone() if name in self.growing or name in self._engine._aliases else tensor
+            is_reused = name in self.growing or name in self._engine._aliases
+            results[name] = layout.unpack(memory[:needed].clone() if is_reused else memory, shape, dtype)
         return results
 
     def memory_faults(self) -> list[tuple[str, str, str]]:

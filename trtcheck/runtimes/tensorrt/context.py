@@ -60,14 +60,14 @@ class Call:
 class Context(Closing):
     """Runs an engine, one call after the other. Get one from `Engine.context`."""
 
-    def __init__(self, engine: Engine, profile: int | Profile) -> None:
+    def __init__(self, engine: Engine, profile: int | Profile, settled: bool = False) -> None:
         self._engine = engine
         self._growing: dict[str, GrowingOutput] = {}
         self._in_flight: deque[Call] = deque()
         self._profile = engine.profiles[0]
         pick_profile(engine.profiles, profile)
         with self._working():
-            self._handle, self._config = engine._new_handle()
+            self._handle, self._config = engine._new_handle(settled)
             self.stream = self._last_stream = engine._gpu.new_stream()
         engine._contexts.add(self)
         self.set_profile(profile)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import re
@@ -52,6 +53,13 @@ def open_gpu(index: int | None) -> Any:
             f"Running a plan needs torch, which cannot be imported ({error}). Run `pip install torch`."
         ) from None
     return gpu.Gpu(index)
+
+
+def warm_up() -> None:
+    """Import the libraries and start CUDA. Loading an engine will say what is wrong with them."""
+    with contextlib.suppress(LoadError):
+        library()
+        open_gpu(None)
 
 
 class Engine(Closing):
@@ -186,15 +194,16 @@ class Engine(Closing):
             raise LoadError(f"profile {index} gives no bounds for {spec.name!r}. {_REBUILD}")
         return Bounds(*(tuple(map(int, corner)) for corner in corners))
 
-    def _new_handle(self) -> tuple[Any, Any]:
+    def _new_handle(self, settled: bool) -> tuple[Any, Any]:
         """An execution context, and the runtime configuration that has to outlive it."""
         if self._handle is None:
             raise RunError(f"{self.path}: the engine is closed. Load it again.")
         config = None
-        if self._specialization and self._library.is_rtx:
+        specialization = "eager" if settled and self._specialization != "none" else self._specialization
+        if specialization and self._library.is_rtx:
             strategies = self._library.trt.DynamicShapesKernelSpecializationStrategy
             config = self._handle.create_runtime_config()
-            strategy = getattr(strategies, self._specialization.upper())
+            strategy = getattr(strategies, specialization.upper())
             config.dynamic_shapes_kernel_specialization_strategy = strategy
             handle = self._handle.create_execution_context(config)
         else:

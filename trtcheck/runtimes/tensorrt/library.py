@@ -5,11 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import importlib.util
 import itertools
 import logging
 import os
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcheck.errors import LoadError, TrtcheckError
+from trtcheck.usercode import import_code
 
 MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 CHOICE = "TRTCHECK_TENSORRT"
@@ -29,6 +28,8 @@ class Library:
 
     def __init__(self, name: str) -> None:
         self.trt: Any = importlib.import_module(name)
+        if not getattr(self.trt, "__file__", None):  # A folder of that name, not the package.
+            raise ModuleNotFoundError(name=name)
         self.is_rtx = name == "tensorrt_rtx"
         self.version = f"{MODULES[name]} {self.trt.__version__}"
         if not self.is_rtx and int(self.trt.__version__.split(".")[0]) < 10:
@@ -71,12 +72,8 @@ class Library:
         if plugin in self._plugins:
             return
         try:
-            if is_shared_library(plugin):
-                self._plugins[plugin] = self._load_shared_library(plugin)
-            elif plugin.endswith(".py"):
-                self._plugins[plugin] = import_file(Path(plugin))
-            else:
-                self._plugins[plugin] = importlib.import_module(plugin)
+            load = self._load_shared_library if is_shared_library(plugin) else import_code
+            self._plugins[plugin] = load(plugin)
         except Exception as error:
             raise LoadError(
                 f"The plugin {plugin} cannot be loaded: {type(error).__name__}: {error}. "
@@ -96,15 +93,6 @@ class Library:
 
 def is_shared_library(plugin: str) -> bool:
     return bool({".so", ".dll"} & set(Path(plugin.lower()).suffixes))
-
-
-@functools.cache
-def import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"_trtcheck_{len(sys.modules)}_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @functools.cache

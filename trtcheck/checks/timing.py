@@ -1,0 +1,112 @@
+"""timing: the profile's min, opt and max are no slower than their baseline on this GPU model."""
+
+from __future__ import annotations
+
+from trtcheck.cases import corners
+from trtcheck.cases.case import Case
+from trtcheck.checks.job import Failed, Inconclusive, Job, Wanting
+from trtcheck.records import delivery, timings
+from trtcheck.records.timings import Baseline, Timing
+from trtcheck.report.text import command, nearby
+from trtcheck.worker import measure
+from trtcheck.worker.measure import Effort, Measurement
+
+_SECOND_OPINIONS = (Effort(warm_up_ms=200), Effort(warm_up_ms=500))
+_SLOWER_CLOCK = 0.97
+
+
+def run(job: Job) -> None:
+    result, environment = job.result, job.description.environment
+    recording = job.options.update_timings and not job.target.is_candidate
+    busy = job.call(measure.other_work) if recording else None
+    result.engine_bytes = job.target.engine.stat().st_size
+    result.device_memory_bytes = job.call(measure.device_memory, result.profile)
+    measured: dict[Case, Measurement] = {}
+    for case in corners.bounds(job.space(), 0):
+        measurement = job.call(measure.measure, case, _SECOND_OPINIONS[0] if recording else Effort())
+        if isinstance(measurement, str):
+            result.not_checked.append(f"the time of {case.label}: {measurement}")
+        else:
+            measured[case] = measurement
+            result.timings += measurement.timings
+    if not measured:
+        raise Failed("no case could be timed\n  " + "\n  ".join(result.not_checked))
+    if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
+        result.not_checked.append(f"the time as a CUDA graph: {reason}")
+    if job.target.is_candidate:
+        result.notes.append("A candidate's CPU times are shown, and never gate.")
+    elif recording:
+        if disturbance := busy or _disturbance(job, list(measured.values())):
+            raise Failed(f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept.")
+        baseline = Baseline(
+            job.target.name, environment["gpu"], dict(environment), result.engine_bytes,
+            result.device_memory_bytes or 0, tuple(result.timings),
+        )  # fmt: skip
+        job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
+        result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
+    else:
+        _gate(job, measured)
+
+
+def _disturbance(job: Job, measurements: list[Measurement]) -> str | None:
+    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(measure.other_work)
+
+
+def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
+    root, gpu, result = job.options.places.golden, job.description.environment["gpu"], job.result
+    baseline = timings.read(root, job.target.name, gpu)
+    recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
+    result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
+    if not result.baselines:
+        others = "" if baseline else ", ".join(timings.other_gpus(root, job.target.name))
+        record = command("pytest", f"--engine-dir={nearby(job.target.folder)}", "--trt-update-timings", *job.options.golden_flag)
+        raise Wanting(f"No timing baseline for {gpu}{f'; one from {others} is no gate' if others else ''}. Record one: {record}")
+    threshold = job.target.settings.timing_threshold
+
+    def slower(measurement: Measurement) -> dict[str, Timing]:
+        known = (timing for timing in measurement.timings if timing.key in recorded)
+        return {timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)}
+
+    held: list[Timing] = []
+    repeats = []
+    for case, measurement in measured.items():
+        suspects = slower(measurement)
+        for effort in _SECOND_OPINIONS:
+            if suspects and not isinstance(again := job.call(measure.measure, case, effort), str):
+                repeats.append(again)
+                suspects = {method: timing for method, timing in slower(again).items() if method in suspects}
+                latest = {timing.key: timing for timing in again.timings}
+                result.timings = [latest.get(timing.key, timing) for timing in result.timings]
+        held += suspects.values()
+    if not held:
+        return
+    lines = "".join(f"\n  {_versus(timing, recorded[timing.key])}" for timing in held)
+    if doubt := _disturbance(job, repeats) or _doubt(held, recorded):
+        raise Inconclusive(f"Slower, but inconclusive: {doubt}.{lines}")
+    raise Failed(
+        f"slower than its baseline by over {threshold:.0%}{lines}\n"
+        f"  It held in {1 + len(_SECOND_OPINIONS)} measurements. If that is meant, record again with --trt-update-timings."
+    )
+
+
+def _doubt(held: list[Timing], recorded: dict[tuple[str, str, str], Timing]) -> str | None:
+    """Why none of these can be put down to the engine, if so."""
+    doubts = []
+    for timing in held:
+        now, then = timing.clock_mhz, recorded[timing.key].clock_mhz
+        if now and then and now < _SLOWER_CLOCK * then:
+            doubts.append(f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline")
+        elif timing.method == "blocking":
+            doubts.append("this engine waits for the host within a call, so its time depends on the host")
+        elif not timing.steady:
+            doubts.append("the time never became steady")
+        else:
+            return None
+    return doubts[0]
+
+
+def _versus(timing: Timing, baseline: Timing) -> str:
+    return (
+        f"{timing.corner:<8} {timing.call}   {timing.method} {timing.median:.3f} ms, "
+        f"baseline {baseline.median:.3f} ms ({timing.median / baseline.median - 1:+.1%})"
+    )

@@ -1,0 +1,94 @@
+"""Sizes of tensors and of their differences, taken block by block so that they need little memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtcheck.dtypes import Array
+
+_BLOCK = 1 << 16
+_FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
+_LONGEST_AXIS = 4096
+_SHORTEST_SLICE = 4
+
+
+def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    """The same stretch of each array, as float32 or wider."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _BLOCK):
+        parts = (array[start : start + _BLOCK] for array in flat)
+        yield tuple(part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts)
+
+
+def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
+    """The L2 and the maximum norm of `array - minus`. Both are infinite if an element is not finite."""
+    squares = peak = 0.0
+    with np.errstate(all="ignore"):
+        for parts in blocks(array) if minus is None else blocks(array, minus):
+            block = parts[0] if minus is None else parts[0] - parts[1]
+            top = max(float(block.max()), -float(block.min()))
+            if not math.isfinite(top):
+                return math.inf, math.inf
+            if top and not 1e-12 < top < 1e12:  # The squares would leave float32's range.
+                block = block.astype(np.float64)
+            squares += float(np.einsum("i,i", block, block))
+            peak = max(peak, top)
+    return math.sqrt(squares), peak
+
+
+def _slice_norms(array: Array, axis: int) -> Array:
+    grouped = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
+    result: Array = np.sqrt(np.einsum("ijk,ijk->j", grouped, grouped, dtype=np.float64))
+    return result
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Measures a difference as a vector: its L2 norm, its maximum, then its L2 norm in each faint slice.
+
+    A faint slice is, say, the scores in a tensor that also holds box coordinates.
+    """
+
+    expected: Array
+    size: Array
+    """The expected tensor's own measure."""
+    slices: tuple[tuple[int, Array], ...]
+    """An axis, and the indices along it."""
+
+    @classmethod
+    def of(cls, expected: Array, find_slices: bool) -> Ruler:
+        l2, peak = norms(expected)
+        slices, sizes = [], [np.array([l2, peak])]
+        for axis, length in enumerate(expected.shape if find_slices and 0 < l2 < math.inf else ()):
+            if 1 < length <= _LONGEST_AXIS and expected.size >= _SHORTEST_SLICE * length:
+                along = _slice_norms(np.asarray(expected, np.float32), axis)
+                faint = np.flatnonzero((along > 0) & (along * _FAINT < l2 / math.sqrt(length)))
+                if faint.size:
+                    slices.append((axis, faint))
+                    sizes.append(along[faint])
+        return cls(expected, np.concatenate(sizes), tuple(slices))
+
+    def measure(self, other: Array) -> Array:
+        parts = [np.array(norms(other, self.expected))]
+        if self.slices:
+            with np.errstate(all="ignore"):
+                difference = np.subtract(other, self.expected, dtype=np.float32, casting="unsafe")
+                parts += [_slice_norms(difference, axis)[faint] for axis, faint in self.slices]
+        return np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf)
+
+    def per_element(self, whole: float, faint: float) -> Array:
+        """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""
+        shape, count = self.expected.shape, self.expected.size
+        parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
+        return np.concatenate([[whole * math.sqrt(count), whole], *parts])
+
+    def weights(self, l2: float, peak: float, faint: float) -> Array:
+        return np.array([l2, peak, *[faint] * (len(self.size) - 2)])
+
+    def place(self, component: int) -> tuple[int, int]:
+        """The axis and the index of the slice that a component of the measure stands for."""
+        return [(axis, int(index)) for axis, indices in self.slices for index in indices][component - 2]

@@ -1,0 +1,139 @@
+"""pytest-xdist: one seed for all workers, a GPU for each, and an engine's tests kept together."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+from filelock import FileLock
+
+from trtcheck.checks.job import Options
+from trtcheck.records.delivery import Places
+from trtcheck.runtimes import monitor
+
+_KEY = "trtcheck"
+
+
+@dataclass
+class Node:
+    """This process's place in the run."""
+
+    options: Options
+    is_worker: bool = False
+    workers: int = 1
+    spent: float = 0.0
+    """The seconds that had passed when it joined."""
+    problem: str = ""
+    """Why this worker has no engines."""
+    _locks: Path | None = None
+    _name: str = ""
+
+    @contextlib.contextmanager
+    def gpu_turn(self, alone: bool) -> Iterator[None]:
+        """Each worker holds its own lock while it uses the GPU. To be alone, one takes them all."""
+        if not self._locks:
+            yield
+            return
+        with contextlib.ExitStack() as held:
+            # The gate keeps the others from starting their next test while one waits for its turn.
+            gate = held.enter_context(contextlib.ExitStack())
+            gate.enter_context(FileLock(self._locks / "gate"))
+            (self._locks / f"{self._name}.worker").touch()
+            for worker in sorted(self._locks.glob("*.worker" if alone else f"{self._name}.worker")):
+                held.enter_context(FileLock(worker.with_suffix(".lock")))
+            if not alone:
+                gate.close()
+            yield
+
+
+def has_other_hosts(config: pytest.Config) -> bool:
+    return any(not re.match(r"(\d+\*)?popen", spec) for spec in config.getoption("tx", None) or ())
+
+
+def join(config: pytest.Config, options: Options) -> Node:
+    given = getattr(config, "workerinput", {}).get(_KEY)
+    if not given:
+        if config.pluginmanager.has_plugin("xdist"):
+            config.pluginmanager.register(_Controller(options), "trtcheck-cluster")
+        return Node(options)
+    places = Places(*map(Path, given["places"]))
+    if given["files"] is not None:
+        copies = tempfile.TemporaryDirectory(prefix="trtcheck-")
+        config.add_cleanup(copies.cleanup)
+        places = dataclasses.replace(places, golden=Path(copies.name, "golden"), examples=Path(copies.name, "examples"))
+        for name, data in given["files"].items():
+            Path(copies.name, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(copies.name, name).write_bytes(data)
+    gpu = _choose_gpu(given["place_on_host"])
+    workerinput: Any = getattr(config, "workerinput")  # noqa: B009
+    locks = Path(tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}-{re.sub(r'[^0-9A-Za-z]', '', gpu)}")
+    locks.mkdir(exist_ok=True)
+    options = dataclasses.replace(options, seed=given["seed"], places=places, golden_flag=tuple(given["golden_flag"]))
+    return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
+
+
+def _choose_gpu(place: int) -> str:
+    """Leave this process, and the worker that it starts, one of the visible GPUs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [str(index) for index in range(monitor.gpu_count())] if visible is None else visible.replace(",", " ").split()
+    if len(gpus) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[place % len(gpus)]
+    return gpus[place % len(gpus)] if gpus else ""
+
+
+def engine_of(nodeid: str) -> str | None:
+    match = re.fullmatch(r"trtcheck::test_\w+\[(.*)-p\d+\]", nodeid, re.DOTALL)
+    return match[1] if match else None
+
+
+class _Controller:
+    def __init__(self, options: Options) -> None:
+        self._options, self._start = options, time.monotonic()
+        self._on_host: Counter[str] = Counter()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec, places = node.gateway.spec, self._options.places
+        host = "" if spec.popen else (spec.ssh or str(spec.socket).rpartition(":")[0])
+        files = {
+            f"{name}/{path.relative_to(folder).as_posix()}": path.read_bytes()
+            for name, folder in (("golden", places.golden), ("examples", places.examples))
+            for path in (folder.rglob("*") if host else ())
+            if path.is_file()
+        }
+        node.workerinput[_KEY] = {
+            "seed": self._options.seed,
+            "golden_flag": list(self._options.golden_flag),
+            "places": [str(path) for path in dataclasses.astuple(places)],
+            "files": files if host else None,
+            "place_on_host": self._on_host[host],
+            "spent": time.monotonic() - self._start,
+        }
+        self._on_host[host] += 1
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from xdist.scheduler import LoadScopeScheduling
+
+        mode = config.getoption("dist")
+        if mode == "each":
+            return None
+
+        class ByEngine(LoadScopeScheduling):  # type: ignore[misc,unused-ignore]
+            def _split_scope(self, nodeid: str) -> str:
+                if (engine := engine_of(nodeid)) is not None:
+                    return f"trtcheck {engine}"
+                grouped = nodeid.rpartition("@")[2] if mode == "loadgroup" and nodeid.rfind("@") > nodeid.rfind("]") else nodeid
+                return {"loadscope": nodeid.rsplit("::", 1)[0], "loadfile": nodeid.split("::", 1)[0]}.get(mode, grouped)
+
+        return ByEngine(config, log)

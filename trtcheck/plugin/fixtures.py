@@ -1,0 +1,55 @@
+"""The fixtures for users' own tests. They run in pytest's process, not in the worker.
+
+They last for a module, since Hypothesis objects to fixtures that last for one test.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from trtcheck.catalog.spec import Profile
+    from trtcheck.plugin.loaded import Loaded
+
+
+@pytest.fixture(scope="module")
+def _trt_engine_name(request: pytest.FixtureRequest) -> Iterator[Loaded]:
+    if not hasattr(request, "param"):
+        pytest.skip("needs --engine-dir")
+    from trtcheck.plugin.loaded import Loaded
+
+    with Loaded(request.config, request.param) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def _trt_profile_index(request: pytest.FixtureRequest) -> int:
+    return int(getattr(request, "param", 0))
+
+
+@pytest.fixture(scope="module")
+def trt_engine(_trt_engine_name: Loaded) -> Any:
+    """Each engine in turn, loaded."""
+    return _trt_engine_name.runtime
+
+
+@pytest.fixture(scope="module")
+def trt_profile(_trt_engine_name: Loaded, _trt_profile_index: int) -> Profile:
+    """Each profile of each engine in turn. Pass it to `trtcheck.inputs`."""
+    return _trt_engine_name.profile(_trt_profile_index)
+
+
+@pytest.fixture(scope="module")
+def trt_runner(trt_engine: Any, _trt_profile_index: int) -> Iterator[Any]:
+    """A context of the engine, set to the profile."""
+    with trt_engine.context(_trt_profile_index) as context:
+        yield context
+
+
+@pytest.fixture(scope="module")
+def trt_reference(_trt_engine_name: Loaded, _trt_profile_index: int) -> Any:
+    """The engine's ONNX file, run by ONNX Runtime. Pass it to `trtcheck.assert_matches`."""
+    return _trt_engine_name.reference_for(_trt_profile_index)

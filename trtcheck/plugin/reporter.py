@@ -1,0 +1,80 @@
+"""The part of the plugin that stores and shows results. Under xdist it lives in the controller."""
+
+from __future__ import annotations
+
+import datetime
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import trtcheck
+from trtcheck.checks import CHECKS
+from trtcheck.checks.job import Options
+from trtcheck.errors import RecordError
+from trtcheck.records import delivery, storage
+from trtcheck.records.results import Report, Result
+from trtcheck.report import files, terminal
+from trtcheck.report.text import nearby, printable, titled
+from trtcheck.schema import parse
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, options: Options, folder: Path | None) -> None:
+        self._config, self._options, self._folder = config, options, folder
+        started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+        self._report = Report(trtcheck.__version__, started, options.seed, False, [])
+        self._misconfigured = self._anything_passed = False
+        self._problems: list[str] = []
+
+    def pytest_report_header(self) -> str:
+        return f"trtcheck: seed {self._options.seed}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._anything_passed |= report.when == "call" and report.passed
+        # Taken off the report, which pytest keeps to the end: a bundle can be large.
+        if not (outcome := vars(report).pop("trtcheck", None)):
+            return
+        result = parse(Result, outcome["result"])
+        self._misconfigured |= outcome["misconfigured"]
+        for entry in outcome["deliveries"]:
+            try:
+                self._deliver(entry)
+            except RecordError as error:
+                failed = result.outcome == "failed"
+                result.message = f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
+                result.outcome, result.notes = "failed", []
+                report.outcome, report.longrepr = "failed", printable(result.message)
+        self._report.results.append(result)
+
+    def _deliver(self, entry: delivery.Delivery) -> None:
+        if entry["kind"] == "example" and not (ignore := self._options.places.examples.parent / ".gitignore").exists():
+            storage.write_file(ignore, b"*\n")
+        delivery.deliver(entry, self._options.places)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        report = self._report
+        report.results.sort(key=lambda result: (result.engine, result.profile, CHECKS.index(result.check)))
+        report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldfail or session.shouldstop)
+        if self._folder and not self._config.getoption("collectonly"):
+            try:
+                files.write_report(report, self._folder)
+            except RecordError as error:
+                self._problems.append(str(error))
+        if report.results and not self._anything_passed and exitstatus == pytest.ExitCode.OK:
+            self._problems.append("Every test was skipped, so nothing was checked.")
+        if self._misconfigured:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif self._problems and exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._report.results:
+            return
+        terminalreporter.section("trtcheck")
+        terminalreporter.write(terminal.summary(self._report, terminalreporter.hasmarkup))
+        if self._folder and not self._problems:
+            terminalreporter.write_line(printable(f"report: {nearby(self._folder / 'report.html')}"))
+        for problem in self._problems:
+            terminalreporter.write_line(printable(problem), red=True)

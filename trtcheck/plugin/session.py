@@ -1,0 +1,52 @@
+"""Setting a run up: its options, its engines, and which parts of the plugin this process needs."""
+
+from __future__ import annotations
+
+import functools
+import random
+
+import pytest
+
+from trtcheck.catalog.discover import absolute, discover
+from trtcheck.checks.job import Options
+from trtcheck.errors import ConfigError
+from trtcheck.plugin import cluster, options
+from trtcheck.plugin.checks import CHECKER, Checker
+from trtcheck.plugin.reporter import Reporter
+from trtcheck.records.delivery import Places
+from trtcheck.report.text import nearby, printable
+
+STATE = ".trtcheck"
+
+
+def register(config: pytest.Config) -> None:
+    get = functools.partial(options.get, config)
+    report, golden, seed = (get(name) for name in ("trt_report", "trt_golden_dir", "trt_seed"))
+    for name, folder in (("trt_report", report), ("trt_golden_dir", golden)):
+        if folder and folder.exists() and not folder.is_dir():
+            raise pytest.UsageError(f"{options.flag(name)} names the file {folder}. Pass a folder.")
+    state = config.rootpath / STATE
+    settings = Options(
+        seed=random.SystemRandom().randrange(10**9) if seed is None else seed,
+        examples=get("trt_examples"),
+        strict=get("trt_strict"),
+        update_golden=get("trt_update_golden"),
+        update_timings=get("trt_update_timings"),
+        places=Places(absolute(golden or config.rootpath / "golden"), state / "examples", absolute(report or state) / "failures"),
+        golden_flag=(f"--trt-golden-dir={nearby(absolute(golden))}",) if golden else (),
+    )
+    timeout, budget = get("trt_timeout") or 60.0, get("trt_time_budget")
+    folders = [absolute(folder) for folder in get("engine_dir")]
+    node = cluster.join(config, settings)
+    if not node.is_worker:
+        config.pluginmanager.register(Reporter(config, settings, report and absolute(report)), "trtcheck-reporter")
+        if cluster.has_other_hosts(config):
+            return  # The engines need not be on this host.
+    try:
+        targets = discover(folders, get("trt_config"))
+    except ConfigError as error:
+        if not node.is_worker:
+            raise pytest.UsageError(printable(str(error))) from None
+        node.problem, targets = str(error), []
+    checker = config.stash[CHECKER] = Checker(config, targets, folders, node, timeout, budget)
+    config.pluginmanager.register(checker, "trtcheck-checker")

@@ -1,0 +1,92 @@
+"""Failure bundles: a folder with all that is needed to see a failure again."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcheck.catalog.config import Settings
+from trtcheck.catalog.spec import Bounds
+from trtcheck.compare.verdict import Finding, Score
+from trtcheck.errors import RecordError
+from trtcheck.records import storage
+from trtcheck.records.golden import StoredCase
+from trtcheck.records.storage import Blob, Format
+
+FORMAT = Format("bundle", 1)
+MANIFEST = "bundle.json"
+INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
+
+
+@dataclass(frozen=True)
+class StoredCall:
+    profile: int
+    inputs: str
+    status: str
+    scores: dict[str, Score]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    engine: str
+    check: str
+    engine_path: str
+    onnx_path: str | None
+    engine_folder: str
+    engine_sha256: str
+    environment: dict[str, str]
+    seed: int
+    precision: str
+    settings: Settings
+    profiles: tuple[dict[str, Bounds], ...]
+    calls: tuple[StoredCall, ...]
+    verdict: str
+    inputs: Blob
+    outputs: Blob
+    expected: Blob
+    golden: StoredCase | None = None
+
+
+def folder_name(subject: str, check: str) -> str:
+    return storage.safe_name(f"{subject}-{check}")
+
+
+def without_code(settings: Settings) -> Settings:
+    """A bundle may come from anyone, so it never decides what code is loaded."""
+    return dataclasses.replace(
+        settings, plugins=(), allow_host_code=False, adjust=None, samples=(), engine=None, onnx=None, build_from=None
+    )
+
+
+def read(folder: Path) -> Bundle:
+    if not (folder / MANIFEST).is_file():
+        raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
+    bundle = FORMAT.read(Bundle, folder / MANIFEST)
+    for blob in (bundle.inputs, bundle.outputs, bundle.expected):
+        blob.read(folder)
+    if not bundle.calls or any(not 0 <= call.profile < len(bundle.profiles) for call in bundle.calls):
+        raise storage.damaged(folder / MANIFEST, "its calls do not fit its profiles")
+    return dataclasses.replace(bundle, settings=without_code(bundle.settings))
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace an earlier bundle's files, and leave whatever else has been put beside them."""
+    staging = folder.with_name(f".{uuid.uuid4().hex}{storage.PARTIAL}")
+    try:
+        for name, data in files.items():
+            storage.write_file(staging / storage.safe_name(name), data)
+        with storage.locked(folder):
+            if not folder.exists():
+                staging.rename(folder)
+                return
+            for name in sorted(files, key=MANIFEST.__eq__):
+                (staging / storage.safe_name(name)).replace(folder / storage.safe_name(name))
+    except OSError as error:
+        raise RecordError(f"{folder}: cannot be written ({error.strerror}). Check the permissions.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

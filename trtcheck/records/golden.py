@@ -1,0 +1,106 @@
+"""Goldens: `<golden folder>/<engine>/manifest.json` and the tensor files that it names.
+
+Tensor files are named by their content and written first, so replacing the manifest is the one
+step that turns the old golden into the new one.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtcheck.catalog.spec import Bounds
+from trtcheck.compare.verdict import Score
+from trtcheck.errors import RecordError
+from trtcheck.records import storage
+from trtcheck.records.storage import Blob, Format
+
+FORMAT = Format("golden", 1)
+MANIFEST = "manifest.json"
+_OURS = re.compile(rf"(inputs|outputs)-[0-9a-f]{{16}}\.safetensors|\.[0-9a-f]{{32}}\{storage.PARTIAL}")
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    label: str
+    scores: dict[str, Score] = field(default_factory=dict)
+    """Each float output's error against the reference, and its tolerance. Empty with no reference."""
+    unstable: dict[str, int] = field(default_factory=dict)
+    """How many elements of an output lie near a tie. -1 if even its shape does, or if it is random."""
+
+
+@dataclass(frozen=True)
+class StoredProfile:
+    bounds: dict[str, Bounds]
+    inputs: Blob
+    outputs: Blob
+    cases: tuple[StoredCase, ...]
+    left_out: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Golden:
+    engine: str
+    folder: str
+    """The name of the engine folder, which tells whose engine has vanished where folders share goldens."""
+    engine_sha256: str
+    onnx_sha256: str | None
+    precision: str
+    environment: dict[str, str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    profiles: tuple[StoredProfile, ...]
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [blob for profile in self.profiles for blob in (profile.inputs, profile.outputs)]
+
+
+def blob_for(kind: str, data: bytes) -> Blob:
+    checksum = storage.sha256(data)
+    return Blob(f"{kind}-{checksum[:16]}.safetensors", checksum)
+
+
+def folder_of(root: Path, engine: str) -> Path:
+    return root / storage.safe_name(engine)
+
+
+def read_manifest(root: Path, engine: str) -> Golden | None:
+    path = folder_of(root, engine) / MANIFEST
+    return FORMAT.read(Golden, path) if path.exists() else None
+
+
+def read(root: Path, engine: str) -> tuple[Golden, dict[str, bytes]] | None:
+    """The manifest and its files, all of one recording."""
+    folder = folder_of(root, engine)
+    if not (folder / MANIFEST).exists():
+        return None
+    with storage.locked(folder):
+        golden = FORMAT.read(Golden, folder / MANIFEST)
+        return golden, {blob.file: blob.read(folder) for blob in golden.blobs}
+
+
+def recorded(root: Path) -> dict[str, Golden | RecordError]:
+    """Every golden in the folder by its engine's name, or what is wrong with it."""
+    found: dict[str, Golden | RecordError] = {}
+    for path in sorted(root.glob(f"*/{MANIFEST}")):
+        try:
+            golden = FORMAT.read(Golden, path)
+            # A golden follows an engine to its new name by having its folder renamed.
+            found[golden.engine if storage.safe_name(golden.engine) == path.parent.name else path.parent.name] = golden
+        except RecordError as error:
+            found[path.parent.name] = error
+    return found
+
+
+def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) -> None:
+    folder = folder_of(root, engine)
+    with storage.locked(folder):
+        for name, data in files.items():
+            storage.write_file(folder / storage.safe_name(name), data)
+        storage.write_file(folder / MANIFEST, manifest)
+        for path in folder.iterdir():
+            if path.name not in files and _OURS.fullmatch(path.name):
+                path.unlink()

@@ -1,0 +1,95 @@
+"""The one result type, and report.json."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtcheck.compare.verdict import Score
+from trtcheck.records.storage import Format
+from trtcheck.records.timings import Timing
+
+FORMAT = Format("report", 1)
+Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
+# Error that is this many times larger has grown, unless it is still no more than float32's own noise.
+GROWTH, NEGLIGIBLE = 4.0, 1e-5
+
+
+@dataclass(frozen=True)
+class Trial:
+    sizes: dict[str, int]
+    status: str
+    used: float = 0.0
+    """The largest share of its tolerance that an output took."""
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """The largest error in each cell of a grid over a tensor: its last axis across, the others down."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    cells: tuple[tuple[float, ...], ...]
+
+
+@dataclass
+class Result:
+    engine: str
+    profile: int
+    check: str
+    outcome: Outcome = "passed"
+    message: str = ""
+    runtime: str = ""
+    reference: str = ""
+    precision: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    bounds: str = ""
+    seconds: float = 0.0
+    counts: dict[str, int] = field(default_factory=dict)
+    """Cases by status."""
+    worst: dict[str, Score] = field(default_factory=dict)
+    """By output, the passing case that came closest to its tolerance."""
+    typical_error: dict[str, float] = field(default_factory=dict)
+    """By output, the error on the profile's min, opt and max, with inputs that are the same in every run."""
+    dims: dict[str, tuple[int, int]] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    baselines: list[Timing] = field(default_factory=list)
+    engine_bytes: int | None = None
+    device_memory_bytes: int | None = None
+    bundle: str | None = None
+    error_map: ErrorMap | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.engine}-p{self.profile}"
+
+    @property
+    def closest(self) -> Score | None:
+        return max(self.worst.values(), key=lambda score: score.used, default=None)
+
+
+@dataclass
+class Report:
+    trtcheck: str
+    started: str
+    seed: int
+    interrupted: bool
+    results: list[Result]
+
+
+def read_report(path: Path) -> Report:
+    return FORMAT.read(Report, path / "report.json" if path.is_dir() else path)
+
+
+def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Result]]:
+    """Each engine and profile with its results by check; those with a failure first."""
+    rows: dict[tuple[str, int], dict[str, Result]] = {}
+    for result in results:
+        rows.setdefault((result.engine, result.profile), {})[result.check] = result
+    return dict(sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0])))

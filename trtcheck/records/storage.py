@@ -1,0 +1,135 @@
+"""Writing files so that a kill or a full disk loses nothing, and reading them back with their version."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from trtcheck.errors import RecordError
+from trtcheck.schema import SchemaError, parse
+
+T = TypeVar("T")
+PARTIAL = ".partial"
+_LOCK_PATIENCE = 600
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def safe_name(name: str) -> str:
+    """A file name that stays in its folder on any system. Different names stay different."""
+    plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60]
+    is_reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", plain, re.IGNORECASE)
+    return plain if plain == name and name and not is_reserved else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Afterwards the file is either as it was or whole."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise RecordError(
+            f"{path}: cannot be written ({error.strerror}). What was there is kept. Check the disk and the permissions."
+        ) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs on this host out of `folder`. The lock lies outside it, to stay out of git."""
+    key = sha256(os.fsencode(folder.resolve()))[:24]
+    lock = FileLock(Path(tempfile.gettempdir(), f"trtcheck-{key}.lock"), timeout=_LOCK_PATIENCE, mode=0o666)
+    try:
+        lock.acquire()
+    except (Timeout, OSError) as error:
+        raise RecordError(f"{folder}: cannot be locked ({error}). Wait for the other run to end.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A kind of JSON file. Its fields are those of a dataclass, after `format` and `version`."""
+
+    name: str
+    version: int
+
+    def encode(self, value: Any) -> bytes:
+        document = {"format": f"trtcheck-{self.name}", "version": self.version, **dataclasses.asdict(value)}
+        text = json.dumps(document, indent=1)
+        # A list of numbers on one line, so that shapes can be read and diffs stay short.
+        text = re.sub(r"\[\n[-+.,\deE\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+        return f"{text}\n".encode()
+
+    def read(self, kind: type[T], path: Path) -> T:
+        try:
+            document = json.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise RecordError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+        except ValueError as error:
+            raise damaged(path, str(error)) from None
+        if not isinstance(document, dict) or document.pop("format", None) != f"trtcheck-{self.name}":
+            raise RecordError(f"{path}: this is not a trtcheck {self.name} file. Check the path.")
+        version = document.pop("version", None)
+        if type(version) is not int or version < 1:
+            raise damaged(path, "it has no version")
+        if version > self.version:
+            raise NewerFormat(
+                f"{path}: has {self.name} format {version}, and this trtcheck reads up to {self.version}. Upgrade trtcheck."
+            )
+        try:
+            return parse(kind, document)
+        except SchemaError as error:
+            raise damaged(path, str(error).rstrip(".")) from None
+
+
+class NewerFormat(RecordError):  # noqa: N818
+    """Unlike a damaged file, this one is never recorded over."""
+
+
+def damaged(path: Path, how: str) -> RecordError:
+    return RecordError(f"{path}: is damaged ({how}). Restore it from version control, or record it again.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Blob:
+    """A file beside a manifest."""
+
+    file: str
+    sha256: str
+
+    def read(self, folder: Path) -> bytes:
+        path = folder / self.file
+        if safe_name(self.file) != self.file:
+            raise damaged(folder, f"it names the file {self.file!r}, which is not in the folder")
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise damaged(path, error.strerror or "") from None
+        if data.startswith(b"version https://git-lfs"):
+            raise RecordError(f"{path}: this is a Git LFS pointer, not the tensors. Run `git lfs pull`.")
+        if sha256(data) != self.sha256:
+            raise damaged(path, "its checksum does not match")
+        return data

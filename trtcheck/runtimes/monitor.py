@@ -1,0 +1,63 @@
+"""What NVML knows about the GPUs. Where there is no NVML, as on Jetson, it knows nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+from typing import Any
+
+_THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
+_IDLE_PERCENT = 5
+# Utilization is averaged over up to a second, and that second may hold our own work.
+_SETTLE_SECONDS = 1.5
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:
+        return None
+    return pynvml
+
+
+def _ask(function: str, uuid: str | None = None, *arguments: Any) -> Any:
+    if nvml := _nvml():
+        with contextlib.suppress(nvml.NVMLError, AttributeError):
+            handle = [nvml.nvmlDeviceGetHandleByUUID(uuid)] if uuid else []
+            return getattr(nvml, function)(*handle, *arguments)
+    return None
+
+
+def versions() -> dict[str, str]:
+    torch = sys.modules.get("torch")
+    found = {"driver": _ask("nvmlSystemGetDriverVersion"), "cuda": torch and torch.version.cuda}
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def gpu_count() -> int:
+    return int(_ask("nvmlDeviceGetCount") or 0)
+
+
+def clock_mhz(uuid: str) -> int | None:
+    clock: int | None = _ask("nvmlDeviceGetClockInfo", uuid, 1)  # The multiprocessors' clock.
+    return clock
+
+
+def throttling(uuid: str) -> str | None:
+    reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", uuid) or 0
+    return next((f"the GPU is throttled by {why}" for bit, why in _THROTTLES.items() if reasons & bit), None)
+
+
+def other_work(uuid: str) -> str | None:
+    """Call it while idle."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while (rates := _ask("nvmlDeviceGetUtilizationRates", uuid)) and rates.gpu > _IDLE_PERCENT:
+        if time.monotonic() > deadline:
+            return f"another process keeps the GPU {rates.gpu}% busy"
+        time.sleep(0.05)
+    return None

@@ -1,0 +1,86 @@
+"""The strategy and the assertion for users' own tests."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from trtcheck import dtypes
+from trtcheck import precision as precisions
+from trtcheck.cases.strategies import cases
+from trtcheck.cases.values import make_inputs
+from trtcheck.catalog.spec import Profile
+from trtcheck.compare.judge import Judge
+from trtcheck.dtypes import Array
+from trtcheck.errors import InputError, suggest
+from trtcheck.report.text import printable
+from trtcheck.runtimes.loading import space_of
+from trtcheck.worker.survey import Survey
+
+if TYPE_CHECKING:
+    from trtcheck.runtimes.reference import Reference
+
+
+def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStrategy[dict[str, Array]]:
+    """Valid inputs within the profile's bounds, as NumPy arrays by name.
+
+    The `trt_profile` fixture brings what the graph and the configuration say about them. For any
+    other profile, pass the `reference` whose graph should be read.
+    """
+    if not isinstance(profile, Profile):
+        raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
+    space = profile._space or Survey(space_of(None, profile, reference), reference, float("inf")).space
+    return cases(space).map(lambda case: make_inputs(space, case))
+
+
+def assert_matches(
+    outputs: Mapping[str, Any],
+    expected: Reference | Mapping[str, Any],
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    precision: str | None = None,
+) -> None:
+    """Assert what the `accuracy` check would.
+
+    Against a `Reference`, pass the `inputs`, and the tolerance is measured. Against arrays it comes
+    from a table, by `precision` or else by the outputs' dtypes. A case that can be neither right nor
+    wrong is discarded under Hypothesis, and is an error elsewhere.
+    """
+    __tracebackhide__ = True
+    actual = _arrays(outputs)
+    if isinstance(expected, Mapping):
+        if precision is not None and precision not in precisions.ROUNDOFF:
+            raise InputError(f"{precision!r} is no precision. {suggest(precision, precisions.ROUNDOFF)}")
+        rows = (dtypes.find("numpy", value.dtype) for value in actual.values())
+        seen = [precisions.DEFAULT, *(row.precision for row in rows if row and row.precision)]
+        if not expected:
+            raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
+        judge = Judge(precision or precisions.coarsest(seen) or precisions.DEFAULT, {}, {}, against="expected")
+        verdict = judge.compare(actual, _arrays(expected))
+    elif inputs is None or precision is not None:
+        raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
+    else:
+        verdict = expected._verdict(actual, _arrays(inputs))
+    if verdict.findings:
+        lines = (f"{found.headline}: {found.summary}\n  {found.worst}\n  {found.hint}".rstrip() for found in verdict.findings)
+        raise AssertionError(printable("\n".join(lines)))
+    if verdict.unchecked:
+        if hypothesis.currently_in_test_context():
+            hypothesis.reject()
+        raise InputError(f"These inputs can neither pass nor fail: {verdict.reason}. Use smaller values.")
+
+
+def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    def array(value: Any) -> Array:
+        if not hasattr(value, "detach"):
+            return np.asarray(value)
+        from trtcheck.runtimes.tensorrt.tensors import to_numpy
+
+        row = dtypes.find("torch", str(value.dtype).removeprefix("torch."))
+        return to_numpy(value.detach(), row.name) if row else np.asarray(value.detach().cpu())
+
+    return {name: array(value) for name, value in tensors.items()}

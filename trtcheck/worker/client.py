@@ -1,0 +1,129 @@
+"""The handle on the worker process. It starts a new one whenever the last has died."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+
+from trtcheck.catalog.config import Target
+from trtcheck.errors import TrtcheckError
+from trtcheck.runtimes.protocol import Closing
+from trtcheck.worker.messages import STARTING, Stage
+
+if TYPE_CHECKING:
+    from trtcheck.worker.station import Station
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
+_LOG_LINES = 6
+
+
+class Crash(TrtcheckError):
+    """The worker died, hung or was left with a broken CUDA context."""
+
+    def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], target: Target) -> None:
+        self.kind, self.cause, self.stage, self.log = kind, cause, stage, log
+        hint = "Raise --trt-timeout if it is only slow." if kind == "hang" else "The other engines still run."
+        lines = [f"{target.engine}: {cause} while {stage.doing}. {hint}", *(f"  log: {line}" for line in log)]
+        super().__init__("\n".join(lines))
+
+
+class Worker(Closing):
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, target: Target, function: Callable[Concatenate[Station, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run `function(station, ...)` in the worker, with `target` loaded."""
+        process = self._process or self._start()
+        assert process.stdin
+        stage, log_start = STARTING, os.fstat(self._log.fileno()).st_size
+        try:
+            with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
+                pickle.dump((target, function, args, kwargs), process.stdin, pickle.HIGHEST_PROTOCOL)
+                process.stdin.flush()
+            while True:
+                kind, body = self._replies.get(timeout=stage.limit(self.timeout))
+                if kind != "stage":
+                    break
+                stage = body
+        except queue.Empty:
+            kind, body = "fatal", ("hang", f"no answer in {stage.limit(self.timeout):g} s")
+        except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
+            self.close(patience=0)
+            raise
+        if kind == "result":
+            return cast(R, body)
+        if kind == "error":
+            raise body
+        if kind == "ended":
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            body = ("crash", _ending(process.returncode))
+        log = self._log_tail(log_start)
+        self.close(patience=0)
+        raise Crash(body[0], body[1], stage, log, target)
+
+    def close(self, patience: float = 0) -> None:
+        process, self._process = self._process, None
+        if not process:
+            return
+        assert process.stdin
+        with contextlib.suppress(OSError):
+            process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+        process.kill()
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # Whatever a plugin has started.
+                os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        self._log.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is for pytest, which then ends the worker.
+        )
+        threading.Thread(target=_listen, args=(self._process.stdout, self._replies), daemon=True).start()
+        return self._process
+
+    def _log_tail(self, start: int) -> tuple[str, ...]:
+        self._log.seek(max(start, os.fstat(self._log.fileno()).st_size - 8192))
+        lines = self._log.read().decode(errors="replace").splitlines()
+        return tuple(line.strip()[:400] for line in lines if line.strip())[-_LOG_LINES:]
+
+
+def _listen(pipe: IO[bytes], replies: queue.SimpleQueue[tuple[str, Any]]) -> None:
+    with pipe:
+        try:
+            while True:
+                replies.put(pickle.load(pipe))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            pass
+        finally:
+            replies.put(("ended", None))
+
+
+def _ending(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"the process exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    why = "often the host is out of memory" if name == "SIGKILL" else signal.strsignal(-code)
+    return f"the process died of {name} ({why})"
