@@ -18,7 +18,9 @@ def plan(engines, pytestconfig):
     def write(name, model, *profiles, reference=True, **options):
         path = engines / f"{name}.engine"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes((real_plan if pytestconfig.getoption("gpu") else double_plan)(model, profiles, **options))
+        path.write_bytes(
+            (real_plan if pytestconfig.getoption("gpu") else double_plan)(model, profiles, **options)
+        )
         if reference is not None:
             onnx.save(model if reference is True else reference, path.with_suffix(".onnx"))
         return path

@@ -25,7 +25,9 @@ def dense(seed=0):
 
 
 def expander():
-    return make_model("(float[1,1] x, int64[2] size) => (float[r,c] y) { a = Expand(x, size)  y = Add(a, a) }")
+    return make_model(
+        "(float[1,1] x, int64[2] size) => (float[r,c] y) { a = Expand(x, size)  y = Add(a, a) }"
+    )
 
 
 def leading(dtype="float"):
@@ -46,14 +48,14 @@ def strided_convolutions():
     """TensorRT-RTX gets this network wrong on a context whose first call had the smallest shape."""
     return make_model(
         """(float[n,3,h,w] x) => (float[n,512,1,1] features) {
-            a = Conv <strides = [2,2], pads = [3,3,3,3]> (x, w0)
+            a = Conv <strides = [2,2], pads = [3,3,3,3]> (x, w0, b0)
             b = Relu(a)
             c = MaxPool <kernel_shape = [3,3], strides = [2,2], pads = [1,1,1,1]> (b)
-            d = Conv <strides = [2,2], pads = [1,1,1,1]> (c, w1)
+            d = Conv <strides = [2,2], pads = [1,1,1,1]> (c, w1, b1)
             e = Relu(d)
-            f = Conv <strides = [2,2], pads = [1,1,1,1]> (e, w2)
+            f = Conv <strides = [2,2], pads = [1,1,1,1]> (e, w2, b2)
             g = Relu(f)
-            i = Conv <strides = [2,2], pads = [1,1,1,1]> (g, w3)
+            i = Conv <strides = [2,2], pads = [1,1,1,1]> (g, w3, b3)
             j = Relu(i)
             features = GlobalAveragePool(j)
         }""",
@@ -61,4 +63,5 @@ def strided_convolutions():
         w1=weights(1, 128, 64, 3, 3),
         w2=weights(2, 256, 128, 3, 3),
         w3=weights(3, 512, 256, 3, 3),
+        **{f"b{n}": weights(9 + n, 64 << n) / 5 for n in range(4)},
     )

@@ -21,10 +21,15 @@ def real_plan(model, profiles=(), formats=None, detailed=False):
 
     backend, trt = polygraphy_backend(), library().trt
     builder, network, parser = backend.network_from_onnx_bytes(model.SerializeToString(), strongly_typed=True)
-    edges = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    edges = [
+        *map(network.get_input, range(network.num_inputs)),
+        *map(network.get_output, range(network.num_outputs)),
+    ]
     for tensor in edges:
         if tensor.name in (formats or {}):
             tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
     config = builder_config(builder, network, profiles, tf32=True)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED if detailed else trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+    config.profiling_verbosity = (
+        trt.ProfilingVerbosity.DETAILED if detailed else trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+    )
     return bytes(backend.engine_bytes_from_network((builder, network, parser), config))

@@ -95,7 +95,13 @@ def test_cast_on_request(context):
 def test_awkward_arrays(context, device):
     frozen = rows(4)
     frozen.flags.writeable = False
-    for value in (rows(4)[::-1], np.asfortranarray(rows(4)), rows(8)[::2], frozen, np.broadcast_to(rows(1), (4, 8))):
+    for value in (
+        rows(4)[::-1],
+        np.asfortranarray(rows(4)),
+        rows(8)[::2],
+        frozen,
+        np.broadcast_to(rows(1), (4, 8)),
+    ):
         assert_array_equal(context.run({"x": value})["y"], value * 2)
     transposed = torch.from_numpy(rows(8)).to(device).T
     assert_array_equal(context.run({"x": transposed})["y"], rows(8).T * 2)
@@ -168,7 +174,10 @@ def test_every_dtype_goes_in_and_comes_out(plan, dtype):
     model = make_model(f"({kind}[n,3] x) => ({kind}[3,n] y) {{ {body} }}", opset=19, **scale)
     low, high = DTYPES[dtype].limits
     value = np.array([[low, high, 1], [0, 1, high]]).astype(DTYPES[dtype].numpy)
-    with Engine(plan("m", model, {"x": bounds([1, 3], [2, 3], [4, 3])})) as engine, engine.context() as context:
+    with (
+        Engine(plan("m", model, {"x": bounds([1, 3], [2, 3], [4, 3])})) as engine,
+        engine.context() as context,
+    ):
         assert engine.signature.inputs["x"].dtype == dtype
         result = context.run({"x": value})["y"]
         assert result.dtype == value.dtype
@@ -178,7 +187,9 @@ def test_every_dtype_goes_in_and_comes_out(plan, dtype):
 
 
 def test_scalars_and_static_shapes(plan):
-    model = make_model("(float[2] x, float k) => (float[2] y, float s) { y = Mul(x, k)  s = ReduceSum <keepdims = 0> (y) }")
+    model = make_model(
+        "(float[2] x, float k) => (float[2] y, float s) { y = Mul(x, k)  s = ReduceSum <keepdims = 0> (y) }"
+    )
     with Engine(plan("m", model)) as engine:
         outputs = engine.context().run({"x": np.float32([1, 2]), "k": np.float32(3)})
     assert_array_equal(outputs["y"], np.float32([3, 6]), strict=True)
@@ -186,7 +197,9 @@ def test_scalars_and_static_shapes(plan):
 
 
 def test_empty_tensors(plan):
-    model = make_model("(float[p,8] past, float[n,8] x) => (float[t,8] y, float[p,8] z) { y = Concat <axis = 0> (past, x)  z = Neg(past) }")
+    model = make_model(
+        "(float[p,8] past, float[n,8] x) => (float[t,8] y, float[p,8] z) { y = Concat <axis = 0> (past, x)  z = Neg(past) }"
+    )
     with Engine(plan("m", model, {"past": bounds([0, 8], [2, 8], [4, 8]), **models.ROWS})) as engine:
         context = engine.context()
         for past in (rows(0), rows(2), torch.zeros(0, 8, device=engine._gpu.device)):
@@ -223,7 +236,10 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
         context, host = engine.context(), np.zeros((1, 2, 6, 4), np.float32)
         cache = on_device(host, engine._gpu.device)
         new = np.ones((1, 2, 1, 4), np.float32)
-        first, second = (context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"] for at in (1, 4))
+        first, second = (
+            context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"]
+            for at in (1, 4)
+        )
         assert first[0, 0, :, 0].tolist() == [0, 1, 0, 0, 0, 0]
         assert second[0, 0, :, 0].tolist() == cache[0, 0, :, 0].tolist() == [0, 1, 0, 0, 1, 0]
         assert context.run({"cache": host, "new": new, "at": np.array([0])})["out"].sum() == 8
@@ -232,14 +248,19 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
 
 # TensorRT builds CHW16 only for a DLA, so tests/test_loading.py holds that one to the double alone.
 @pytest.mark.parametrize("edge", ["x", "y"])
-@pytest.mark.parametrize("layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"])
+@pytest.mark.parametrize(
+    "layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"]
+)
 def test_vectorized_layouts(plan, layout, edge):
     dtype = {"HWC": "float32", "DHWC": "float32", "CHW32": "float32", "CHW4": "int8"}.get(layout, "float16")
     shape = (2, 35, 2, 3, 5) if "D" in layout else (2, 35, 3, 5)
     tensor = f"{ONNX_NAMES.get(dtype, dtype)}[{','.join(map(str, shape))}]"
     body, modulus = "y = Neg(x)", 2039
     if dtype == "int8":
-        body, modulus = "a = DequantizeLinear(x, one, zero)  b = Neg(a)  y = QuantizeLinear(b, one, zero)", 127
+        body, modulus = (
+            "a = DequantizeLinear(x, one, zero)  b = Neg(a)  y = QuantizeLinear(b, one, zero)",
+            127,
+        )
     model = make_model(f"({tensor} x) => ({tensor} y) {{ {body} }}", one=1.0, zero=np.int8(0))
     value = (np.arange(np.prod(shape)) % modulus).reshape(shape).astype(dtype)
     with Engine(plan("m", model, formats={edge: layout})) as engine:

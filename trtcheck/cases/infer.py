@@ -44,7 +44,9 @@ def infer_space(
     space = Space(profile.index, dims, feeds, target.settings.adjust)
     if not space.admits(space.corner("opt")):
         rules = "; ".join(str(dim) for dim in dims.values() if dim.formula)
-        raise ConfigError(f"{target.where('dims')}: no shape of profile {profile.index} meets {rules}. Correct the rule.")
+        raise ConfigError(
+            f"{target.where('dims')}: no shape of profile {profile.index} meets {rules}. Correct the rule."
+        )
     return space
 
 
@@ -86,7 +88,9 @@ def _dimensions(
     return ordered, sizes
 
 
-def _tie_by_bounds(dim: Dim, axis: int, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim]) -> Dim:
+def _tie_by_bounds(
+    dim: Dim, axis: int, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim]
+) -> Dim:
     """With no graph, the same axis with the same bounds is most likely the same size."""
     for row in sizes.values():
         other = dims.get(str(row[axis])) if axis < len(row) else None
@@ -177,5 +181,7 @@ def _representable(feed: Feed, rule: InputRule, where: str) -> tuple[float, floa
         low, high = math.ceil(low), math.floor(high)
     lowest, highest = dtype.limits
     if rule.range and not lowest <= low <= high <= highest:
-        raise ConfigError(f"{where}: {feed.dtype} has no values all over {list(rule.range)}. Correct the range.")
+        raise ConfigError(
+            f"{where}: {feed.dtype} has no values all over {list(rule.range)}. Correct the range."
+        )
     return max(low, lowest), min(high, highest)

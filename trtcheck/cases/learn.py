@@ -34,7 +34,9 @@ def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> Lesson
     # A size of 1 broadcasts, which would hide that two sizes have to be equal.
     opt = space.corner("opt")
     above_one = space.fit({name: max(size, 3) for name, size in opt.items()})
-    base = next(filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None)
+    base = next(
+        filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None
+    )
     if base is None:
         return Lesson(space, refusals, 0.0)
     learned = _Learner(space, base, runs, look_for_limits=bool(refusals)).learn()
@@ -47,7 +49,9 @@ def _round_sizes(space: Space) -> Iterable[Sizes]:
 
 
 class _Learner:
-    def __init__(self, space: Space, base: Sizes, runs: Callable[[Sizes], bool], look_for_limits: bool) -> None:
+    def __init__(
+        self, space: Space, base: Sizes, runs: Callable[[Sizes], bool], look_for_limits: bool
+    ) -> None:
         self._space, self._base, self._runs, self._look_for_limits = space, base, runs, look_for_limits
         self._free = space.free
 
@@ -73,17 +77,27 @@ class _Learner:
     def _works(self, changes: Sizes, space: Space | None = None) -> bool:
         """Whether the reference runs with these sizes, and the others at the base or as the rules have them."""
         space = space or self._space
-        free = space.fit({dim.name: changes.get(dim.name, self._base[dim.name]) for dim in space.free}, set(changes))
+        free = space.fit(
+            {dim.name: changes.get(dim.name, self._base[dim.name]) for dim in space.free}, set(changes)
+        )
         sizes = space.resolve(free)
-        return all(sizes[name] == size for name, size in changes.items()) and self._runs({dim.name: sizes[dim.name] for dim in self._free})
+        return all(sizes[name] == size for name, size in changes.items()) and self._runs(
+            {dim.name: sizes[dim.name] for dim in self._free}
+        )
 
     def _step(self, group: Sequence[Dim], space: Space | None = None) -> int | None:
         """The smallest stride at which these dimensions can move together, to each of a few places."""
         dim, base = group[0], self._base[group[0].name]
         for step in (step for step in _STEPS if step % dim.step == 0):
             near = [base + count * step for count in (-1, 1, -2, 2, -3, 3, -4, 4)]
-            near = [size for size in near if max(dim.min, 2) <= size <= dim.max] or [size for size in near if dim.min <= size <= dim.max]
-            for side in (near[:3], [size for size in near if size < base][:3], [size for size in near if size > base][:3]):
+            near = [size for size in near if max(dim.min, 2) <= size <= dim.max] or [
+                size for size in near if dim.min <= size <= dim.max
+            ]
+            for side in (
+                near[:3],
+                [size for size in near if size < base][:3],
+                [size for size in near if size > base][:3],
+            ):
                 if side and all(self._works({other.name: size for other in group}, space) for size in side):
                     return step
         return None
@@ -105,7 +119,9 @@ class _Learner:
         for text, part in texts[:8]:
             space = self._space.with_dims(dataclasses.replace(dim, formula=text, reason=LEARNED))
             twins = [other for other in space.free if _corners(other) == _corners(part)]
-            if len(space.dims) == len(self._space.dims) and (self._step([part], space) or self._step(twins, space)):
+            if len(space.dims) == len(self._space.dims) and (
+                self._step([part], space) or self._step(twins, space)
+            ):
                 self._space = space
                 return
 
@@ -116,7 +132,10 @@ class _Learner:
         if not step:
             return [leader], None
         axis = {size: axis for feed in self._space.feeds.values() for axis, size in enumerate(feed.sizes)}
-        smaller = [[dim for dim in group if axis[dim.name] == axis[leader.name]], *([leader, dim] for dim in group[1:9])]
+        smaller = [
+            [dim for dim in group if axis[dim.name] == axis[leader.name]],
+            *([leader, dim] for dim in group[1:9]),
+        ]
         for subset in smaller:
             if 1 < len(subset) < len(group) and (subset_step := self._step(subset)):
                 return subset, subset_step

@@ -23,7 +23,13 @@ def find_samples(patterns: Sequence[str], where: str) -> list[Path]:
     found: dict[Path, None] = {}
     for pattern in patterns:
         paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))] or [Path(pattern)]  # noqa: PTH207
-        inside = [file for path in paths if path.is_dir() for file in sorted(path.iterdir()) if file.suffix.lower() in SUFFIXES]
+        inside = [
+            file
+            for path in paths
+            if path.is_dir()
+            for file in sorted(path.iterdir())
+            if file.suffix.lower() in SUFFIXES
+        ]
         if not (matched := [path for path in (*paths, *inside) if path.is_file()]):
             raise ConfigError(f"{where}: no file matches {pattern}. Paths are relative to this file.")
         found.update(dict.fromkeys(matched))
@@ -37,13 +43,18 @@ def read_samples(path: Path, signature: Signature) -> list[dict[str, Array]]:
         cases = _read(path, signature)
         for case in cases:
             signature.check_names(case)
-        return [{name: _converted(case[name], name, spec.dtype) for name, spec in signature.inputs.items()} for case in cases]
+        return [
+            {name: _converted(case[name], name, spec.dtype) for name, spec in signature.inputs.items()}
+            for case in cases
+        ]
     except (LoadError, RecordError) as error:
         raise ConfigError(str(error)) from None
     except InputError as error:
         raise ConfigError(f"{path}: {error}") from None
     except (ValueError, OSError, EOFError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise ConfigError(f"{path}: this sample cannot be read ({error}). Save it again as plain arrays.") from None
+        raise ConfigError(
+            f"{path}: this sample cannot be read ({error}). Save it again as plain arrays."
+        ) from None
 
 
 def _read(path: Path, signature: Signature) -> list[dict[str, Array]]:
@@ -53,11 +64,17 @@ def _read(path: Path, signature: Signature) -> list[dict[str, Array]]:
             return [dict(archive)]
     if suffix == ".npy":
         if len(signature.inputs) != 1:
-            raise InputError(f"a .npy file holds one array, and there are {len(signature.inputs)} inputs. Use .npz.")
+            raise InputError(
+                f"a .npy file holds one array, and there are {len(signature.inputs)} inputs. Use .npz."
+            )
         return [{next(iter(signature.inputs)): np.load(path, allow_pickle=False)}]
     if suffix == ".safetensors":
         stored = tensors.decode(path.read_bytes(), path)
-        return tensors.split(stored) if tensors.is_joined(stored) and set(stored) != set(signature.inputs) else [stored]
+        return (
+            tensors.split(stored)
+            if tensors.is_joined(stored) and set(stored) != set(signature.inputs)
+            else [stored]
+        )
     if suffix == ".json":
         from trtcheck.records.polygraphy import read_inputs
 

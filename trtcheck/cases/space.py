@@ -116,7 +116,9 @@ class Space:
 
     def corner(self, which: str, **changes: int) -> Sizes:
         """The sizes at "min", "opt" or "max", but for `changes`."""
-        return self.fit({**{dim.name: getattr(dim, which) for dim in self.free}, **changes}, keep=set(changes))
+        return self.fit(
+            {**{dim.name: getattr(dim, which) for dim in self.free}, **changes}, keep=set(changes)
+        )
 
     def fit(self, wanted: Mapping[str, int], keep: set[str] | None = None) -> Sizes:
         """Valid sizes near the wanted ones. Those in `keep` are the last to give way."""
@@ -131,7 +133,10 @@ class Space:
             stride = 1 << dim.count.bit_length()
             while stride:
                 moves = (dim.snap(sizes[dim.name] + sign * stride * dim.step) for sign in (0, -1, 1))
-                best = min(moves, key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name])))
+                best = min(
+                    moves,
+                    key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name])),
+                )
                 stride = stride // 2 if best == sizes[dim.name] else stride
                 sizes[dim.name] = best
         return sizes
@@ -144,7 +149,10 @@ class Space:
 
     def shapes(self, case: Case) -> dict[str, Shape]:
         sizes = self.resolve(dict(case.sizes))
-        return {name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes) for name, feed in self.feeds.items()}
+        return {
+            name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes)
+            for name, feed in self.feeds.items()
+        }
 
     def describe(self) -> list[str]:
         return [*map(str, self.dims.values()), *map(str, self.feeds.values())]
@@ -159,7 +167,9 @@ def in_order(dims: Mapping[str, Dim]) -> dict[str, Dim]:
     ordered: dict[str, Dim] = {}
     for _ in dims:
         for name, dim in dims.items():
-            if name not in ordered and (not dim.formula or (formula.names_in(dim.formula) or set()) <= set(ordered)):
+            if name not in ordered and (
+                not dim.formula or (formula.names_in(dim.formula) or set()) <= set(ordered)
+            ):
                 ordered[name] = dim
         if len(ordered) == len(dims):
             break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from trtcheck.usercode import import_code
 
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1
+_POOLED, _WINDOW = 2**16, 2**21
 EXTREME = ("image", "large", "small", "constant")
 NON_FINITE = ("nan", "infinity")
 
@@ -29,6 +31,26 @@ def _normal(rng: Generator, shape: Shape) -> Array:
 
 def _unit(rng: Generator, shape: Shape) -> Array:
     return np.asarray(rng.random(shape, np.float32))
+
+
+@functools.lru_cache(maxsize=16)
+def _pool(distribution: str) -> Array:
+    return np.asarray(_FLOATS[distribution](np.random.default_rng(0), (2 * _WINDOW,)))
+
+
+def _floats(distribution: str, rng: Generator, shape: Shape) -> Any:
+    """Drawing a million numbers takes longer than running most engines on them.
+
+    So a large tensor is a window at a random place in a pool that was drawn once, or several windows.
+    """
+    count = math.prod(shape)
+    if count < _POOLED or distribution in ("zeros", "constant", *NON_FINITE):
+        return _FLOATS[distribution](rng, shape)
+    lengths = [min(_WINDOW, count - start) for start in range(0, count, _WINDOW)]
+    windows = [
+        _pool(distribution)[start : start + length] for length in lengths for start in [rng.integers(_WINDOW)]
+    ]
+    return (windows[0] if len(windows) == 1 else np.concatenate(windows)).reshape(shape)
 
 
 def _sprinkled(rng: Generator, shape: Shape, special: list[float]) -> Array:
@@ -54,14 +76,18 @@ _FLOATS: dict[str, Callable[[Generator, Shape], Any]] = {
 # Each takes the lowest and the highest value. Integers and floats with a range share them.
 _RANGED: dict[str, Callable[[Generator, Shape, Any, Any], Any]] = {
     "uniform": lambda rng, shape, low, high: _between(rng, shape, low, high),
-    "ends": lambda rng, shape, low, high: np.where(rng.permutation(math.prod(shape)).reshape(shape) % 2, low, high),
+    "ends": lambda rng, shape, low, high: np.where(
+        rng.permutation(math.prod(shape)).reshape(shape) % 2, low, high
+    ),
     "lowest": lambda rng, shape, low, high: np.full(shape, low),
     "highest": lambda rng, shape, low, high: np.full(shape, high),
     "constant": lambda rng, shape, low, high: np.full(shape, _between(rng, (), low, high)),
     "sparse": lambda rng, shape, low, high: np.where(
         _unit(rng, shape) < 0.05, _between(rng, shape, low, high), min(max(0 * low, low), high)
     ),
-    "modest": lambda rng, shape, low, high: _between(rng, shape, max(low, min(-100, high)), min(high, max(100, low))),
+    "modest": lambda rng, shape, low, high: _between(
+        rng, shape, max(low, min(-100, high)), min(high, max(100, low))
+    ),
 }
 _LENGTHS: dict[str, Callable[[Generator, Shape, int], Any]] = {
     "ragged": lambda rng, shape, limit: rng.integers(min(1, limit), limit, shape, endpoint=True),
@@ -86,7 +112,11 @@ def distributions(feed: Feed) -> tuple[str, ...]:
         return tuple(name for name in _FLOATS if name not in NON_FINITE)
     if feed.dtype == "bool":
         return ("uniform", "lowest", "highest")
-    return ("modest", *(name for name in _RANGED if name != "modest")) if feed.dtype in ("int32", "int64") else tuple(_RANGED)
+    return (
+        ("modest", *(name for name in _RANGED if name != "modest"))
+        if feed.dtype in ("int32", "int64")
+        else tuple(_RANGED)
+    )
 
 
 def distribution_of(feed: Feed, case: Case) -> str:
@@ -94,6 +124,7 @@ def distribution_of(feed: Feed, case: Case) -> str:
 
 
 def make_inputs(space: Space, case: Case) -> dict[str, Array]:
+    """The arrays may share memory with other cases'. Copy one before changing it."""
     sizes = space.resolve(dict(case.sizes))
     inputs = {}
     for name, feed in space.feeds.items():
@@ -112,7 +143,9 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
     if feed.kind == "mask":
         if not shape:
             return 1
-        return np.arange(shape[-1]) < np.asarray(_LENGTHS[distribution](rng, shape[:-1], shape[-1]))[..., None]
+        return (
+            np.arange(shape[-1]) < np.asarray(_LENGTHS[distribution](rng, shape[:-1], shape[-1]))[..., None]
+        )
     if feed.kind == "length":
         assert limit is not None
         lengths = np.asarray(_LENGTHS[distribution](rng, shape, limit))
@@ -123,7 +156,11 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
     if dtype.is_float:
         if distribution in NON_FINITE:
             return _FLOATS[distribution](rng, shape)
-        array = _RANGED[distribution](rng, shape, float(low), float(high)) if feed.range else _FLOATS[distribution](rng, shape)
+        array = (
+            _RANGED[distribution](rng, shape, float(low), float(high))
+            if feed.range
+            else _floats(distribution, rng, shape)
+        )
         array = array + np.float32(case.offset) if case.offset else array
         return np.clip(array, low, high) if feed.range or feed.dtype != "float32" else array
     if limit is not None:
@@ -135,6 +172,7 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
 
 def _adjusted(adjust: str, inputs: dict[str, Array], case: Case) -> dict[str, Array]:
     module, _, function = adjust.rpartition(":")
+    inputs = {name: array.copy() for name, array in inputs.items()}
     dtypes = {name: array.dtype for name, array in inputs.items()}
     try:
         result = getattr(import_code(module), function)(inputs, np.random.default_rng(case.seed))

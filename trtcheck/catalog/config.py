@@ -96,6 +96,8 @@ class Target:
     no_reference: str = ""
     """Why there is no ONNX file, and how to name one."""
     ambiguous: bool = False
+    is_piece: bool = False
+    """It was cut from a larger graph, so only stored inputs make sense for it."""
 
     @property
     def is_candidate(self) -> bool:
@@ -113,5 +115,7 @@ class Target:
 
 def table_name(*keys: str) -> str:
     """Dotted keys as TOML spells them."""
-    spelt = (key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys)
+    spelt = (
+        key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys
+    )
     return ".".join(spelt)

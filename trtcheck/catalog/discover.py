@@ -29,33 +29,59 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
-def discover(folders: Sequence[Path], config_file: Path | None = None) -> list[Target]:
+def discover(folders: Sequence[Path], config_file: Path | None = None, deep: bool = True) -> list[Target]:
     shared = read_config(absolute(config_file)) if config_file else None
     plans: dict[Path, _Found] = {}
     models: dict[Path, None] = {}
     configs: dict[Path | None, tuple[Config, Path]] = {}
     for folder in map(absolute, folders):
         if not folder.is_dir():
-            problem = "is a file. Pass the folder that holds it" if folder.exists() else "does not exist. Check the path"
+            problem = (
+                "is a file. Pass the folder that holds it"
+                if folder.exists()
+                else "does not exist. Check the path"
+            )
             raise ConfigError(f"The engine folder {folder} {problem}.")
         own = folder / CONFIG_NAME
         config = shared or (read_config(own) if own.exists() else Config())
         configs.setdefault(config.path, (config, folder))
-        for path in _walk(folder):
+        for path in _walk(folder, deep):
             if path.suffix.lower() in PLAN_SUFFIXES:
                 plans.setdefault(path, _Found(path, config, folder))
             elif path.suffix.lower() == ".onnx":
                 models[path] = None
     targets = _targets(plans, list(configs.values()), list(models))
     if not targets:
-        hint = f" To check an ONNX file as a candidate, name it as `engine` in {CONFIG_NAME}." if models else ""
+        hint = (
+            f" To check an ONNX file as a candidate, name it as `engine` in {CONFIG_NAME}." if models else ""
+        )
         raise ConfigError(
             f"No engines in {', '.join(map(str, folders))}: no file ends in {', '.join(PLAN_SUFFIXES)}.{hint}"
         )
     return targets
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def targets_at(path: Path, config_file: Path | None = None) -> list[Target]:
+    """The engines in a folder; or one file, with its settings if a trtcheck.toml above it has any."""
+    path = absolute(path)
+    if path.is_dir():
+        return discover([path], config_file)
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. Check the path.")
+    home = next((folder for folder in path.parents[:3] if (folder / CONFIG_NAME).exists()), None)
+    is_plan = path.suffix.lower() in PLAN_SUFFIXES
+    known = (
+        discover([home or path.parent], config_file, deep=bool(home))
+        if home or config_file or is_plan
+        else []
+    )
+    itself = path if path.suffix.lower() == ".onnx" else None
+    return [target for target in known if target.engine == path][:1] or [
+        Target(path.stem, path, itself, folder=path.parent)
+    ]
+
+
+def _walk(folder: Path, deep: bool) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         raise ConfigError(f"{error.filename}: cannot be searched ({error.strerror}). Check its permissions.")
 
@@ -66,16 +92,20 @@ def _walk(folder: Path) -> Iterator[Path]:
             children.clear()
             continue
         seen.add(real)
-        children[:] = sorted(child for child in children if not child.startswith("."))
+        children[:] = sorted(child for child in children if deep and not child.startswith("."))
         yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _targets(plans: dict[Path, _Found], configs: list[tuple[Config, Path]], models: list[Path]) -> list[Target]:
+def _targets(
+    plans: dict[Path, _Found], configs: list[tuple[Config, Path]], models: list[Path]
+) -> list[Target]:
     chosen: dict[str, tuple[_Found, Settings]] = {}
     for config, folder in configs:
         for name, settings in config.engines.items():
             if name in chosen:
-                raise ConfigError(f"{config.path}: {chosen[name][0].config.path} has an engine {name!r} too. Rename one.")
+                raise ConfigError(
+                    f"{config.path}: {chosen[name][0].config.path} has an engine {name!r} too. Rename one."
+                )
             if settings.engine:
                 chosen[name] = (_Found(Path(settings.engine), config, folder), settings)
     claimed = {found.path for found, _ in chosen.values()}
@@ -130,6 +160,8 @@ def _target(name: str, plan: _Found, settings: Settings, models: list[Path]) -> 
     if found:
         problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
     else:
-        close = get_close_matches(engine.stem, [model.name for model in others if model.parent == engine.parent], 1)
+        close = get_close_matches(
+            engine.stem, [model.name for model in others if model.parent == engine.parent], 1
+        )
         problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
     return Target(name, engine, None, settings, config.path, plan.folder, problem, ambiguous=bool(found))

@@ -12,6 +12,10 @@ from trtcheck.errors import ConfigError, suggest
 _BATCH, _SEQUENCE, _IMAGE, _SIZE = (1, 2, 4), (1, 16, 64), (32, 64, 128), (1, 4, 8)
 
 
+def ranges(bounds: Sequence[Mapping[str, Bounds]]) -> tuple[dict[str, ShapeRange], ...]:
+    return tuple({name: ShapeRange(**vars(limits)) for name, limits in profile.items()} for profile in bounds)
+
+
 def declared_profiles(
     signature: Signature, declared: Sequence[Mapping[str, ShapeRange]], where: str
 ) -> tuple[tuple[Profile, ...], bool]:
@@ -21,11 +25,11 @@ def declared_profiles(
         bounds = {name: _assumed(spec, named, where) for name, spec in signature.inputs.items()}
         return (Profile(0, bounds, signature),), any(entry.min != entry.max for entry in bounds.values())
     profiles = []
-    for index, ranges in enumerate(declared):
-        for name in ranges:
+    for index, given in enumerate(declared):
+        for name in given:
             if name not in signature.inputs:
                 raise ConfigError(f"{where}: there is no input {name!r}. {suggest(name, signature.inputs)}")
-        bounds = {name: _declared(spec, ranges.get(name), where) for name, spec in signature.inputs.items()}
+        bounds = {name: _declared(spec, given.get(name), where) for name, spec in signature.inputs.items()}
         profiles.append(Profile(index, bounds, signature))
     return tuple(profiles), False
 
@@ -40,7 +44,8 @@ def _declared(spec: TensorSpec, given: ShapeRange | None, where: str) -> Bounds:
     if spec.shape is not None:
         fixed = (-1,) * math.prod(spec.shape) if spec.is_shape else spec.shape
         fits = len(fixed) == len(bounds.min) and all(
-            size < 0 or low == size == high for size, low, high in zip(fixed, bounds.min, bounds.max, strict=True)
+            size < 0 or low == size == high
+            for size, low, high in zip(fixed, bounds.min, bounds.max, strict=True)
         )
         if not fits or (not spec.is_shape and min(bounds.min, default=0) < 0):
             raise ConfigError(

@@ -13,10 +13,10 @@ from trtcheck.cases.case import Case
 from trtcheck.cases.samples import find_samples
 from trtcheck.cases.strategies import derive_seed, draw_cases
 from trtcheck.catalog.spec import sizes_of, tightest
-from trtcheck.checks.driver import Driver
-from trtcheck.checks.failure import fail, try_known_failures
+from trtcheck.checks.driver import Driver, Step
+from trtcheck.checks.failure import fail, report, try_known_failures
 from trtcheck.checks.job import Failed, Job
-from trtcheck.compare.verdict import Verdict
+from trtcheck.compare.verdict import Finding, Verdict
 from trtcheck.errors import ConfigError, InputError
 from trtcheck.worker.station import Station
 
@@ -32,11 +32,15 @@ def run(job: Job) -> None:
     if setup.usable < 1:
         rules = "; ".join(str(dim) for dim in setup.space.dims.values() if dim.reason)
         share = f"{1 - setup.usable:.1%}".replace("100.0%", "over 99.9%" if setup.usable else "all")
-        result.not_checked.append(f"{share} of the profile's shapes, which the reference rejects{': ' if rules else ''}{rules}")
+        result.not_checked.append(
+            f"{share} of the profile's shapes, which the reference rejects{': ' if rules else ''}{rules}"
+        )
     if setup.refusals:
         raise Failed(
             f"the profile's {' and '.join(setup.refusals)} cannot run\n"
-            + "".join(f"  {which:<8} {_sizes(job, which)}   {reason}\n" for which, reason in setup.refusals.items())
+            + "".join(
+                f"  {which:<8} {_sizes(job, which)}   {reason}\n" for which, reason in setup.refusals.items()
+            )
             + "".join(f"  usable   {dim}\n" for dim in setup.space.dims.values() if dim.reason)
             + f"  The reference rejects that input. Narrow the profile, or state valid inputs under {job.target.where()}."
         )
@@ -44,8 +48,19 @@ def run(job: Job) -> None:
     search = _Search(job)
     search.run()
     for name, sizes in search.reached.items():
-        small = [f"{word} {'reached' if size in sizes else 'not reached'}" for size, word in ((0, "empty"), (1, "single"))]
-        result.notes.append(f"{name!r} had {len(sizes)} lengths from {min(sizes)} to {max(sizes)}: {', '.join(small)}.")
+        small = [
+            f"{word} {'reached' if size in sizes else 'not reached'}"
+            for size, word in ((0, "empty"), (1, "single"))
+        ]
+        result.notes.append(
+            f"{name!r} had {len(sizes)} lengths from {min(sizes)} to {max(sizes)}: {', '.join(small)}."
+        )
+    if not result.counts.get("ok") and search.driver.steps:
+        first = search.driver.steps[0]
+        verdict = dataclasses.replace(
+            first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)]
+        )
+        report(job, [Step(first.case, verdict)], "", job.advice)
     job.require_a_check()
 
 
@@ -72,7 +87,7 @@ def sample_cases(station: Station, profile: int) -> list[Case]:
 
 class _Search:
     def __init__(self, job: Job) -> None:
-        self._job, self._space, self._driver = job, job.space(), Driver(job)
+        self._job, self._space, self.driver = job, job.space(), Driver(job)
         self._growing = job.setup().data_dependent
         self.reached: dict[str, set[int]] = {}
 
@@ -87,11 +102,15 @@ class _Search:
         samples = job.call(sample_cases, job.result.profile) if job.target.settings.samples else []
         for done, case in enumerate([*rest, *samples]):
             if job.is_overdue:
-                job.result.not_checked.append(f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: the time budget is spent")
+                job.result.not_checked.append(
+                    f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: the time budget is spent"
+                )
                 return
             verdict = self._try(case)
             if case.sample and verdict.status == "rejected":
-                raise ConfigError(f"{Path(case.sample)}: the reference rejects this sample: {verdict.reason} Correct or remove it.")
+                raise ConfigError(
+                    f"{Path(case.sample)}: the reference rejects this sample: {verdict.reason} Correct or remove it."
+                )
         self._steer()
         generated = 0
         for case in self._generated():
@@ -99,7 +118,9 @@ class _Search:
                 break
             generated += self._try(case).status not in ("rejected", "over budget")
         if job.deadline is not None:
-            job.result.notes.append(f"In its share of the time budget: every corner and {generated} generated cases.")
+            job.result.notes.append(
+                f"In its share of the time budget: every corner and {generated} generated cases."
+            )
 
     def _generated(self) -> Iterator[Case]:
         """More than were asked for, so that a rejected case can be drawn again."""
@@ -108,11 +129,13 @@ class _Search:
             yield from draw_cases(self._space, max(job.examples, 10), derive_seed(job.seed, batch))
 
     def _try(self, case: Case) -> Verdict:
-        if len(self._driver.steps) >= _LONGEST_HISTORY:  # Any longer, and a failure could not be replayed in time.
-            self._driver = Driver(self._job)
-        verdict = self._driver.run(case)
-        if self._driver.failed:
-            fail(self._job, self._driver.steps)
+        if (
+            len(self.driver.steps) >= _LONGEST_HISTORY
+        ):  # Any longer, and a failure could not be replayed in time.
+            self.driver = Driver(self._job)
+        verdict = self.driver.run(case)
+        if self.driver.failed:
+            fail(self._job, self.driver.steps)
         for name in self._growing if verdict.status == "ok" else ():
             if name in verdict.shapes:
                 self.reached.setdefault(name, set()).add(self._length(name, verdict))

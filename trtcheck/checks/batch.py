@@ -30,7 +30,9 @@ def run(job: Job) -> None:
     if told is False:
         raise Skipped("independent_rows is false.")
     if not job.target.onnx and not told:
-        raise Skipped(f"With no reference, rows are not known to be independent. Set independent_rows under {job.target.where()}.")
+        raise Skipped(
+            f"With no reference, rows are not known to be independent. Set independent_rows under {job.target.where()}."
+        )
     space = job.space()
     batch = _batch(space)
     if isinstance(batch, str) and space.dims[batch].max > 1 and not space.dims[batch].formula:
@@ -62,7 +64,9 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
         return [verdict, verdict]
     space = station.survey(cases[0].profile).space
     batch = _batch(space)
-    batched = [name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"]
+    batched = [
+        name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"
+    ]
     rows = len(inputs[batched[0]]) if batched else 0
     if rows < 2 or any(other[name].shape != inputs[name].shape for name in batched):
         return "There are no two batches of one shape to mix."
@@ -74,12 +78,19 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
 
     # Each variation has its inputs, and a way from its outputs and the first case's to what should equal the latter.
     variations: list[tuple[Tensors, Callable[[Array, Array], Array]]] = [
-        ({**inputs, **{name: np.roll(inputs[name], 1, 0) for name in batched}}, lambda new, old: np.roll(new, -1, 0)),
+        (
+            {**inputs, **{name: np.roll(inputs[name], 1, 0) for name in batched}},
+            lambda new, old: np.roll(new, -1, 0),
+        ),
         ({**inputs, **{name: mixed(inputs[name], other[name]) for name in batched}}, mixed),
     ]
 
     def restored(new: Tensors, old: Tensors, undo: Callable[[Array, Array], Array]) -> dict[str, Array]:
-        fitting = (name for name, value in old.items() if value.shape[:1] == (rows,) and new[name].shape == value.shape)
+        fitting = (
+            name
+            for name, value in old.items()
+            if value.shape[:1] == (rows,) and new[name].shape == value.shape
+        )
         return {name: undo(new[name], old[name]) for name in fitting}
 
     independent = set(station.runtime.signature.outputs)
@@ -97,13 +108,24 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
             return [called, Verdict()]
         if not (independent := {name for name in independent if first[name].shape[:1] == (rows,)}):
             return "No output has a row for each input row that depends on that row alone."
-        for (varied, undo), how in zip(variations, ("rows moved by one place", "odd rows replaced"), strict=True):
+        for (varied, undo), how in zip(
+            variations, ("rows moved by one place", "odd rows replaced"), strict=True
+        ):
             outputs, called = station.call(cases[0], varied, context)
             called = dataclasses.replace(called, call=f"{called.call}; {how}")
             if outputs:
                 back = restored(outputs, first, undo)
-                outputs = {name: back.get(name, outputs[name]) if name in independent else value for name, value in first.items()}
-                called = station.conclude(cases[0], called, agreement(station, cases[0], inputs, outputs, first, "first call"), outputs, first)
+                outputs = {
+                    name: back.get(name, outputs[name]) if name in independent else value
+                    for name, value in first.items()
+                }
+                called = station.conclude(
+                    cases[0],
+                    called,
+                    agreement(station, cases[0], inputs, outputs, first, "first call"),
+                    outputs,
+                    first,
+                )
             verdicts.append(called)
     return verdicts
 

@@ -43,7 +43,11 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     verdicts: dict[int, Verdict] = {}
     work: dict[int, tuple[Any, Tensors, Tensors]] = {}
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(station.runtime.pool(len(cases))) if hasattr(station.runtime, "pool") else None
+        pool = (
+            stack.enter_context(station.runtime.pool(len(cases)))
+            if hasattr(station.runtime, "pool")
+            else None
+        )
         for index, case in enumerate(cases):
             inputs, _, refused = station.prepare(case)
             if refused:
@@ -51,9 +55,13 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
                 continue
             station.announce(CREATING)
             try:
-                context = stack.enter_context(pool.context(case.profile) if pool else station.runtime.context(case.profile))
+                context = stack.enter_context(
+                    pool.context(case.profile) if pool else station.runtime.context(case.profile)
+                )
             except RunError as error:
-                verdicts[index] = Verdict(unchecked="over budget", reason=f"no room for another context: {error}")
+                verdicts[index] = Verdict(
+                    unchecked="over budget", reason=f"no room for another context: {error}"
+                )
                 continue
             alone, verdicts[index] = station.call(case, inputs, context)
             if alone and not verdicts[index].findings:
@@ -61,14 +69,18 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
         if len(work) == 1:
             index, _ = work.popitem()
             verdicts[index] = Verdict(unchecked="rejected", reason="no second context could run beside it")
-        station.announce(Stage("running several contexts at once", _ROUNDS, "; ".join(verdicts[i].call for i in work)))
+        station.announce(
+            Stage("running several contexts at once", _ROUNDS, "; ".join(verdicts[i].call for i in work))
+        )
         start = threading.Barrier(max(len(work), 1))
         with ThreadPoolExecutor(max(len(work), 1)) as threads:
-            running = {index: threads.submit(_hammer, station, start, *parts) for index, parts in work.items()}
+            running = {
+                index: threads.submit(_hammer, station, start, *parts) for index, parts in work.items()
+            }
         station.announce(REFERENCE)
         for index, future in running.items():
             (_, inputs, alone), called = work[index], verdicts[index]
-            for outputs, called.findings in future.result():  # noqa: B020
+            for outputs, called.findings in future.result():
                 judged = agreement(station, cases[index], inputs, outputs or alone, alone, "serial call")
                 verdicts[index] = station.conclude(cases[index], called, judged, outputs, alone)
                 if judged.findings:
@@ -76,7 +88,9 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     return [verdicts[index] for index in range(len(cases))]
 
 
-def _hammer(station: Station, start: threading.Barrier, context: Any, inputs: Tensors, alone: Tensors) -> list[guarded.Watched]:
+def _hammer(
+    station: Station, start: threading.Barrier, context: Any, inputs: Tensors, alone: Tensors
+) -> list[guarded.Watched]:
     """The results that differ from the serial one, or else the last."""
     odd = []
     for _ in range(_ROUNDS):

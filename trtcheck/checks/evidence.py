@@ -6,12 +6,14 @@ import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from trtcheck import dtypes
 from trtcheck.cases.case import Case
 from trtcheck.catalog import files as model_files
+from trtcheck.catalog.config import Precision
 from trtcheck.catalog.spec import Profile, sizes_of, tightest
 from trtcheck.checks.driver import Step
 from trtcheck.checks.job import Job
@@ -38,10 +40,21 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
     target = job.target
     failing = next(number for number, step in enumerate(steps) if step.verdict.findings)
     finding = steps[failing].verdict.findings[0]
-    files, job.result.error_map, peak = job.call(_tensor_files, [step.case for step in steps], failing, finding)
-    blobs = [Blob(name, storage.sha256(files[name])) for name in (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)]
+    files, job.result.error_map, peak = job.call(
+        _tensor_files, [step.case for step in steps], failing, finding
+    )
+    blobs = [
+        Blob(name, storage.sha256(files[name]))
+        for name in (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
+    ]
     calls = tuple(
-        StoredCall(step.case.profile, step.verdict.call, step.verdict.status, step.verdict.scores, tuple(step.verdict.findings))
+        StoredCall(
+            step.case.profile,
+            step.verdict.call,
+            step.verdict.status,
+            step.verdict.scores,
+            tuple(step.verdict.findings),
+        )
         for step in steps
     )
     bundle = Bundle(
@@ -60,8 +73,8 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
     return {**files, "README.txt": readme, bundles.MANIFEST: bundles.FORMAT.encode(bundle)}
 
 
-def _precision(station: Station) -> str:
-    return station.precision[0]
+def _precision(station: Station) -> Precision:
+    return cast(Precision, station.precision[0])
 
 
 def _polygraphy_command(job: Job, call: StoredCall, finding: Finding, peak: float) -> str:
@@ -70,7 +83,11 @@ def _polygraphy_command(job: Job, call: StoredCall, finding: Finding, peak: floa
     limits = {name: score.allowed_peak for name, score in call.scores.items()}
     if finding.tensor in limits and peak:
         limits[finding.tensor] = min(limits[finding.tensor], 0.9 * peak)
-    runner = ["--onnxrt"] if target.is_candidate else ["--model-type", "engine", "--trt", "--optimization-profile", str(call.profile)]
+    runner = (
+        ["--onnxrt"]
+        if target.is_candidate
+        else ["--model-type", "engine", "--trt", "--optimization-profile", str(call.profile)]
+    )
     plugins = [plugin for plugin in target.settings.plugins if ".so" in plugin or ".dll" in plugin]
     words = [
         "polygraphy", "run", str(target.engine), *runner, *(["--plugins", *plugins] if plugins else []),
@@ -81,7 +98,9 @@ def _polygraphy_command(job: Job, call: StoredCall, finding: Finding, peak: floa
     return ("POLYGRAPHY_USE_TENSORRT_RTX=1 " if is_rtx else "") + command(*words)
 
 
-def _tensor_files(station: Station, cases: Sequence[Case], failing: int, finding: Finding) -> tuple[dict[str, bytes], ErrorMap | None, float]:
+def _tensor_files(
+    station: Station, cases: Sequence[Case], failing: int, finding: Finding
+) -> tuple[dict[str, bytes], ErrorMap | None, float]:
     seen = station.evidence.get(cases[failing])
     inputs = [station.inputs(case) for case in cases]
     outputs: list[Tensors] = [{} for _ in cases]
@@ -98,10 +117,16 @@ def _tensor_files(station: Station, cases: Sequence[Case], failing: int, finding
             expected[number] = station.reference.run(inputs[number]) if station.reference else outputs[number]
     files = {
         name: tensors.encode(tensors.join(calls))
-        for name, calls in ((bundles.INPUTS, inputs), (bundles.OUTPUTS, outputs), (bundles.EXPECTED, expected))
+        for name, calls in (
+            (bundles.INPUTS, inputs),
+            (bundles.OUTPUTS, outputs),
+            (bundles.EXPECTED, expected),
+        )
     }
     arrays = [value for call in (*inputs, *expected) for value in call.values()]
-    if all(expected) and not any(dtypes.name_of(value) in ("bfloat16", "fp8") for value in arrays):  # Its JSON has neither.
+    if all(expected) and not any(
+        dtypes.name_of(value) in ("bfloat16", "fp8") for value in arrays
+    ):  # Its JSON has neither.
         files[_POLYGRAPHY_INPUTS] = polygraphy.encode_inputs(inputs)
         files[_POLYGRAPHY_OUTPUTS] = polygraphy.encode_outputs("expected", expected)
     got, wanted = outputs[failing].get(finding.tensor), expected[failing].get(finding.tensor)
@@ -113,7 +138,9 @@ def _tensor_files(station: Station, cases: Sequence[Case], failing: int, finding
 
 def error_map(name: str, actual: Array, expected: Array) -> ErrorMap:
     """Cells are shares of the largest error. NaN and infinity count as the largest."""
-    distance = gaps(actual, expected) if dtypes.is_float(expected) else np.asarray(actual != expected, np.float32)
+    distance = (
+        gaps(actual, expected) if dtypes.is_float(expected) else np.asarray(actual != expected, np.float32)
+    )
     top = float(distance[np.isfinite(distance)].max(initial=0)) or 1.0
     across = next((size for size in reversed(distance.shape) if size > 1), 1)
     grid = np.nan_to_num(distance / top, nan=1, posinf=1).reshape(-1, across)
@@ -131,12 +158,16 @@ def cases_of(station: Station, folder: Path, bundle: Bundle) -> list[Case]:
         raise storage.damaged(folder / bundles.MANIFEST, "its calls do not fit its inputs")
     cases = []
     for index, (call, inputs) in enumerate(zip(bundle.calls, stored, strict=True)):
-        same: list[Profile] = [profile for profile in runtime.profiles if dict(profile.bounds) == bundle.profiles[call.profile]]
+        same: list[Profile] = [
+            profile for profile in runtime.profiles if dict(profile.bounds) == bundle.profiles[call.profile]
+        ]
         same.sort(key=lambda profile: profile.index != call.profile)
         try:
             profile = same[0] if same else tightest(runtime.profiles, sizes_of(runtime.signature, inputs))
         except InputError as error:
-            raise RecordError(f"{folder}: call {index + 1} does not fit {station.target.engine}. {error}") from None
+            raise RecordError(
+                f"{folder}: call {index + 1} does not fit {station.target.engine}. {error}"
+            ) from None
         cases.append(Case(profile.index, sample=path, sample_index=index, label=folder.name))
     return cases
 

@@ -43,7 +43,12 @@ def run(job: Job) -> None:
         return
     root = job.options.places.golden
     if not (found := goldens.read(root, job.target.name)):
-        record = command("pytest", f"--engine-dir={nearby(job.target.folder)}", "--trt-update-golden", *job.options.golden_flag)
+        record = command(
+            "pytest",
+            f"--engine-dir={nearby(job.target.folder)}",
+            "--trt-update-golden",
+            *job.options.golden_flag,
+        )
         raise Wanting(f"No golden. Record one: {record}")
     _compare(job, found[0], job.profile)
 
@@ -53,7 +58,9 @@ def _update(job: Job) -> None:
         try:
             job.memo["golden"] = _record(job)
         except TrtcheckError as error:
-            job.memo["golden"] = Failed(str(error)) if isinstance(error, Failed) else TrtcheckError(str(error))
+            job.memo["golden"] = (
+                Failed(str(error)) if isinstance(error, Failed) else TrtcheckError(str(error))
+            )
     if isinstance(outcome := job.memo["golden"], Exception):
         raise outcome
     golden, verb = outcome
@@ -72,7 +79,11 @@ def _record(job: Job) -> tuple[Golden, str]:
         old = None
     new, files = recording.make_golden(job)
     if old and recording.same_subject(old[0], new):
-        scratch = dataclasses.replace(job, result=dataclasses.replace(job.result, counts={}, notes=[], not_checked=[], worst={}), deliveries=[])
+        scratch = dataclasses.replace(
+            job,
+            result=dataclasses.replace(job.result, counts={}, notes=[], not_checked=[], worst={}),
+            deliveries=[],
+        )
         try:
             for profile in job.description.profiles if old[0] != new else ():
                 _compare(scratch, old[0], profile)
@@ -105,9 +116,17 @@ def _compare(job: Job, golden: Golden, profile: Profile) -> None:
     remark = f"The ONNX file {job.target.onnx} has changed since the golden was recorded." if changed else ""
     job.result.notes += [remark] if changed else []
     job.result.precision = job.result.precision or f"{golden.precision} (recorded)"
-    was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
+    was = ", ".join(
+        golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment
+    )
     for stored in ours:
-        _replay(job, stored, profile.index, bool(digest) and digest == golden.onnx_sha256, f"{remark} Recorded with {was}. {_AGAIN}".strip())
+        _replay(
+            job,
+            stored,
+            profile.index,
+            bool(digest) and digest == golden.onnx_sha256,
+            f"{remark} Recorded with {was}. {_AGAIN}".strip(),
+        )
         recording.note_left_out(job, stored)
     job.require_a_check()
 
@@ -122,14 +141,19 @@ def _signature_changes(job: Job, golden: Golden) -> Iterator[str]:
         return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
 
     signature = job.description.signature
-    for side, old, new in (("input", golden.inputs, signature.inputs), ("output", golden.outputs, signature.outputs)):
+    for side, old, new in (
+        ("input", golden.inputs, signature.inputs),
+        ("output", golden.outputs, signature.outputs),
+    ):
         for name in {**old, **new}:
             if name not in old or name not in new:
                 yield f"{side} {name!r} is {'new' if name in new else 'gone'}"
                 continue
             (old_type, old_sizes), (new_type, new_sizes) = parts(old[name]), parts(str(new[name]))
             # Whether a size is left open differs between builds. The profiles and the cases cover that.
-            clash = any("?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False))
+            clash = any(
+                "?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False)
+            )
             if old_type != new_type or len(old_sizes) != len(new_sizes) or clash:
                 yield f"{side} {name!r} was {old[name]} and is {new[name]}"
 
@@ -139,7 +163,10 @@ def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | Non
     heirs = [
         profile
         for profile in profiles
-        if all(profile.bounds[name].admits(old.min) and profile.bounds[name].admits(old.max) for name, old in stored.bounds.items())
+        if all(
+            profile.bounds[name].admits(old.min) and profile.bounds[name].admits(old.max)
+            for name, old in stored.bounds.items()
+        )
     ]
     return min(heirs, key=lambda profile: dict(profile.bounds) != stored.bounds, default=None)
 
@@ -150,9 +177,16 @@ def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, rema
     then: dict[str, list[float]] = {}
     now: dict[str, list[float]] = {}
     for index, entry in enumerate(stored.cases):
-        case = Case(profile, sample=str(folder / stored.inputs.file), sample_index=index, label=f"golden: {entry.label}")
+        case = Case(
+            profile,
+            sample=str(folder / stored.inputs.file),
+            sample_index=index,
+            label=f"golden: {entry.label}",
+        )
         try:
-            verdict, errors = job.call(stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index)
+            verdict, errors = job.call(
+                stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index
+            )
         except Crash as crash:
             verdict, errors = crash_verdict(crash), {}
         job.count(case, verdict)
@@ -180,14 +214,18 @@ def stored_trial(
     inputs = station.inputs(case)
     if refusal := station.runtime.profiles[case.profile].refusal(sizes_of(station.runtime.signature, inputs)):
         return Verdict(unchecked="rejected", reason=refusal), {}
-    recorded = station.stored(str(outputs_file))[case.sample_index]
+    recorded = station.stored(str(outputs_file), len(station.samples(str(case.sample))))[case.sample_index]
     outputs, called = station.call(case, inputs)
     if not outputs:
         return called, {}
     judge = station.table_judge("golden")
     judge.pooled = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
     judged = judge.compare(outputs, recorded)
-    errors = {name: score.error - stored.scores[name].error for name, score in judged.scores.items() if name in stored.scores}
+    errors = {
+        name: score.error - stored.scores[name].error
+        for name, score in judged.scores.items()
+        if name in stored.scores
+    }
     if same_onnx:
         measured = station.against_reference(case, inputs, outputs)
         errors = {name: score.error for name, score in measured.scores.items()}
@@ -211,12 +249,19 @@ def _allowance(recorded: Tensors, name: str, stored: StoredCase) -> Pooled:
     )
 
 
-def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float) -> None:
+def _excuse_ties(
+    verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float
+) -> None:
     for finding in list(verdict.findings):
         name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
         if finding.kind == "value" and room > 0:
             jump = tolerance.jump_size(recorded[name], roundoff) if dtypes.is_float(recorded[name]) else 0
-            room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
+            room = (
+                -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
+            )
         if finding.kind in ("value", "shape") and room < 0:
             verdict.findings.remove(finding)
-            verdict.unchecked, verdict.reason = "out of range", f"{name!r}: it is random, or differs where the golden was near a tie"
+            verdict.unchecked, verdict.reason = (
+                "out of range",
+                f"{name!r}: it is random, or differs where the golden was near a tie",
+            )

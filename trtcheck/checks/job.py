@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from trtcheck.compare.verdict import Finding, Verdict
 from trtcheck.errors import TrtcheckError
 from trtcheck.records.delivery import Delivery, Places
 from trtcheck.records.results import Result, Trial
-from trtcheck.worker.client import Crash, Worker
+from trtcheck.worker.client import SLOW, Crash, Worker
 from trtcheck.worker.messages import Setup
 from trtcheck.worker.station import Station
 
@@ -38,11 +39,11 @@ class Options:
     """What a printed command needs in order to find the same goldens."""
 
 
-class Failed(TrtcheckError):  # noqa: N818
+class Failed(TrtcheckError):
     """The check found a fault."""
 
 
-class Skipped(Exception):  # noqa: N818
+class Skipped(Exception):
     """The check does not apply."""
 
 
@@ -104,7 +105,11 @@ class Job:
             setup = self._setups[index] = self.call(Station.setup, index)
             if index == self.result.profile:
                 result = self.result
-                result.reference, result.precision, result.inferred = setup.reference, setup.precision, setup.space.describe()
+                result.reference, result.precision, result.inferred = (
+                    setup.reference,
+                    setup.precision,
+                    setup.space.describe(),
+                )
                 result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
         return self._setups[index]
 
@@ -115,13 +120,20 @@ class Job:
         result, status = self.result, verdict.status
         result.counts[status] = result.counts.get(status, 0) + 1
         used = max((score.used for score in verdict.scores.values()), default=0.0)
-        if case.profile == result.profile and case.sizes and (len(result.trials) < _MOST_TRIALS or status == "failed"):
+        if (
+            case.profile == result.profile
+            and case.sizes
+            and (len(result.trials) < _MOST_TRIALS or status == "failed")
+        ):
             result.trials.append(Trial(dict(case.sizes), status, round(min(used, 1e6), 3)))
-        if status == "ok":
+        if status in ("ok", "failed"):
             for name, score in verdict.scores.items():
-                if name not in result.worst or score.used > result.worst[name].used:
+                known = result.worst.get(name)
+                if math.isfinite(score.error) and (
+                    not known or (score.used, score.allowed) > (known.used, known.allowed)
+                ):
                     result.worst[name] = score
-        elif status != "failed":
+        else:
             self._reasons[status, verdict.reason] += 1
         self.progress(f"{sum(result.counts.values())} cases so far")
 
@@ -133,20 +145,32 @@ class Job:
             self.result.not_checked.append(f"{count} {'case' if count == 1 else 'cases'} {status}: {reason}")
         self._reasons.clear()
 
+    @property
+    def advice(self) -> str:
+        return f"Give ranges, samples or an adjust function under {self.target.where()}."
+
     def require_a_check(self) -> None:
         if not self.result.counts.get("ok"):
             self.summarize()
-            raise Failed(
-                "no case could be checked\n"
-                + "".join(f"  {line}\n" for line in self.result.not_checked)
-                + f"  Give ranges, samples or an adjust function under {self.target.where()}."
-            )
+            raise Failed("\n  ".join(["no case could be checked", *self.result.not_checked, self.advice]))
+
+
+def standalone(target: Target, check: str, worker: Worker, options: Options | None = None) -> Job:
+    """A job outside pytest, for a command."""
+    description = worker.call(target, Station.describe)
+    return Job(
+        target,
+        description,
+        options or Options(),
+        worker,
+        Result(target.name, 0, check, runtime=description.runtime),
+    )
 
 
 def crash_verdict(crash: Crash) -> Verdict:
     """A crash of the engine is a verdict on the case. Any other is an error."""
     if not crash.stage.blames_engine:
         raise crash
-    hint = "Raise --trt-timeout if it is only slow." if crash.kind == "hang" else ""
+    hint = SLOW if crash.kind == "hang" else ""
     finding = Finding(crash.kind, "", f"{crash.cause} while {crash.stage.doing}", hint=hint, log=crash.log)
     return Verdict([finding], call=crash.stage.call)

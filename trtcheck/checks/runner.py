@@ -21,9 +21,15 @@ def run_check(job: Job) -> bool:
     try:
         import_module(f"trtcheck.checks.{result.check}").run(job)
     except Skipped as skip:
-        result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
+        result.outcome, result.message = (
+            "inconclusive" if isinstance(skip, Inconclusive) else "skipped",
+            str(skip),
+        )
         if isinstance(skip, Wanting) and job.options.strict:
-            result.outcome, result.message = "failed", titled(result, f"not checked, under --trt-strict\n  {skip}")
+            result.outcome, result.message = (
+                "failed",
+                titled(result, f"not checked, under --trt-strict\n  {skip}"),
+            )
     except TrtcheckError as error:
         misconfigured = isinstance(error, ConfigError)
         text = str(error) if isinstance(error, Failed) else f"{result.check} cannot run\n  {error}"

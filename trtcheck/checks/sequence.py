@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator
 
 import hypothesis
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from trtcheck.cases import corners, strategies
 from trtcheck.cases.case import Case
@@ -75,7 +81,9 @@ def _explore(job: Job, seed: int) -> None:
     edges = [case for case in corners.corners(space, seed) if case.label.endswith((" min", " 1", "opt"))]
     drawn = strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
-    others = [job.space(profile.index) for profile in job.description.profiles if profile.index != space.profile]
+    others = [
+        job.space(profile.index) for profile in job.description.profiles if profile.index != space.profile
+    ]
     endings: list[Driver | TrtcheckError] = []
 
     class Machine(RuleBasedStateMachine):
@@ -108,7 +116,9 @@ def _explore(job: Job, seed: int) -> None:
 
         @rule(case=strategies.cases(space), pick=st.sampled_from([max, min]))
         def grow_or_shrink(self, case: Case, pick: Callable[[int, int], int]) -> None:
-            self.call(case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes})))
+            self.call(
+                case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes}))
+            )
 
         @rule(case=strategies.cases(space))
         def change_shape(self, case: Case) -> None:
@@ -119,7 +129,10 @@ def _explore(job: Job, seed: int) -> None:
             self.call(dataclasses.replace(self.calls[-1 - back % len(self.calls)], seed=seed))
 
         @precondition(lambda self: bool(others))
-        @rule(case=st.one_of([strategies.cases(other) for other in others or [space]]), home=strategies.cases(space))
+        @rule(
+            case=st.one_of([strategies.cases(other) for other in others or [space]]),
+            home=strategies.cases(space),
+        )
         def visit_another_profile(self, case: Case, home: Case) -> None:
             self.call(case)
             self.call(home)

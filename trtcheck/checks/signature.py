@@ -15,7 +15,13 @@ from trtcheck.worker.station import Station
 def run(job: Job) -> None:
     job.need_reference()
     ignored = {name for name, rule in job.target.settings.outputs.items() if rule.ignore}
-    found = differences(job.description.signature, job.call(_graph_signature), job.profile, job.target.settings.precision, ignored)
+    found = differences(
+        job.description.signature,
+        job.call(_graph_signature),
+        job.profile,
+        job.target.settings.precision,
+        ignored,
+    )
     if lines := "".join(f"  {line}\n" for line in found):
         raise Failed(f"the engine and its ONNX disagree\n{lines}  Was it built from {job.target.onnx}?")
 
@@ -25,8 +31,13 @@ def _graph_signature(station: Station) -> Signature:
     return models.signature_of(models.read(station.target.onnx))
 
 
-def differences(engine: Signature, graph: Signature, profile: Profile, precision: str | None, ignored: set[str]) -> Iterator[str]:
-    for side, ours, theirs in (("input", engine.inputs, graph.inputs), ("output", engine.outputs, graph.outputs)):
+def differences(
+    engine: Signature, graph: Signature, profile: Profile, precision: str | None, ignored: set[str]
+) -> Iterator[str]:
+    for side, ours, theirs in (
+        ("input", engine.inputs, graph.inputs),
+        ("output", engine.outputs, graph.outputs),
+    ):
         spare = [name for name in ours if name not in theirs and name not in ignored]
         for name in theirs:
             if name not in ours:
@@ -38,7 +49,9 @@ def differences(engine: Signature, graph: Signature, profile: Profile, precision
                 yield f"{side} {name!r} is {spec} in the engine and {theirs[name]} in the ONNX: {problem}"
 
 
-def _difference(ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None, precision: str | None) -> str | None:
+def _difference(
+    ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None, precision: str | None
+) -> str | None:
     if ours.dtype != theirs.dtype:
         narrowed = theirs.dtype == "float32" and ours.dtype in ("float16", "bfloat16")
         wanted = DTYPES[ours.dtype].precision

@@ -37,19 +37,25 @@ def run(job: Job) -> None:
         result.notes.append("A candidate's CPU times are shown, and never gate.")
     elif recording:
         if disturbance := busy or _disturbance(job, list(measured.values())):
-            raise Failed(f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept.")
+            raise Failed(
+                f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept."
+            )
         baseline = Baseline(
             job.target.name, environment["gpu"], dict(environment), result.engine_bytes,
             result.device_memory_bytes or 0, tuple(result.timings),
         )  # fmt: skip
-        job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
+        job.deliveries.append(
+            delivery.baseline(baseline, [profile.key for profile in job.description.profiles])
+        )
         result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
     else:
         _gate(job, measured)
 
 
 def _disturbance(job: Job, measurements: list[Measurement]) -> str | None:
-    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(measure.other_work)
+    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(
+        measure.other_work
+    )
 
 
 def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
@@ -59,13 +65,22 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
     if not result.baselines:
         others = "" if baseline else ", ".join(timings.other_gpus(root, job.target.name))
-        record = command("pytest", f"--engine-dir={nearby(job.target.folder)}", "--trt-update-timings", *job.options.golden_flag)
-        raise Wanting(f"No timing baseline for {gpu}{f'; one from {others} is no gate' if others else ''}. Record one: {record}")
+        record = command(
+            "pytest",
+            f"--engine-dir={nearby(job.target.folder)}",
+            "--trt-update-timings",
+            *job.options.golden_flag,
+        )
+        raise Wanting(
+            f"No timing baseline for {gpu}{f'; one from {others} is no gate' if others else ''}. Record one: {record}"
+        )
     threshold = job.target.settings.timing_threshold
 
     def slower(measurement: Measurement) -> dict[str, Timing]:
         known = (timing for timing in measurement.timings if timing.key in recorded)
-        return {timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)}
+        return {
+            timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)
+        }
 
     held: list[Timing] = []
     repeats = []

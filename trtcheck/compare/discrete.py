@@ -14,14 +14,18 @@ def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, m
     shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
     got, wanted = actual.reshape(shape).astype(np.int64), expected.reshape(shape).astype(np.int64)
     wrong: Array = (got < 0) | (got >= scores.shape[axis])
-    chosen, best = (np.take_along_axis(scores, np.clip(picks, 0, scores.shape[axis] - 1), axis) for picks in (got, wanted))
+    chosen, best = (
+        np.take_along_axis(scores, np.clip(picks, 0, scores.shape[axis] - 1), axis) for picks in (got, wanted)
+    )
     if not ranking.ordered:
         chosen, best = np.sort(chosen, axis), np.sort(best, axis)
     with np.errstate(invalid="ignore"):
         wrong |= np.abs(chosen - best) > margin
     order = np.argsort(got, axis, kind="stable")
     repeated = np.zeros_like(wrong)
-    np.put_along_axis(repeated, order, np.diff(np.take_along_axis(got, order, axis), axis=axis, prepend=-1) == 0, axis)
+    np.put_along_axis(
+        repeated, order, np.diff(np.take_along_axis(got, order, axis), axis=axis, prepend=-1) == 0, axis
+    )
     return (wrong | repeated).reshape(actual.shape)
 
 
@@ -53,7 +57,9 @@ class Envelope:
         """The elements that leap in the reference too, and as far as in `actual` unless `any_value`."""
         if any_value:
             return self.unstable
-        low, high = (self._low - self._jump, self._high + self._jump) if self._jump else (self._low, self._high)
+        low, high = (
+            (self._low - self._jump, self._high + self._jump) if self._jump else (self._low, self._high)
+        )
         return np.asarray(self.unstable & (low <= actual) & (actual <= high))
 
 
@@ -62,7 +68,9 @@ def as_rows(array: Array, axis: int) -> Array:
     shape = array.shape
     groups, columns = int(np.prod(shape[:axis])), int(np.prod(shape[axis + 1 :]))
     wide = array if array.dtype.kind in "iu" else array.astype(np.float64)
-    return wide.astype(np.int64 if wide.dtype.kind in "iu" else np.float64).reshape(groups, shape[axis], columns)
+    return wide.astype(np.int64 if wide.dtype.kind in "iu" else np.float64).reshape(
+        groups, shape[axis], columns
+    )
 
 
 def unmatched(actual: Array, expected: Array, atol: Array, rtol: float = 0) -> tuple[int, int]:
@@ -85,7 +93,9 @@ def _pairs(got: Array, wanted: Array, atol: Array, rtol: float) -> int:
 
     def partners(row: int) -> Array:
         near = slice(starts[row], ends[row])
-        found: Array = starts[row] + np.flatnonzero((np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1))
+        found: Array = starts[row] + np.flatnonzero(
+            (np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1)
+        )
         return found
 
     owner = np.full(len(wanted), -1)
@@ -98,7 +108,10 @@ def _pairs(got: Array, wanted: Array, atol: Array, rtol: float) -> int:
             if (free := options[owner[options] < 0]).size:
                 owner[free[0]] = current
                 while held >= 0:
-                    owner[held], held = (owner[came_from[held]] if came_from[held] >= 0 else row), came_from[held]
+                    owner[held], held = (
+                        (owner[came_from[held]] if came_from[held] >= 0 else row),
+                        came_from[held],
+                    )
                 break
             for option in options.tolist():
                 if option not in came_from:

@@ -32,12 +32,18 @@ class Judge:
     def calibrate(self, runs: Sequence[tuple[Tensors, Tensors]]) -> dict[str, Pooled]:
         """The pooled floors, from pairs of exact and rounded outputs."""
         return {
-            name: pool([(exact[name], rounded[name]) for exact, rounded in runs], self.roundoff, self._fact(name).can_jump)
+            name: pool(
+                [(exact[name], rounded[name]) for exact, rounded in runs],
+                self.roundoff,
+                self._fact(name).can_jump,
+            )
             for name, value in (runs[0][0].items() if runs else ())
             if dtypes.is_float(value)
         }
 
-    def compare(self, actual: Tensors, expected: Tensors, opinions: Opinions | None = None, thorough: bool = False) -> Verdict:
+    def compare(
+        self, actual: Tensors, expected: Tensors, opinions: Opinions | None = None, thorough: bool = False
+    ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
         verdict = Verdict(shapes={name: value.shape for name, value in actual.items()})
         evidence = Evidence(opinions)

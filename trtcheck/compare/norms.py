@@ -21,7 +21,9 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _BLOCK):
         parts = (array[start : start + _BLOCK] for array in flat)
-        yield tuple(part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts)
+        yield tuple(
+            part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts
+        )
 
 
 def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
@@ -83,7 +85,9 @@ class Ruler:
     def per_element(self, whole: float, faint: float) -> Array:
         """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""
         shape, count = self.expected.shape, self.expected.size
-        parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
+        parts = [
+            np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices
+        ]
         return np.concatenate([[whole * math.sqrt(count), whole], *parts])
 
     def weights(self, l2: float, peak: float, faint: float) -> Array:

@@ -76,7 +76,10 @@ class Flow:
     def downstream(self, sources: Iterable[str], passes: Passes = by_value) -> set[str]:
         """The sources and all that is computed from them."""
         return _closure(
-            sources, lambda name: (out for node, slot in self.readers[name] if passes(node, slot) for out in node.output)
+            sources,
+            lambda name: (
+                out for node, slot in self.readers[name] if passes(node, slot) for out in node.output
+            ),
         )
 
     def upstream(self, sinks: Iterable[str], passes: Passes = by_value) -> set[str]:
@@ -96,7 +99,9 @@ class Flow:
 
     def scalar(self, name: str) -> float | None:
         """The value of a constant that has one element."""
-        for source in sorted(self.upstream([name], lambda node, slot: slot == 0 and node.op_type in RESHAPES | {"Cast"})):
+        for source in sorted(
+            self.upstream([name], lambda node, slot: slot == 0 and node.op_type in RESHAPES | {"Cast"})
+        ):
             tensor = self.constants.get(source)
             if tensor is not None and math.prod(tensor.dims) == 1:
                 return float(onnx.numpy_helper.to_array(tensor).reshape(()))

@@ -42,7 +42,11 @@ def fact_from_name(spec: TensorSpec) -> InputFact | None:
     rank, name = len(spec.shape or ()), spec.name.lower()
     if rank >= 1 and re.search(r"(^|[^a-z])masks?([^a-z]|$)", name):
         return InputFact("a mask, by its name", "mask")
-    if rank <= 1 and spec.dtype in ("int32", "int64") and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name):
+    if (
+        rank <= 1
+        and spec.dtype in ("int32", "int64")
+        and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name)
+    ):
         return InputFact("a length, by its name", "length")
     return None
 
@@ -73,7 +77,11 @@ def _index(flow: Flow, spec: TensorSpec) -> InputFact | None:
             if table and table.shape:
                 size = table.shape[axis]
                 limit = limit if size >= 0 else _input_axis(flow, table, axis)
-        elif node.op_type == "EmbedLayerNormalization" and slot < 2 and (table := flow.specs.get(node.input[slot + 2])):
+        elif (
+            node.op_type == "EmbedLayerNormalization"
+            and slot < 2
+            and (table := flow.specs.get(node.input[slot + 2]))
+        ):
             size = table.shape[0] if table.shape else None
         if size and size > 0:
             ranges.append((max(-offset, 0), int(size) - 1 - offset))
@@ -136,7 +144,12 @@ def _divisor(flow: Flow, spec: TensorSpec) -> InputFact | None:
 
 def _magnitude_sets_size(flow: Flow, name: str) -> bool:
     def grows(node: NodeProto, slot: int) -> bool:
-        return by_value(node, slot) and node.op_type not in COMPARISONS | {"ArgMax", "ArgMin", "TopK", "NonZero"}
+        return by_value(node, slot) and node.op_type not in COMPARISONS | {
+            "ArgMax",
+            "ArgMin",
+            "TopK",
+            "NonZero",
+        }
 
     unbounded = ("Range", "ConstantOfShape", "Expand", "Tile", "Resize", "Pad", "Loop")
     return any(sets_size(node, slot) and node.op_type in unbounded for node, slot in flow.uses(name, grows))

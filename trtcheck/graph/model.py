@@ -99,7 +99,9 @@ def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
 
 def spec_of(value: ValueInfoProto) -> TensorSpec:
     if not value.type.HasField("tensor_type"):
-        return TensorSpec(value.name, (value.type.WhichOneof("value") or "unknown").removesuffix("_type"), None)
+        return TensorSpec(
+            value.name, (value.type.WhichOneof("value") or "unknown").removesuffix("_type"), None
+        )
     tensor = value.type.tensor_type
     row = dtypes.find("onnx", tensor.elem_type)
     dtype = row.name if row else TensorProto.DataType.Name(tensor.elem_type).lower()
@@ -142,7 +144,9 @@ def infer(
         for value in real_inputs(light.graph):
             kind = value.type.tensor_type.elem_type
             value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shapes[value.name]))
-        light.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in (values or {}).items())
+        light.graph.initializer.extend(
+            onnx.numpy_helper.from_array(array, name) for name, array in (values or {}).items()
+        )
     try:
         inferred = onnx.shape_inference.infer_shapes(light, data_prop=bool(shapes))
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):

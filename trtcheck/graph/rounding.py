@@ -23,7 +23,19 @@ from trtcheck.precision import ROUNDOFF
 GAIN, SALT, CEILING = "~gain", "~salt", "~ceiling"
 FLOAT16_MAX = 65504.0
 # Their results are as exact as their inputs.
-_EXACT = MOVES | {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
+_EXACT = MOVES | {
+    "Concat",
+    "Relu",
+    "MaxPool",
+    "Neg",
+    "Abs",
+    "Where",
+    "Max",
+    "Min",
+    "ReduceMax",
+    "ReduceMin",
+    "TopK",
+}
 # Inputs that are settings of an operator, which no engine holds in its compute precision.
 _SETTINGS = {
     **{operator: slots for operator, slots in SIZE_SLOTS.items() if operator in ("Resize", "Upsample", "Range", "OneHot")},
@@ -53,8 +65,14 @@ def calibrated_ranges(flow: Flow) -> dict[str, tuple[float, float]]:
     """The range of each tensor that a Q/DQ graph quantizes with one scale."""
     ranges = {}
     for node in flow.nodes:
-        if node.op_type == "QuantizeLinear" and (scale := flow.scalar(node.input[1])) and node.output[0] in flow.specs:
-            codes = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}.get(flow.specs[node.output[0]].dtype)
+        if (
+            node.op_type == "QuantizeLinear"
+            and (scale := flow.scalar(node.input[1]))
+            and node.output[0] in flow.specs
+        ):
+            codes = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}.get(
+                flow.specs[node.output[0]].dtype
+            )
             zero = (flow.scalar(node.input[2]) if len(node.input) > 2 else 0) or 0
             if codes:
                 ranges[node.input[0]] = ((codes[0] - zero) * scale, (codes[1] - zero) * scale)
@@ -69,24 +87,48 @@ class _Rewriter:
         self._nodes: list[NodeProto] = []
         self._floats = self._float_tensors()
         # Sizes and indices that are worked out in floats from shapes have to stay exact.
-        sinks = [name for node in flow.nodes for slot, name in enumerate(node.input) if self._is_structural(node, slot)]
+        sinks = [
+            name
+            for node in flow.nodes
+            for slot, name in enumerate(node.input)
+            if self._is_structural(node, slot)
+        ]
         self._structural = flow.upstream(name for name in sinks if name not in flow.data)
 
     def rewrite(self, graph: GraphProto) -> None:
         self._rewrite(graph, {})
         graph.initializer.extend(self._constants.values())
         if self._probe:
-            graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (GAIN, SALT, CEILING))
+            graph.input.extend(
+                helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (GAIN, SALT, CEILING)
+            )
 
     def _float_tensors(self) -> set[str]:
         specs = self._flow.specs
         floats = {name for name, spec in specs.items() if spec.dtype in ("float32", "float16", "bfloat16")}
         # ONNX infers no types at or after an operator of another domain.
-        others = {"Shape", "Size", "Cast", "CastLike", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero", "SplitToSequence"}
+        others = {
+            "Shape",
+            "Size",
+            "Cast",
+            "CastLike",
+            "IsNaN",
+            "IsInf",
+            "If",
+            "Loop",
+            "Scan",
+            "NonZero",
+            "SplitToSequence",
+        }
         others |= QUANTIZERS | (set(SELECTIONS) - {"TopK"}) | COMPARISONS
         for node in self._flow.nodes:
             unknown = node.output and node.output[0] not in specs
-            if unknown and node.op_type not in others and "Sequence" not in node.op_type and floats & set(node.input[:1]):
+            if (
+                unknown
+                and node.op_type not in others
+                and "Sequence" not in node.op_type
+                and floats & set(node.input[:1])
+            ):
                 floats.add(node.output[0])
         return floats
 
@@ -113,14 +155,18 @@ class _Rewriter:
             looks_up = node.op_type == "Gather" and node.input[0] in self._flow.constants
             for slot, name in enumerate(original.input):
                 if not (exact or looks_up or slot in _SETTINGS.get(node.op_type, ())):
-                    node.input[slot] = self._prepare(original, slot, operand(name)) if name in self._floats else name
+                    node.input[slot] = (
+                        self._prepare(original, slot, operand(name)) if name in self._floats else name
+                    )
             for body in models.subgraphs(node):
                 self._rewrite(body, ready)
             self._nodes.append(node)
             for name in node.output:
                 if not exact and not looks_up and name in self._floats:
                     is_exact = node.op_type in _EXACT or models.subgraphs(node)
-                    ready[name] = name if is_exact else self._round(name, saturate=name not in self._flow.data)
+                    ready[name] = (
+                        name if is_exact else self._round(name, saturate=name not in self._flow.data)
+                    )
         for value in graph.output:
             if value.name in self._floats:
                 value.name = self._emit("Identity", operand(value.name))
@@ -141,7 +187,9 @@ class _Rewriter:
         if self._rounding.floats == "fp16":
             if saturate:  # A mask's -3.4e38 would otherwise become -inf, and then NaN.
                 value = self._clamp(value, self._constant(-FLOAT16_MAX), self._constant(FLOAT16_MAX))
-            coarse = self._emit("Cast", self._emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+            coarse = self._emit(
+                "Cast", self._emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT
+            )
             if self._probe and not saturate:
                 fits = self._emit("Less", self._emit("Abs", coarse), CEILING)
                 coarse = self._emit("Where", fits, coarse, self._emit("Mul", coarse, self._constant(np.inf)))
@@ -161,22 +209,34 @@ class _Rewriter:
         error = self._emit("Sub", coarse, value)
         share = self._emit("Div", error, self._emit("Add", self._emit("Abs", value), self._constant(1e-30)))
         # Equal values get equal factors, so errors add up here wherever they do in an engine.
-        phase = self._emit("Mul", share, self._emit("Mul", SALT, self._constant(1 / ROUNDOFF[self._rounding.floats])))
+        phase = self._emit(
+            "Mul", share, self._emit("Mul", SALT, self._constant(1 / ROUNDOFF[self._rounding.floats]))
+        )
         shaken = self._emit("Add", value, self._emit("Mul", error, self._noise(phase)))
         return self._emit("Where", self._emit("IsNaN", shaken), coarse, shaken)
 
     def _noise(self, phase: str) -> str:
         """Factors with the root mean square GAIN."""
         offset = self._emit("Mul", SALT, self._constant(next(self._numbers) % 97 + 1.0))
-        return self._emit("Mul", self._emit("Sin", self._emit("Add", phase, offset)), self._emit("Mul", GAIN, self._constant(2**0.5)))
+        return self._emit(
+            "Mul",
+            self._emit("Sin", self._emit("Add", phase, offset)),
+            self._emit("Mul", GAIN, self._constant(2**0.5)),
+        )
 
     def _shake(self, value: str) -> str:
         """Noise by position, to break exact ties: engines may break them either way."""
         count = self._emit("Cast", self._emit("Size", value), to=TensorProto.FLOAT)
         positions = self._emit("Range", self._constant(0.0), count, self._constant(1.0))
-        noise = self._noise(self._emit("Mul", self._emit("Reshape", positions, self._emit("Shape", value)), SALT))
-        unit = self._emit("Mul", self._emit("Abs", value), self._constant(ROUNDOFF[self._rounding.floats] / 2))
-        shaken = self._emit("Add", value, self._emit("Mul", self._emit("Add", unit, self._constant(1e-30)), noise))
+        noise = self._noise(
+            self._emit("Mul", self._emit("Reshape", positions, self._emit("Shape", value)), SALT)
+        )
+        unit = self._emit(
+            "Mul", self._emit("Abs", value), self._constant(ROUNDOFF[self._rounding.floats] / 2)
+        )
+        shaken = self._emit(
+            "Add", value, self._emit("Mul", self._emit("Add", unit, self._constant(1e-30)), noise)
+        )
         return self._emit("Where", self._emit("IsNaN", shaken), value, shaken)
 
     def _quantize(self, value: str, limits: tuple[float, float] | None) -> str:
@@ -185,18 +245,24 @@ class _Rewriter:
             value = self._clamp(value, *map(self._constant, limits))
             reach = self._constant((limits[1] - limits[0]) / 2)
         else:
-            reach = self._emit("Add", self._emit("ReduceMax", self._emit("Abs", value), keepdims=0), self._constant(1e-30))
+            reach = self._emit(
+                "Add", self._emit("ReduceMax", self._emit("Abs", value), keepdims=0), self._constant(1e-30)
+            )
         if self._rounding.quantize == "fp8":
             return self._dither(value, self._keep_bits(value, 2.0**-4))
         step = self._emit("Div", reach, self._constant(127.0))
-        return self._dither(value, self._emit("Mul", self._emit("Round", self._emit("Div", value, step)), step))
+        return self._dither(
+            value, self._emit("Mul", self._emit("Round", self._emit("Div", value, step)), step)
+        )
 
     def _clamp(self, value: str, low: str, high: str) -> str:
         return self._emit("Min", self._emit("Max", value, low), high)
 
     def _constant(self, value: float) -> str:
         if value not in self._constants:
-            self._constants[value] = numpy_helper.from_array(np.array(value, np.float32), f"~{next(self._numbers)}")
+            self._constants[value] = numpy_helper.from_array(
+                np.array(value, np.float32), f"~{next(self._numbers)}"
+            )
         return self._constants[value].name
 
     def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:

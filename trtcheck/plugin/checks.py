@@ -33,7 +33,13 @@ PROGRESS_SECONDS = 15.0
 
 class Checker:
     def __init__(
-        self, config: pytest.Config, targets: Sequence[Target], folders: Sequence[Path], node: Node, timeout: float, budget: float | None
+        self,
+        config: pytest.Config,
+        targets: Sequence[Target],
+        folders: Sequence[Path],
+        node: Node,
+        timeout: float,
+        budget: float | None,
     ) -> None:
         self._config, self._folders, self._node = config, folders, node
         self.options = node.options
@@ -48,7 +54,9 @@ class Checker:
 
     def describe(self, target: Target) -> Description | TrtcheckError:
         if target.name not in self._descriptions:
-            self._progress(f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}")
+            self._progress(
+                f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}"
+            )
             try:
                 self._descriptions[target.name] = self._worker.call(target, Station.describe)
             except TrtcheckError as error:
@@ -65,7 +73,9 @@ class Checker:
     def run(self, item: Check) -> tuple[Result, list[Delivery], bool]:
         result = copy.deepcopy(item.blank)
         if item.problem:
-            headline = "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
+            headline = (
+                "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
+            )
             result.outcome, result.message = "failed", titled(result, f"{headline}\n  {item.problem}")
             return result, [], isinstance(item.problem, ConfigError)
         target = self.targets[result.engine]
@@ -75,7 +85,15 @@ class Checker:
             self._memo = target.name, {}
         with self._node.gpu_turn(alone=result.check == "timing" and not target.is_candidate):
             self._last_heard = time.monotonic()
-            job = Job(target, description, self.options, self._worker, result, self._memo[1], self._deadline(result.check))
+            job = Job(
+                target,
+                description,
+                self.options,
+                self._worker,
+                result,
+                self._memo[1],
+                self._deadline(result.check),
+            )
             job.progress = lambda text: self._progress(f"{item.name}: {text}")
             misconfigured = run_check(job)
         if result.check not in SEARCHES:
@@ -87,7 +105,10 @@ class Checker:
         """An even share of what is left, once the checks of fixed length have had theirs."""
         if self._end is None or check not in SEARCHES:
             return None
-        now, reserved = time.monotonic(), max(self._others_left, 0) * sum(self._other_seconds) / len(self._other_seconds)
+        now, reserved = (
+            time.monotonic(),
+            max(self._others_left, 0) * sum(self._other_seconds) / len(self._other_seconds),
+        )
         share = (self._end - now - reserved) / max(self._searches_left, 1)
         self._searches_left -= 1
         return now + share
@@ -104,22 +125,35 @@ class Checker:
                 terminal.flush()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
         items[:0] = session.genitems(Checks.from_parent(session, name=NAME, nodeid=NAME, checker=self))
         yield
         # An engine that cannot be loaded fails once, under whichever of its tests was selected first.
         firsts: dict[str, Check] = {}
-        repeats = [item for item in items if isinstance(item, Check) and item.problem and firsts.setdefault(item.blank.engine, item) is not item]
+        repeats = [
+            item
+            for item in items
+            if isinstance(item, Check)
+            and item.problem
+            and firsts.setdefault(item.blank.engine, item) is not item
+        ]
         if repeats:
             self._config.hook.pytest_deselected(items=repeats)
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
         checks = [item.blank.check for item in items if isinstance(item, Check) and not item.problem]
-        searches, busy = sum(check in SEARCHES for check in checks), max(min(self._node.workers, len(self.targets)), 1)
+        searches, busy = (
+            sum(check in SEARCHES for check in checks),
+            max(min(self._node.workers, len(self.targets)), 1),
+        )
         self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, Check) and item.outcome:
             report.trtcheck, item.outcome = item.outcome, None  # type: ignore[attr-defined]
@@ -132,20 +166,33 @@ class Checker:
         wanted = dict(marker.kwargs) if marker else {}
         patterns, indices = wanted.pop("engine", "*"), wanted.pop("profile", None)
         if wanted or (marker and marker.args):
-            pytest.fail(f"{metafunc.definition.nodeid}: the trtcheck marker takes only engine= and profile=.", pytrace=False)
+            pytest.fail(
+                f"{metafunc.definition.nodeid}: the trtcheck marker takes only engine= and profile=.",
+                pytrace=False,
+            )
         patterns = [patterns] if isinstance(patterns, str) else patterns
-        names = [name for name in self.targets if any(name == text or fnmatch.fnmatchcase(name, text) for text in patterns)]
+        names = [
+            name
+            for name in self.targets
+            if any(name == text or fnmatch.fnmatchcase(name, text) for text in patterns)
+        ]
         rows = []
         for name in names:
             described = self.describe(self.targets[name])
             every = range(len(described.profiles)) if isinstance(described, Description) else None
             chosen = [indices] if isinstance(indices, int) else indices
-            rows += [(name, index) for index in every or [0] if chosen is None or every is None or index in chosen]
+            rows += [
+                (name, index) for index in every or [0] if chosen is None or every is None or index in chosen
+            ]
         if not rows:
             hint = "It has no such profile." if names else suggest(patterns[0], self.targets)
-            pytest.fail(f"{metafunc.definition.nodeid}: its trtcheck marker matches nothing. {hint}", pytrace=False)
+            pytest.fail(
+                f"{metafunc.definition.nodeid}: its trtcheck marker matches nothing. {hint}", pytrace=False
+            )
         if "_trt_profile_index" in metafunc.fixturenames:
             ids = [f"{name}-p{index}" for name, index in rows]
-            metafunc.parametrize(("_trt_engine_name", "_trt_profile_index"), rows, indirect=True, ids=ids, scope="module")
+            metafunc.parametrize(
+                ("_trt_engine_name", "_trt_profile_index"), rows, indirect=True, ids=ids, scope="module"
+            )
         else:
             metafunc.parametrize("_trt_engine_name", list(dict(rows)), indirect=True, scope="module")

@@ -37,11 +37,15 @@ class Checks(pytest.Collector):
         for name, (check, problem) in self.checker.absentees().items():
             yield from self._items(name, [check], 1, problem)
 
-    def _items(self, engine: str, checks: Iterable[str], profiles: int, problem: TrtcheckError | None = None) -> Iterator[Check]:
+    def _items(
+        self, engine: str, checks: Iterable[str], profiles: int, problem: TrtcheckError | None = None
+    ) -> Iterator[Check]:
         for check in checks:
             for profile in range(profiles):
                 name = f"test_{check}[{one_line(engine)}-p{profile}]"
-                yield Check.from_parent(self, name=name, result=Result(engine, profile, check), problem=problem)
+                yield Check.from_parent(
+                    self, name=name, result=Result(engine, profile, check), problem=problem
+                )
 
 
 class Check(pytest.Item):
@@ -62,13 +66,23 @@ class Check(pytest.Item):
             raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
 
     def _attach(self, result: Result, deliveries: list[Delivery], misconfigured: bool) -> None:
-        self.outcome = {"result": dataclasses.asdict(result), "deliveries": deliveries, "misconfigured": misconfigured}
-        figures: dict[str, object] = {"runtime": result.runtime, "reference": result.reference, "precision": result.precision}
+        self.outcome = {
+            "result": dataclasses.asdict(result),
+            "deliveries": deliveries,
+            "misconfigured": misconfigured,
+        }
+        figures: dict[str, object] = {
+            "runtime": result.runtime,
+            "reference": result.reference,
+            "precision": result.precision,
+        }
         figures |= {f"cases_{status.replace(' ', '_')}": count for status, count in result.counts.items()}
         if closest := result.closest:
             figures |= {"error": f"{closest.error:.3g}", "allowed": f"{closest.allowed:.3g}"}
         figures |= {f"{timing.corner}_{timing.method}_ms": timing.median for timing in result.timings}
-        figures |= {f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.baselines}
+        figures |= {
+            f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.baselines
+        }
         self.user_properties += [(name, value) for name, value in figures.items() if value != ""]
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -14,7 +14,11 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "trt_config": (Path, "FILE", "the configuration (default: trtcheck.toml in the engine folder)"),
     "trt_examples": (int, "N", "generated cases for each profile (default: 50)"),
     "trt_seed": (int, "N", "repeat the run that printed this seed"),
-    "trt_golden_dir": (Path, "DIR", "where goldens and timing baselines lie (default: golden/ in the rootdir)"),
+    "trt_golden_dir": (
+        Path,
+        "DIR",
+        "where goldens and timing baselines lie (default: golden/ in the rootdir)",
+    ),
     "trt_update_golden": (bool, "", "record goldens"),
     "trt_update_timings": (bool, "", "record timing baselines for this GPU model"),
     "trt_strict": (bool, "", "fail what would be skipped for want of a reference, a golden or a baseline"),
@@ -35,7 +39,9 @@ def add_options(parser: pytest.Parser) -> None:
             group.addoption(flag(name), action="store_true", help=text)
             parser.addini(name, text, type="bool", default=False)
         else:
-            group.addoption(flag(name), action="append" if kind is list else "store", metavar=metavar, help=text)
+            group.addoption(
+                flag(name), action="append" if kind is list else "store", metavar=metavar, help=text
+            )
             parser.addini(name, text, type="linelist" if kind is list else "string")
 
 
@@ -60,7 +66,9 @@ def get(config: pytest.Config, name: str) -> Any:
     except ValueError:
         number = -1
     if not (0 <= number < float("inf")) or (kind is float and not number):
-        raise pytest.UsageError(f"{flag(name)} is {value!r}. Give {'a whole number from 0 up' if kind is int else 'a number over 0'}.")
+        raise pytest.UsageError(
+            f"{flag(name)} is {value!r}. Give {'a whole number from 0 up' if kind is int else 'a number over 0'}."
+        )
     return number
 
 
@@ -69,5 +77,7 @@ def wants_a_run(config: pytest.Config) -> bool:
         return not config.getoption("help")
     for name in _OPTIONS:
         if config.getoption(name):
-            raise pytest.UsageError(f"{flag(name)} checks nothing without --engine-dir. Add --engine-dir=DIR.")
+            raise pytest.UsageError(
+                f"{flag(name)} checks nothing without --engine-dir. Add --engine-dir=DIR."
+            )
     return False

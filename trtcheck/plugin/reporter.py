@@ -43,20 +43,27 @@ class Reporter:
                 self._deliver(entry)
             except RecordError as error:
                 failed = result.outcome == "failed"
-                result.message = f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
+                result.message = (
+                    f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
+                )
                 result.outcome, result.notes = "failed", []
                 report.outcome, report.longrepr = "failed", printable(result.message)
         self._report.results.append(result)
 
     def _deliver(self, entry: delivery.Delivery) -> None:
-        if entry["kind"] == "example" and not (ignore := self._options.places.examples.parent / ".gitignore").exists():
+        if (
+            entry["kind"] == "example"
+            and not (ignore := self._options.places.examples.parent / ".gitignore").exists()
+        ):
             storage.write_file(ignore, b"*\n")
         delivery.deliver(entry, self._options.places)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         report = self._report
         report.results.sort(key=lambda result: (result.engine, result.profile, CHECKS.index(result.check)))
-        report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldfail or session.shouldstop)
+        report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(
+            session.shouldfail or session.shouldstop
+        )
         if self._folder and not self._config.getoption("collectonly"):
             try:
                 files.write_report(report, self._folder)

@@ -15,6 +15,7 @@ from trtcheck.plugin.checks import CHECKER, Checker
 from trtcheck.plugin.reporter import Reporter
 from trtcheck.records.delivery import Places
 from trtcheck.report.text import nearby, printable
+from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 STATE = ".trtcheck"
 
@@ -32,14 +33,20 @@ def register(config: pytest.Config) -> None:
         strict=get("trt_strict"),
         update_golden=get("trt_update_golden"),
         update_timings=get("trt_update_timings"),
-        places=Places(absolute(golden or config.rootpath / "golden"), state / "examples", absolute(report or state) / "failures"),
+        places=Places(
+            absolute(golden or config.rootpath / "golden"),
+            state / "examples",
+            absolute(report or state) / "failures",
+        ),
         golden_flag=(f"--trt-golden-dir={nearby(absolute(golden))}",) if golden else (),
     )
-    timeout, budget = get("trt_timeout") or 60.0, get("trt_time_budget")
+    timeout, budget = get("trt_timeout") or DEFAULT_TIMEOUT, get("trt_time_budget")
     folders = [absolute(folder) for folder in get("engine_dir")]
     node = cluster.join(config, settings)
     if not node.is_worker:
-        config.pluginmanager.register(Reporter(config, settings, report and absolute(report)), "trtcheck-reporter")
+        config.pluginmanager.register(
+            Reporter(config, settings, report and absolute(report)), "trtcheck-reporter"
+        )
         if cluster.has_other_hosts(config):
             return  # The engines need not be on this host.
     try:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.catalog.config import Settings
+from trtcheck.catalog.config import Precision, Settings
 from trtcheck.catalog.spec import Bounds
 from trtcheck.compare.verdict import Finding, Score
 from trtcheck.errors import RecordError
@@ -41,7 +41,7 @@ class Bundle:
     engine_sha256: str
     environment: dict[str, str]
     seed: int
-    precision: str
+    precision: Precision
     settings: Settings
     profiles: tuple[dict[str, Bounds], ...]
     calls: tuple[StoredCall, ...]
@@ -59,13 +59,15 @@ def folder_name(subject: str, check: str) -> str:
 def without_code(settings: Settings) -> Settings:
     """A bundle may come from anyone, so it never decides what code is loaded."""
     return dataclasses.replace(
-        settings, plugins=(), allow_host_code=False, adjust=None, samples=(), engine=None, onnx=None, build_from=None
+        settings, plugins=(), allow_host_code=False, adjust=None, samples=(), engine=None, onnx=None
     )
 
 
 def read(folder: Path) -> Bundle:
     if not (folder / MANIFEST).is_file():
-        raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
+        raise RecordError(
+            f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/."
+        )
     bundle = FORMAT.read(Bundle, folder / MANIFEST)
     for blob in (bundle.inputs, bundle.outputs, bundle.expected):
         blob.read(folder)

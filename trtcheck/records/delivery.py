@@ -24,7 +24,12 @@ class Places:
 
 
 def golden(manifest: goldens.Golden, files: Mapping[str, bytes]) -> Delivery:
-    return {"kind": "golden", "engine": manifest.engine, "manifest": goldens.FORMAT.encode(manifest), "files": dict(files)}
+    return {
+        "kind": "golden",
+        "engine": manifest.engine,
+        "manifest": goldens.FORMAT.encode(manifest),
+        "files": dict(files),
+    }
 
 
 def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Delivery:

@@ -33,11 +33,15 @@ def load(file: str, call: int) -> dict[str, torch.Tensor]:
             first, last = entry["data_offsets"]
             dtype = getattr(torch, STORED[entry["dtype"]])
             raw = torch.from_numpy(np.frombuffer(data[start + first : start + last], np.uint8).copy())
-            tensors[key.partition("/")[2]] = (raw.view(dtype) if last > first else raw.to(dtype)).reshape(entry["shape"])
+            tensors[key.partition("/")[2]] = (raw.view(dtype) if last > first else raw.to(dtype)).reshape(
+                entry["shape"]
+            )
     return tensors
 
 
-def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], device: str) -> dict[str, torch.Tensor]:
+def run(
+    trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], device: str
+) -> dict[str, torch.Tensor]:
     memory, shapes, allocators = {}, {}, []
 
     def reserve(name: str, size: int) -> int:
@@ -54,7 +58,9 @@ def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], de
             shapes[name] = tuple(shape)
 
     for name, value in inputs.items():
-        assert context.set_input_shape(name, tuple(value.shape)) and context.set_tensor_address(name, reserve(name, value.nbytes))
+        assert context.set_input_shape(name, tuple(value.shape)) and context.set_tensor_address(
+            name, reserve(name, value.nbytes)
+        )
         memory[name][: value.nbytes].view(value.dtype).copy_(value.reshape(-1))
     context.infer_shapes()
     names = [name for name in map(engine.get_tensor_name, range(engine.num_io_tensors)) if name not in inputs]
@@ -66,10 +72,14 @@ def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], de
             allocators.append(Allocator())
             context.set_output_allocator(name, allocators[-1])
         else:
-            context.set_tensor_address(name, reserve(name, int(np.prod(shapes[name])) * dtypes[name].itemsize))
+            context.set_tensor_address(
+                name, reserve(name, int(np.prod(shapes[name])) * dtypes[name].itemsize)
+            )
     assert context.execute_async_v3(0), "TensorRT refused the call"
     sizes = {name: int(np.prod(shapes[name])) * dtypes[name].itemsize for name in names}
-    return {name: memory[name][: sizes[name]].cpu().view(dtypes[name]).reshape(shapes[name]) for name in names}
+    return {
+        name: memory[name][: sizes[name]].cpu().view(dtypes[name]).reshape(shapes[name]) for name in names
+    }
 
 
 def fault(got: torch.Tensor, wanted: torch.Tensor, score: dict[str, float] | None) -> str:
@@ -87,7 +97,9 @@ def fault(got: torch.Tensor, wanted: torch.Tensor, score: dict[str, float] | Non
 
 def main(device: str = "cuda") -> int:
     bundle = json.loads((HERE / "bundle.json").read_text(encoding="utf-8"))
-    trt = importlib.import_module("tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt")
+    trt = importlib.import_module(
+        "tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt"
+    )
     torch.zeros(1, device=device)
     logger = trt.Logger(trt.Logger.WARNING)
     trt.init_libnvinfer_plugins(logger, "")
@@ -108,7 +120,11 @@ def main(device: str = "cuda") -> int:
             blamed = {finding["tensor"] for finding in call["findings"]}
             for name, wanted in load(bundle["expected"]["file"], index).items():
                 if name in blamed:
-                    problem = fault(outputs[name], wanted, call["scores"].get(name)) if name in outputs else "missing"
+                    problem = (
+                        fault(outputs[name], wanted, call["scores"].get(name))
+                        if name in outputs
+                        else "missing"
+                    )
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
     return int(failed)

@@ -50,7 +50,7 @@ class Result:
     counts: dict[str, int] = field(default_factory=dict)
     """Cases by status."""
     worst: dict[str, Score] = field(default_factory=dict)
-    """By output, the passing case that came closest to its tolerance."""
+    """By output, the case that used the most of its tolerance."""
     typical_error: dict[str, float] = field(default_factory=dict)
     """By output, the error on the profile's min, opt and max, with inputs that are the same in every run."""
     dims: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Result:
 
     @property
     def closest(self) -> Score | None:
-        return max(self.worst.values(), key=lambda score: score.used, default=None)
+        return max(self.worst.values(), key=lambda score: (score.used, score.allowed), default=None)
 
 
 @dataclass
@@ -92,4 +92,6 @@ def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Res
     rows: dict[tuple[str, int], dict[str, Result]] = {}
     for result in results:
         rows.setdefault((result.engine, result.profile), {})[result.check] = result
-    return dict(sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0])))
+    return dict(
+        sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0]))
+    )

@@ -32,7 +32,11 @@ def safe_name(name: str) -> str:
     """A file name that stays in its folder on any system. Different names stay different."""
     plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60]
     is_reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", plain, re.IGNORECASE)
-    return plain if plain == name and name and not is_reserved else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
+    return (
+        plain
+        if plain == name and name and not is_reserved
+        else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
+    )
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -105,7 +109,7 @@ class Format:
             raise damaged(path, str(error).rstrip(".")) from None
 
 
-class NewerFormat(RecordError):  # noqa: N818
+class NewerFormat(RecordError):
     """Unlike a damaged file, this one is never recorded over."""
 
 

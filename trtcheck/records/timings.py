@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtcheck.errors import RecordError
 from trtcheck.records import golden, storage
 from trtcheck.records.storage import Format, NewerFormat
-from trtcheck.errors import RecordError
 
 FORMAT = Format("timings", 1)
 ROUNDS = 5
@@ -45,12 +45,18 @@ class Timing:
     def noise(self) -> float:
         """How much the median moves from one stretch of the measurement to the next."""
         size = max(len(self.samples) // ROUNDS, 1)
-        medians = [statistics.median(self.samples[start : start + size]) for start in range(0, len(self.samples), size)]
+        medians = [
+            statistics.median(self.samples[start : start + size])
+            for start in range(0, len(self.samples), size)
+        ]
         return statistics.pstdev(medians) if medians else 0.0
 
     def is_slower(self, baseline: Timing, threshold: float) -> bool:
         gain = self.median - baseline.median
-        return gain > threshold * baseline.median and gain > _NOISE_FACTOR * (self.noise**2 + baseline.noise**2) ** 0.5
+        return (
+            gain > threshold * baseline.median
+            and gain > _NOISE_FACTOR * (self.noise**2 + baseline.noise**2) ** 0.5
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,9 @@ def read(root: Path, engine: str, gpu: str) -> Baseline | None:
 
 
 def other_gpus(root: Path, engine: str) -> list[str]:
-    return sorted(path.stem.removeprefix("timings-") for path in golden.folder_of(root, engine).glob("timings-*.json"))
+    return sorted(
+        path.stem.removeprefix("timings-") for path in golden.folder_of(root, engine).glob("timings-*.json")
+    )
 
 
 def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
@@ -86,6 +94,9 @@ def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
         except RecordError:
             old = None
         others = set(profiles) - {timing.profile for timing in new.timings}
-        timings = [*(timing for timing in (old.timings if old else ()) if timing.profile in others), *new.timings]
+        timings = [
+            *(timing for timing in (old.timings if old else ()) if timing.profile in others),
+            *new.timings,
+        ]
         merged = dataclasses.replace(new, timings=tuple(sorted(timings, key=lambda timing: timing.profile)))
         storage.write_file(path_of(root, new.engine, new.gpu), FORMAT.encode(merged))

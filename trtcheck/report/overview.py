@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtcheck.checks import CHECKS
 from trtcheck.records.results import Report, Result
@@ -41,15 +41,19 @@ def runtimes(report: Report) -> list[str]:
     return [f"{role} {name}" for role, name in found if name]
 
 
+def remarks_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
+    for result in results:
+        if result.outcome in ("skipped", "inconclusive"):
+            yield result, f"{result.outcome}: {' '.join(result.message.split())}"
+        yield from ((result, f"not checked: {text}") for text in result.not_checked)
+        yield from ((result, text) for text in result.notes)
+
+
 def remarks(report: Report) -> list[tuple[str, str]]:
     """What was skipped, not checked or worth a note: where, and what. Equal remarks are joined."""
     places: dict[tuple[str, str], list[str]] = {}
-    for result in report.results:
-        texts = [*(f"not checked: {text}" for text in result.not_checked), *result.notes]
-        if result.outcome in ("skipped", "inconclusive"):
-            texts.insert(0, f"{result.outcome}: {' '.join(result.message.split())}")
-        for text in texts:
-            places.setdefault((result.check, text), []).append(result.subject)
+    for result, text in remarks_on(report.results):
+        places.setdefault((result.check, text), []).append(result.subject)
     return [
         (f"{check}, {', '.join(subjects) if len(subjects) <= 2 else counted(len(subjects), 'profile')}", text)
         for (check, text), subjects in sorted(places.items(), key=lambda item: CHECKS.index(item[0][0]))
@@ -57,6 +61,9 @@ def remarks(report: Report) -> list[tuple[str, str]]:
 
 
 def tally(report: Report) -> str:
-    outcomes = [result.outcome for result in report.results]
+    outcomes: list[str] = [result.outcome for result in report.results]
     order = ("failed", "passed", "inconclusive", "skipped")
-    return ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in order if outcome in outcomes) or "nothing ran"  # type: ignore[arg-type]
+    return (
+        ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in order if outcome in outcomes)
+        or "nothing ran"
+    )

@@ -17,14 +17,29 @@ from trtcheck.report.text import one_line
 _COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_000, colour: bool = False) -> str:
+def table(
+    head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_000, colour: bool = False
+) -> str:
     """Cells are Text, so that brackets in a name are no markup."""
-    grid = Table(*head, box=box.SIMPLE_HEAD, safe_box=True, pad_edge=False, show_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    grid = Table(
+        *head,
+        box=box.SIMPLE_HEAD,
+        safe_box=True,
+        pad_edge=False,
+        show_edge=False,
+        collapse_padding=True,
+        padding=(0, 1, 0, 0),
+    )
     for column in grid.columns:
         column.overflow = "fold"
     for row in rows:
         grid.add_row(*(Text(one_line(cell), _COLOURS.get(cell, "")) for cell in row))
-    console = Console(file=(text := io.StringIO()), width=width, force_terminal=colour, color_system="standard" if colour else None)
+    console = Console(
+        file=(text := io.StringIO()),
+        width=width,
+        force_terminal=colour,
+        color_system="standard" if colour else None,
+    )
     console.print(grid)
     # Rules in ASCII, since CI logs and Windows pipes are not always UTF-8.
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().replace("─", "-").splitlines())
@@ -38,4 +53,6 @@ def summary(report: Report, colour: bool) -> str:
     if report.interrupted:
         lines.append("The run stopped early: what is not listed was not checked.")
     lines.append(f"Repeat this run with --trt-seed={report.seed}")
-    return table(overview.head(checks), rows, colour=colour) + "".join(f"{one_line(line)}\n" for line in lines)
+    return table(overview.head(checks), rows, colour=colour) + "".join(
+        f"{one_line(line)}\n" for line in lines
+    )

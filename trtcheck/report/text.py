@@ -36,7 +36,11 @@ def command(*words: str | Path) -> str:
 def titled(result: Result, text: str) -> str:
     """A failure's text under its engine and profile, with the runtime on the first line."""
     headline, newline, rest = text.partition("\n")
-    return f"{one_line(result.engine)}, profile {result.profile}: {headline}      {result.runtime}".rstrip() + newline + rest
+    return (
+        f"{one_line(result.engine)}, profile {result.profile}: {headline}      {result.runtime}".rstrip()
+        + newline
+        + rest
+    )
 
 
 def size(count: float) -> str:

@@ -52,7 +52,9 @@ def output_rules(target: Target, runtime: Engine | Candidate) -> dict[str, Outpu
     return rules
 
 
-def _evidence(target: Target, runtime: Engine | Candidate, reference: Reference | None) -> dict[str, set[str]]:
+def _evidence(
+    target: Target, runtime: Engine | Candidate, reference: Reference | None
+) -> dict[str, set[str]]:
     edges = (*runtime.signature.inputs.values(), *runtime.signature.outputs.values())
     halves = {DTYPES[spec.dtype].precision or "" for spec in edges if spec.dtype in ("float16", "bfloat16")}
     return {

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from trtcheck.catalog.config import Target
@@ -25,33 +26,50 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
+)
+DEFAULT_TIMEOUT = 60.0
 _LOG_LINES = 6
+SLOW = "Raise --trt-timeout if it is only slow."
 
 
 class Crash(TrtcheckError):
     """The worker died, hung or was left with a broken CUDA context."""
 
-    def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], target: Target) -> None:
+    def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], subject: Path) -> None:
         self.kind, self.cause, self.stage, self.log = kind, cause, stage, log
-        hint = "Raise --trt-timeout if it is only slow." if kind == "hang" else "The other engines still run."
-        lines = [f"{target.engine}: {cause} while {stage.doing}. {hint}", *(f"  log: {line}" for line in log)]
+        hint = SLOW if kind == "hang" else "Rebuild it, and check its plugins and the free memory."
+        lines = [f"{subject}: {cause} while {stage.doing}. {hint}", *(f"  log: {line}" for line in log)]
         super().__init__("\n".join(lines))
 
 
 class Worker(Closing):
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, target: Target, function: Callable[Concatenate[Station, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(
+        self,
+        target: Target,
+        function: Callable[Concatenate[Station, P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
         """Run `function(station, ...)` in the worker, with `target` loaded."""
+        return cast(R, self._request(target.engine, (target, function, args, kwargs)))
+
+    def build(self, source: Path, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a builder, which can crash too, with no engine loaded."""
+        return cast(R, self._request(source, (None, function, args, kwargs)))
+
+    def _request(self, subject: Path, request: object) -> Any:
         process = self._process or self._start()
         assert process.stdin
         stage, log_start = STARTING, os.fstat(self._log.fileno()).st_size
         try:
             with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
-                pickle.dump((target, function, args, kwargs), process.stdin, pickle.HIGHEST_PROTOCOL)
+                pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
                 process.stdin.flush()
             while True:
                 kind, body = self._replies.get(timeout=stage.limit(self.timeout))
@@ -61,10 +79,10 @@ class Worker(Closing):
         except queue.Empty:
             kind, body = "fatal", ("hang", f"no answer in {stage.limit(self.timeout):g} s")
         except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
-            self.close(patience=0)
+            self.close()
             raise
         if kind == "result":
-            return cast(R, body)
+            return body
         if kind == "error":
             raise body
         if kind == "ended":
@@ -72,18 +90,16 @@ class Worker(Closing):
                 process.wait(10)
             body = ("crash", _ending(process.returncode))
         log = self._log_tail(log_start)
-        self.close(patience=0)
-        raise Crash(body[0], body[1], stage, log, target)
+        self.close()
+        raise Crash(body[0], body[1], stage, log, subject)
 
-    def close(self, patience: float = 0) -> None:
+    def close(self) -> None:
         process, self._process = self._process, None
         if not process:
             return
         assert process.stdin
         with contextlib.suppress(OSError):
             process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
         process.kill()
         if sys.platform != "win32":
             with contextlib.suppress(OSError):  # Whatever a plugin has started.

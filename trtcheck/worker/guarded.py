@@ -41,7 +41,10 @@ def watch(call: Callable[[int], Watched]) -> Watched:
     if suspects:
         again, _ = call(POISONS[1])
         for name, mask in suspects.items():
-            if again[name].shape == mask.shape and (unwritten := np.asarray(mask & _poisoned(again[name], POISONS[1]))).any():
+            if (
+                again[name].shape == mask.shape
+                and (unwritten := np.asarray(mask & _poisoned(again[name], POISONS[1]))).any()
+            ):
                 first = np.unravel_index(int(np.argmax(unwritten)), unwritten.shape)
                 summary = f"{np.count_nonzero(unwritten)} of {unwritten.size} elements still hold the poison"
                 place = f"{name}[{','.join(map(str, first))}] is the first{explain.where(unwritten)}"
@@ -50,7 +53,9 @@ def watch(call: Callable[[int], Watched]) -> Watched:
 
 
 def _poisoned(array: Array, poison: int) -> Array:
-    return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little"))
+    return np.asarray(
+        array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little")
+    )
 
 
 def refusal(error: TrtcheckError, gpu: Any) -> Finding:

@@ -97,8 +97,13 @@ def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: s
             samples += watch.batch()
         clock = monitor.clock_mhz(station.gpu.uuid) if station.gpu else None
     signature = station.runtime.signature
-    call = ", ".join(f"{name} {signature.inputs[name].dtype}{show_shape(sizes)}" for name, sizes in sizes_of(signature, inputs).items())
-    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
+    call = ", ".join(
+        f"{name} {signature.inputs[name].dtype}{show_shape(sizes)}"
+        for name, sizes in sizes_of(signature, inputs).items()
+    )
+    median, p5, p95, p99 = (
+        round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99])
+    )
     return Timing(
         case.label, call, station.runtime.profiles[case.profile].key, watch.method, median, p5, p95, p99,
         round(watch.enqueue, 5), tuple(round(sample, 5) for sample in samples[:count]), steady, clock,
@@ -116,7 +121,10 @@ def _warm_up(watch: Any, least_ms: float) -> tuple[bool, float]:
         spent = max(spent + sum(samples), (time.monotonic() - start) * 1e3)
         last = medians[-3:]
         steady = len(last) == 3 and max(last) - min(last) <= max(_STEADY * min(last), 0.001)
-        if (steady and spent >= least_ms) or (len(last) == 3 and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))):
+        if (steady and spent >= least_ms) or (
+            len(last) == 3
+            and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))
+        ):
             return steady, medians[-1]
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from trtcheck.cases.space import Space
 
-_PATIENCE = 1800.0
-
 
 @dataclass(frozen=True)
 class Stage:
@@ -17,23 +15,25 @@ class Stage:
     calls: float | None = None
     """How many times the limit on one engine call it may take. None for work that is not the engine's."""
     call: str = ""
+    patience: float = 1800.0
 
     @property
     def blames_engine(self) -> bool:
         return self.calls is not None
 
     def limit(self, timeout: float) -> float:
-        return max(_PATIENCE, 10 * timeout) if self.calls is None else self.calls * timeout
+        return max(self.patience, 10 * timeout) if self.calls is None else self.calls * timeout
 
 
 STARTING = Stage("preparing")
+BUILDING = Stage("building the engine", patience=86400.0)
 LOADING = Stage("loading the engine", 10)
 CREATING = Stage("creating a context", 10)
 CLOSING = Stage("freeing a context", 10)
 REFERENCE = Stage("running the reference")
 
 
-class Fatal(Exception):  # noqa: N818
+class Fatal(Exception):
     """The worker cannot go on: a CUDA fault poisons its process for good."""
 
     def __init__(self, kind: str, cause: str) -> None:

@@ -13,7 +13,7 @@ import traceback
 from typing import IO, TYPE_CHECKING, Any
 
 from trtcheck.errors import TrtcheckError
-from trtcheck.worker.messages import Fatal, Stage
+from trtcheck.worker.messages import BUILDING, Fatal, Stage
 
 if TYPE_CHECKING:
     from trtcheck.worker.station import Station
@@ -59,6 +59,9 @@ class _Server:
 
             if self._station and self._station.target != target:
                 self._release()
+            if target is None:
+                self._announce(BUILDING)
+                return "result", function(*args, **kwargs)
             self._station = self._station or Station(target, self._announce)
             return "result", function(self._station, *args, **kwargs)
         except Fatal as fatal:
@@ -68,7 +71,9 @@ class _Server:
         except TrtcheckError as error:
             return "error", error
         except Exception:
-            return "error", TrtcheckError(f"trtcheck itself failed. Please report this:\n{traceback.format_exc()}")
+            return "error", TrtcheckError(
+                f"trtcheck itself failed. Please report this:\n{traceback.format_exc()}"
+            )
 
     def _release(self) -> None:
         station, self._station = self._station, None

@@ -72,7 +72,9 @@ class Station:
         if profile not in self._surveys:
             space = loading.space_of(self.target, self.runtime.profiles[profile], self.reference)
             self.announce(messages.REFERENCE)
-            self._surveys[profile] = Survey(space, self.reference, self.target.settings.memory_budget_mb)
+            self._surveys[profile] = Survey(
+                space, None if self.target.is_piece else self.reference, self.target.settings.memory_budget_mb
+            )
         return self._surveys[profile]
 
     def setup(self, profile: int) -> Setup:
@@ -80,7 +82,9 @@ class Station:
         facts = reference._output_facts if reference else {}
         notes, not_checked, refusals = [], [], survey.lesson.refusals
         if getattr(self.runtime, "assumed", False):
-            notes.append(f"No profile is configured, so the sizes are a guess. Set them under {self.target.where('profiles')}.")
+            notes.append(
+                f"No profile is configured, so the sizes are a guess. Set them under {self.target.where('profiles')}."
+            )
             refusals = refusals if not survey.lesson.usable else {}
         if reference and not survey.pooled and reference._problem:
             notes.append(f"Tolerances come from the table, since {reference._problem}")
@@ -88,7 +92,9 @@ class Station:
             if rule.ignore:
                 not_checked.append(f"{name!r} is ignored by the configuration")
             elif name in facts and facts[name].random:
-                not_checked.append(f"{name!r} is random: only its rank, fixed sizes, finiteness and magnitude are checked")
+                not_checked.append(
+                    f"{name!r} is random: only its rank, fixed sizes, finiteness and magnitude are checked"
+                )
         return Setup(
             survey.space,
             "{} ({})".format(*self.precision),
@@ -105,10 +111,10 @@ class Station:
             self._samples = path, read_samples(Path(path), self.runtime.signature)
         return self._samples[1]
 
-    def stored(self, path: str) -> list[dict[str, Array]]:
+    def stored(self, path: str, count: int) -> list[dict[str, Array]]:
         """Outputs from a golden or a bundle."""
         if self._stored[0] != path:
-            self._stored = path, tensors.split(tensors.decode(Path(path).read_bytes(), Path(path)))
+            self._stored = path, tensors.split(tensors.decode(Path(path).read_bytes(), Path(path)), count)
         return self._stored[1]
 
     def inputs(self, case: Case) -> dict[str, Array]:
@@ -180,7 +186,14 @@ class Station:
                 reason = str(error)
         return inputs, {}, Verdict(unchecked="rejected", reason=reason, call=self.show(case, inputs))
 
-    def against_reference(self, case: Case, inputs: Tensors, outputs: Tensors, expected: Tensors | None = None, thorough: bool = False) -> Verdict:
+    def against_reference(
+        self,
+        case: Case,
+        inputs: Tensors,
+        outputs: Tensors,
+        expected: Tensors | None = None,
+        thorough: bool = False,
+    ) -> Verdict:
         assert self.reference
         self.reference._judge.pooled = self.survey(case.profile).pooled
         return self.reference._verdict(outputs, inputs, expected, thorough)
@@ -190,10 +203,14 @@ class Station:
         facts = self.reference._output_facts if self.reference else {}
         return Judge(self.precision[0], self.rules, facts, against=against)
 
-    def conclude(self, case: Case, called: Verdict, judged: Verdict, outputs: Tensors, expected: Tensors) -> Verdict:
+    def conclude(
+        self, case: Case, called: Verdict, judged: Verdict, outputs: Tensors, expected: Tensors
+    ) -> Verdict:
         """Join the verdicts on a call and on its values. A memory fault explains the wrong values it causes."""
         blamed = {finding.tensor for finding in called.findings}
-        judged.findings = called.findings + [finding for finding in judged.findings if finding.tensor not in blamed]
+        judged.findings = called.findings + [
+            finding for finding in judged.findings if finding.tensor not in blamed
+        ]
         judged.call = called.call
         if judged.findings:
             self.evidence = {case: (outputs, expected)}

@@ -45,10 +45,14 @@ class Survey:
         """From fixed cases, so that a verdict does not depend on the seed or on the cases before it."""
         from trtcheck.runtimes.reference import Opinions
 
-        assert self._reference
+        if not self._reference:
+            return {}
         runs: list[tuple[Tensors, Tensors]] = []
         for seed in range(8):
-            if seed >= 3 and all(sum(exact[name].size for exact, _ in runs) >= _FEW_ELEMENTS for name in self._reference.signature.outputs):
+            if seed >= 3 and all(
+                sum(exact[name].size for exact, _ in runs) >= _FEW_ELEMENTS
+                for name in self._reference.signature.outputs
+            ):
                 break
             case = self.space.case(corners.odd_sizes(self.space) if seed else self.space.corner("opt"), seed)
             if not self.over_budget(case):
@@ -65,7 +69,9 @@ class Survey:
     def _footprint(self, space: Space, case: Case) -> int:
         """The bytes of the inputs, the outputs and the largest tensor between them."""
         shapes, feeds = space.shapes(case), space.feeds
-        total = sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in feeds.items())
+        total = sum(
+            math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in feeds.items()
+        )
         if not self._reference or total > self._budget:
             return total
         sizes = space.resolve(dict(case.sizes))

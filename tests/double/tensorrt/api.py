@@ -64,16 +64,23 @@ class ICudaEngine:
         exec(header.get("on_load", ""), {"os": os, "ctypes": ctypes, "time": time})
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "model.onnx")).write_bytes(model)
-            ranges = [{name: SimpleNamespace(**{k: tuple(v) for k, v in b.items()}) for name, b in p.items()} for p in header["profiles"]]
+            ranges = [
+                {name: SimpleNamespace(**{k: tuple(v) for k, v in b.items()}) for name, b in p.items()}
+                for p in header["profiles"]
+            ]
             self._model = Candidate(path, ranges, "the double")
         self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
         self._specs = {**self._inputs, **self._outputs}
-        self._unknown = {name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent}
+        self._unknown = {
+            name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent
+        }
         self._output_shapes = {}
         self.num_io_tensors = len(self._specs)
         self.num_optimization_profiles = len(self._model.profiles)
         detailed = "layers" in header
-        self.profiling_verbosity = ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
+        self.profiling_verbosity = (
+            ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
+        )
 
     def get_tensor_name(self, index):
         return list(self._specs)[index]
@@ -82,7 +89,9 @@ class ICudaEngine:
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
-        return SimpleNamespace(name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt))
+        return SimpleNamespace(
+            name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt)
+        )
 
     def get_tensor_shape(self, name):
         return self._specs[name].shape
@@ -162,9 +171,14 @@ class IExecutionContext:
         values = {name: self._read(name) for name, spec in engine._inputs.items() if spec.is_shape}
         key = repr(([self._shapes[name] for name in engine._inputs], values))
         if key not in engine._output_shapes:
-            zeros = {name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy) for name, spec in engine._inputs.items()}
+            zeros = {
+                name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy)
+                for name, spec in engine._inputs.items()
+            }
             try:
-                results = engine._model._session.run({**{n: v + 1 if v.dtype.kind == "i" else v for n, v in zeros.items()}, **values})
+                results = engine._model._session.run(
+                    {**{n: v + 1 if v.dtype.kind == "i" else v for n, v in zeros.items()}, **values}
+                )
             except RunError as error:
                 self._refuse(f"Shape mismatch: {error}")
                 raise RuntimeError("infer_shapes() failed.") from None
@@ -211,11 +225,15 @@ class IExecutionContext:
         }  # fmt: skip
         with np.errstate(all="ignore"):
             exec(engine._header.get("fault", ""), scope)
-        self._history.append(SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs))
+        self._history.append(
+            SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs)
+        )
         Clock.milliseconds += scope["milliseconds"]
         if scope["refusal"]:
             return self._refuse(scope["refusal"])
-        return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)
+        return all(
+            self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs
+        )
 
     def _write(self, name, value, unwritten):
         dtype = DTYPES[self._engine._specs[name].dtype].numpy

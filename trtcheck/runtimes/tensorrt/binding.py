@@ -54,7 +54,9 @@ class Binding:
         done = self._handle.execute_async_v3(stream.cuda_stream)
         for name, output in self.growing.items():
             if output.error:
-                raise RunError(f"There is no memory for the output {name!r}: {output.error}") from output.error
+                raise RunError(
+                    f"There is no memory for the output {name!r}: {output.error}"
+                ) from output.error
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
 
@@ -71,7 +73,9 @@ class Binding:
         results = {}
         for name, spec in self._engine.signature.outputs.items():
             layout, dtype = self._layout(name), torch_dtype(spec.dtype)
-            memory, shape = self._grown(name) if name in self.growing else (self._memory[name], self._shapes[name])
+            memory, shape = (
+                self._grown(name) if name in self.growing else (self._memory[name], self._shapes[name])
+            )
             needed = layout.elements(shape) * dtype.itemsize
             if needed > memory.numel():
                 raise RunError(

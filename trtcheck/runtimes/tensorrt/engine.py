@@ -33,8 +33,7 @@ _CAUSES = {
     r"plugin|creator": "it needs a plugin that is not loaded. List the library under `plugins`.",
     r"out of memory|OutOfMemory": "the GPU is out of memory. Free some and try again.",
     r"magic ?tag": (
-        "it is not a plan for this runtime; TensorRT and TensorRT-RTX cannot load each other's. "
-        f"{_REBUILD}"
+        f"it is not a plan for this runtime; TensorRT and TensorRT-RTX cannot load each other's. {_REBUILD}"
     ),
     r"compute \d|compute capabilit|incompatible device|SM ?\d\d|architecture": (
         f"it was built for another GPU. {_REBUILD}"
@@ -171,7 +170,9 @@ class Engine(Closing):
                         f"Rebuild with one of {', '.join(LAYOUTS)}."
                     )
                 self._layouts[name, index] = LAYOUTS[layout]
-        self._on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
+        self._on_host = {
+            name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        }
         # Aliasing came with TensorRT 10.15.
         can_alias = hasattr(engine, "get_aliased_input_tensor")
         aliases = {name: engine.get_aliased_input_tensor(name) for name in outputs if can_alias}

@@ -46,7 +46,9 @@ class Stopwatch:
             events[-1].synchronize()
             if was_ahead or self.method == "blocking":
                 # The first call follows the delay and not another call, so it is left out.
-                return [before.elapsed_time(after) for before, after in zip(events[1:], events[2:], strict=False)]
+                return [
+                    before.elapsed_time(after) for before, after in zip(events[1:], events[2:], strict=False)
+                ]
             if self._delay < _LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.
@@ -65,4 +67,6 @@ def stopwatch(context: Context, inputs: Mapping[str, Any], graph: bool) -> Itera
         if graph:
             yield Stopwatch(gpu, stream, capture(context, binding, stream).replay, "graph")
         else:
-            yield Stopwatch(gpu, stream, lambda: binding.launch(stream), "blocking" if binding.growing else "queued")
+            yield Stopwatch(
+                gpu, stream, lambda: binding.launch(stream), "blocking" if binding.growing else "queued"
+            )

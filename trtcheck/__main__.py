@@ -1,0 +1,5 @@
+import sys
+
+from trtcheck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,51 @@
+"""trtcheck build"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+
+from trtcheck.catalog.discover import absolute, discover
+from trtcheck.cli import common
+from trtcheck.cli.common import say
+from trtcheck.errors import TrtcheckError
+from trtcheck.report.text import command, nearby
+from trtcheck.tools.rebuild import Rebuilder, check_destination
+from trtcheck.worker.client import Worker
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the old engines and their ONNX files")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines"
+    )
+    parser.add_argument(
+        "--golden-dir", type=Path, default=Path("golden"), metavar="DIR", help="default: golden/"
+    )
+    common.add_config(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    old, new = absolute(args.folder), absolute(args.out)
+    targets = discover([old], args.config)
+    check_destination(old, new)
+    failed = []
+    with Worker() as worker:
+        rebuilder = Rebuilder(old, new, args.golden_dir, worker)
+        rebuilder.begin(targets)
+        for number, target in enumerate(targets, 1):
+            say(f"[{number}/{len(targets)}] {target.name}")
+            start = time.monotonic()
+            try:
+                story = rebuilder.rebuild(target)
+            except (TrtcheckError, OSError) as error:
+                failed.append(target.name)
+                say(f"  failed: {error}")
+            else:
+                say(f"  done in {time.monotonic() - start:.1f} s: {story}")
+    say(
+        f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}."
+    )
+    say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', '--trt-strict')}")
+    return int(bool(failed))

@@ -1,0 +1,127 @@
+"""What changed between two runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from trtcheck.records.results import GROWTH, NEGLIGIBLE, Report, Result, by_subject
+from trtcheck.records.timings import Timing
+from trtcheck.report.text import size
+
+HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
+_MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
+Results = Mapping[str, Result]
+
+
+@dataclass(frozen=True)
+class Change:
+    subject: str
+    cells: tuple[str, str, str, str]
+    regressions: tuple[str, ...]
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def row(self) -> list[str]:
+        return [self.subject, "REGRESSION" if self.regressions else "ok", *self.cells]
+
+
+def environment(report: Report) -> dict[str, str]:
+    seen: dict[str, dict[str, None]] = {}
+    for result in report.results:
+        for name, value in {**result.environment, "reference": result.reference}.items():
+            if value:
+                seen.setdefault(name, {})[value] = None
+    return {name: ", ".join(values) for name, values in seen.items()}
+
+
+def environment_changes(old: Report, new: Report) -> list[str]:
+    before, after = environment(old), environment(new)
+    return [
+        f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]
+
+
+def changes(old: Report, new: Report, threshold: float) -> list[Change]:
+    """Regressions first. A profile is followed by its bounds, so reordering changes nothing."""
+    before, after = by_subject(old.results), by_subject(new.results)
+    by_bounds = {(key[0], _any(results).bounds): key for key, results in before.items()}
+    partners = {key: by_bounds.pop((key[0], _any(results).bounds), None) for key, results in after.items()}
+    unpaired = set(before) - set(partners.values())
+    found = []
+    for key, results in after.items():
+        partner = partners[key] or (key if key in unpaired else None)
+        unpaired -= {partner}
+        found.append(_change(before[partner] if partner else {}, results, threshold))
+    found += [
+        Change(_any(before[key]).subject, ("-", "-", "-", "-"), ("it is not in the new run",))
+        for key in unpaired
+    ]
+    return sorted(found, key=lambda change: (not change.regressions, change.subject))
+
+
+def _any(results: Results) -> Result:
+    return next(iter(results.values()))
+
+
+def _arrow(old: object, new: object) -> str:
+    return f"{old or '-'} -> {new or '-'}" if old or new else "-"
+
+
+def _change(old: Results, new: Results, threshold: float) -> Change:
+    regressions, remarks = [], [] if old else ["it is new"]
+    for check in {**old, **new}:
+        was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
+        if now == "failed":
+            headline = new[check].message.partition("\n")[0].partition(": ")[2].partition("      ")[0]
+            (remarks if was == "failed" else regressions).append(
+                f"{check} {'still ' if was == 'failed' else ''}fails: {headline}"
+            )
+        elif was == "passed" and now != "passed":
+            # A recording run passes checks that a later run can only skip, such as timing on another GPU.
+            (regressions if check in ("signature", "accuracy") else remarks).append(
+                f"{check} passed, and now is {now}"
+            )
+    blank = Result("", 0, "")
+    errors = [results.get("accuracy", blank).typical_error for results in (old, new)]
+    for name in errors[0].keys() & errors[1].keys():
+        if errors[1][name] > max(GROWTH * errors[0][name], NEGLIGIBLE):
+            regressions.append(
+                f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}"
+            )
+    first, second = (results.get("timing", blank) for results in (old, new))
+    pairs = [
+        (before, after) for before in first.timings for after in second.timings if before.key == after.key
+    ]
+    gates = first.environment.get("gpu") == second.environment.get("gpu") and "inconclusive" not in (
+        first.outcome,
+        second.outcome,
+    )
+    (regressions if gates else remarks).extend(
+        _slower(pairs, threshold, "" if gates else ", but on another or a disturbed GPU")
+    )
+    memory = first.device_memory_bytes, second.device_memory_bytes
+    if (
+        memory[0] is not None
+        and memory[1]
+        and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK)
+    ):
+        regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
+    shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
+    cells = (
+        _arrow(*(f"{max(error.values()):.1e}" if error else None for error in errors)),
+        f"{shown[0].median:.3f} -> {shown[1].median:.3f} ({shown[1].median / shown[0].median - 1:+.1%})"
+        if shown and shown[0].median
+        else "-",
+        _arrow(*(None if count is None else size(count) for count in memory)),
+        _arrow(*(result.engine_bytes and size(result.engine_bytes) for result in (first, second))),
+    )
+    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks))
+
+
+def _slower(pairs: list[tuple[Timing, Timing]], threshold: float, caveat: str) -> Iterator[str]:
+    for before, after in pairs:
+        if after.method in ("queued", "graph") and after.steady and after.is_slower(before, threshold):
+            yield f"{after.corner} ({after.method}) slowed from {before.median:.3f} to {after.median:.3f} ms{caveat}"

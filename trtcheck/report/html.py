@@ -1,0 +1,56 @@
+"""Self-contained pages. Jinja escapes every value, and the page's policy lets it load nothing."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from trtcheck.records.results import Report, by_subject
+from trtcheck.report import changes, charts, overview, text
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("trtcheck.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+
+
+def _render(template: str, **values: Any) -> bytes:
+    script = (resources.files("trtcheck.report") / "templates/page.js").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        _environment()
+        .get_template(template)
+        .render(script=Markup(script), script_hash=digest, **values)
+        .encode()
+    )
+
+
+def report_page(report: Report) -> bytes:
+    return _render(
+        "report.html",
+        report=report,
+        subjects=list(by_subject(report.results).values()),
+        checks=overview.checks_in(report),
+        environment=changes.environment(report),
+        overview=overview,
+        charts=charts,
+        size=text.size,
+    )
+
+
+def diff_page(found: Sequence[changes.Change], surroundings: Sequence[str]) -> bytes:
+    return _render("diff.html", changes=found, surroundings=surroundings, head=changes.HEAD)
