@@ -73,7 +73,9 @@ def each_distribution(space: Space, sizes: Sizes, seed: int) -> Iterator[Case]:
     """Each input through all its distributions while the others are ordinary; with many inputs, all at once."""
     base = space.case(sizes, seed)
     choices = [[(feed.name, name) for name in feed.distributions[1:]] for feed in space.feeds.values()]
-    rows = [(choice,) for choice in itertools.chain(*choices)] if len(choices) <= 4 else []
+    rows: list[tuple[tuple[str, str], ...]] = (
+        [(choice,) for choice in itertools.chain(*choices)] if len(choices) <= 4 else []
+    )
     rows += [tuple(filter(None, row)) for row in itertools.zip_longest(*choices)]
     return (dataclasses.replace(base, values=row) for row in rows)
 

@@ -13,7 +13,7 @@ from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.experiment import conduct
 from trtcheck.checks.job import Job
 from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import Tensors
+from trtcheck.dtypes import Array, Tensors
 from trtcheck.errors import InputError, RunError
 from trtcheck.worker import guarded
 from trtcheck.worker.messages import CREATING, REFERENCE, Stage
@@ -41,7 +41,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     A context sees one shape only, so that what it keeps from call to call is left to `sequence`.
     """
     verdicts: dict[int, Verdict] = {}
-    work: dict[int, tuple[Any, Tensors, Tensors]] = {}
+    work: dict[int, tuple[Any, dict[str, Array], dict[str, Array]]] = {}
     with contextlib.ExitStack() as stack:
         pool = (
             stack.enter_context(station.runtime.pool(len(cases)))

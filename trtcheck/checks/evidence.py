@@ -43,7 +43,7 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
     files, job.result.error_map, peak = job.call(
         _tensor_files, [step.case for step in steps], failing, finding
     )
-    blobs = [
+    inputs, outputs, expected = [
         Blob(name, storage.sha256(files[name]))
         for name in (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
     ]
@@ -58,10 +58,12 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
         for step in steps
     )
     bundle = Bundle(
-        target.name, job.result.check, str(target.engine), target.onnx and str(target.onnx), str(target.folder),
+        target.name, job.result.check, str(target.engine), str(target.onnx) if target.onnx else None,
+        str(target.folder),
         model_files.digest([target.engine]), dict(job.description.environment), job.options.seed,
         job.call(_precision), bundles.without_code(target.settings),
-        tuple(dict(profile.bounds) for profile in job.description.profiles), calls, verdict, *blobs, golden=stored,
+        tuple(dict(profile.bounds) for profile in job.description.profiles), calls, verdict,
+        inputs, outputs, expected, stored,
     )  # fmt: skip
     lines = [verdict, "", "In this folder:", "  trtcheck replay ."]
     if not target.is_candidate:

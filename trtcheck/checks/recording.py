@@ -42,7 +42,8 @@ def make_golden(job: Job) -> tuple[Golden, dict[str, bytes]]:
     if failed := job.memo.get("failed"):
         raise Failed(f"not recorded, since the engine fails {failed}\n  {_KEPT}")
     budget = target.settings.golden_budget_mb * 2**20 / len(description.profiles)
-    profiles, files = [], {}
+    profiles = []
+    files: dict[str, bytes] = {}
     for profile in description.profiles:
         if (setup := job.setup(profile.index)).refusals:
             raise Failed(

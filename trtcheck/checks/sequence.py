@@ -138,7 +138,7 @@ def _explore(job: Job, seed: int) -> None:
             self.call(home)
 
     settings = strategies.generation(contexts, stateful_step_count=_STEPS)
-    run_state_machine_as_test(hypothesis.seed(seed)(Machine), settings=settings)  # type: ignore[no-untyped-call]
+    run_state_machine_as_test(hypothesis.seed(seed)(Machine), settings=settings)
     for ending in endings:
         if isinstance(ending, TrtcheckError):
             raise ending

@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
     paths = Settings(
-        engine=emit.relative(target.engine, folder), onnx=target.onnx and emit.relative(target.onnx, folder)
+        engine=emit.relative(target.engine, folder),
+        onnx=emit.relative(target.onnx, folder) if target.onnx else None,
     )
     yield from emit.table(target.name, paths)
     if not target.onnx:

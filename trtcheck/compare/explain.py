@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,8 @@ def gaps(actual: Array, expected: Array) -> Array:
     """The distance of each element from the expected one."""
     with np.errstate(all="ignore"):
         distance = np.asarray(np.subtract(actual, expected, dtype=np.float32, casting="unsafe"))
-        return np.abs(distance, out=distance)
+        np.abs(distance, out=distance)
+    return distance
 
 
 def worst(
@@ -35,11 +37,11 @@ def worst(
     )
 
 
-def _apart(first: np.generic, second: np.generic) -> tuple[str, str]:
+def _apart(first: Any, second: Any) -> tuple[str, str]:
     """Both values, with enough digits to tell them apart."""
     if not dtypes.is_float(np.asarray(first)):
         return str(first), str(second)
-    texts = [(f"{float(first):.{digits}g}", f"{float(second):.{digits}g}") for digits in (4, 6, 9)]  # type: ignore[arg-type]
+    texts = [(f"{float(first):.{digits}g}", f"{float(second):.{digits}g}") for digits in (4, 6, 9)]
     return next((pair for pair in texts if pair[0] != pair[1]), texts[0])
 
 

@@ -80,7 +80,7 @@ class Ruler:
             with np.errstate(all="ignore"):
                 difference = np.subtract(other, self.expected, dtype=np.float32, casting="unsafe")
                 parts += [_slice_norms(difference, axis)[faint] for axis, faint in self.slices]
-        return np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf)
+        return np.asarray(np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf))
 
     def per_element(self, whole: float, faint: float) -> Array:
         """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""

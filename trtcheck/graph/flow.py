@@ -66,7 +66,8 @@ class Flow:
         self.nodes = [node for graph in models.graphs(self.skeleton.graph) for node in graph.node]
         self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self.writers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in [*self.nodes, *(link for node in self.nodes for link in _crossings(node))]:
+        links = [link for node in self.nodes for link in _crossings(node)]
+        for node in [*self.nodes, *links]:
             for slot, name in enumerate(node.input):
                 if name:
                     self.readers[name].append((node, slot))

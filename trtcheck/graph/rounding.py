@@ -42,6 +42,9 @@ _SETTINGS = {
     "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Pow": (1,),
     "Shape": (0,), "Size": (0,),
 }  # fmt: skip
+# One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
+# not several times it. Counting a third of it makes the tolerance twice the imitation's error.
+_QUANTIZATION_SHARE = 1 / 3
 _MULTIPLIES = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
@@ -249,11 +252,12 @@ class _Rewriter:
                 "Add", self._emit("ReduceMax", self._emit("Abs", value), keepdims=0), self._constant(1e-30)
             )
         if self._rounding.quantize == "fp8":
-            return self._dither(value, self._keep_bits(value, 2.0**-4))
-        step = self._emit("Div", reach, self._constant(127.0))
-        return self._dither(
-            value, self._emit("Mul", self._emit("Round", self._emit("Div", value, step)), step)
-        )
+            coarse = self._keep_bits(value, 2.0**-4)
+        else:
+            step = self._emit("Div", reach, self._constant(127.0))
+            coarse = self._emit("Mul", self._emit("Round", self._emit("Div", value, step)), step)
+        error = self._emit("Mul", self._emit("Sub", coarse, value), self._constant(_QUANTIZATION_SHARE))
+        return self._dither(value, self._emit("Add", value, error))
 
     def _clamp(self, value: str, low: str, high: str) -> str:
         return self._emit("Min", self._emit("Max", value, low), high)

@@ -42,7 +42,8 @@ def add_options(parser: pytest.Parser) -> None:
             group.addoption(
                 flag(name), action="append" if kind is list else "store", metavar=metavar, help=text
             )
-            parser.addini(name, text, type="linelist" if kind is list else "string")
+            ini_type: Any = "linelist" if kind is list else "string"
+            parser.addini(name, text, type=ini_type)
 
 
 def get(config: pytest.Config, name: str) -> Any:

@@ -71,7 +71,8 @@ def _arrow(old: object, new: object) -> str:
 
 
 def _change(old: Results, new: Results, threshold: float) -> Change:
-    regressions, remarks = [], [] if old else ["it is new"]
+    regressions: list[str] = []
+    remarks = [] if old else ["it is new"]
     for check in {**old, **new}:
         was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
         if now == "failed":

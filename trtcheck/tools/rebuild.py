@@ -103,6 +103,7 @@ class Rebuilder:
         if not profiles and golden:
             profiles, origin = ranges([profile.bounds for profile in golden.profiles]), "the golden"
         precision: Any = settings.precision or (golden and golden.precision)
+        old_precision: str | None
         if not profiles or not precision:
             try:
                 old_profiles, old_precision = self._worker.call(target, _as_built)

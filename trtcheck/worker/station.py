@@ -151,13 +151,13 @@ class Station:
             self.announce(messages.CLOSING)
             context.close()
 
-    def call(self, case: Case, inputs: Tensors, context: Any = None) -> tuple[Tensors, Verdict]:
+    def call(self, case: Case, inputs: Tensors, context: Any = None) -> tuple[dict[str, Array], Verdict]:
         """Run the engine, by default on the context that is being driven. The verdict is on memory and errors."""
         if context is None:
             context = self.context = self.context or self.new_context(case.profile)
         verdict = Verdict(call=self.show(case, inputs))
         self.announce(Stage("running the engine", 1, verdict.call))
-        outputs: Tensors = {}
+        outputs: dict[str, Array] = {}
         try:
             context.set_profile(case.profile)
             outputs, verdict.findings = guarded.watched_call(context, inputs)

@@ -117,8 +117,8 @@ class Engine(Closing):
         """Free the engine and its contexts."""
         for context in list(self._contexts):
             context.close()
-        self._handle = None
-        self._runtime = None
+        self._handle: Any = None
+        self._runtime: Any = None
 
     def _load(self, allow_host_code: bool) -> None:
         start, self._metadata = files.plan_prefix(self.path)

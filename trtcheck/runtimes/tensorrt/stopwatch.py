@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -46,9 +47,7 @@ class Stopwatch:
             events[-1].synchronize()
             if was_ahead or self.method == "blocking":
                 # The first call follows the delay and not another call, so it is left out.
-                return [
-                    before.elapsed_time(after) for before, after in zip(events[1:], events[2:], strict=False)
-                ]
+                return [before.elapsed_time(after) for before, after in itertools.pairwise(events[1:])]
             if self._delay < _LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.

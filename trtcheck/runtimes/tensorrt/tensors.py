@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from trtcheck import dtypes
 from trtcheck.catalog.spec import TensorSpec
@@ -28,7 +29,7 @@ def to_torch(value: Any, spec: TensorSpec, cast: bool, gpu: Any) -> torch.Tensor
     if isinstance(value, torch.Tensor):
         tensor = value.detach()
     elif hasattr(value, "__dlpack__"):
-        tensor = torch.from_dlpack(value)
+        tensor = from_dlpack(value)
     elif hasattr(value, "__cuda_array_interface__"):
         # torch ignores the stream on which the producer says its data becomes ready.
         if producer := value.__cuda_array_interface__.get("stream"):
