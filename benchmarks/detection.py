@@ -27,11 +27,17 @@ def trtcheck_reds(engines, seed, home):
     (home / "pytest.ini").write_text("[pytest]\n")
     words = [f"--engine-dir={engines}", f"--trt-seed={seed}", "--trt-report=report", "-k", "not timing"]
     environment = {**os.environ, "PYTHONPATH": DOUBLE, "TRTCHECK_TENSORRT": "tensorrt"}
-    done = subprocess.run([sys.executable, "-m", "pytest", *words], cwd=home, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *words], cwd=home, env=environment, capture_output=True, text=True
+    )
     assert done.returncode in (0, 1), done.stdout + done.stderr
     results = json.loads((home / "report" / "report.json").read_text())["results"]
-    reds = {result["engine"]: result["message"] for result in reversed(results) if result["outcome"] == "failed"}
-    assert not any("cannot run" in message or "cannot be loaded" in message for message in reds.values()), reds
+    reds = {
+        result["engine"]: result["message"] for result in reversed(results) if result["outcome"] == "failed"
+    }
+    assert not any("cannot run" in message or "cannot be loaded" in message for message in reds.values()), (
+        reds
+    )
     return reds
 
 
@@ -39,7 +45,7 @@ def polygraphy_reds(engines, name, seed, corner, tolerances):
     """For each tolerance, whether Polygraphy's comparison of one generated input fails."""
     import onnxruntime
     from polygraphy.common import TensorMetadata
-    from polygraphy.comparator import CompareFunc, DataLoader, IterationResult
+    from polygraphy.comparator import DataLoader, IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     from trtcheck import Engine
@@ -58,7 +64,9 @@ def polygraphy_reds(engines, name, seed, corner, tolerances):
         got = engine.context().run(inputs)
     wanted = dict(zip(got, reference.run(list(got), inputs), strict=True))
     pair = IterationResult(got, runner_name="engine"), IterationResult(wanted, runner_name="reference")
-    return [not all(CompareFunc.simple(atol=tolerance, rtol=tolerance)(*pair).values()) for tolerance in tolerances]
+    return [
+        not all(SimpleCompareFunc(atol=tolerance, rtol=tolerance)(*pair).values()) for tolerance in tolerances
+    ]
 
 
 def main():
@@ -76,7 +84,9 @@ def main():
         for name in subjects:
             for seed in seeds:
                 default[name] += polygraphy_reds(engines, name, seed, "min", [1e-5])[0]
-                for counter, red in zip(swept, polygraphy_reds(engines, name, seed, "opt", TOLERANCES), strict=True):
+                for counter, red in zip(
+                    swept, polygraphy_reds(engines, name, seed, "opt", TOLERANCES), strict=True
+                ):
                     counter[name] += red
     groups = {}
     for name, subject in subjects.items():
@@ -89,10 +99,14 @@ def main():
 
     best = max(range(len(swept)), key=lambda index: share(swept[index], faulty) - share(swept[index], honest))
     columns = [Counter(name for reds in ours for name in reds), default, swept[best]]
-    print(f"| Red, over {len(seeds)} seeds | trtcheck | Polygraphy, defaults | Polygraphy, opt shape, tolerance {TOLERANCES[best]:g} |")
+    print(
+        f"| Red, over {len(seeds)} seeds | trtcheck | Polygraphy, defaults | Polygraphy, opt shape, tolerance {TOLERANCES[best]:g} |"
+    )
     print("|---|---|---|---|")
     for title, names in {**groups, "**all faults**": faulty, "**honest**": honest}.items():
-        print(f"| {title} ({len(names)}) | {' | '.join(f'{share(column, names):.1%}' for column in columns)} |")
+        print(
+            f"| {title} ({len(names)}) | {' | '.join(f'{share(column, names):.1%}' for column in columns)} |"
+        )
     for seed, reds in zip(seeds, ours, strict=True):
         for name in subjects:
             if (name in reds) == (name in honest):

@@ -27,7 +27,6 @@ class Subject:
     source: onnx.ModelProto | None = None
     settings: str = ""
 
-
     def write(self, folder, name):
         plan = double_plan(self.source or self.model, self.profiles, fault=self.fault)
         (folder / f"{name}.engine").write_bytes(plan)
@@ -51,7 +50,9 @@ def _convolution():
 
 
 def _head(outputs, body, **constants):
-    return make_model(f"(float[n,64] x) => ({outputs}) {{ s = MatMul(x, w)  {body} }}", w=weights(0, 64, 50), **constants)
+    return make_model(
+        f"(float[n,64] x) => ({outputs}) {{ s = MatMul(x, w)  {body} }}", w=weights(0, 64, 50), **constants
+    )
 
 
 CONV = (_convolution(), [{"x": bounds([1, 3, 4, 4], [2, 3, 32, 32], [6, 3, 140, 140])}])
@@ -59,7 +60,10 @@ DENSE = (models.dense(), [models.ROWS, models.MORE_ROWS])
 TEXT = (demo.encoder(), [models.TOKENS])
 BOXES = (demo.detector(), [models.ANCHORS])
 WIDE = [{"x": bounds([1, 64], [16, 64], [200, 64])}]
-INTEGERS = (make_model("(int64[n] x, bool[n] on) => (int64[n] y) { a = Add(x, x)  y = Where(on, a, x) }"), [dict.fromkeys(("x", "on"), bounds([1], [8], [50]))])
+INTEGERS = (
+    make_model("(int64[n] x, bool[n] on) => (int64[n] y) { a = Add(x, x)  y = Where(on, a, x) }"),
+    [dict.fromkeys(("x", "on"), bounds([1], [8], [50]))],
+)
 ARGMAX = _head("int64[n] y", "y = ArgMax <axis = 1, keepdims = 0> (s)")
 TOP_K = _head("float[n,5] v, int64[n,5] y", "v, y = TopK(s, k)", k=[5])
 COUNT = _head("int64 y", "o = Greater(s, t)  c = Cast <to = 7> (o)  y = ReduceSum <keepdims = 0> (c)", t=0.5)
@@ -134,7 +138,11 @@ def faults():
             "one_call_in_thirty": (DENSE, "state['n'] = state.get('n', 0) + 1\nif state['n'] % 30 == 0: y[0] += 1"),
         },
     }  # fmt: skip
-    return {name: Subject(*base, fault, group) for group, table in rows.items() for name, (base, fault) in table.items()}
+    return {
+        name: Subject(*base, fault, group)
+        for group, table in rows.items()
+        for name, (base, fault) in table.items()
+    }
 
 
 _TORCH = """
@@ -144,7 +152,9 @@ def t(array): return torch.from_numpy(np.array(array)).to(torch.{dtype})
 def tf32(array): return ((np.array(array, np.float32).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 """
 _HALF_CONV = "y = torch.nn.functional.leaky_relu(torch.conv2d(t(x), t(weights(0, 8, 3, 3, 3)), padding=1) + t(weights(1, 8))[:, None, None]).float().numpy()"  # noqa: E501
-_HALF_DENSE = "y = (torch.tanh(t(x) @ t(weights(0, 8, 32))) @ t(weights(1, 32, 6)) + t(weights(2, 6))).float().numpy()"
+_HALF_DENSE = (
+    "y = (torch.tanh(t(x) @ t(weights(0, 8, 32))) @ t(weights(1, 32, 6)) + t(weights(2, 6))).float().numpy()"
+)
 _HALF_SCORES = "s = (t(x) @ t(weights(0, 64, 50))).float()\n"
 _HALF_TEXT = """
 e = t(weights(5, 100, 16, fan_in=2))[torch.from_numpy(input_ids)]
@@ -156,7 +166,9 @@ _HALF_BOXES = "boxes = (t(features) @ t(weights(10, 8, 4)))[: int((t(features).m
 
 def _in_torch(base, precision, code, settings=""):
     dtype = {"fp16": "float16", "bf16": "bfloat16"}.get(precision, "float32")
-    return Subject(*base, _TORCH.format(dtype=dtype) + code, settings=f'precision = "{precision}"\n' + settings)
+    return Subject(
+        *base, _TORCH.format(dtype=dtype) + code, settings=f'precision = "{precision}"\n' + settings
+    )
 
 
 def _q_dq(dtype):
@@ -174,7 +186,11 @@ def _q_dq(dtype):
 
 
 def _q_dq_code(dtype):
-    code = "(v / 0.04).round().clamp(-128, 127)" if dtype == "int8" else "(v / 0.04).clamp(-448, 448).to(torch.float8_e4m3fn).float()"
+    code = (
+        "(v / 0.04).round().clamp(-128, 127)"
+        if dtype == "int8"
+        else "(v / 0.04).clamp(-448, 448).to(torch.float8_e4m3fn).float()"
+    )
     return f"def q(v): return {code} * 0.04\ny = q(torch.from_numpy(tf32(q(t(x))) @ tf32(weights(0, 64, 50)))).numpy()"
 
 
@@ -182,7 +198,12 @@ def _statically_quantized(model):
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        cases = iter([{"x": np.random.RandomState(seed).standard_normal((16, 8)).astype(np.float32)} for seed in range(20)])
+        cases = iter(
+            [
+                {"x": np.random.RandomState(seed).standard_normal((16, 8)).astype(np.float32)}
+                for seed in range(20)
+            ]
+        )
 
         def get_next(self):
             return next(self.cases, None)
@@ -197,7 +218,9 @@ def honest():
     long_sum = make_model("(float[n,4096] x) => (float[n,1] y) { y = MatMul(x, w) }", w=weights(0, 4096, 1))
     long_rows = [{"x": bounds([1, 4096], [2, 4096], [8, 4096])}]
     single = _head("float[1,1] y", "y = ReduceMean(s)")
-    picked = _head("float[n,5] y", "v, i = TopK(s, k)  o = Sin(s)  y = GatherElements <axis = 1> (o, i)", k=[5])
+    picked = _head(
+        "float[n,5] y", "v, i = TopK(s, k)  o = Sin(s)  y = GatherElements <axis = 1> (o, i)", k=[5]
+    )
     return {
         "identical": Subject(*DENSE),
         "fp32_other_library": _in_torch(CONV, "fp32", _HALF_CONV),

@@ -18,7 +18,9 @@ from trtcheck.demo.text import make_model
 
 PROFILES = {
     "resnet18": {"image": bounds([1, 3, 224, 224], [4, 3, 224, 224], [8, 3, 224, 224])},
-    "minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), bounds([1, 1], [8, 128], [8, 256])),
+    "minilm": dict.fromkeys(
+        ("input_ids", "attention_mask", "token_type_ids"), bounds([1, 1], [8, 128], [8, 256])
+    ),
 }
 
 
@@ -32,7 +34,9 @@ def resnet18(state):
         kernel = constants[f"{out}_w"] = state[f"{name}.weight"] * scale[:, None, None, None]
         constants[f"{out}_b"] = state[f"{norm}.bias"] - state[f"{norm}.running_mean"] * scale
         pads = [kernel.shape[-1] // 2] * 4
-        lines.append(f"{out} = Conv <strides = [{stride},{stride}], pads = {pads}> ({source}, {out}_w, {out}_b)")
+        lines.append(
+            f"{out} = Conv <strides = [{stride},{stride}], pads = {pads}> ({source}, {out}_w, {out}_b)"
+        )
         return out
 
     def relu(source):
@@ -49,7 +53,11 @@ def resnet18(state):
         shortcut = conv(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if narrows else x
         lines.append(f"{inner}_sum = Add({inner}, {shortcut})")
         x = relu(f"{inner}_sum")
-    lines += [f"mean = GlobalAveragePool({x})", "flat = Flatten(mean)", "logits = Gemm <transB = 1> (flat, fc, fc_b)"]
+    lines += [
+        f"mean = GlobalAveragePool({x})",
+        "flat = Flatten(mean)",
+        "logits = Gemm <transB = 1> (flat, fc, fc_b)",
+    ]
     body = "\n".join(lines)
     graph = f"(float[batch,3,224,224] image) => (float[batch,1000] logits) {{ {body} }}"
     return make_model(graph, fc=state["fc.weight"], fc_b=state["fc.bias"], **constants)
@@ -61,7 +69,10 @@ def fetch(folder):
     if not all((folder / f"{name}.onnx").exists() for name in PROFILES):
         from huggingface_hub import hf_hub_download
 
-        onnx.save(resnet18(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))), folder / "resnet18.onnx")
+        onnx.save(
+            resnet18(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))),
+            folder / "resnet18.onnx",
+        )
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "minilm.onnx")
     return {name: folder / f"{name}.onnx" for name in PROFILES}
 

@@ -144,6 +144,21 @@ def test_outputs_are_never_overwritten(context, output):
         assert result.tolist() == (rows(4, start) * 2).tolist()
 
 
+def test_a_loop_of_equal_shapes_can_be_interrupted_by_anything(context):
+    for interruption in (
+        lambda: context.run({"x": rows(3)}),
+        lambda: context.enqueue({"x": rows(9, 7)}).wait(),
+        lambda: context.set_profile(1),
+        lambda: context.run({"x": rows(8).astype(np.int32)}, cast=True),
+    ):
+        for start in range(3):
+            assert_array_equal(
+                context.run({"x": rows(8, start)[::-1]})["y"], rows(8, start)[::-1] * 2, strict=True
+            )
+        assert context._lane
+        interruption()
+
+
 def test_enqueue_then_wait_on_the_callers_streams(engine, context):
     first, second = engine._gpu.new_stream(), engine._gpu.new_stream()
     with engine._gpu.on(first):

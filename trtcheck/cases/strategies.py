@@ -91,12 +91,11 @@ def draw_cases(space: Space, count: int, seed: int) -> list[Case]:
     drawn: list[Case] = []
 
     @hypothesis.seed(seed)
-    @generation(3 * count + 10)
+    @generation(count + 10)
     @hypothesis.given(cases(space))
     def collect(case: Case) -> None:
         drawn.append(case)
 
     collect()
-    # Hypothesis starts with its simplest cases and follows each case with near copies; thinning spreads them.
-    distinct = list(dict.fromkeys(drawn))[::-1]
-    return [*distinct[::3], *distinct[1::3], *distinct[2::3]][:count]
+    # Hypothesis starts with its simplest cases, which the corners cover already.
+    return list(dict.fromkeys(drawn))[::-1][:count]

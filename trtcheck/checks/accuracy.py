@@ -55,8 +55,8 @@ def run(job: Job) -> None:
         result.notes.append(
             f"{name!r} had {len(sizes)} lengths from {min(sizes)} to {max(sizes)}: {', '.join(small)}."
         )
-    if not result.counts.get("ok") and search.driver.steps:
-        first = search.driver.steps[0]
+    first = next((step for step in search.driver.steps if step.verdict.unchecked), None)
+    if first and not job.checked_enough:
         verdict = dataclasses.replace(
             first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)]
         )
@@ -100,23 +100,25 @@ class _Search:
                 job.result.typical_error[name] = max(job.result.typical_error.get(name, 0.0), score.error)
         rest = corners.corners(self._space, job.seed)[len(first) :]
         samples = job.call(sample_cases, job.result.profile) if job.target.settings.samples else []
-        for done, case in enumerate([*rest, *samples]):
+        for done, (case, upcoming) in enumerate(itertools.pairwise([*rest, *samples, None])):
+            assert case
             if job.is_overdue:
                 job.result.not_checked.append(
                     f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: the time budget is spent"
                 )
                 return
-            verdict = self._try(case)
+            verdict = self._try(case, upcoming)
             if case.sample and verdict.status == "rejected":
                 raise ConfigError(
                     f"{Path(case.sample)}: the reference rejects this sample: {verdict.reason} Correct or remove it."
                 )
         self._steer()
         generated = 0
-        for case in self._generated():
+        for case, upcoming in itertools.pairwise(itertools.chain(self._generated(), [None])):
+            assert case
             if job.is_overdue or (generated == job.examples and not job.is_open_ended):
                 break
-            generated += self._try(case).status not in ("rejected", "over budget")
+            generated += self._try(case, upcoming).status not in ("rejected", "over budget")
         if job.deadline is not None:
             job.result.notes.append(
                 f"In its share of the time budget: every corner and {generated} generated cases."
@@ -126,14 +128,15 @@ class _Search:
         """More than were asked for, so that a rejected case can be drawn again."""
         job = self._job
         for batch in itertools.count() if job.is_open_ended else range(3 if job.examples else 0):
-            yield from draw_cases(self._space, max(job.examples, 10), derive_seed(job.seed, batch))
+            count = job.examples + 2 if not batch or job.is_open_ended else max(job.examples, 10)
+            yield from draw_cases(self._space, count, derive_seed(job.seed, batch))
 
-    def _try(self, case: Case) -> Verdict:
+    def _try(self, case: Case, upcoming: Case | None = None) -> Verdict:
         if (
             len(self.driver.steps) >= _LONGEST_HISTORY
         ):  # Any longer, and a failure could not be replayed in time.
             self.driver = Driver(self._job)
-        verdict = self.driver.run(case)
+        verdict = self.driver.run(case, upcoming)
         if self.driver.failed:
             fail(self._job, self.driver.steps)
         for name in self._growing if verdict.status == "ok" else ():

@@ -29,9 +29,10 @@ class Driver:
     def failed(self) -> bool:
         return bool(self.steps) and self.steps[-1].verdict.status == "failed"
 
-    def run(self, case: Case) -> Verdict:
+    def run(self, case: Case, upcoming: Case | None = None) -> Verdict:
+        """The worker gets `upcoming` ready while this case runs."""
         try:
-            verdict = self._job.call(trial, case, self._fresh)
+            verdict = self._job.call(trial, case, self._fresh, upcoming)
         except Crash as crash:
             verdict = crash_verdict(crash)
         self._fresh = False

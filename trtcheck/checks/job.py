@@ -14,7 +14,7 @@ from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.catalog.config import Target
 from trtcheck.catalog.spec import Description, Profile
-from trtcheck.compare.verdict import Finding, Verdict
+from trtcheck.compare.verdict import HEADLINES, Finding, Verdict
 from trtcheck.errors import TrtcheckError
 from trtcheck.records.delivery import Delivery, Places
 from trtcheck.records.results import Result, Trial
@@ -149,10 +149,16 @@ class Job:
     def advice(self) -> str:
         return f"Give ranges, samples or an adjust function under {self.target.where()}."
 
+    @property
+    def checked_enough(self) -> bool:
+        """A few easy cases among many that are out of range are no check of the engine."""
+        counts = self.result.counts
+        return 4 * counts.get("ok", 0) > counts.get("out of range", 0)
+
     def require_a_check(self) -> None:
-        if not self.result.counts.get("ok"):
+        if not self.checked_enough:
             self.summarize()
-            raise Failed("\n  ".join(["no case could be checked", *self.result.not_checked, self.advice]))
+            raise Failed("\n  ".join([HEADLINES["unchecked"], *self.result.not_checked, self.advice]))
 
 
 def standalone(target: Target, check: str, worker: Worker, options: Options | None = None) -> Job:

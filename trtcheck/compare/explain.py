@@ -27,7 +27,7 @@ def worst(
     name: str, actual: Array, expected: Array, wrong: Array, against: str, rank: Array | None = None
 ) -> str:
     """The worst of the `wrong` elements by `rank` (else the first), how many there are, and where."""
-    order = wrong if rank is None else np.where(wrong, rank, 0)
+    order = wrong if rank is None else rank
     index = np.unravel_index(int(np.argmax(order)), wrong.shape)
     got, wanted = _apart(actual[index], expected[index])
     count = int(np.count_nonzero(wrong))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtcheck.dtypes import Array
 
-_BLOCK = 1 << 16
+_BLOCK, _STRETCH = 1 << 17, 1 << 22
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
@@ -28,10 +30,23 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
 
 def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
     """The L2 and the maximum norm of `array - minus`. Both are infinite if an element is not finite."""
+    flat = [part.reshape(-1) for part in (array, minus) if part is not None]
+    if array.size <= _STRETCH:
+        sums = [_sums(*flat)]
+    else:  # NumPy lets go of the interpreter, so threads share the work.
+        stretches = [
+            [part[start : start + _STRETCH] for part in flat] for start in range(0, array.size, _STRETCH)
+        ]
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+            sums = list(threads.map(lambda parts: _sums(*parts), stretches))
+    return math.sqrt(sum(squares for squares, _ in sums)), max(peak for _, peak in sums)
+
+
+def _sums(*arrays: Array) -> tuple[float, float]:
     squares = peak = 0.0
     with np.errstate(all="ignore"):
-        for parts in blocks(array) if minus is None else blocks(array, minus):
-            block = parts[0] if minus is None else parts[0] - parts[1]
+        for first, *second in blocks(*arrays):
+            block = first - second[0] if second else first
             top = max(float(block.max()), -float(block.min()))
             if not math.isfinite(top):
                 return math.inf, math.inf
@@ -39,7 +54,7 @@ def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
                 block = block.astype(np.float64)
             squares += float(np.einsum("i,i", block, block))
             peak = max(peak, top)
-    return math.sqrt(squares), peak
+    return squares, peak
 
 
 def _slice_norms(array: Array, axis: int) -> Array:

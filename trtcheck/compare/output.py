@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,17 @@ class Comparison:
         if self.rule.atol is not None or self.rule.rtol is not None:
             return math.isfinite(norms(self.expected)[0]) and not self._by_rule()
         ruler = Ruler.of(self.expected, self.pooled.has_faint_slices)
-        return math.isfinite(ruler.size[0]) and self._within(
-            ruler, ruler.measure(self.actual), self._least(ruler)
-        )
+        error, allowed = ruler.measure(self.actual), self._least(ruler)
+        if math.isinf(ruler.size[0]) or math.isinf(error[0]):
+            return False
+        if self._within(ruler, error, allowed):
+            return True
+        rounded = None if self.fact.can_jump else self.evidence.rounded()
+        if not rounded or rounded[self.name].shape != self.expected.shape:
+            return False
+        floor = ruler.measure(rounded[self.name])
+        allowed = np.maximum(allowed, ruler.weights(L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR) * floor)
+        return bool(allowed[0] <= tolerance.VACUOUS * ruler.size[0]) and self._within(ruler, error, allowed)
 
     def _least(self, ruler: Ruler) -> Array:
         """The tolerance that holds before this case's own floor is known."""
@@ -133,8 +142,8 @@ class Comparison:
 
     def _by_rule(self) -> Finding | None:
         atol, rtol = self.rule.atol or 0, self.rule.rtol or 0
-        wide = np.float64 if dtypes.is_float(self.expected) else np.int64
-        got, wanted = self.actual.astype(wide), self.expected.astype(wide)
+        wide: Any = np.float32 if dtypes.is_float(self.expected) else np.int64
+        got, wanted = self.actual.astype(wide, copy=False), self.expected.astype(wide, copy=False)
         distance, allowed = np.abs(got - wanted), atol + rtol * np.abs(wanted)
         if dtypes.is_float(self.expected):
             size = norms(self.expected)[0] or 1.0
@@ -144,7 +153,9 @@ class Comparison:
         if not wrong.any():
             return None
         return self._wrong(
-            f"off by up to {distance.max():.2g}, allowed atol {atol:g} + rtol {rtol:g}", wrong, distance
+            f"off by up to {distance.max():.2g}, allowed atol {atol:g} + rtol {rtol:g}",
+            wrong,
+            distance - allowed,
         )
 
     def _wrong(self, summary: str, wrong: Array, rank: Array | None = None, hint: str = "") -> Finding:
@@ -213,6 +224,8 @@ class Comparison:
                     envelope.excuses(self.actual, self.fact.selected), self.expected, self.actual
                 )
                 error = ruler.measure(actual)
+        if rounded and allowed[0] > tolerance.VACUOUS * ruler.size[0] and (error <= 3 * allowed).all():
+            raise OutOfRange(f"honest {self.precision.upper()} rounding swamps it")
         return self._float_finding(ruler, actual, error, allowed, basis, float(floor[0]) if rounded else 0.0)
 
     def _float_finding(

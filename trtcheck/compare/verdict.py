@@ -19,7 +19,7 @@ HEADLINES = {
     "out_of_bounds": "the engine wrote out of bounds of {}",
     "input_modified": "the engine modified its input {}",
     "nondeterministic": "{} changes between equal calls",
-    "unchecked": "no case could be checked",
+    "unchecked": "too few cases could be checked",
     "refused": "the engine refused a valid input",
     "crash": "the engine crashed",
     "hang": "the engine hung",

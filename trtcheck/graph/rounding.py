@@ -45,6 +45,7 @@ _SETTINGS = {
 # One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
 # not several times it. Counting a third of it makes the tolerance twice the imitation's error.
 _QUANTIZATION_SHARE = 1 / 3
+_CALIBRATED = 0.8
 _MULTIPLIES = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
@@ -67,18 +68,15 @@ def rounded(model: ModelProto, flow: Flow, rounding: Rounding, probe: bool) -> M
 def calibrated_ranges(flow: Flow) -> dict[str, tuple[float, float]]:
     """The range of each tensor that a Q/DQ graph quantizes with one scale."""
     ranges = {}
+    codes = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}
     for node in flow.nodes:
-        if (
-            node.op_type == "QuantizeLinear"
-            and (scale := flow.scalar(node.input[1]))
-            and node.output[0] in flow.specs
-        ):
-            codes = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}.get(
-                flow.specs[node.output[0]].dtype
-            )
+        spec = flow.specs.get(node.output[0]) if node.op_type == "QuantizeLinear" else None
+        if spec and spec.dtype in codes and (scale := flow.scalar(node.input[1])):
             zero = (flow.scalar(node.input[2]) if len(node.input) > 2 else 0) or 0
-            if codes:
-                ranges[node.input[0]] = ((codes[0] - zero) * scale, (codes[1] - zero) * scale)
+            low, high = codes[spec.dtype]
+            # A quantizer leaves the tensor's old name on one side of the pair or the other.
+            for name in (node.input[0], *(reader.output[0] for reader, _ in flow.readers[node.output[0]])):
+                ranges[name] = ((low - zero) * scale, (high - zero) * scale)
     return ranges
 
 
@@ -147,7 +145,7 @@ class _Rewriter:
         def operand(name: str) -> str:
             """Inputs and weights are rounded when first needed, results as they are made."""
             if name in self._floats and name not in ready:
-                ready[name] = self._round(name, saturate=name not in self._flow.data)
+                ready[name] = self._stored(name)
             return ready.get(name, name)
 
         for original in graph.node:
@@ -167,20 +165,30 @@ class _Rewriter:
             for name in node.output:
                 if not exact and not looks_up and name in self._floats:
                     is_exact = node.op_type in _EXACT or models.subgraphs(node)
-                    ready[name] = (
-                        name if is_exact else self._round(name, saturate=name not in self._flow.data)
-                    )
+                    ready[name] = self._stored(name, bool(is_exact))
         for value in graph.output:
             if value.name in self._floats:
-                value.name = self._emit("Identity", operand(value.name))
+                value.name = self._emit("Identity", self._uncalibrated(value.name, operand(value.name)))
         del graph.node[:]
         graph.node.extend(self._nodes)
         self._nodes = enclosing
 
+    def _stored(self, name: str, is_exact: bool = False) -> str:
+        """The tensor as the engine holds it."""
+        if self._rounding.quantize and name in self._rounding.ranges:
+            return self._quantize(name, self._rounding.ranges[name])
+        return name if is_exact else self._round(name, saturate=name not in self._flow.data)
+
+    def _uncalibrated(self, name: str, value: str) -> str:
+        """Quantize a tensor whose calibration is not known. An activation's may have left out its peaks."""
+        if not self._rounding.quantize or name in self._rounding.ranges:
+            return value
+        return self._quantize(value, None, may_clip=name in self._flow.data and not self._rounding.ranges)
+
     def _prepare(self, node: NodeProto, slot: int, value: str) -> str:
         """What the precision does to an operand because of the operator that reads it."""
         if self._rounding.quantize and node.op_type in _MULTIPLIES and slot < 2:
-            return self._quantize(value, self._rounding.ranges.get(node.input[slot]))
+            return self._uncalibrated(node.input[slot], value)
         deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
         if self._probe and slot == deciding and node.input[slot] in self._flow.data:
             return self._shake(value)
@@ -242,20 +250,21 @@ class _Rewriter:
         )
         return self._emit("Where", self._emit("IsNaN", shaken), value, shaken)
 
-    def _quantize(self, value: str, limits: tuple[float, float] | None) -> str:
+    def _quantize(self, value: str, limits: tuple[float, float] | None, may_clip: bool = False) -> str:
         if limits:
-            # Clipping is part of the value and not of the noise: a probe must not multiply it.
-            value = self._clamp(value, *map(self._constant, limits))
+            # A known clipping is part of the value and not of the noise: a probe must not multiply it.
+            kept = value = self._clamp(value, *map(self._constant, limits))
             reach = self._constant((limits[1] - limits[0]) / 2)
         else:
-            reach = self._emit(
-                "Add", self._emit("ReduceMax", self._emit("Abs", value), keepdims=0), self._constant(1e-30)
-            )
+            peak = self._emit("ReduceMax", self._emit("Abs", value), keepdims=0)
+            reach = self._emit("Add", peak, self._constant(1e-30))
+            top = self._emit("Mul", reach, self._constant(_CALIBRATED if may_clip else 1.0))
+            kept = self._clamp(value, self._emit("Neg", top), top)
         if self._rounding.quantize == "fp8":
-            coarse = self._keep_bits(value, 2.0**-4)
+            coarse = self._keep_bits(kept, 2.0**-4)
         else:
             step = self._emit("Div", reach, self._constant(127.0))
-            coarse = self._emit("Mul", self._emit("Round", self._emit("Div", value, step)), step)
+            coarse = self._emit("Mul", self._emit("Round", self._emit("Div", kept, step)), step)
         error = self._emit("Mul", self._emit("Sub", coarse, value), self._constant(_QUANTIZATION_SHARE))
         return self._dither(value, self._emit("Add", value, error))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtcheck import precision as precisions
@@ -13,6 +15,10 @@ from trtcheck.catalog.config import OutputRule, Target
 from trtcheck.catalog.spec import Profile
 from trtcheck.dtypes import DTYPES
 from trtcheck.errors import LoadError
+from trtcheck.graph import model as models
+from trtcheck.graph.flow import Flow
+from trtcheck.graph.outputs import graph_precisions
+from trtcheck.graph.rounding import calibrated_ranges
 
 if TYPE_CHECKING:
     from trtcheck.runtimes.candidate import Candidate
@@ -52,6 +58,21 @@ def output_rules(target: Target, runtime: Engine | Candidate) -> dict[str, Outpu
     return rules
 
 
+def _source_graph(target: Target, runtime: Engine | Candidate) -> Flow | None:
+    """The graph that the engine was made from, where that is not the reference."""
+    if hasattr(runtime, "_flow"):
+        return runtime._flow
+    source = target.settings.build_from
+    return (
+        _flow_of(Path(source), Path(source).stat().st_mtime_ns) if source and Path(source).exists() else None
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _flow_of(path: Path, modified: int) -> Flow:
+    return Flow(models.load(path))
+
+
 def _evidence(
     target: Target, runtime: Engine | Candidate, reference: Reference | None
 ) -> dict[str, set[str]]:
@@ -59,6 +80,7 @@ def _evidence(
     halves = {DTYPES[spec.dtype].precision or "" for spec in edges if spec.dtype in ("float16", "bfloat16")}
     return {
         "the engine": runtime._precisions() | halves,
+        "build_from": graph_precisions(source) if (source := _source_graph(target, runtime)) else set(),
         "the ONNX": reference._own_precisions if reference else set(),
         "the file's name": set(filter(None, [precisions.from_file_name(target.engine.stem)])),
     }
@@ -76,7 +98,6 @@ def precision_of(target: Target, runtime: Engine | Candidate, reference: Referen
 
 
 def load_reference(target: Target, runtime: Engine | Candidate) -> Reference:
-    from trtcheck.graph.rounding import calibrated_ranges
     from trtcheck.runtimes.reference import Reference
 
     assert target.onnx
@@ -84,7 +105,7 @@ def load_reference(target: Target, runtime: Engine | Candidate) -> Reference:
     reference._expect(
         precision_of(target, runtime, reference)[0],
         frozenset().union(*_evidence(target, runtime, reference).values()),
-        calibrated_ranges(runtime._flow) if hasattr(runtime, "_flow") else {},
+        calibrated_ranges(source) if (source := _source_graph(target, runtime)) else {},
         output_rules(target, runtime),
     )
     return reference

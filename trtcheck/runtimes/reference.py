@@ -96,12 +96,13 @@ class Reference:
         return self._judge.compare(actual, expected, Opinions(self, inputs), thorough)
 
     def _variant(self, kind: str) -> ort.Session | None:
-        """The unoptimized CPU session for the "exact", "rounded" or "probe" graph, if it can be made."""
+        """The unoptimized session for the "exact", "rounded" or "probe" graph, if it can be made."""
         if kind not in self._variants:
             try:
                 self._variants[kind] = ort.Session(
                     self._rewritten(kind),
                     self.path,
+                    provider=ort.CPU if kind == "exact" else self._session.provider,
                     optimize=False,
                     names=[*self.signature.outputs, *self._scores],
                 )

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
@@ -19,7 +20,7 @@ from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 from trtcheck.catalog.config import Target
 from trtcheck.errors import TrtcheckError
 from trtcheck.runtimes.protocol import Closing
-from trtcheck.worker.messages import STARTING, Stage
+from trtcheck.worker.messages import Board, Stage
 
 if TYPE_CHECKING:
     from trtcheck.worker.station import Station
@@ -66,18 +67,12 @@ class Worker(Closing):
     def _request(self, subject: Path, request: object) -> Any:
         process = self._process or self._start()
         assert process.stdin
-        stage, log_start = STARTING, os.fstat(self._log.fileno()).st_size
+        log_start = os.fstat(self._log.fileno()).st_size
         try:
             with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
                 pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
                 process.stdin.flush()
-            while True:
-                kind, body = self._replies.get(timeout=stage.limit(self.timeout))
-                if kind != "stage":
-                    break
-                stage = body
-        except queue.Empty:
-            kind, body = "fatal", ("hang", f"no answer in {stage.limit(self.timeout):g} s")
+            kind, body = self._await_reply()
         except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
             self.close()
             raise
@@ -89,9 +84,20 @@ class Worker(Closing):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
             body = ("crash", _ending(process.returncode))
-        log = self._log_tail(log_start)
+        stage, log = self._board.read()[1], self._log_tail(log_start)
         self.close()
         raise Crash(body[0], body[1], stage, log, subject)
+
+    def _await_reply(self) -> tuple[str, Any]:
+        watched, since = None, 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=min(0.1, self.timeout / 4))
+            serial, stage = self._board.read()
+            if serial != watched:
+                watched, since = serial, time.monotonic()
+            elif time.monotonic() - since > (limit := stage.limit(self.timeout)):
+                return "fatal", ("hang", f"no answer in {limit:g} s")
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -105,10 +111,13 @@ class Worker(Closing):
             with contextlib.suppress(OSError):  # Whatever a plugin has started.
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        self._board.close()
         self._log.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log.truncate(Board.SIZE)
+        self._board = Board(self._log.fileno())
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), str(os.getpid())],

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import mmap
 from dataclasses import dataclass
 
 from trtcheck.cases.space import Space
@@ -31,6 +34,34 @@ LOADING = Stage("loading the engine", 10)
 CREATING = Stage("creating a context", 10)
 CLOSING = Stage("freeing a context", 10)
 REFERENCE = Stage("running the reference")
+
+
+class Board:
+    """The current stage, in memory that both processes share: the first page of the worker's log.
+
+    It outlives a crash, and costs far less than a message for each stage would.
+    """
+
+    SIZE = 4096
+
+    def __init__(self, file: int) -> None:
+        self._page = mmap.mmap(file, self.SIZE)
+        self._serial = 0
+
+    def post(self, stage: Stage) -> None:
+        self._serial += 1
+        data = json.dumps([self._serial, stage.doing, stage.calls, stage.call[:300], stage.patience]).encode()
+        self._page[: len(data) + 1] = data + b"\0"
+
+    def read(self) -> tuple[int, Stage]:
+        """A serial number and the stage. A page that is being written reads as a new stage."""
+        with contextlib.suppress(ValueError, TypeError):
+            serial, *fields = json.loads(self._page[:].partition(b"\0")[0])
+            return serial, Stage(*fields)
+        return -1, STARTING
+
+    def close(self) -> None:
+        self._page.close()
 
 
 class Fatal(Exception):

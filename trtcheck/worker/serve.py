@@ -13,7 +13,7 @@ import traceback
 from typing import IO, TYPE_CHECKING, Any
 
 from trtcheck.errors import TrtcheckError
-from trtcheck.worker.messages import BUILDING, Fatal, Stage
+from trtcheck.worker.messages import BUILDING, STARTING, Board, Fatal
 
 if TYPE_CHECKING:
     from trtcheck.worker.station import Station
@@ -42,7 +42,7 @@ def main() -> None:
 
 class _Server:
     def __init__(self, replies: IO[bytes]) -> None:
-        self._replies = replies
+        self._replies, self._announce = replies, Board(2).post
         self._station: Station | None = None
 
     def serve(self, requests: IO[bytes]) -> None:
@@ -51,7 +51,11 @@ class _Server:
                 request = pickle.load(requests)
             except EOFError:
                 return
-            self._send(*self._answer(*request))
+            self._announce(STARTING)
+            kind, body = self._answer(*request)
+            if kind != "fatal":
+                self._announce(STARTING)
+            self._send(kind, body)
 
     def _answer(self, target: Any, function: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
         try:
@@ -84,9 +88,6 @@ class _Server:
         gc.freeze()  # What is left belongs to the libraries, and need not be walked for every engine.
         if gpu:
             gpu.release_cache()
-
-    def _announce(self, stage: Stage) -> None:
-        self._send("stage", stage)
 
     def _send(self, kind: str, body: Any) -> None:
         pickle.dump((kind, body), self._replies, pickle.HIGHEST_PROTOCOL)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from trtcheck.runtimes.reference import Reference
     from trtcheck.runtimes.tensorrt.engine import Engine
 
+Prepared = tuple[dict[str, Array], Tensors, Verdict | None]
+
 
 class Station:
     def __init__(self, target: Target, announce: Callable[[Stage], None]) -> None:
@@ -44,8 +47,11 @@ class Station:
         self._surveys: dict[int, Survey] = {}
         self._samples: tuple[str, list[dict[str, Array]]] = ("", [])
         self._stored = self._samples
+        self._helper = futures.ThreadPoolExecutor(1)
+        self._ahead: dict[Case, futures.Future[Prepared]] = {}
 
     def close(self) -> Any:
+        self._helper.shutdown()
         self.announce(messages.CLOSING)
         self.runtime.close()
         return self.gpu
@@ -146,6 +152,7 @@ class Station:
 
     def restart(self) -> None:
         """The next call gets a context that has never run."""
+        self._drop_look_ahead()
         context, self.context = self.context, None
         if context:
             self.announce(messages.CLOSING)
@@ -172,15 +179,30 @@ class Station:
         verdict.shapes = {name: value.shape for name, value in outputs.items()}
         return outputs, verdict
 
-    def prepare(self, case: Case) -> tuple[dict[str, Array], Tensors, Verdict | None]:
+    def prepare(self, case: Case) -> Prepared:
         """The inputs and the reference's outputs, or the verdict on a case that cannot be run."""
+        self.announce(messages.REFERENCE)
+        if ahead := self._ahead.pop(case, None):
+            return ahead.result()
+        self._drop_look_ahead()
+        return self._prepare(case)
+
+    def look_ahead(self, case: Case) -> None:
+        """Start on the next case's reference, which then runs beside this case's engine."""
+        if self.reference and not case.sample and case.profile in self._surveys:
+            self._ahead[case] = self._helper.submit(self._prepare, case)
+
+    def _drop_look_ahead(self) -> None:
+        futures.wait(self._ahead.values())
+        self._ahead.clear()
+
+    def _prepare(self, case: Case) -> Prepared:
         if reason := self.survey(case.profile).over_budget(case):
             return {}, {}, Verdict(unchecked="over budget", reason=reason)
         inputs = self.inputs(case)
         reason = self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs))
         if not reason:
             try:
-                self.announce(messages.REFERENCE)
                 return inputs, self.reference.run(inputs) if self.reference else {}, None
             except RunError as error:
                 reason = str(error)

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from trtcheck.worker.station import Station
 
 
-def trial(station: Station, case: Case, fresh: bool) -> Verdict:
+def trial(station: Station, case: Case, fresh: bool, upcoming: Case | None = None) -> Verdict:
     """One more call on the context that is being driven, or the first on a `fresh` one."""
     if fresh:
         station.restart()
     inputs, expected, refused = station.prepare(case)
+    if upcoming:
+        station.look_ahead(upcoming)
     if refused:
         return refused
     outputs, called = station.call(case, inputs)

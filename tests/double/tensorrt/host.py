@@ -77,6 +77,15 @@ class HostGpu:
     def new_event(self, timing=False):
         return Event()
 
+    def pinned(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
+    def enter(self, stream):
+        pass
+
+    def leave(self, before):
+        pass
+
     def hand_over(self, tensor):
         pass
 

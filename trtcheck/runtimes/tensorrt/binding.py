@@ -23,13 +23,15 @@ class Binding:
     """Holds on to everything that the GPU may touch until the call ends.
 
     Build and use it with the call's stream current. With `poison`, every tensor gets a guarded
-    buffer of its own, so that `memory_faults` can tell what the engine did to them.
+    buffer of its own, so that `memory_faults` can tell what the engine did to them. With `own`, a plain one.
     """
 
-    def __init__(self, context: Context, tensors: Mapping[str, torch.Tensor], poison: int | None) -> None:
+    def __init__(
+        self, context: Context, tensors: Mapping[str, torch.Tensor], poison: int | None, own: bool = False
+    ) -> None:
         self._context, self._engine = context, context._engine
         self._profile = context.profile.index
-        self._poison = poison
+        self._poison, self._own = poison, own or poison is not None
         self._sources = tensors
         self._memory: dict[str, torch.Tensor] = {}
         self._buffers: dict[str, Buffer] = {}
@@ -89,16 +91,34 @@ class Binding:
     def memory_faults(self) -> list[tuple[str, str, str]]:
         """The kind, the tensor and the details of each thing that the finished call must not have done."""
         grown = {name: output.buffer for name, output in self.growing.items() if output.buffer}
+        buffers = {**self._buffers, **grown}
+        kept = {
+            name: data for name, data in self._originals.items() if name not in self._engine._aliases.values()
+        }
+        if self._is_clean(buffers, kept):
+            return []
         faults = [
             ("out_of_bounds", name, f"the engine wrote {place}")
-            for name, buffer in {**self._buffers, **grown}.items()
+            for name, buffer in buffers.items()
             if (place := buffer.trespass())
         ]
-        for name, original in self._originals.items():
-            if name not in self._engine._aliases.values() and not torch.equal(original, self._memory[name]):
+        for name, original in kept.items():
+            if not torch.equal(original, self._memory[name]):
                 changed = int((original != self._memory[name]).sum())
                 faults.append(("input_modified", name, f"{changed} of its {original.numel()} bytes changed"))
         return faults
+
+    def _is_clean(self, buffers: Mapping[str, Buffer], inputs: Mapping[str, torch.Tensor]) -> bool:
+        """The usual answer, for one wait on the GPU. False only means that each buffer needs a look."""
+        if self._engine._on_host or len({buffer.poison for buffer in buffers.values()}) != 1:
+            return False
+        poison = next(iter(buffers.values())).poison
+        assert poison is not None
+        flags = [
+            (torch.cat([zone for buffer in buffers.values() for zone in buffer.guards()]) != poison).any()
+        ]
+        flags += [(original != self._memory[name]).any() for name, original in inputs.items()]
+        return not torch.stack(flags).any()
 
     @property
     def _handle(self) -> Any:
@@ -135,7 +155,7 @@ class Binding:
         layout, device = self._layout(name), self._device(name)
         data = layout.pack(tensor.to(device) if layout.spatial else tensor)
         in_place = (
-            self._poison is None
+            not self._own
             and data.device == device
             and name not in self._engine._on_host
             and data.numel() > 0

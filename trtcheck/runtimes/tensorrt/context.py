@@ -12,6 +12,7 @@ import torch
 from trtcheck.catalog.spec import Profile, pick_profile, show_shape, sizes_of
 from trtcheck.errors import InputError, RunError
 from trtcheck.runtimes.protocol import Closing
+from trtcheck.runtimes.tensorrt import lane
 from trtcheck.runtimes.tensorrt.binding import Binding
 from trtcheck.runtimes.tensorrt.memory import GrowingOutput
 from trtcheck.runtimes.tensorrt.tensors import to_numpy, to_torch
@@ -64,6 +65,8 @@ class Context(Closing):
         self._engine = engine
         self._growing: dict[str, GrowingOutput] = {}
         self._in_flight: deque[Call] = deque()
+        self._lane: lane.Lane | None = None
+        self._last_key: object = None
         self._profile = engine.profiles[0]
         pick_profile(engine.profiles, profile)
         with self._working():
@@ -82,6 +85,7 @@ class Context(Closing):
         self._require_open()
         if wanted.index == self._handle.active_optimization_profile:
             return
+        self._lane = self._last_key = None
         with self._working():
             self._last_stream.synchronize()
             if not self._handle.set_optimization_profile_async(wanted.index, self.stream.cuda_stream):
@@ -93,7 +97,16 @@ class Context(Closing):
         self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy"
     ) -> dict[str, Any]:
         """Run the engine and wait for its outputs. `cast` converts inputs of another dtype."""
-        return self.enqueue(inputs, cast=cast).wait(output=output)
+        key = lane.key_of(inputs) if output == "numpy" else None
+        if key and key == self._last_key and not self._lane and lane.suits(self, inputs):
+            with self._bound(inputs, own=True) as (binding, _):
+                self._lane = lane.Lane(self, binding)
+            self._last_key = key
+        if self._lane and key == self._last_key:
+            return self._lane.run(inputs)
+        outputs = self.enqueue(inputs, cast=cast).wait(output=output)
+        self._last_key = key
+        return outputs
 
     def enqueue(self, inputs: Mapping[str, Any], *, stream: Any = None, cast: bool = False) -> Call:
         """Start a call on `stream`, by default the context's own.
@@ -109,6 +122,7 @@ class Context(Closing):
         with suppress(RuntimeError):
             self._last_stream.synchronize()
         self._in_flight.clear()
+        self._lane = self._last_key = None
         self._handle = None
         self._config = None
         for output in self._growing.values():
@@ -128,10 +142,16 @@ class Context(Closing):
 
     @contextmanager
     def _bound(
-        self, inputs: Mapping[str, Any], stream: Any = None, cast: bool = False, poison: int | None = None
+        self,
+        inputs: Mapping[str, Any],
+        stream: Any = None,
+        cast: bool = False,
+        poison: int | None = None,
+        own: bool = False,
     ) -> Iterator[tuple[Binding, Any]]:
         """Bind the inputs, and make their stream current."""
         self._require_open()
+        self._lane = self._last_key = None
         gpu = self._engine._gpu
         with self._working():
             tensors = convert(self._engine, inputs, cast)
@@ -142,11 +162,11 @@ class Context(Closing):
                 stream.wait_stream(earlier)
             self._last_stream = stream
             with gpu.on(stream):
-                yield Binding(self, tensors, poison), stream
+                yield Binding(self, tensors, poison, own), stream
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._engine._library.explained():
+    def _working(self, mark: int | None = None) -> Iterator[None]:
+        with self._engine._library.explained(mark):
             try:
                 with self._engine._gpu.current():
                     yield

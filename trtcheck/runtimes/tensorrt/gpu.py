@@ -53,6 +53,20 @@ class Gpu:
     def new_event(self, timing: bool = False) -> Any:
         return torch.cuda.Event(enable_timing=timing)
 
+    def pinned(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def enter(self, stream: Any) -> tuple[int, Any]:
+        """What `current` and `on` do, for a fraction of their time. Pass the result to `leave`."""
+        before = torch.cuda.current_device(), torch.cuda.current_stream(self.device.index)
+        torch.cuda.set_stream(stream)
+        return before
+
+    def leave(self, before: tuple[int, Any]) -> None:
+        torch.cuda.set_stream(before[1])
+        if before[0] != self.device.index:
+            torch.cuda.set_device(before[0])
+
     def hand_over(self, tensor: torch.Tensor) -> None:
         """Keep torch from recycling `tensor` while the caller's own stream may still read it."""
         if tensor.is_cuda:

@@ -56,10 +56,14 @@ class Library:
 
         return Logger()
 
+    def mark(self) -> int:
+        """A place in the log."""
+        return next(self._numbers)
+
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self, mark: int | None = None) -> Iterator[None]:
         """Add to an error what TensorRT logged meanwhile: its calls only return False or None."""
-        start = next(self._numbers)
+        start = self.mark() if mark is None else mark
         try:
             yield
         except TrtcheckError as error:

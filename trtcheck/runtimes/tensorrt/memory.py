@@ -31,18 +31,21 @@ class Buffer:
 
     def reuse(self, size: int, poison: int | None) -> None:
         self.bytes = self._block[self._start : self._start + size]
-        self._poison = poison
+        self.poison = poison
         if poison is not None:
             self._block.fill_(poison)
 
+    def guards(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._block[: self._start], self._block[self._start + self.bytes.numel() :]
+
     def trespass(self) -> str | None:
         """Where the guard zones were written to, if they were."""
-        before, after = self._block[: self._start], self._block[self._start + self.bytes.numel() :]
-        if self._poison is None or not (torch.cat([before, after]) != self._poison).any():
+        before, after = self.guards()
+        if self.poison is None or not (torch.cat([before, after]) != self.poison).any():
             return None
-        if len(hits := (after != self._poison).nonzero()):
+        if len(hits := (after != self.poison).nonzero()):
             return f"up to {int(hits[-1]) + 1} bytes past its end"
-        return f"up to {len(before) - int((before != self._poison).nonzero()[0])} bytes before its start"
+        return f"up to {len(before) - int((before != self.poison).nonzero()[0])} bytes before its start"
 
 
 class GrowingOutput:
