@@ -6,9 +6,7 @@ It needs no GPU: the engines are plans for the TensorRT double in tests/.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -16,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import planted
+from benchmarks.running import run_pytest
 
 DOUBLE = str(Path(__file__).parents[1] / "tests" / "double")
 TOLERANCES = [10.0**power * step for power in range(-5, 2) for step in (1, 3)]
@@ -23,15 +22,8 @@ TOLERANCES = [10.0**power * step for power in range(-5, 2) for step in (1, 3)]
 
 def trtcheck_reds(engines, seed, home):
     """Each engine that a run with default settings fails, with the message. No earlier failure is known to it."""
-    home.mkdir(parents=True, exist_ok=True)
-    (home / "pytest.ini").write_text("[pytest]\n")
-    words = [f"--engine-dir={engines}", f"--trt-seed={seed}", "--trt-report=report", "-k", "not timing"]
-    environment = {**os.environ, "PYTHONPATH": DOUBLE, "TRTCHECK_TENSORRT": "tensorrt"}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *words], cwd=home, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode in (0, 1), done.stdout + done.stderr
-    results = json.loads((home / "report" / "report.json").read_text())["results"]
+    environment = {"PYTHONPATH": DOUBLE, "TRTCHECK_TENSORRT": "tensorrt"}
+    results = run_pytest(home, engines, f"--trt-seed={seed}", "-k", "not timing", **environment)
     reds = {
         result["engine"]: result["message"] for result in reversed(results) if result["outcome"] == "failed"
     }

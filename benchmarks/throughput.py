@@ -139,8 +139,8 @@ def measure(name, model, shapes, examples, scratch, worker):
     default, their_start, _ = time_polygraphy(plan, model, shapes, inputs, cases, tuned=False)
     tuned, _, session = time_polygraphy(plan, model, shapes, inputs, cases, tuned=True)
     repeats = 3 if examples < 5 else 100
+    engine = Engine(plan)
     with (
-        Engine(plan) as engine,
         engine.context() as context,
         polygraphy_backend().TrtRunner(engine._handle) as runner,
     ):
@@ -150,7 +150,6 @@ def measure(name, model, shapes, examples, scratch, worker):
             median_seconds(lambda method=method: method(inputs), repeats)
             for method in (context.run, runner.infer)
         )
-        del call
     times = " | ".join(
         f"{seconds * 1e3:.3g}" for seconds in (ours, ours_cpu, default, tuned, bare, run, infer)
     )

@@ -1,7 +1,19 @@
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import onnx
 import pytest
 
 from tests.plans import double_plan, real_plan
+from trtcheck.catalog.discover import discover
+from trtcheck.checks.job import Options, standalone
+from trtcheck.checks.runner import run_check
+from trtcheck.cli import main
+from trtcheck.records.delivery import Places, deliver
+from trtcheck.records.results import read_report
+from trtcheck.worker.client import Worker
 
 
 @pytest.fixture
@@ -26,3 +38,76 @@ def plan(engines, pytestconfig):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def worker():
+    with Worker() as worker:
+        yield worker
+
+
+@pytest.fixture
+def check(engines, worker, tmp_path):
+    """Runs one check on the only engine in the folder, or the named one, and stores what it asks to."""
+
+    def run(name, engine=None, profile=0, deadline=None, **options):
+        (target,) = [target for target in discover([engines]) if engine in (None, target.name)]
+        places = Places(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures")
+        worker.build(engines, len, ())  # The files may have changed under the engine that it holds.
+        job = standalone(target, name, worker, Options(**{"examples": 10, **options}, places=places))
+        job.result.profile, job.deadline = profile, deadline
+        run_check(job)
+        for entry in job.deliveries:
+            deliver(entry, places)
+        return job.result
+
+    return run
+
+
+@pytest.fixture
+def configure(engines):
+    def write(text, engine="m"):
+        (engines / "trtcheck.toml").write_text(f"[engines.{engine}]\n{text}\n", encoding="utf-8")
+
+    return write
+
+
+class Run(SimpleNamespace):
+    def outcomes(self):
+        return {f"{result.check}[{result.subject}]": result.outcome for result in self.report.results}
+
+    def failures(self):
+        return {f"{result.check}[{result.subject}]": result.message for result in self.report.results if result.outcome == "failed"}
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    """The real command, in the folder that holds engines/."""
+
+    def run(*words, folder="engines", **environment):
+        (tmp_path / "pytest.ini").touch()
+        report = tmp_path / "report" / "report.json"
+        report.unlink(missing_ok=True)
+        ours = [f"--engine-dir={folder}", "--trt-examples=4", "--trt-seed=1", "--trt-report=report"] if folder else []
+        command = [sys.executable, "-m", "pytest", *ours, *words]
+        done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **environment}, capture_output=True, text=True)
+        text = done.stdout + done.stderr
+        assert "Traceback" not in text and "INTERNALERROR" not in text, text
+        return Run(code=done.returncode, text=text, report=read_report(report) if report.exists() else None)
+
+    return run
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capfd.readouterr()
+        try:
+            code = main([str(word) for word in words])
+        except SystemExit as ending:
+            code = ending.code
+        return SimpleNamespace(code=code, text="".join(capfd.readouterr()))
+
+    return run

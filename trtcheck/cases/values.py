@@ -20,22 +20,38 @@ from trtcheck.usercode import import_code
 
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1
-_POOLED, _WINDOW = 2**16, 2**21
+_POOLED, _WINDOW, _OFFSETS = 2**16, 2**21, 2**18
 EXTREME = ("image", "large", "small", "constant")
 NON_FINITE = ("nan", "infinity")
 
 
-def _normal(rng: Generator, shape: Shape) -> Array:
-    return np.asarray(rng.standard_normal(shape, np.float32))
+class _Source:
+    """Random numbers of one shape. Each kind is drawn at most once."""
+
+    def __init__(self, rng: Generator, shape: Shape) -> None:
+        self.rng, self.shape = rng, shape
+
+    @functools.cached_property
+    def normal(self) -> Array:
+        return np.asarray(self.rng.standard_normal(self.shape, np.float32))
+
+    @functools.cached_property
+    def unit(self) -> Array:
+        return np.asarray(self.rng.random(self.shape, np.float32))
+
+    def sprinkled(self, *special: float) -> Array:
+        if self.normal.size:
+            self.normal.reshape(-1)[self.rng.integers(self.normal.size, size=len(special))] = special
+        return self.normal
 
 
-def _unit(rng: Generator, shape: Shape) -> Array:
-    return np.asarray(rng.random(shape, np.float32))
+_POOL_SOURCE = _Source(np.random.default_rng(0), (_WINDOW + _OFFSETS,))
 
 
 @functools.lru_cache(maxsize=16)
 def _pool(distribution: str) -> Array:
-    return np.asarray(_FLOATS[distribution](np.random.default_rng(0), (2 * _WINDOW,)))
+    _POOL_SOURCE.normal  # noqa: B018  Always drawn first, so that the order of cases changes no value.
+    return np.asarray(_FLOATS[distribution](_POOL_SOURCE))
 
 
 def _floats(distribution: str, rng: Generator, shape: Shape) -> Any:
@@ -45,33 +61,27 @@ def _floats(distribution: str, rng: Generator, shape: Shape) -> Any:
     """
     count = math.prod(shape)
     if count < _POOLED or distribution in ("zeros", "constant", *NON_FINITE):
-        return _FLOATS[distribution](rng, shape)
-    lengths = [min(_WINDOW, count - start) for start in range(0, count, _WINDOW)]
-    windows = [
-        _pool(distribution)[start : start + length] for length in lengths for start in [rng.integers(_WINDOW)]
-    ]
+        return _FLOATS[distribution](_Source(rng, shape))
+    windows = []
+    for done in range(0, count, _WINDOW):
+        length = min(_WINDOW, count - done)
+        start = rng.integers(_WINDOW + _OFFSETS - length)
+        windows.append(_pool(distribution)[start : start + length])
     return (windows[0] if len(windows) == 1 else np.concatenate(windows)).reshape(shape)
 
 
-def _sprinkled(rng: Generator, shape: Shape, special: list[float]) -> Array:
-    array = _normal(rng, shape)
-    if array.size:
-        array.reshape(-1)[rng.integers(array.size, size=len(special))] = special
-    return array
-
-
-_FLOATS: dict[str, Callable[[Generator, Shape], Any]] = {
-    "normal": _normal,
-    "uniform": _unit,
-    "negative": lambda rng, shape: -np.abs(_normal(rng, shape)) - np.float32(0.01),
-    "zeros": lambda rng, shape: np.zeros(shape, np.float32),
-    "constant": lambda rng, shape: np.full(shape, rng.uniform(0.3, 3) * rng.choice([-1, 1]), np.float32),
-    "sparse": lambda rng, shape: _normal(rng, shape) * (_unit(rng, shape) < 0.05),
-    "image": lambda rng, shape: rng.integers(0, 256, shape, np.uint8).astype(np.float32),
-    "large": lambda rng, shape: _normal(rng, shape) * np.float32(1e3),
-    "small": lambda rng, shape: _normal(rng, shape) * np.float32(1e-3),
-    "nan": lambda rng, shape: _sprinkled(rng, shape, [math.nan]),
-    "infinity": lambda rng, shape: _sprinkled(rng, shape, [math.inf, -math.inf]),
+_FLOATS: dict[str, Callable[[_Source], Any]] = {
+    "normal": lambda draw: draw.normal,
+    "uniform": lambda draw: draw.unit,
+    "negative": lambda draw: -np.abs(draw.normal) - np.float32(0.01),
+    "zeros": lambda draw: np.zeros(draw.shape, np.float32),
+    "constant": lambda draw: np.full(draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32),
+    "sparse": lambda draw: draw.normal * (draw.unit < 0.05),
+    "image": lambda draw: np.floor(draw.unit * 256),
+    "large": lambda draw: draw.normal * np.float32(1e3),
+    "small": lambda draw: draw.normal * np.float32(1e-3),
+    "nan": lambda draw: draw.sprinkled(math.nan),
+    "infinity": lambda draw: draw.sprinkled(math.inf, -math.inf),
 }
 # Each takes the lowest and the highest value. Integers and floats with a range share them.
 _RANGED: dict[str, Callable[[Generator, Shape, Any, Any], Any]] = {
@@ -83,7 +93,7 @@ _RANGED: dict[str, Callable[[Generator, Shape, Any, Any], Any]] = {
     "highest": lambda rng, shape, low, high: np.full(shape, high),
     "constant": lambda rng, shape, low, high: np.full(shape, _between(rng, (), low, high)),
     "sparse": lambda rng, shape, low, high: np.where(
-        _unit(rng, shape) < 0.05, _between(rng, shape, low, high), min(max(0 * low, low), high)
+        rng.random(shape) < 0.05, _between(rng, shape, low, high), min(max(0 * low, low), high)
     ),
     "modest": lambda rng, shape, low, high: _between(
         rng, shape, max(low, min(-100, high)), min(high, max(100, low))
@@ -155,7 +165,7 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
     low, high = feed.range or dtype.limits
     if dtype.is_float:
         if distribution in NON_FINITE:
-            return _FLOATS[distribution](rng, shape)
+            return _floats(distribution, rng, shape)
         array = (
             _RANGED[distribution](rng, shape, float(low), float(high))
             if feed.range

@@ -33,7 +33,7 @@ def try_known_failures(job: Job) -> None:
     if job.result.check == ("accuracy" if job.target.onnx else "sequence"):
         known += evidence.pinned(job)
     for calls in known:
-        for _ in range(1 if len(calls) == 1 else 3):
+        for _ in range(1 if len(calls) == 1 else 6):
             if (driver := Driver(job)).fails(calls):
                 fail(job, driver.steps)
 

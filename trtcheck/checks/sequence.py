@@ -67,8 +67,9 @@ def _scripts(job: Job) -> Iterator[list[Case]]:
     yield [at(which) for which in ("min", "odd", "max", "min", "min", "opt")]
     if space.shape_count > 1:
         yield [at(which) for which in ("max", "min", "odd", "max", "max")]
-        # What goes wrong after a first call may do so only now and then.
-        yield [at(which) for which in ("min", "odd", "opt")]
+        # A kernel that is made for the first shape and kept for the next shows on only some fresh contexts.
+        for number in range(max(2, job.examples // 4)):
+            yield [at("min"), at("opt" if number % 4 == 3 else "odd")]
     for other in job.description.profiles:
         if other.index != space.profile:
             yield [at("opt", job.space(other.index)), at("opt"), at("max", job.space(other.index)), at("min")]

@@ -16,8 +16,10 @@ from trtcheck.cases.space import Dim
 from trtcheck.checks.driver import Driver, Step
 from trtcheck.checks.job import Job
 
-SECONDS = 60.0
+SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
+# Enough for a failure that shows on two fresh contexts in five, as a known one does.
+_PAIR_TRIES = 12
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,20 @@ class _Shrinker:
     def investigate(self) -> Failure:
         whole = self._cases
         # Most faults need no history, and most of the rest only the first call or the one before.
-        guesses = [whole[-1:], *([[whole[0], whole[-1]], whole[-2:]] if len(whole) > 2 else []), whole]
-        for attempt in range(_TRIES):
-            self._tried.clear()
-            if any(self._fails(guess, always=attempt == 0) for guess in guesses):
-                self._tries = attempt + 1
-                self._drop_calls()
-                self._simplify()
-                break
+        guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
+        if len(whole) == 1:
+            guesses = [(whole, _PAIR_TRIES)]
+        if seen_again := any(self._fails(guess, tries, always=True) for guess, tries in guesses):
+            self._drop_calls()
+            self._simplify()
         cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
         alone: list[bool] = []
         while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
             alone.append(Driver(self._job, counted=False).run(cases[-1]).status == "ok")
         outcomes: list[bool] = []
-        while len(outcomes) < _REPEATS and (not outcomes or self._has_time):
+        while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
+            if outcomes and not self._has_time:
+                break
             driver = Driver(self._job, counted=False)
             outcomes.append(driver.fails(cases))
             if outcomes[-1] and len(driver.steps) == len(cases):
@@ -73,19 +75,20 @@ class _Shrinker:
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
-    def _fails(self, cases: Sequence[Case], always: bool = False) -> bool:
-        """Replay on a fresh context, and keep the sequence if it fails."""
+    def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
+        """Replay on a fresh context, and keep the sequence if it fails. `always` grants one try out of time."""
         if tuple(cases) in self._tried:
             return False
         self._tried.add(tuple(cases))
-        for _ in range(self._tries):
-            if not always and not self._has_time:
+        for attempt in range(tries or self._tries):
+            if not self._has_time and (attempt or not always):
                 self._cut_short = True
                 break
             self._job.progress("shrinking a failure")
             driver = Driver(self._job, counted=False)
             if driver.fails(cases):
                 self._best = tuple(driver.steps)
+                self._tries = 2 if attempt else self._tries
                 return True
         return False
 

@@ -20,7 +20,7 @@ from trtcheck.report.text import nearby, titled
 from trtcheck.tools import replay
 from trtcheck.worker.client import Worker
 
-_TRIES = 8
+_TRIES = 12
 
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
     python repro.py [ENGINE [PLUGIN.so ...]]
 
-It makes the calls in this folder on a fresh context, five times over, and exits with 1 if an output
+It makes the calls in this folder on a fresh context, up to twelve times, and exits with 1 if an output
 is ever out of tolerance. It takes linear layouts only, and compares whole tensors in order.
 """
 
@@ -112,7 +112,7 @@ def main(device: str = "cuda") -> int:
     engine = runtime.deserialize_cuda_engine(plan)
     assert engine, "TensorRT cannot load the plan"
     failed = False
-    for attempt in range(1, 6):
+    for attempt in range(1, 13):
         context = engine.create_execution_context()
         for index, call in enumerate(bundle["calls"]):
             context.set_optimization_profile_async(call["profile"], 0)
@@ -127,7 +127,9 @@ def main(device: str = "cuda") -> int:
                     )
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
-    return int(failed)
+        if failed:
+            return 1
+    return 0
 
 
 if __name__ == "__main__":

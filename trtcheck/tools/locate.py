@@ -15,7 +15,7 @@ from trtcheck.report.text import counted
 from trtcheck.tools.pieces import Cutter
 from trtcheck.tools.replay import PIECE
 
-_TRIES_WITH_HISTORY = 6
+_TRIES_WITH_HISTORY = 8
 
 
 @dataclass(frozen=True)

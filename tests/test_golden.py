@@ -1,0 +1,253 @@
+"""Recording goldens, checking against them, and keeping them whole."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.plans import bounds
+from trtcheck.catalog.discover import discover
+from trtcheck.checks.vanished import vanished
+from trtcheck.demo import models as demo
+from trtcheck.demo.text import make_model
+from trtcheck.dtypes import DTYPES
+from trtcheck.errors import RecordError
+from trtcheck.records import golden as goldens
+from trtcheck.records import storage, tensors
+
+NOISE = "y *= 1 + {} * np.sin(1e4 * y)"
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def golden(tmp_path):
+    return tmp_path / "golden"
+
+
+@pytest.fixture
+def recorded(plan, check, golden):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault=NOISE.format(1e-4))
+    assert check("golden", update_golden=True).outcome == "passed"
+    return snapshot(golden)
+
+
+def test_no_golden_is_a_skip_with_the_command_and_fails_when_strict(plan, check):
+    plan("m", models.dense(), models.ROWS)
+    result = check("golden")
+    assert result.outcome == "skipped" and "--trt-update-golden" in result.message
+    assert check("golden", strict=True).outcome == "failed"
+
+
+def test_recording_again_leaves_no_diff_even_if_the_last_bits_move(plan, check, golden):
+    plan("m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 1e-6, y.shape)")
+    check("golden", update_golden=True, seed=1)
+    first = snapshot(golden)
+    assert "Nothing has changed" in check("golden", update_golden=True, seed=2).notes[0]
+    assert snapshot(golden) == first
+
+
+def test_a_golden_outlives_a_rebuild_a_move_a_reordering_and_its_onnx(recorded, plan, check, engines):
+    for path in engines.iterdir():
+        path.unlink()
+    wider = {"x": bounds([1, 8], [5, 8], [20, 8])}
+    plan("moved/m", models.dense(), models.MORE_ROWS, wider, fault=NOISE.format(-1.5e-4), reference=None)
+    for profile in (0, 1):
+        result = check("golden", profile=profile)
+        assert result.outcome == "passed" and result.counts["ok"] > 20
+
+
+@pytest.mark.parametrize("reference", [True, None])
+@pytest.mark.parametrize(
+    ("model", "profiles", "fault", "message"),
+    [
+        (models.dense(), [models.ROWS, models.MORE_ROWS], "y *= 1.01", "'y' is wrong against its golden"),
+        (models.dense(), [models.ROWS, models.MORE_ROWS], NOISE.format(1e-3), "has grown, although it is within tolerance"),
+        (models.dense(), [models.ROWS], "", "narrowed or lost"),
+        (models.dense(), [{"x": bounds([2, 8], [4, 8], [16, 8])}, models.MORE_ROWS], "", "narrowed or lost"),
+        (models.doubler(), [models.ROWS, models.MORE_ROWS], "", "output 'y' was float32[n,6] and is float32[n,8]".replace("n,", "?,")),
+    ],
+)
+def test_what_fails(recorded, plan, check, engines, reference, model, profiles, fault, message):
+    (engines / "m.onnx").unlink()
+    plan("m", model, *profiles, fault=fault, reference=reference)
+    assert message in check("golden").message
+
+
+def test_a_changed_onnx_is_named(recorded, plan, check):
+    plan("m", models.dense(seed=5), models.ROWS, models.MORE_ROWS)
+    assert "m.onnx has changed since the golden" in check("golden").message
+
+
+def test_a_failing_engine_is_not_recorded(recorded, plan, check, golden):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="if profile == 1: y += 1")
+    assert "not recorded, since on profile 1 'y' is wrong" in check("golden", update_golden=True).message
+    assert snapshot(golden) == recorded
+
+
+def test_an_engine_with_no_onnx_can_be_recorded(plan, check):
+    plan("m", demo.detector(), models.ANCHORS, reference=None)
+    assert check("golden", update_golden=True).outcome == check("golden").outcome == "passed"
+    plan("m", demo.detector(), models.ANCHORS, reference=None, fault="boxes *= 1.1")
+    assert check("golden").outcome == "failed"
+
+
+def test_a_tie_at_recording_time_is_no_failure_later(plan, check, engines):
+    model = make_model("(float[n,8] x) => (int64[n] y) { y = ArgMax <axis = 1, keepdims = 0> (x) }")
+    plan("m", model, models.ROWS)
+    check("golden", update_golden=True)
+    (engines / "m.onnx").unlink()
+    plan("m", model, models.ROWS, fault="y = 7 - x[:, ::-1].argmax(1)", reference=None)
+    assert check("golden").outcome == "passed"
+    plan("m", model, models.ROWS, fault="y = x.argmin(1)", reference=None)
+    assert check("golden").outcome == "failed"
+
+
+def test_the_size_budget_holds_and_says_what_it_left_out(plan, check, configure, golden):
+    plan("m", demo.classifier(), models.IMAGES)
+    configure("golden_budget_mb = 0.05")
+    assert "max (over the size budget)" in (check("golden", update_golden=True), (golden / "m/manifest.json").read_text())[1]
+    assert sum(path.stat().st_size for path in golden.rglob("*.safetensors")) < 0.052 * 2**20
+    assert "the golden leaves out" in check("golden").not_checked[0]
+    configure("golden_budget_mb = 0")
+    assert "Raise golden_budget_mb" in check("golden", update_golden=True).message
+
+
+def edit_manifest(golden, change):
+    manifest = json.loads((golden / "m/manifest.json").read_text())
+    change(manifest)
+    (golden / "m/manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda golden: next(golden.glob("m/outputs-*")).write_bytes(b"x"), "safetensors: is damaged (its checksum"),
+        (lambda golden: next(golden.glob("m/inputs-*")).unlink(), "safetensors: is damaged"),
+        (lambda golden: (golden / "m/manifest.json").write_text("<<<<<<< HEAD"), "manifest.json: is damaged"),
+        (lambda golden: edit_manifest(golden, lambda m: m.pop("profiles")), "needs the key 'profiles'"),
+        (lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["inputs"].update(file="../x")), "not in the folder"),
+    ],
+)
+def test_damage_is_named_and_recording_mends_it(recorded, check, golden, spoil, message):
+    spoil(golden)
+    assert message in check("golden").message
+    (golden / "m/notes.txt").write_text("mine")
+    assert check("golden", update_golden=True).outcome == check("golden").outcome == "passed"
+    assert (golden / "m/notes.txt").exists()
+
+
+def test_a_newer_format_is_neither_read_nor_recorded_over(recorded, check, golden):
+    edit_manifest(golden, lambda manifest: manifest.update(version=2))
+    before = snapshot(golden)
+    for update in (False, True):
+        assert "Upgrade trtcheck" in check("golden", update_golden=update).message
+    assert snapshot(golden) == before
+
+
+def test_a_vanished_engine_is_missed_but_not_by_a_run_on_another_folder(recorded, plan, check, engines, golden, tmp_path):
+    plan("sub/other", models.dense(), models.ROWS)
+    check("golden", "other", update_golden=True)
+
+    def missed(folder):
+        return list(vanished(golden, {target.name: target for target in discover([folder])}, [folder]))
+
+    assert missed(engines) == missed(engines / "sub") == []
+    assert missed(shutil.copytree(engines / "sub", tmp_path / "rebuilt")) == ["m"]
+    (engines / "m.engine").unlink()
+    assert missed(engines) == ["m"]
+    (tmp_path / "unrelated").mkdir()
+    (tmp_path / "unrelated/x.engine").touch()
+    assert missed(tmp_path / "unrelated") == []
+
+
+@pytest.mark.parametrize("name", ["../up", "/etc/passwd", "..", "a\\b", "con", "x" * 300, "", "-rf"])
+def test_no_name_leaves_the_folder(golden, name):
+    folder = goldens.folder_of(golden, name)
+    assert folder.parent == golden and len(folder.name) < 80 and folder.name[0] not in ".-"
+    assert folder != goldens.folder_of(golden, name + "/")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_is_stored_exactly(tmp_path, dtype):
+    array = (np.arange(24).reshape(2, 3, 4) % 5).astype(DTYPES[dtype].numpy)
+    originals = {"strided": array.transpose(2, 0, 1), "scalar": array[1, 1, 1, ...], "empty": array[:0]}
+    for name, value in tensors.decode(tensors.encode(originals), tmp_path).items():
+        assert (value.dtype, value.shape, value.tobytes()) == (array.dtype, originals[name].shape, originals[name].tobytes())
+
+
+@pytest.fixture
+def two_recordings(recorded, plan, check, golden, tmp_path):
+    """The old golden in its place, and a new one beside it."""
+    old = shutil.copytree(golden, tmp_path / "old")
+    plan("m", models.dense(seed=3), models.ROWS, models.MORE_ROWS)
+    check("golden", update_golden=True)
+    golden.rename(new := tmp_path / "new")
+    shutil.copytree(old, golden)
+    return goldens.read(old, "m"), goldens.read(new, "m")
+
+
+KILLED_AT = """
+import os, sys
+from pathlib import Path
+from trtcheck.records import golden
+manifest, files = golden.read(Path("new"), "m")
+steps = [int(sys.argv[1])]
+def kill(event, arguments):
+    if event in ("open", "os.rename", "os.remove", "os.mkdir"):
+        steps[0] -= 1
+        if steps[0] < 0:
+            os.kill(os.getpid(), 9)
+data = golden.FORMAT.encode(manifest)
+for step in range(1000):
+    if not os.fork():
+        steps[0] = step
+        sys.addaudithook(kill)
+        golden.write(Path(f"golden-{step}"), "m", data, files)
+        os._exit(0)
+    if os.wait()[1] == 0:
+        break
+print(step)
+"""
+
+
+def test_a_kill_at_any_step_leaves_the_old_or_the_new_golden_whole(two_recordings, golden, tmp_path):
+    for step in range(60):
+        shutil.copytree(golden, tmp_path / f"golden-{step}")
+    last = int(subprocess.check_output([sys.executable, "-c", KILLED_AT, "0"], cwd=tmp_path))
+    found = [two_recordings.index(goldens.read(tmp_path / f"golden-{step}", "m")) for step in range(last + 1)]
+    assert 15 < last < 60 and found == sorted(found) and found[0] == 0 and found[-2:] == [1, 1]
+
+
+@pytest.mark.parametrize("room", range(5))
+def test_a_full_disk_keeps_the_old_golden(two_recordings, golden, monkeypatch, room):
+    old, (manifest, files) = two_recordings
+    writes = iter(range(99))
+
+    def fsync(descriptor):
+        if next(writes) == room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(RecordError, match="No space left on device"):
+        goldens.write(golden, "m", goldens.FORMAT.encode(manifest), files)
+    assert goldens.read(golden, "m") == old and not list(golden.rglob(f"*{storage.PARTIAL}"))
+
+
+def test_recorders_and_readers_at_once_never_mix_two_goldens(two_recordings, golden):
+    def turn(number):
+        manifest, files = two_recordings[number % 2]
+        goldens.write(golden, "m", goldens.FORMAT.encode(manifest), files)
+        return goldens.read(golden, "m")
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(found in two_recordings for found in threads.map(turn, range(24)))

@@ -1,0 +1,151 @@
+"""The pytest command, as a user runs it."""
+
+import json
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+
+import pytest
+
+from tests import models
+from trtcheck.demo import models as demo
+
+
+def test_an_idle_plugin_imports_nothing_heavy(run_pytest, tmp_path):
+    (tmp_path / "test_idle.py").write_text(
+        "import sys\n"
+        "def test_it(pytestconfig):\n"
+        "    assert pytestconfig.pluginmanager.has_plugin('trtcheck')\n"
+        "    assert not {'numpy', 'onnx', 'torch', 'rich', 'jinja2', 'trtcheck.checks'} & set(sys.modules)\n"
+        "def test_own(trt_runner): pass\n"
+    )
+    done = run_pytest("-p", "no:hypothesispytest", folder=None)
+    assert done.code == 0 and "1 passed, 1 skipped" in done.text
+
+
+def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, engines, tmp_path):
+    plan("good", models.dense(), models.ROWS, models.MORE_ROWS)
+    plan("altered", demo.classifier(damage=0.01), models.IMAGES, reference=demo.classifier())
+    (engines / "torn.plan").write_bytes((engines / "good.engine").read_bytes()[:99])
+    engines.rename(tmp_path / "mes modèles")
+    done = run_pytest("--junitxml=junit.xml", folder="mes modèles")
+    assert done.code == 1
+    assert set(done.failures()) == {"accuracy[altered-p0]", "sequence[altered-p0]", "signature[torn-p0]"}
+    assert done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
+    for text in ("trtcheck: seed 1", "image float32[1,3,8,8] normal", "torn.plan", "reference on ONNX Runtime", "--trt-seed=1"):
+        assert text in done.text
+    assert ".py:" not in done.text
+    case = ET.parse(tmp_path / "junit.xml").find(".//testcase[@name='test_accuracy[good-p0]']")
+    assert {"runtime", "precision", "cases_ok", "error", "allowed"} <= {entry.get("name") for entry in case.iter("property")}
+    assert set(run_pytest("--lf", folder="mes modèles").outcomes()) == set(done.failures())
+    assert list(run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()) == ["timing[torn-p0]"]
+
+
+@pytest.mark.parametrize(
+    ("words", "folder", "message"),
+    [
+        ([], "nowhere", "does not exist"),
+        ([], "engines", "No engines in"),
+        (["--trt-config=none.toml"], "engines", "none.toml: cannot be read"),
+        (["--trt-examples=many"], "engines", "--trt-examples is 'many'"),
+        (["--trt-timeout=0"], "engines", "a number over 0"),
+        (["--engine-dir="], None, "--engine-dir is empty"),
+        (["--trt-strict"], None, "checks nothing without --engine-dir"),
+    ],
+)
+def test_usage_errors_exit_with_4(run_pytest, engines, words, folder, message):
+    done = run_pytest(*words, folder=folder)
+    assert done.code == 4 and message in done.text
+
+
+def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_pytest, configure):
+    plan("m", models.dense(), models.ROWS)
+    plan("n", models.dense(), models.ROWS)
+    configure("outputs.Y.atol = 1")
+    done = run_pytest("-k", "accuracy")
+    assert done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [({"PYTHONPATH": ""}, "TensorRT is not installed"), ({"DOUBLE_WITHOUT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, "No GPU is usable")],
+)
+def test_plans_with_nothing_to_run_them_are_red(plan, run_pytest, environment, message):
+    plan("m", models.dense(), models.ROWS)
+    done = run_pytest(**environment)
+    assert done.code == 1 and message in done.text
+
+
+def test_a_run_that_checks_nothing_is_red(plan, run_pytest):
+    plan("m", models.dense(), models.ROWS, reference=None)
+    done = run_pytest("-k", "accuracy")
+    assert done.code == 1 and "nothing was checked" in done.text
+
+
+def test_record_then_check_strictly_from_ini_keys(plan, run_pytest, engines, tmp_path):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="milliseconds = 9")
+    plan("gone", models.dense(), models.ROWS, fault="milliseconds = 9")
+    plan("bad", models.dense(), models.ROWS, fault="milliseconds = 9\nif history and len(history[0].inputs['x']) == 16: y += 1")
+    done = run_pytest("--trt-update-golden", "--trt-update-timings", "--trt-golden-dir=kept")
+    assert "not recorded, since the engine fails test_sequence[bad-p0]" in done.failures()["golden[bad-p0]"]
+    for name in ("gone", "bad"):
+        (engines / f"{name}.engine").unlink()
+    (tmp_path / "pytest.ini").write_text("[pytest]\nengine_dir = engines\ntrt_strict = true\ntrt_golden_dir = kept\ntrt_report = report\ntrt_examples = 2\n")
+    done = run_pytest(folder=None)
+    assert list(done.failures()) == ["golden[gone-p0]"] and "has vanished" in done.text
+    assert set(done.outcomes().values()) == {"passed", "failed"}
+
+
+OWN_TESTS = """
+import pytest
+from hypothesis import given, settings, strategies as st
+import trtcheck
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(data=st.data())
+def test_matches(trt_runner, trt_profile, trt_reference, data):
+    inputs = data.draw(trtcheck.inputs(trt_profile))
+    assert trt_runner.profile == trt_profile
+    trtcheck.assert_matches(trt_runner.run(inputs), trt_reference, inputs)
+
+@pytest.mark.trtcheck(engine="den*", profile=1)
+def test_narrowed(trt_profile):
+    assert trt_profile.bounds["x"].max == (64, 8)
+
+def test_engine(trt_engine):
+    assert trt_engine.profiles
+"""
+
+
+def test_fixtures(plan, run_pytest, tmp_path):
+    plan("dense", models.dense(), models.ROWS, models.MORE_ROWS)
+    plan("text", demo.encoder(), models.TOKENS)
+    plan("wrong", models.dense(), models.ROWS, fault="y += 1")
+    (tmp_path / "test_own.py").write_text(OWN_TESTS)
+    done = run_pytest("-v", "-k", "test_own")
+    passed = {line.split()[0].partition("::")[2] for line in done.text.splitlines() if " PASSED" in line}
+    assert passed == {
+        *(f"test_matches[{name}]" for name in ("dense-p0", "dense-p1", "text-p0")),
+        *(f"test_engine[{name}]" for name in ("dense", "text", "wrong")),
+        "test_narrowed[dense-p1]",
+    }
+    assert "1 failed" in done.text and "'y' is wrong" in done.text
+    (tmp_path / "test_own.py").write_text(OWN_TESTS.replace("den*", "dens"))
+    assert "Did you mean 'dense'" in run_pytest("-k", "test_own").text
+
+
+def test_progress_shows_on_a_long_run(plan, run_pytest, tmp_path):
+    plan("m", models.dense(), models.ROWS)
+    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0")
+    assert "test_accuracy[m-p0]: 3 cases so far" in run_pytest("-k", "accuracy").text
+
+
+def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):
+    plan("m", demo.classifier(), models.IMAGES)
+    monkeypatch.setenv("CI", "true")
+
+    def shapes():
+        subprocess.run([sys.executable, "-m", "pytest", "--engine-dir=engines", "-kaccuracy", "--trt-report=r"], cwd=tmp_path, check=True)
+        return json.loads((tmp_path / "r/report.json").read_text())["results"][0]["trials"]
+
+    assert shapes() != shapes()
