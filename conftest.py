@@ -21,6 +21,7 @@ settings.load_profile("tests")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the contract and GPU tests on real TensorRT")
     parser.addoption("--bindings", action="store_true", help="run the tests against NVIDIA's real bindings")
+    parser.addoption("--browser", action="store_true", help="also run the tests that need Chromium")
 
 
 def pytest_configure(config):
@@ -48,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if config.getoption("gpu"):
             return bool(marks & {"gpu", "contract"})
+        if "browser" in marks:
+            return config.getoption("browser")
         return "gpu" not in marks and ("bindings" in marks) == config.getoption("bindings")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

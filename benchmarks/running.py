@@ -1,9 +1,13 @@
-"""Running the real pytest command in a folder of its own."""
+"""Running checks for a benchmark: through the real pytest command, or one at a time."""
 
 import json
 import os
 import subprocess
 import sys
+
+from trtcheck.checks.job import Options, standalone
+from trtcheck.checks.runner import run_check
+from trtcheck.records.delivery import deliver
 
 
 def run_pytest(home, engines, *words, **environment):
@@ -16,3 +20,12 @@ def run_pytest(home, engines, *words, **environment):
     )
     assert done.returncode in (0, 1), done.stdout + done.stderr
     return json.loads((home / "report" / "report.json").read_text())["results"]
+
+
+def run_one(worker, target, check, **options):
+    """One check in a worker that is already there, without pytest's start-up."""
+    job = standalone(target, check, worker, Options(**options))
+    run_check(job)
+    for entry in job.deliveries:
+        deliver(entry, job.options.places)
+    return job.result

@@ -77,7 +77,11 @@ class Run(SimpleNamespace):
         return {f"{result.check}[{result.subject}]": result.outcome for result in self.report.results}
 
     def failures(self):
-        return {f"{result.check}[{result.subject}]": result.message for result in self.report.results if result.outcome == "failed"}
+        return {
+            f"{result.check}[{result.subject}]": result.message
+            for result in self.report.results
+            if result.outcome == "failed"
+        }
 
 
 @pytest.fixture
@@ -88,9 +92,15 @@ def run_pytest(tmp_path):
         (tmp_path / "pytest.ini").touch()
         report = tmp_path / "report" / "report.json"
         report.unlink(missing_ok=True)
-        ours = [f"--engine-dir={folder}", "--trt-examples=4", "--trt-seed=1", "--trt-report=report"] if folder else []
+        ours = (
+            [f"--engine-dir={folder}", "--trt-examples=4", "--trt-seed=1", "--trt-report=report"]
+            if folder
+            else []
+        )
         command = [sys.executable, "-m", "pytest", *ours, *words]
-        done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **environment}, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=tmp_path, env={**os.environ, **environment}, capture_output=True, text=True
+        )
         text = done.stdout + done.stderr
         assert "Traceback" not in text and "INTERNALERROR" not in text, text
         return Run(code=done.returncode, text=text, report=read_report(report) if report.exists() else None)

@@ -61,14 +61,20 @@ def station(plan, engines, configure):
 def test_values_are_inferred_from_the_graph(station, check, graph, constants, inferred):
     model = make_model(graph, **constants)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
-    profile = {name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()}
+    profile = {
+        name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()
+    }
     assert any(line.startswith(inferred) for line in station(model, profile).survey(0).space.describe())
     result = check("accuracy")
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
 
 
 CACHE = "(float[{}] past, float[{}] new, float[{}] bias) => (float[t] y) {{ all = Concat <axis = 0> (past, new)  y = Add(all, bias) }}"
-CACHE_PROFILE = {"past": bounds([0], [8], [30]), "new": bounds([1], [4], [10]), "bias": bounds([1], [12], [40])}
+CACHE_PROFILE = {
+    "past": bounds([0], [8], [30]),
+    "new": bounds([1], [4], [10]),
+    "bias": bounds([1], [12], [40]),
+}
 HALVED = "(float[1,1,h,w] x) => (float[1,1,h,w] y) { a = MaxPool <kernel_shape = [8,8], strides = [8,8]> (x)  b = Resize(a, , up)  y = Add(b, x) }"
 POSITIONS = "(float[s,4] x) => (float[s,4] y) { n = Shape <end = 1> (x)  p = Slice(table, zero, n, zero)  y = Add(x, p) }"
 
@@ -98,7 +104,10 @@ def test_sizes_are_derived_or_learned(station, check, model, profile, rules):
 
 
 def test_the_unusable_share_is_reported(station, check):
-    station(make_model(HALVED, up=[1.0, 1.0, 8.0, 8.0]), {"x": bounds([1, 1, 8, 8], [1, 1, 8, 32], [1, 1, 8, 104])})
+    station(
+        make_model(HALVED, up=[1.0, 1.0, 8.0, 8.0]),
+        {"x": bounds([1, 1, 8, 8], [1, 1, 8, 32], [1, 1, 8, 104])},
+    )
     assert check("accuracy").not_checked[0].startswith("86.6% of the profile's shapes")  # 13 widths of 97.
 
 
@@ -111,7 +120,9 @@ def test_a_profile_whose_max_cannot_run_fails_and_names_the_limit(station, check
 
 
 def test_generated_cases_are_valid_and_within_the_profile(station):
-    loaded = station(make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])})
+    loaded = station(
+        make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])}
+    )
     space, runtime = loaded.survey(0).space, loaded.runtime
 
     @given(strategies.cases(space))
@@ -131,16 +142,22 @@ def test_corners(station):
     assert shapes[:3] == list(vars(profile["image"]).values())
     assert {1, 2, 8} <= {shape[0] for shape in shapes}
     for axis in (2, 3):
-        assert {4, 200, *(tile + side for tile in (8, 16, 32, 64, 128) for side in (-1, 0, 1))} <= {shape[axis] for shape in shapes}
+        assert {4, 200, *(tile + side for tile in (8, 16, 32, 64, 128) for side in (-1, 0, 1))} <= {
+            shape[axis] for shape in shapes
+        }
     assert any(shape[2] % 2 and shape[3] % 2 and shape[2] != shape[3] for shape in shapes)
     values = {dict(case.values).get("image"): make_inputs(space, case)["image"] for case in cases}
     assert values["negative"].max() < 0 and not values["zeros"].any() and np.ptp(values["constant"]) == 0
-    assert values["image"].max() == 255 and abs(values["large"]).max() > 1e3 > 1e-2 > abs(values["small"]).max()
+    assert (
+        values["image"].max() == 255 and abs(values["large"]).max() > 1e3 > 1e-2 > abs(values["small"]).max()
+    )
     assert all(np.isfinite(array).all() for array in values.values())
 
 
 def test_integers_reach_both_ends_and_pass_what_float32_holds(station):
-    model = make_model("(int64[n] a, uint8[n] b, bool[n] c) => (int64[n] x, uint8[n] y, bool[n] z) { x = Neg(a)  y = Identity(b)  z = Not(c) }")
+    model = make_model(
+        "(int64[n] a, uint8[n] b, bool[n] c) => (int64[n] x, uint8[n] y, bool[n] z) { x = Neg(a)  y = Identity(b)  z = Not(c) }"
+    )
     space = station(model, dict.fromkeys("abc", bounds([1], [4], [9]))).survey(0).space
     inputs = [make_inputs(space, case) for case in corners.corners(space, 0)]
     a, b, c = (np.concatenate([case[name] for case in inputs]) for name in "abc")
@@ -161,7 +178,9 @@ def test_a_mask_is_a_prefix_with_a_one(station):
 
 def test_large_tensors_differ_between_seeds_and_repeat_within_one(station):
     space = station(models.doubler(), {"x": bounds([600_000, 8])}).survey(0).space
-    first, again, other = (make_inputs(space, space.case(space.corner("opt"), seed))["x"] for seed in (1, 1, 2))
+    first, again, other = (
+        make_inputs(space, space.case(space.corner("opt"), seed))["x"] for seed in (1, 1, 2)
+    )
     assert np.array_equal(first, again) and (first != other).mean() > 0.99
     assert abs(first.std() - 1) < 0.01
 

@@ -29,8 +29,14 @@ def test_an_honest_engine_passes(plan, check, name, profile):
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        ("(float[n,8] X) => (float[n,8] y) { y = Neg(X) }", "input 'X' is missing from the engine. Did you mean 'x'?"),
-        ("(float[n,8] x) => (float[n,8] y, float[n,8] z) { y = Neg(x)  z = Neg(x) }", "output 'z' is missing"),
+        (
+            "(float[n,8] X) => (float[n,8] y) { y = Neg(X) }",
+            "input 'X' is missing from the engine. Did you mean 'x'?",
+        ),
+        (
+            "(float[n,8] x) => (float[n,8] y, float[n,8] z) { y = Neg(x)  z = Neg(x) }",
+            "output 'z' is missing",
+        ),
         ("(float16[n,8] x) => (float16[n,8] y) { y = Neg(x) }", "another dtype"),
         ("(float[n,8,1] x) => (float[n,8,1] y) { y = Neg(x) }", "another rank"),
         ("(float[n,9] x) => (float[n,9] y) { y = Neg(x) }", "axis 1 is 8, not 9"),
@@ -43,7 +49,12 @@ def test_signature(plan, check, graph, message):
 
 
 def test_half_precision_at_the_edge_has_to_be_declared(plan, check, configure):
-    plan("m", make_model("(float16[n,8] x) => (float16[n,8] y) { y = Add(x, x) }"), models.ROWS, reference=models.doubler())
+    plan(
+        "m",
+        make_model("(float16[n,8] x) => (float16[n,8] y) { y = Add(x, x) }"),
+        models.ROWS,
+        reference=models.doubler(),
+    )
     assert 'set precision = "fp16"' in check("signature").message
     configure("precision = 'fp16'")
     assert check("signature").outcome == check("accuracy").outcome == "passed"
@@ -83,13 +94,24 @@ if context.cursed and len(x) > 1: y *= 1.06"""
 
 
 def test_a_failure_that_never_comes_back_is_still_one(plan, check):
-    plan("m", models.dense(), models.ROWS, fault="state['n'] = state.get('n', 0) + 1\nif state['n'] == 5: y += 1")
+    plan(
+        "m",
+        models.dense(),
+        models.ROWS,
+        fault="state['n'] = state.get('n', 0) + 1\nif state['n'] == 5: y += 1",
+    )
     result = check("accuracy")
     assert "It comes and goes" in result.message and "Flaky" not in result.message
 
 
 def test_a_change_of_profile(plan, check):
-    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="if history and history[-1].profile == 1 != profile: y += 1")
+    plan(
+        "m",
+        models.dense(),
+        models.ROWS,
+        models.MORE_ROWS,
+        fault="if history and history[-1].profile == 1 != profile: y += 1",
+    )
     assert "after a change of profile" in check("sequence").message
 
 
@@ -101,7 +123,9 @@ def test_an_earlier_failure_is_tried_first(plan, check):
 
 def test_data_dependent_outputs_are_steered_to_empty_single_and_largest(plan, check):
     plan("m", demo.detector(), {"features": bounds([200, 8], [250, 8], [300, 8])})
-    assert re.fullmatch(r"'boxes' had \d+ lengths from 0 to 300: empty reached, single reached.", check("accuracy").notes[0])
+    assert re.fullmatch(
+        r"'boxes' had \d+ lengths from 0 to 300: empty reached, single reached.", check("accuracy").notes[0]
+    )
 
 
 WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
@@ -118,7 +142,9 @@ WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
         ("refusal = 'no tactic'", "refused a valid input", "TensorRT: IExecutionContext: no tactic"),
     ],
 )
-def test_memory_faults_and_refusals_have_their_own_names_in_every_check(plan, check, name, fault, headline, detail):
+def test_memory_faults_and_refusals_have_their_own_names_in_every_check(
+    plan, check, name, fault, headline, detail
+):
     plan("m", models.dense(), models.ROWS, fault=fault)
     message = check(name).message
     assert headline in message.partition("\n")[0] and detail in message
@@ -142,7 +168,9 @@ def test_a_result_that_equals_the_poison_is_no_fault(plan, check):
 
 
 def test_nondeterminism_shows_with_no_reference(plan, check):
-    plan("m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 1e-5, y.shape)", reference=None)
+    plan(
+        "m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 1e-5, y.shape)", reference=None
+    )
     assert check("sequence").outcome == "passed"
     plan("m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 0.2, y.shape)", reference=None)
     assert "'y' changes between equal calls" in check("sequence").message
@@ -150,7 +178,9 @@ def test_nondeterminism_shows_with_no_reference(plan, check):
 
 @pytest.mark.parametrize("reference", [True, None])
 def test_a_graph_that_keeps_its_captured_input(plan, check, reference):
-    plan("m", models.dense(), models.ROWS, fault="if captured: y = compute(captured)['y']", reference=reference)
+    plan(
+        "m", models.dense(), models.ROWS, fault="if captured: y = compute(captured)['y']", reference=reference
+    )
     assert "'y' is wrong when a CUDA graph is replayed" in check("cuda_graph").message
 
 

@@ -19,7 +19,10 @@ from trtcheck.plugin.cluster import Node
 
 
 def verdicts(run):
-    return [(result.subject, result.check, result.outcome, result.counts, result.trials, result.worst) for result in run.report.results]
+    return [
+        (result.subject, result.check, result.outcome, result.counts, result.trials, result.worst)
+        for result in run.report.results
+    ]
 
 
 @pytest.fixture
@@ -45,9 +48,8 @@ def socket_worker(folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    serve = "import sys; from execnet.script import socketserver as s; from execnet.gateway_base import get_execmodel as m; "
-    serve += "s.startserver(s.bind_and_listen(sys.argv[1], m('thread')), loop=False)"
-    with subprocess.Popen([sys.executable, "-u", "-c", serve, address], cwd=folder, stdout=subprocess.PIPE) as server:
+    command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as server:
         try:
             server.stdout.readline()
             yield f"--tx=socket={address}"
@@ -55,9 +57,13 @@ def socket_worker(folder):
             server.kill()
 
 
-def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report(fleet, run_pytest, engines, tmp_path, tmp_path_factory):
+def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report(
+    fleet, run_pytest, engines, tmp_path, tmp_path_factory
+):
     serial = run_pytest("--trt-update-golden", "--trt-update-timings")
-    goldens = {path: data for path, data in snapshot(tmp_path / "golden").items() if "timings" not in path.name}
+    goldens = {
+        path: data for path, data in snapshot(tmp_path / "golden").items() if "timings" not in path.name
+    }
     for folder in ("golden", "report", ".trtcheck"):
         shutil.rmtree(tmp_path / folder)
     hosts = [tmp_path_factory.mktemp("host") for _ in range(2)]
@@ -73,7 +79,10 @@ def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report
     assert verdicts(remote) == verdicts(serial) and remote.failures() == serial.failures()
     assert goldens.items() <= snapshot(tmp_path / "golden").items()
     assert (tmp_path / "report/failures/wrong-p0-accuracy/bundle.json").exists()
-    assert all(list(host.glob("ran-*")) and not (host / "golden").exists() and not (host / "report").exists() for host in hosts)
+    assert all(
+        list(host.glob("ran-*")) and not (host / "golden").exists() and not (host / "report").exists()
+        for host in hosts
+    )
     checked = spread("--trt-strict", "-k", "(golden or timing) and not wrong")
     assert checked.code == 0 and set(checked.outcomes().values()) == {"passed"}
 

@@ -70,13 +70,16 @@ def test_a_mask_constant_is_saturated_and_sizes_stay_exact(reference):
 
 
 @pytest.mark.parametrize(
-    ("precision", "passes", "fails"), [("fp32", 2e-6, 2e-4), ("tf32", 5e-4, 2e-2), ("fp16", 5e-4, 2e-2), ("bf16", 4e-3, 1e-1)]
+    ("precision", "passes", "fails"),
+    [("fp32", 2e-6, 2e-4), ("tf32", 5e-4, 2e-2), ("fp16", 5e-4, 2e-2), ("bf16", 4e-3, 1e-1)],
 )
 def test_the_tolerance_fits_the_precision(reference, precision, passes, fails):
     loaded = reference(models.dense(), precision)
     y = loaded.run({"x": X})["y"]
     assert_matches({"y": y * np.float32(1 + passes)}, loaded, {"x": X})
-    with pytest.raises(AssertionError, match=f"'y' is wrong: relative error .*6 x {precision.upper()} rounding"):
+    with pytest.raises(
+        AssertionError, match=f"'y' is wrong: relative error .*6 x {precision.upper()} rounding"
+    ):
         assert_matches({"y": y * np.float32(1 + fails)}, loaded, {"x": X})
 
 
@@ -94,7 +97,10 @@ def test_an_error_like_that_of_a_lower_precision_says_so(reference):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda y: {"y": np.where(y == y[3, 2], np.nan, y)}, r"'y' has NaN: 1 of 96 elements is NaN\n  y\[3,2\] = nan"),
+        (
+            lambda y: {"y": np.where(y == y[3, 2], np.nan, y)},
+            r"'y' has NaN: 1 of 96 elements is NaN\n  y\[3,2\] = nan",
+        ),
         (lambda y: {"y": np.where(y == y[3, 2], -np.inf, y)}, "'y' has infinity"),
         (lambda y: {"y": y[:, None]}, r"wrong shape: shape \[16,1,6\], reference \[16,6\]"),
         (lambda y: {"z": y}, "'y' is missing"),
@@ -133,7 +139,13 @@ def test_honest_overflow_is_neither_a_pass_nor_a_failure(reference):
 
 
 def test_nothing_but_non_finite_references_is_a_failure(plan, check, configure):
-    plan("m", make_model("(float[n,8] x) => (float[n,9] y) { y = Pad(x, pads, low) }", pads=[0, 0, 0, 1], low=-np.inf), models.ROWS)
+    plan(
+        "m",
+        make_model(
+            "(float[n,8] x) => (float[n,9] y) { y = Pad(x, pads, low) }", pads=[0, 0, 0, 1], low=-np.inf
+        ),
+        models.ROWS,
+    )
     assert "too few cases could be checked" in check("accuracy").message
     configure("outputs.y.non_finite = true")
     assert check("accuracy").outcome == "passed"
@@ -152,7 +164,9 @@ def test_a_wrong_optimized_reference_fails_no_engine(reference):
     assert loaded._verdict(right, {"x": X}, expected={"y": right["y"] + 1}).status == "ok"
 
 
-@pytest.mark.parametrize(("pick", "is_right"), [([1, 0], True), ([0, 1], True), ([0, 2], False), ([0, 0], False), ([0, 7], False)])
+@pytest.mark.parametrize(
+    ("pick", "is_right"), [([1, 0], True), ([0, 1], True), ([0, 2], False), ([0, 0], False), ([0, 7], False)]
+)
 def test_top_k_may_differ_only_at_a_near_tie(reference, pick, is_right):
     loaded = reference(make_model("(float[4] x) => (int64[2] y) { v, y = TopK(x, k) }", k=[2]), "fp16")
     verdict = loaded._verdict({"y": np.array(pick)}, {"x": np.float32([3.0001, 3.0002, 2.9, -1e4])})
@@ -162,7 +176,8 @@ def test_top_k_may_differ_only_at_a_near_tie(reference, pick, is_right):
 @pytest.mark.parametrize(("count", "is_right"), [(1, True), (2, True), (0, False), (3, False)])
 def test_a_count_may_differ_only_by_values_at_the_threshold(reference, count, is_right):
     model = make_model(
-        "(float[3] x) => (int64 y) { o = Greater(x, t)  c = Cast <to = 7> (o)  y = ReduceSum <keepdims = 0> (c) }", t=0.3
+        "(float[3] x) => (int64 y) { o = Greater(x, t)  c = Cast <to = 7> (o)  y = ReduceSum <keepdims = 0> (c) }",
+        t=0.3,
     )
     loaded = reference(model, "fp16")
     verdict = loaded._verdict({"y": np.array(count)}, {"x": np.float32([0.9, 0.30001, 0.1])})
@@ -172,12 +187,19 @@ def test_a_count_may_differ_only_by_values_at_the_threshold(reference, count, is
 @given(st.lists(st.integers(0, 6), max_size=7), st.lists(st.integers(0, 6), max_size=7), st.integers(0, 99))
 def test_unordered_matching_is_a_largest_matching(first, second, seed):
     rng = np.random.default_rng(seed)
-    got, wanted = (np.array([[value, rng.integers(3)] for value in values], float).reshape(1, -1, 2) for values in (first, second))
+    got, wanted = (
+        np.array([[value, rng.integers(3)] for value in values], float).reshape(1, -1, 2)
+        for values in (first, second)
+    )
 
     def largest(row, taken):
         if row == got.shape[1]:
             return 0
-        near = [other for other in range(wanted.shape[1]) if other not in taken and (abs(got[0, row] - wanted[0, other]) <= 1).all()]
+        near = [
+            other
+            for other in range(wanted.shape[1])
+            if other not in taken and (abs(got[0, row] - wanted[0, other]) <= 1).all()
+        ]
         return max([largest(row + 1, taken), *(1 + largest(row + 1, taken | {other}) for other in near)])
 
     pairs = largest(0, frozenset())
@@ -204,16 +226,31 @@ def test_overrides(plan, check, configure, fault, settings, outcome):
 
 
 def test_an_ignored_output_is_listed(plan, check, configure):
-    plan("m", make_model("(float[n,8] x) => (float[n,8] y, float[n,8] z) { y = Neg(x)  z = Abs(x) }"), models.ROWS, fault="z += 1")
+    plan(
+        "m",
+        make_model("(float[n,8] x) => (float[n,8] y, float[n,8] z) { y = Neg(x)  z = Abs(x) }"),
+        models.ROWS,
+        fault="z += 1",
+    )
     configure("outputs.z.ignore = true")
     result = check("accuracy")
     assert (result.outcome, result.not_checked) == ("passed", ["'z' is ignored by the configuration"])
 
 
-NOISY = make_model("(float[n,512] x) => (float[n,512] y, float[n,512] z) { r = RandomNormalLike(x)  y = Add(x, r)  z = Neg(x) }")
+NOISY = make_model(
+    "(float[n,512] x) => (float[n,512] y, float[n,512] z) { r = RandomNormalLike(x)  y = Add(x, r)  z = Neg(x) }"
+)
 
 
-@pytest.mark.parametrize(("fault", "message"), [("", ""), ("z *= 2", "'z' is wrong"), ("y *= 0", "root mean square"), ("y[0, 0] = np.nan", "'y' has NaN")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("", ""),
+        ("z *= 2", "'z' is wrong"),
+        ("y *= 0", "root mean square"),
+        ("y[0, 0] = np.nan", "'y' has NaN"),
+    ],
+)
 def test_a_random_graph_is_checked_for_what_can_be(plan, check, fault, message):
     plan("m", NOISY, {"x": models.bounds([1, 512], [2, 512], [4, 512])}, fault=fault)
     result = check("accuracy")

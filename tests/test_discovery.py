@@ -16,22 +16,37 @@ def touch(folder, names):
 @pytest.mark.parametrize(
     ("files", "pairs"),
     [
-        ("a.engine a.onnx B.PLAN B.ONNX deep/er/c.Trt deep/er/c.onnx", {"a": "a.onnx", "B": "B.ONNX", "c": "deep/er/c.onnx"}),
-        ("model.fp16.engine model_fp16.plan model.onnx", {"model.fp16": "model.onnx", "model_fp16": "model.onnx"}),
+        (
+            "a.engine a.onnx B.PLAN B.ONNX deep/er/c.Trt deep/er/c.onnx",
+            {"a": "a.onnx", "B": "B.ONNX", "c": "deep/er/c.onnx"},
+        ),
+        (
+            "model.fp16.engine model_fp16.plan model.onnx",
+            {"model.fp16": "model.onnx", "model_fp16": "model.onnx"},
+        ),
         ("m.fp16.engine m.onnx m_fp16.onnx", {"m.fp16": "m_fp16.onnx"}),
         ("m.onnx_b1_gpu0_fp16.engine m.onnx", {"m.onnx_b1_gpu0_fp16": "m.onnx"}),
         ("m_large.engine m.onnx", {"m_large": None}),
         ("plans/yolo.engine onnx/yolo.onnx", {"yolo": "onnx/yolo.onnx"}),
         ("a/model.engine a/model.onnx b/model.engine", {"a.model": "a/model.onnx", "b.model": None}),
         ("m.engine m.plan m.onnx", {"m.engine": "m.onnx", "m.plan": "m.onnx"}),
-        ("net/1/model.plan net/2/model.plan net/3/model.onnx", {"net_v1": "net/3/model.onnx", "net_v2": "net/3/model.onnx"}),
-        ("net_trt/1/model.plan net_onnx/1/model.onnx other/1/model.onnx", {"net_trt_v1": "net_onnx/1/model.onnx"}),
+        (
+            "net/1/model.plan net/2/model.plan net/3/model.onnx",
+            {"net_v1": "net/3/model.onnx", "net_v2": "net/3/model.onnx"},
+        ),
+        (
+            "net_trt/1/model.plan net_onnx/1/model.onnx other/1/model.onnx",
+            {"net_trt_v1": "net_onnx/1/model.onnx"},
+        ),
         ("m.engine .cache/x.engine ._m.engine", {"m": None}),
     ],
 )
 def test_names_and_pairs(engines, files, pairs):
     touch(engines, files)
-    found = {target.name: target.onnx and target.onnx.relative_to(engines).as_posix() for target in discover([engines])}
+    found = {
+        target.name: target.onnx and target.onnx.relative_to(engines).as_posix()
+        for target in discover([engines])
+    }
     assert found == pairs
 
 
@@ -50,7 +65,12 @@ def test_links_are_followed_once_and_folders_may_overlap(engines):
 
 @pytest.mark.parametrize(
     ("files", "folder", "message"),
-    [("", "gone", "does not exist"), ("", ".", "No engines in"), ("m.onnx", ".", "as a candidate"), ("m.engine", "m.engine", "is a file")],
+    [
+        ("", "gone", "does not exist"),
+        ("", ".", "No engines in"),
+        ("m.onnx", ".", "as a candidate"),
+        ("m.engine", "m.engine", "is a file"),
+    ],
 )
 def test_no_engines_is_an_error(engines, files, folder, message):
     touch(engines, files)
@@ -90,7 +110,11 @@ def test_a_full_configuration(engines, encode):
     (engines / "trtcheck.toml").write_bytes(encode(FULL))
     (target,) = discover([engines])
     settings = target.settings
-    assert (target.name, target.engine.name, target.onnx) == ("encoder", "modèle fp16.plan", engines / "sub/encoder.onnx")
+    assert (target.name, target.engine.name, target.onnx) == (
+        "encoder",
+        "modèle fp16.plan",
+        engines / "sub/encoder.onnx",
+    )
     assert (settings.examples, settings.precision) == (7, "fp16")
     assert settings.plugins == ("libsystem.so", "my.module", str(engines / "ops.py"))
     assert settings.profiles[0]["input_ids"].opt == (4, 64)
@@ -106,7 +130,10 @@ def test_a_full_configuration(engines, encode):
         ("[engines.encoder", "not valid TOML"),
         ("[engine.encoder]", "Did you mean 'engines'"),
         ("[engines.encodr]", "matches no engine. Did you mean 'encoder'"),
-        ("[engines.encoder]\npresicion = 'fp16'", "engines.encoder has no key 'presicion'. Did you mean 'precision'"),
+        (
+            "[engines.encoder]\npresicion = 'fp16'",
+            "engines.encoder has no key 'presicion'. Did you mean 'precision'",
+        ),
         ("[engines.encoder]\nprecision = 'FP16'", "Did you mean 'fp16'"),
         ("[defaults]\nonnx = 'x.onnx'", "defaults has no key 'onnx'"),
         ("[defaults]\nexamples = -1", "defaults.examples must be 0 or more"),

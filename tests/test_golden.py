@@ -71,10 +71,20 @@ def test_a_golden_outlives_a_rebuild_a_move_a_reordering_and_its_onnx(recorded, 
     ("model", "profiles", "fault", "message"),
     [
         (models.dense(), [models.ROWS, models.MORE_ROWS], "y *= 1.01", "'y' is wrong against its golden"),
-        (models.dense(), [models.ROWS, models.MORE_ROWS], NOISE.format(1e-3), "has grown, although it is within tolerance"),
+        (
+            models.dense(),
+            [models.ROWS, models.MORE_ROWS],
+            NOISE.format(1e-3),
+            "has grown, although it is within tolerance",
+        ),
         (models.dense(), [models.ROWS], "", "narrowed or lost"),
         (models.dense(), [{"x": bounds([2, 8], [4, 8], [16, 8])}, models.MORE_ROWS], "", "narrowed or lost"),
-        (models.doubler(), [models.ROWS, models.MORE_ROWS], "", "output 'y' was float32[n,6] and is float32[n,8]".replace("n,", "?,")),
+        (
+            models.doubler(),
+            [models.ROWS, models.MORE_ROWS],
+            "",
+            "output 'y' was float32[?,6] and is float32[?,8]",
+        ),
     ],
 )
 def test_what_fails(recorded, plan, check, engines, reference, model, profiles, fault, message):
@@ -115,7 +125,8 @@ def test_a_tie_at_recording_time_is_no_failure_later(plan, check, engines):
 def test_the_size_budget_holds_and_says_what_it_left_out(plan, check, configure, golden):
     plan("m", demo.classifier(), models.IMAGES)
     configure("golden_budget_mb = 0.05")
-    assert "max (over the size budget)" in (check("golden", update_golden=True), (golden / "m/manifest.json").read_text())[1]
+    check("golden", update_golden=True)
+    assert "max (over the size budget)" in (golden / "m/manifest.json").read_text()
     assert sum(path.stat().st_size for path in golden.rglob("*.safetensors")) < 0.052 * 2**20
     assert "the golden leaves out" in check("golden").not_checked[0]
     configure("golden_budget_mb = 0")
@@ -131,11 +142,17 @@ def edit_manifest(golden, change):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda golden: next(golden.glob("m/outputs-*")).write_bytes(b"x"), "safetensors: is damaged (its checksum"),
+        (
+            lambda golden: next(golden.glob("m/outputs-*")).write_bytes(b"x"),
+            "safetensors: is damaged (its checksum",
+        ),
         (lambda golden: next(golden.glob("m/inputs-*")).unlink(), "safetensors: is damaged"),
         (lambda golden: (golden / "m/manifest.json").write_text("<<<<<<< HEAD"), "manifest.json: is damaged"),
         (lambda golden: edit_manifest(golden, lambda m: m.pop("profiles")), "needs the key 'profiles'"),
-        (lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["inputs"].update(file="../x")), "not in the folder"),
+        (
+            lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["inputs"].update(file="../x")),
+            "not in the folder",
+        ),
     ],
 )
 def test_damage_is_named_and_recording_mends_it(recorded, check, golden, spoil, message):
@@ -154,7 +171,9 @@ def test_a_newer_format_is_neither_read_nor_recorded_over(recorded, check, golde
     assert snapshot(golden) == before
 
 
-def test_a_vanished_engine_is_missed_but_not_by_a_run_on_another_folder(recorded, plan, check, engines, golden, tmp_path):
+def test_a_vanished_engine_is_missed_but_not_by_a_run_on_another_folder(
+    recorded, plan, check, engines, golden, tmp_path
+):
     plan("sub/other", models.dense(), models.ROWS)
     check("golden", "other", update_golden=True)
 
@@ -182,7 +201,11 @@ def test_every_dtype_is_stored_exactly(tmp_path, dtype):
     array = (np.arange(24).reshape(2, 3, 4) % 5).astype(DTYPES[dtype].numpy)
     originals = {"strided": array.transpose(2, 0, 1), "scalar": array[1, 1, 1, ...], "empty": array[:0]}
     for name, value in tensors.decode(tensors.encode(originals), tmp_path).items():
-        assert (value.dtype, value.shape, value.tobytes()) == (array.dtype, originals[name].shape, originals[name].tobytes())
+        assert (value.dtype, value.shape, value.tobytes()) == (
+            array.dtype,
+            originals[name].shape,
+            originals[name].tobytes(),
+        )
 
 
 @pytest.fixture
@@ -201,7 +224,7 @@ import os, sys
 from pathlib import Path
 from trtcheck.records import golden
 manifest, files = golden.read(Path("new"), "m")
-steps = [int(sys.argv[1])]
+steps = [0]
 def kill(event, arguments):
     if event in ("open", "os.rename", "os.remove", "os.mkdir"):
         steps[0] -= 1
@@ -223,7 +246,7 @@ print(step)
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_golden_whole(two_recordings, golden, tmp_path):
     for step in range(60):
         shutil.copytree(golden, tmp_path / f"golden-{step}")
-    last = int(subprocess.check_output([sys.executable, "-c", KILLED_AT, "0"], cwd=tmp_path))
+    last = int(subprocess.check_output([sys.executable, "-c", KILLED_AT], cwd=tmp_path))
     found = [two_recordings.index(goldens.read(tmp_path / f"golden-{step}", "m")) for step in range(last + 1)]
     assert 15 < last < 60 and found == sorted(found) and found[0] == 0 and found[-2:] == [1, 1]
 

@@ -31,14 +31,26 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
     done = run_pytest("--junitxml=junit.xml", folder="mes modèles")
     assert done.code == 1
     assert set(done.failures()) == {"accuracy[altered-p0]", "sequence[altered-p0]", "signature[torn-p0]"}
-    assert done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
-    for text in ("trtcheck: seed 1", "image float32[1,3,8,8] normal", "torn.plan", "reference on ONNX Runtime", "--trt-seed=1"):
+    assert (
+        done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
+    )
+    for text in (
+        "trtcheck: seed 1",
+        "image float32[1,3,8,8] normal",
+        "torn.plan",
+        "reference on ONNX Runtime",
+        "--trt-seed=1",
+    ):
         assert text in done.text
     assert ".py:" not in done.text
     case = ET.parse(tmp_path / "junit.xml").find(".//testcase[@name='test_accuracy[good-p0]']")
-    assert {"runtime", "precision", "cases_ok", "error", "allowed"} <= {entry.get("name") for entry in case.iter("property")}
+    assert {"runtime", "precision", "cases_ok", "error", "allowed"} <= {
+        entry.get("name") for entry in case.iter("property")
+    }
     assert set(run_pytest("--lf", folder="mes modèles").outcomes()) == set(done.failures())
-    assert list(run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()) == ["timing[torn-p0]"]
+    assert list(
+        run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()
+    ) == ["timing[torn-p0]"]
 
 
 @pytest.mark.parametrize(
@@ -63,12 +75,17 @@ def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_pyte
     plan("n", models.dense(), models.ROWS)
     configure("outputs.Y.atol = 1")
     done = run_pytest("-k", "accuracy")
-    assert done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
+    assert (
+        done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
+    )
 
 
 @pytest.mark.parametrize(
     ("environment", "message"),
-    [({"PYTHONPATH": ""}, "TensorRT is not installed"), ({"DOUBLE_WITHOUT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, "No GPU is usable")],
+    [
+        ({"PYTHONPATH": ""}, "TensorRT is not installed"),
+        ({"DOUBLE_WITHOUT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, "No GPU is usable"),
+    ],
 )
 def test_plans_with_nothing_to_run_them_are_red(plan, run_pytest, environment, message):
     plan("m", models.dense(), models.ROWS)
@@ -85,12 +102,19 @@ def test_a_run_that_checks_nothing_is_red(plan, run_pytest):
 def test_record_then_check_strictly_from_ini_keys(plan, run_pytest, engines, tmp_path):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="milliseconds = 9")
     plan("gone", models.dense(), models.ROWS, fault="milliseconds = 9")
-    plan("bad", models.dense(), models.ROWS, fault="milliseconds = 9\nif history and len(history[0].inputs['x']) == 16: y += 1")
+    plan(
+        "bad",
+        models.dense(),
+        models.ROWS,
+        fault="milliseconds = 9\nif history and len(history[0].inputs['x']) == 16: y += 1",
+    )
     done = run_pytest("--trt-update-golden", "--trt-update-timings", "--trt-golden-dir=kept")
     assert "not recorded, since the engine fails test_sequence[bad-p0]" in done.failures()["golden[bad-p0]"]
     for name in ("gone", "bad"):
         (engines / f"{name}.engine").unlink()
-    (tmp_path / "pytest.ini").write_text("[pytest]\nengine_dir = engines\ntrt_strict = true\ntrt_golden_dir = kept\ntrt_report = report\ntrt_examples = 2\n")
+    (tmp_path / "pytest.ini").write_text(
+        "[pytest]\nengine_dir = engines\ntrt_strict = true\ntrt_golden_dir = kept\ntrt_report = report\ntrt_examples = 2\n"
+    )
     done = run_pytest(folder=None)
     assert list(done.failures()) == ["golden[gone-p0]"] and "has vanished" in done.text
     assert set(done.outcomes().values()) == {"passed", "failed"}
@@ -136,7 +160,9 @@ def test_fixtures(plan, run_pytest, tmp_path):
 
 def test_progress_shows_on_a_long_run(plan, run_pytest, tmp_path):
     plan("m", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0")
+    (tmp_path / "conftest.py").write_text(
+        "import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0"
+    )
     assert "test_accuracy[m-p0]: 3 cases so far" in run_pytest("-k", "accuracy").text
 
 
@@ -145,7 +171,11 @@ def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "true")
 
     def shapes():
-        subprocess.run([sys.executable, "-m", "pytest", "--engine-dir=engines", "-kaccuracy", "--trt-report=r"], cwd=tmp_path, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "--engine-dir=engines", "-kaccuracy", "--trt-report=r"],
+            cwd=tmp_path,
+            check=True,
+        )
         return json.loads((tmp_path / "r/report.json").read_text())["results"][0]["trials"]
 
     assert shapes() != shapes()

@@ -35,9 +35,7 @@ def test_each_fault_gets_its_own_message_and_the_next_engine_passes(plan, run_py
         plan(name, models.dense(), models.ROWS, **header)
         plan(f"{name}_next", models.dense(), models.ROWS)
     # Each replay of a crash costs a new worker, and only the first fault has anything to shrink.
-    (tmp_path / "conftest.py").write_text(
-        "from trtcheck.checks import shrink\nshrink._REPEATS = 1\n"
-    )
+    (tmp_path / "conftest.py").write_text("from trtcheck.checks import shrink\nshrink._REPEATS = 1\n")
     done = run_pytest("-k", "accuracy", "--trt-timeout=1")
     assert done.code == 1
     for name, (_, words) in FAULTS.items():
@@ -69,15 +67,24 @@ def is_running(pid):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_ended_run_leaves_no_worker_and_writes_what_it_has(plan, tmp_path, ending):
     plan("a", models.dense(), models.ROWS)
-    plan("b", models.dense(), models.ROWS, fault="os.mkdir(f'pid-{os.getpid()}'); ctypes.PyDLL(None).sleep(600)")
+    plan(
+        "b",
+        models.dense(),
+        models.ROWS,
+        fault="os.mkdir(f'pid-{os.getpid()}'); ctypes.PyDLL(None).sleep(600)",
+    )
     words = ["--engine-dir=engines", "-kaccuracy", "--trt-report=report", "--trt-examples=2"]
     # A shell leaves SIGINT ignored in what it starts in the background.
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen([sys.executable, "-m", "pytest", *words], cwd=tmp_path, preexec_fn=restore) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest", *words], cwd=tmp_path, preexec_fn=restore
+    ) as process:
         wait_for(lambda: list(tmp_path.glob("pid-*")))
         os.kill(process.pid, ending)
     pid = next(tmp_path.glob("pid-*")).name.removeprefix("pid-")
     wait_for(lambda: not is_running(pid))
     if ending != signal.SIGKILL:
         report = read_report(tmp_path / "report")
-        assert report.interrupted and [(result.engine, result.outcome) for result in report.results] == [("a", "passed")]
+        assert report.interrupted and [(result.engine, result.outcome) for result in report.results] == [
+            ("a", "passed")
+        ]

@@ -27,9 +27,11 @@ def baseline(plan, check, tmp_path):
 
 def test_a_baseline_holds_each_corner_by_each_method(baseline):
     stored = timings.FORMAT.read(timings.Baseline, baseline)
-    assert [(entry.corner, entry.method) for entry in stored.timings] == [(c, m) for c in ("min", "opt", "max") for m in ("queued", "graph")]
+    assert [(entry.corner, entry.method) for entry in stored.timings] == [
+        (c, m) for c in ("min", "opt", "max") for m in ("queued", "graph")
+    ]
     assert [entry.median for entry in stored.timings[::2]] == pytest.approx([5.05, 5.2, 5.8])
-    assert len(stored.timings[0].samples) == 100 and stored.device_memory_bytes == 1 << 20
+    assert len(stored.timings[0].samples) == 49 and stored.device_memory_bytes == 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -40,8 +42,11 @@ def test_a_baseline_holds_each_corner_by_each_method(baseline):
         (STEADY.format(5.5), "failed"),
         # It is slow until it has warmed up, slow on the first measurement only, or too noisy to tell.
         (STEADY.format("max(5, 50 - len(history))"), "passed"),
-        ("first = state.setdefault('first', context)\n" + STEADY.format("(9 if context is first else 5)"), "passed"),
-        (STEADY.format("(5.5 if len(history) < 60 else 4.5 + len(history) // 22 % 3)"), "passed"),
+        (
+            "first = state.setdefault('first', context)\n" + STEADY.format("(9 if context is first else 5)"),
+            "passed",
+        ),
+        (STEADY.format("(5.5 + np.sin(len(history) / 4) * 0.9)"), "passed"),
     ],
 )
 def test_a_regression_passes_the_threshold_and_the_noise_and_holds(baseline, plan, check, fault, outcome):
@@ -94,7 +99,10 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
 
 def test_what_nvml_says_is_understood(monkeypatch):
     loads = iter([90, 40, 0])
-    answers = {"nvmlDeviceGetCurrentClocksThrottleReasons": lambda: 0x41, "nvmlDeviceGetUtilizationRates": lambda: SimpleNamespace(gpu=next(loads, 70))}
+    answers = {
+        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda: 0x41,
+        "nvmlDeviceGetUtilizationRates": lambda: SimpleNamespace(gpu=next(loads, 70)),
+    }
     monkeypatch.setattr(monitor, "_ask", lambda function, uuid: answers[function]())
     monkeypatch.setattr(monitor, "_SETTLE_SECONDS", 5)
     assert monitor.throttling("gpu") == "the GPU is throttled by heat"
@@ -106,7 +114,9 @@ def test_what_nvml_says_is_understood(monkeypatch):
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing")
-    assert {entry.method for entry in result.timings} == {"blocking"} and "as a CUDA graph" in result.not_checked[0]
+    assert {entry.method for entry in result.timings} == {
+        "blocking"
+    } and "as a CUDA graph" in result.not_checked[0]
 
 
 def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, tmp_path):
@@ -119,7 +129,19 @@ def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, 
 
 def test_bench(plan, cli, tmp_path):
     path = plan("m", models.doubler(), models.ROWS, models.MORE_ROWS, fault=STEADY.format(5))
-    done = cli("bench", path, "--shape", "x=20x8", "--iterations", 7, "--warm-up", 10, "--no-cuda-graph", "--json", "b.json")
+    done = cli(
+        "bench",
+        path,
+        "--shape",
+        "x=20x8",
+        "--iterations",
+        7,
+        "--warm-up",
+        10,
+        "--no-cuda-graph",
+        "--json",
+        "b.json",
+    )
     assert done.code == 0 and "p1 given" in done.text
     (entry,) = json.loads((tmp_path / "b.json").read_text())["measurements"]
     assert entry["samples"] == [6.0] * 7 and entry["mean"] == entry["min"] == entry["max"] == 6

@@ -75,7 +75,9 @@ _FLOATS: dict[str, Callable[[_Source], Any]] = {
     "uniform": lambda draw: draw.unit,
     "negative": lambda draw: -np.abs(draw.normal) - np.float32(0.01),
     "zeros": lambda draw: np.zeros(draw.shape, np.float32),
-    "constant": lambda draw: np.full(draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32),
+    "constant": lambda draw: np.full(
+        draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32
+    ),
     "sparse": lambda draw: draw.normal * (draw.unit < 0.05),
     "image": lambda draw: np.floor(draw.unit * 256),
     "large": lambda draw: draw.normal * np.float32(1e3),

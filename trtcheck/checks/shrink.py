@@ -50,7 +50,12 @@ class _Shrinker:
     def investigate(self) -> Failure:
         whole = self._cases
         # Most faults need no history, and most of the rest only the first call or the one before.
-        guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
+        guesses = [
+            (whole[-1:], _TRIES),
+            ([whole[0], whole[-1]], _PAIR_TRIES),
+            (whole[-2:], _TRIES),
+            (whole, _TRIES),
+        ]
         if len(whole) == 1:
             guesses = [(whole, _PAIR_TRIES)]
         if seen_again := any(self._fails(guess, tries, always=True) for guess, tries in guesses):

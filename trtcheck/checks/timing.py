@@ -11,7 +11,7 @@ from trtcheck.report.text import command, nearby
 from trtcheck.worker import measure
 from trtcheck.worker.measure import Effort, Measurement
 
-_SECOND_OPINIONS = (Effort(warm_up_ms=200), Effort(warm_up_ms=500))
+_CAREFUL = Effort(warm_up_ms=200)
 _SLOWER_CLOCK = 0.97
 
 
@@ -23,7 +23,7 @@ def run(job: Job) -> None:
     result.device_memory_bytes = job.call(measure.device_memory, result.profile)
     measured: dict[Case, Measurement] = {}
     for case in corners.bounds(job.space(), 0):
-        measurement = job.call(measure.measure, case, _SECOND_OPINIONS[0] if recording else Effort())
+        measurement = job.call(measure.measure, case, _CAREFUL if recording else Effort())
         if isinstance(measurement, str):
             result.not_checked.append(f"the time of {case.label}: {measurement}")
         else:
@@ -86,12 +86,11 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     repeats = []
     for case, measurement in measured.items():
         suspects = slower(measurement)
-        for effort in _SECOND_OPINIONS:
-            if suspects and not isinstance(again := job.call(measure.measure, case, effort), str):
-                repeats.append(again)
-                suspects = {method: timing for method, timing in slower(again).items() if method in suspects}
-                latest = {timing.key: timing for timing in again.timings}
-                result.timings = [latest.get(timing.key, timing) for timing in result.timings]
+        if suspects and not isinstance(again := job.call(measure.measure, case, _CAREFUL), str):
+            repeats.append(again)
+            suspects = {method: timing for method, timing in slower(again).items() if method in suspects}
+            latest = {timing.key: timing for timing in again.timings}
+            result.timings = [latest.get(timing.key, timing) for timing in result.timings]
         held += suspects.values()
     if not held:
         return
@@ -100,7 +99,7 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
         raise Inconclusive(f"Slower, but inconclusive: {doubt}.{lines}")
     raise Failed(
         f"slower than its baseline by over {threshold:.0%}{lines}\n"
-        f"  It held in {1 + len(_SECOND_OPINIONS)} measurements. If that is meant, record again with --trt-update-timings."
+        "  It held on a second context. If that is meant, record again with --trt-update-timings."
     )
 
 

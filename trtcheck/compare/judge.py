@@ -66,6 +66,8 @@ class Judge:
             else:
                 if comparison.score:
                     verdict.scores[name] = comparison.score
+        if all(self.rules.get(name, OutputRule()).ignore for name in expected):
+            verdict.unchecked, verdict.reason = "out of range", "no output is left to compare"
         return verdict
 
     def _fact(self, name: str) -> OutputFact:

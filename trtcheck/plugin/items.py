@@ -44,7 +44,11 @@ class Checks(pytest.Collector):
             for profile in range(profiles):
                 name = f"test_{check}[{one_line(engine)}-p{profile}]"
                 yield Check.from_parent(
-                    self, name=name, result=Result(engine, profile, check), problem=problem
+                    self,
+                    name=name,
+                    nodeid=f"{NAME}::{name}",
+                    result=Result(engine, profile, check),
+                    problem=problem,
                 )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import datetime
+import signal
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,10 @@ from trtcheck.report.text import nearby, printable, titled
 from trtcheck.schema import parse
 
 
+def _restore_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 class Reporter:
     def __init__(self, config: pytest.Config, options: Options, folder: Path | None) -> None:
         self._config, self._options, self._folder = config, options, folder
@@ -26,6 +32,15 @@ class Reporter:
         self._report = Report(trtcheck.__version__, started, options.seed, False, [])
         self._misconfigured = self._anything_passed = False
         self._problems: list[str] = []
+
+    def pytest_sessionstart(self) -> None:
+        """CI ends a job with SIGTERM. As an interrupt, it leaves time to write what there is."""
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        ):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._config.add_cleanup(_restore_sigterm)
 
     def pytest_report_header(self) -> str:
         return f"trtcheck: seed {self._options.seed}"

@@ -30,11 +30,11 @@ def sha256(data: bytes) -> str:
 
 def safe_name(name: str) -> str:
     """A file name that stays in its folder on any system. Different names stay different."""
-    plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60]
+    plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60] or "_"
     is_reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", plain, re.IGNORECASE)
     return (
         plain
-        if plain == name and name and not is_reserved
+        if plain == name and not is_reserved
         else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
     )
 

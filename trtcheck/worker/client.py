@@ -115,8 +115,8 @@ class Worker(Closing):
         self._log.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._log.truncate(Board.SIZE)
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._log.write(bytes(Board.SIZE))
         self._board = Board(self._log.fileno())
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._process = subprocess.Popen(

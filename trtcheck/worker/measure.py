@@ -32,7 +32,7 @@ class Effort:
     warm_up_ms: float = 50.0
     """The least that the warm-up lasts, in the engine's own time."""
     iterations: int | None = None
-    """By default 100, or down to 20 where that would take over a second."""
+    """By default 100, or down to 20 where that would take over a quarter of a second."""
     methods: tuple[str, ...] = ("queued", "graph")
 
 
@@ -91,7 +91,7 @@ def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: s
             steady, usual = _warm_up(watch, effort.warm_up_ms)
         else:
             steady, usual = True, watch.batch()[0]
-        count = effort.iterations or (int(np.clip(1000 / max(usual, 1e-3), 20, 100)) if station.gpu else 10)
+        count = effort.iterations or (int(np.clip(250 / max(usual, 1e-3), 20, 100)) if station.gpu else 10)
         samples: list[float] = []
         while len(samples) < count:
             samples += watch.batch()

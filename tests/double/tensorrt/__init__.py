@@ -67,3 +67,13 @@ class Runtime:
 
     def _refuse(self, message):
         self.logger.log(ILogger.Severity.ERROR, f"IRuntime::deserializeCudaEngine: {message}")
+
+
+class Logger(ILogger):
+    WARNING = ILogger.Severity.WARNING
+
+    def __init__(self, min_severity):
+        pass
+
+    def log(self, severity, message):
+        print(message)

@@ -171,14 +171,8 @@ class IExecutionContext:
         values = {name: self._read(name) for name, spec in engine._inputs.items() if spec.is_shape}
         key = repr(([self._shapes[name] for name in engine._inputs], values))
         if key not in engine._output_shapes:
-            zeros = {
-                name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy)
-                for name, spec in engine._inputs.items()
-            }
             try:
-                results = engine._model._session.run(
-                    {**{n: v + 1 if v.dtype.kind == "i" else v for n, v in zeros.items()}, **values}
-                )
+                results = engine._model._session.run({name: self._read(name) for name in engine._inputs})
             except RunError as error:
                 self._refuse(f"Shape mismatch: {error}")
                 raise RuntimeError("infer_shapes() failed.") from None

@@ -1,0 +1,73 @@
+"""demo, doctor, inspect and init. `build` needs a builder, so most of it is in test_bindings.py."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import models
+from tests.test_golden import snapshot
+from trtcheck.cli import COMMANDS
+from trtcheck.demo import folder as demo_folder
+from trtcheck.demo import models as demo
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+def test_the_demos_goldens_hold(run_pytest, tmp_path):
+    demo_folder.write(tmp_path / "engines", as_plans=False, broken=False)
+    done = run_pytest("--trt-strict", f"--trt-golden-dir={GOLDEN}")
+    assert done.code == 0, done.text
+    assert [outcome for test, outcome in done.outcomes().items() if "golden" in test] == ["passed"] * 4
+    assert sum(map(len, snapshot(GOLDEN).values())) < 1_000_000
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help_and_refuses_nonsense(cli, name):
+    assert cli(name, "--help").code == 0
+    assert cli(name, "--nonsense").code == 4
+
+
+def test_doctor(cli):
+    done = cli("doctor")
+    assert done.code == 0 and "Double GPU" in done.text and re.search(r"reference +ONNX Runtime", done.text)
+
+
+def test_inspect(plan, cli, engines):
+    plan("text", demo.encoder(), models.TOKENS)
+    (engines / "torn.engine").write_bytes(b"torn")
+    done = cli("inspect", engines)
+    assert done.code == 1 and "not a plan" in done.text
+    for words in (
+        "input      input_ids int64[?,?]",
+        "input_ids [1,1] / [2,16] / [4,70]",
+        "input_ids: 0 to 99",
+    ):
+        assert words in done.text
+    assert cli("inspect", engines / "text.engine").code == cli("inspect", engines / "text.onnx").code == 0
+
+
+def test_init_writes_what_was_inferred_and_never_overwrites(plan, cli, check, engines):
+    plan("texte é", demo.encoder(), models.TOKENS)
+    before = check("accuracy")
+    assert cli("init", engines).code == 0
+    text = (engines / "trtcheck.toml").read_text(encoding="utf-8")
+    assert (
+        "# inputs.input_ids = { range = [0, 99] }" in text
+        and '# inputs.attention_mask = { kind = "mask" }' in text
+    )
+    again = cli("init", engines)
+    assert again.code == 4 and (engines / "trtcheck.toml").read_text(encoding="utf-8") == text
+    (engines / "trtcheck.toml").write_text(re.sub(r"(?m)^# ", "", text), encoding="utf-8")
+    after = check("accuracy")
+    assert (after.outcome, after.trials, after.precision) == ("passed", before.trials, "tf32 (configured)")
+
+
+@pytest.mark.parametrize("out", ["engines", "engines/new", ".", "full"])
+def test_build_refuses_a_destination_that_holds_other_files(plan, cli, tmp_path, out):
+    plan("m", models.dense(), models.ROWS)
+    shutil.copytree(tmp_path / "engines", tmp_path / "full")
+    before = snapshot(tmp_path)
+    assert cli("build", "engines", "--out", out).code == 4
+    assert snapshot(tmp_path) == before

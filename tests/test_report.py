@@ -1,0 +1,173 @@
+"""The views of a run, and the difference between two."""
+
+import copy
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from markdown_it import MarkdownIt
+
+from trtcheck.checks import CHECKS
+from trtcheck.compare.verdict import Score
+from trtcheck.records.results import ErrorMap, Report, Result, Trial, read_report
+from trtcheck.records.timings import Timing
+from trtcheck.report import changes, files, html, markdown, terminal, text
+
+HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
+
+
+def timing(median, method="queued"):
+    return Timing(
+        "opt", "x float32[4,8]", "x [4,8]", method, median, median, median, median, 0.01, (median,) * 100
+    )
+
+
+def results(name, failed=False):
+    common = {"runtime": "TensorRT 10", "environment": {"gpu": "A", "tensorrt": "10"}, "bounds": "x [4,8]"}
+    found = {check: Result(name, 0, check, **copy.deepcopy(common)) for check in CHECKS}
+    accuracy = found["accuracy"]
+    accuracy.counts, accuracy.worst, accuracy.typical_error = (
+        {"ok": 90},
+        {name: Score(1e-4, 1e-3, 0.1)},
+        {"y": 1e-4},
+    )
+    accuracy.dims, accuracy.inferred, accuracy.not_checked = {"n": (1, 99), name: (1, 50)}, [name], [name]
+    accuracy.trials = [Trial({"n": 1 + size, name: 1 + size * 7 % 50}, "ok") for size in range(90)]
+    found["timing"].timings, found["timing"].baselines = [timing(1.0)], [timing(0.98)]
+    found["timing"].device_memory_bytes, found["timing"].engine_bytes = 50 << 20, 1 << 20
+    if failed:
+        accuracy.outcome, accuracy.message = "failed", f"{name}, profile 0: 'y' is wrong\n```\n{name}"
+        accuracy.trials.append(Trial({"n": 9, name: 9}, "failed"))
+        accuracy.error_map = ErrorMap(name, (2, 2), ((0.0, 1.0), (0.5, 0.0)))
+    return list(found.values())
+
+
+def report(*groups):
+    return Report(
+        "0", "2026-01-01T00:00:00+00:00", 7, False, [result for group in groups for result in group]
+    )
+
+
+def rendered(page, tmp_path, fragment=""):
+    """The document after Chromium has run it."""
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert browser, "These tests need Chromium on the PATH."
+    (path := tmp_path / "page.html").write_bytes(page)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--no-first-run",
+    ]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
+    return subprocess.run(
+        [browser, *flags, "--dump-dom", path.as_uri() + fragment], capture_output=True, text=True, timeout=120
+    ).stdout
+
+
+def test_the_report_folder_reads_back_whole(tmp_path):
+    original = report(results("a"), results(HOSTILE, failed=True))
+    files.write_report(original, tmp_path)
+    assert read_report(tmp_path) == original
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "summary.md"}
+
+
+@pytest.mark.browser
+def test_the_page_opens_on_failures_stays_small_and_needs_no_network(tmp_path):
+    page = html.report_page(report(*(results(f"engine{n:03}", failed=n == 321) for n in range(500))))
+    assert len(page) < 5 << 20 and not re.search(rb"https?:|src=|<link", page)
+    document = rendered(page, tmp_path, "#e400")
+    assert re.findall(r'<tr data-name="(.*?)"', document)[:2] == ["engine321-p0", "engine000-p0"]
+    assert re.findall(r'<details id="(\w+)"[^>]* open', document) == [
+        "e1",
+        "e400",
+    ]  # The second is the script's doing.
+    for title in (
+        "Shapes tried",
+        "Where the error lies",
+        "against tolerance",
+        "Latency",
+        "Inferred inputs",
+        "Not checked",
+    ):
+        assert title in document
+
+
+@pytest.mark.browser
+def test_names_stay_text_on_the_pages(tmp_path):
+    hostile = report(results(HOSTILE, failed=True))
+    for page in (
+        html.report_page(hostile),
+        html.diff_page(changes.changes(report(results("a")), hostile, 0.05), [HOSTILE]),
+    ):
+        document = re.sub(r'="[^"]*"', "", rendered(page, tmp_path))
+        assert "&lt;img src=x" in document and "<img" not in document and "\x1b" not in document
+
+
+def test_names_stay_text_in_markdown():
+    page = (
+        MarkdownIt("commonmark")
+        .enable("table")
+        .render(markdown.summary(report(results(HOSTILE, failed=True))).decode())
+    )
+    assert "<img" not in page and "<h1>" not in page
+    assert page.count("<td>") == page.count("<th>") and "@all" not in re.sub(r"(?s)<code.*?</code>", "", page)
+
+
+def test_the_summary_fits_a_pull_request_comment():
+    many = report(*(results(f"engine{n}", failed=True) for n in range(500)))
+    assert len(markdown.summary(many)) < 65_536
+
+
+def test_names_stay_text_in_the_terminal_and_in_commands():
+    shown = terminal.summary(report(results(HOSTILE)), colour=False)
+    assert "[red]" in shown and "\\x1b[2J\\n" in shown and "\x1b" not in shown
+    assert subprocess.check_output(text.command("printf", "%s", HOSTILE), shell=True).decode() == HOSTILE
+
+
+def changed(check, **fields):
+    return [
+        dataclasses.replace(result, **fields) if result.check == check else result for result in results("m")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("new", "code", "words"),
+    [
+        (results("m"), 0, "No regression"),
+        (results("m", failed=True), 1, "accuracy fails: 'y' is wrong"),
+        (changed("accuracy", typical_error={"y": 3e-4}), 0, "1.0e-04 -> 3.0e-04"),
+        (changed("accuracy", typical_error={"y": 5e-4}), 1, "the error of 'y' grew"),
+        (changed("accuracy", outcome="skipped"), 1, "passed, and now is skipped"),
+        (changed("timing", timings=[timing(1.04)]), 0, "1.000 -> 1.040 (+4.0%)"),
+        (changed("timing", timings=[timing(1.1)]), 1, "slowed from 1.000 to 1.100 ms"),
+        (changed("timing", timings=[timing(2)], environment={"gpu": "B"}), 0, "gpu: A -> A, B"),
+        (changed("timing", device_memory_bytes=90 << 20), 1, "50.0 MB -> 90.0 MB"),
+        (results("other"), 1, "m-p0: it is not in the new run"),
+        ([dataclasses.replace(result, profile=1) for result in results("m")], 0, "m-p1"),
+    ],
+)
+def test_diff(cli, tmp_path, new, code, words):
+    files.write_report(report(results("m")), tmp_path / "old")
+    files.write_report(report(new), tmp_path / "new")
+    done = cli("diff", "old", "new/report.json", "--html", "diff.html")
+    assert (done.code, words in done.text) == (code, True), done.text
+    assert ("REGRESSION<" in (tmp_path / "diff.html").read_text()) == bool(code)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[]", "not a trtcheck report"),
+        ("{", "is damaged"),
+        ('{"format": "trtcheck-report", "version": 9}', "Upgrade trtcheck"),
+    ],
+)
+def test_diff_names_a_bad_report(cli, tmp_path, content, words):
+    (tmp_path / "r.json").write_text(content)
+    done = cli("diff", "r.json", "r.json")
+    assert done.code == 4 and "r.json" in done.text and words in done.text
