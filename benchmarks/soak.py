@@ -58,7 +58,7 @@ def main():
         f"20 engines took {seconds[0]:.0f} s and 200 took {seconds[1]:.0f} s: {seconds[1] / seconds[0]:.1f} times as long."
     )
     print("| Median MB over engines | GPU | Worker | pytest |\n|---|---|---|---|")
-    for first in (10, 100, 190):
+    for first in (10, 50, 100, 150, 190):
         medians = (statistics.median(column) for column in zip(*rows[first : first + 10], strict=True))
         print(f"| {first + 1} to {first + 10} | {' | '.join(f'{value:.0f}' for value in medians)} |")
 

@@ -8,7 +8,6 @@ Every row uses the same engine, the same fixed shapes and the same number of cas
 import argparse
 import contextlib
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ import onnxruntime
 import torch
 
 from benchmarks import published
+from benchmarks.parts import median_seconds, nothing, time_parts
 from tests import models
 from tests.plans import bounds
 from trtcheck import Engine
@@ -42,10 +42,10 @@ def subjects(folder, scratch):
     wide = make_model("(float[n,16] x) => (float[n,8192] y) { y = MatMul(x, w) }", w=weights(0, 16, 8192))
     onnx.save(wide, large := scratch / "large.onnx")
     return {
-        "ResNet-18": (paths["resnet18"], {"image": (8, 3, 224, 224)}, 40),
-        "MiniLM": (paths["minilm"], dict.fromkeys(TOKENS, (8, 128)), 30),
+        "ResNet-18": (paths["resnet18"], {"image": (8, 3, 224, 224)}, 72),
+        "MiniLM": (paths["minilm"], dict.fromkeys(TOKENS, (8, 128)), 63),
         "tiny": (tiny, {"x": (4, 8)}, 200),
-        "256 MB": (large, {"x": (8192, 16)}, 2),
+        "256 MB": (large, {"x": (8192, 16)}, 1),
     }
 
 
@@ -59,7 +59,7 @@ def time_trtcheck(worker, plan, model, examples, device):
     run_check(job)
     assert job.result.outcome == "passed", job.result.message
     assert ("CUDA" in job.result.reference) == (device == "auto"), job.result.reference
-    return (stamps[-1] - stamps[0]) / (len(stamps) - 1), stamps[0] - start, len(stamps) - 1, job.space()
+    return (stamps[-1] - stamps[0]) / (len(stamps) - 1), stamps[0] - start, len(stamps) - 1, job
 
 
 def time_polygraphy(plan, model, shapes, inputs, cases, tuned):
@@ -99,15 +99,6 @@ def time_polygraphy(plan, model, shapes, inputs, cases, tuned):
     return seconds, ready - start, session
 
 
-def median_seconds(call, count):
-    times = []
-    for _ in range(count + 3):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
-
-
 def bare_engine(engine, inputs):
     """TensorRT's own calls on buffers that are bound once: copy in, run, copy out."""
     context, stream = engine._handle.create_execution_context(), torch.cuda.Stream()
@@ -133,12 +124,15 @@ def bare_engine(engine, inputs):
 def measure(name, model, shapes, examples, scratch, worker):
     plan = scratch / f"{model.stem}.engine"
     plan.write_bytes(build_plan(model, [{tensor: bounds(shape) for tensor, shape in shapes.items()}]))
-    ours, our_start, cases, space = time_trtcheck(worker, plan, model, examples, "auto")
+    ours, our_start, cases, job = time_trtcheck(worker, plan, model, examples, "auto")
+    space, target = job.space(), job.target
+    parts = worker.call(target, time_parts, 2 if examples < 5 else 30)
+    parts["round trip to the worker"] = median_seconds(lambda: worker.call(target, nothing), 30)
     ours_cpu = time_trtcheck(worker, plan, model, examples, "cpu")[0]
     inputs = make_inputs(space, space.case(space.corner("opt")))
     default, their_start, _ = time_polygraphy(plan, model, shapes, inputs, cases, tuned=False)
     tuned, _, session = time_polygraphy(plan, model, shapes, inputs, cases, tuned=True)
-    repeats = 3 if examples < 5 else 100
+    repeats = 1 if examples < 5 else 100
     engine = Engine(plan)
     with (
         engine.context() as context,
@@ -158,6 +152,11 @@ def measure(name, model, shapes, examples, scratch, worker):
         for ratio in (default / ours, tuned / ours, default / ours_cpu, ours / bare, infer / run)
     )
     print(f"| {name} | {cases} | {times} | {ratios} | {our_start:.1f} | {their_start:.1f} |", flush=True)
+    print(
+        "  alone, in ms:",
+        ", ".join(f"{part} {seconds * 1e3:.3g}" for part, seconds in parts.items()),
+        flush=True,
+    )
 
 
 def main():

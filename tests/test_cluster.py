@@ -52,7 +52,7 @@ def socket_worker(folder):
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as server:
         try:
             server.stdout.readline()
-            yield f"--tx=socket={address}"
+            yield f"--tx=socket={address}//chdir={folder}"
         finally:
             server.kill()
 

@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests import models
+from trtcheck.catalog.discover import discover
 from trtcheck.records.results import read_report
+from trtcheck.worker.client import Worker
+from trtcheck.worker.station import Station
 
 CUDA_FAULT = """
 import tensorrt.host
@@ -88,3 +91,18 @@ def test_an_ended_run_leaves_no_worker_and_writes_what_it_has(plan, tmp_path, en
         assert report.interrupted and [(result.engine, result.outcome) for result in report.results] == [
             ("a", "passed")
         ]
+
+
+def test_a_worker_that_leaks_is_replaced_between_engines(plan, engines):
+    for number in range(8):
+        plan(
+            f"m{number}",
+            models.doubler(),
+            models.ROWS,
+            on_load="os.leak = (getattr(os, 'leak', None), b'x' * (20 << 20))",
+        )
+    with Worker() as worker:
+        pids = [
+            worker.call(target, Station.describe) and worker._process.pid for target in discover([engines])
+        ]
+    assert len(set(pids)) == 2 and len(set(pids[:4])) == 1

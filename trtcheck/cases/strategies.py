@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import zlib
 from typing import Any
 
@@ -48,7 +50,7 @@ def sizes(space: Space) -> st.SearchStrategy[Sizes]:
     return drawn.map(lambda row: space.fit(dict(zip(names, row, strict=True)))).filter(space.admits)
 
 
-def cases(space: Space) -> st.SearchStrategy[Case]:
+def _recipes(space: Space) -> st.SearchStrategy[Case]:
     # The ordinary distribution is the sharpest test, so it gets about two draws in five.
     choices = [
         st.sampled_from(
@@ -59,13 +61,14 @@ def cases(space: Space) -> st.SearchStrategy[Case]:
         if len(feed.distributions) > 1
     ]
     return st.builds(
-        lambda drawn, values, seed: Case(
-            space.profile, tuple(drawn.items()), tuple(filter(None, values)), seed
-        ),
+        lambda drawn, values: Case(space.profile, tuple(drawn.items()), tuple(filter(None, values))),
         sizes(space),
         st.tuples(*choices),
-        below(_BASE**4),
     )
+
+
+def cases(space: Space) -> st.SearchStrategy[Case]:
+    return st.builds(dataclasses.replace, _recipes(space), seed=below(_BASE**3))
 
 
 def derive_seed(*parts: object) -> int:
@@ -92,10 +95,12 @@ def draw_cases(space: Space, count: int, seed: int) -> list[Case]:
 
     @hypothesis.seed(seed)
     @generation(count + 10)
-    @hypothesis.given(cases(space))
+    @hypothesis.given(_recipes(space))
     def collect(case: Case) -> None:
         drawn.append(case)
 
     collect()
     # Hypothesis starts with its simplest cases, which the corners cover already.
-    return list(dict.fromkeys(drawn))[::-1][:count]
+    # It stops early in a small space, where recipes then come again with other seeds.
+    recipes = itertools.islice(itertools.cycle(reversed(drawn)), count)
+    return [dataclasses.replace(case, seed=derive_seed(seed, number)) for number, case in enumerate(recipes)]

@@ -46,12 +46,21 @@ class _Source:
 
 
 _POOL_SOURCE = _Source(np.random.default_rng(0), (_WINDOW + _OFFSETS,))
+_pool_memory: list[Callable[[int], Array]] = [lambda size: np.empty(size, np.uint8)]
 
 
-@functools.lru_cache(maxsize=16)
+def keep_pools_in(allocate: Callable[[int], Array]) -> None:
+    """In page-locked memory, a window reaches the GPU with no copy on the host."""
+    _pool_memory[1:] = [allocate]
+
+
+@functools.cache
 def _pool(distribution: str) -> Array:
     _POOL_SOURCE.normal  # noqa: B018  Always drawn first, so that the order of cases changes no value.
-    return np.asarray(_FLOATS[distribution](_POOL_SOURCE))
+    values = np.asarray(_FLOATS[distribution](_POOL_SOURCE))
+    pool = _pool_memory[-1](values.nbytes).view(np.float32)
+    pool[:] = values
+    return pool
 
 
 def _floats(distribution: str, rng: Generator, shape: Shape) -> Any:

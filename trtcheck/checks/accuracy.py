@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trtcheck.cases import corners
@@ -95,7 +96,10 @@ class _Search:
         job = self._job
         # The bounds get the same values in every run, so that two runs' errors can be compared.
         first = corners.bounds(self._space, 0)
-        for verdict in map(self._try, first):
+        with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker creates its context.
+            drawing = helper.submit(draw_cases, self._space, job.examples + 2, derive_seed(job.seed, 0))
+            verdicts = list(map(self._try, first))
+        for verdict in verdicts:
             for name, score in verdict.scores.items():
                 job.result.typical_error[name] = max(job.result.typical_error.get(name, 0.0), score.error)
         rest = corners.corners(self._space, job.seed)[len(first) :]
@@ -114,7 +118,7 @@ class _Search:
                 )
         self._steer()
         generated = 0
-        for case, upcoming in itertools.pairwise(itertools.chain(self._generated(), [None])):
+        for case, upcoming in itertools.pairwise(itertools.chain(self._generated(drawing.result()), [None])):
             assert case
             if job.is_overdue or (generated == job.examples and not job.is_open_ended):
                 break
@@ -124,12 +128,12 @@ class _Search:
                 f"In its share of the time budget: every corner and {generated} generated cases."
             )
 
-    def _generated(self) -> Iterator[Case]:
+    def _generated(self, first: list[Case]) -> Iterator[Case]:
         """More than were asked for, so that a rejected case can be drawn again."""
         job = self._job
-        for batch in itertools.count() if job.is_open_ended else range(3 if job.examples else 0):
-            count = job.examples + 2 if not batch or job.is_open_ended else max(job.examples, 10)
-            yield from draw_cases(self._space, count, derive_seed(job.seed, batch))
+        yield from first
+        for batch in itertools.count(1) if job.is_open_ended else range(1, 3):
+            yield from draw_cases(self._space, max(job.examples, 10), derive_seed(job.seed, batch))
 
     def _try(self, case: Case, upcoming: Case | None = None) -> Verdict:
         if (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from trtcheck.dtypes import Array
 
-_BLOCK, _STRETCH = 1 << 17, 1 << 22
+_BLOCK, _STRETCH = 1 << 16, 1 << 22
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
@@ -57,9 +57,11 @@ def _sums(*arrays: Array) -> tuple[float, float]:
     return squares, peak
 
 
-def _slice_norms(array: Array, axis: int) -> Array:
+def _slice_norms(array: Array, axis: int, peak: float) -> Array:
     grouped = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
-    result: Array = np.sqrt(np.einsum("ijk,ijk->j", grouped, grouped, dtype=np.float64))
+    # Only a slice's rough size matters, so float32 will do wherever it can hold the squares.
+    wide = {} if 1e-9 < peak < 1e12 else {"dtype": np.float64}
+    result: Array = np.sqrt(np.einsum("ijk,ijk->j", grouped, grouped, **wide))  # type: ignore[call-overload]
     return result
 
 
@@ -77,12 +79,15 @@ class Ruler:
     """An axis, and the indices along it."""
 
     @classmethod
-    def of(cls, expected: Array, find_slices: bool) -> Ruler:
+    def of(cls, expected: Array, axes: Collection[int] | None = None) -> Ruler:
+        """Faint slices are looked for along `axes`, by default all."""
         l2, peak = norms(expected)
         slices, sizes = [], [np.array([l2, peak])]
-        for axis, length in enumerate(expected.shape if find_slices and 0 < l2 < math.inf else ()):
+        for axis, length in enumerate(expected.shape if 0 < l2 < math.inf else ()):
+            if axes is not None and axis not in axes:
+                continue
             if 1 < length <= _LONGEST_AXIS and expected.size >= _SHORTEST_SLICE * length:
-                along = _slice_norms(np.asarray(expected, np.float32), axis)
+                along = _slice_norms(np.asarray(expected, np.float32), axis, peak)
                 faint = np.flatnonzero((along > 0) & (along * _FAINT < l2 / math.sqrt(length)))
                 if faint.size:
                     slices.append((axis, faint))
@@ -91,10 +96,12 @@ class Ruler:
 
     def measure(self, other: Array) -> Array:
         parts = [np.array(norms(other, self.expected))]
-        if self.slices:
+        for axis, faint in self.slices:
             with np.errstate(all="ignore"):
-                difference = np.subtract(other, self.expected, dtype=np.float32, casting="unsafe")
-                parts += [_slice_norms(difference, axis)[faint] for axis, faint in self.slices]
+                got, wanted = (
+                    np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected)
+                )
+                parts.append(_slice_norms(np.subtract(got, wanted, out=got), axis, math.inf))
         return np.asarray(np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf))
 
     def per_element(self, whole: float, faint: float) -> Array:

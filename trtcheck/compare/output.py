@@ -86,7 +86,7 @@ class Comparison:
             return bool(np.array_equal(self.actual, self.expected))
         if self.rule.atol is not None or self.rule.rtol is not None:
             return math.isfinite(norms(self.expected)[0]) and not self._by_rule()
-        ruler = Ruler.of(self.expected, self.pooled.has_faint_slices)
+        ruler = Ruler.of(self.expected, self.pooled.faint_axes)
         error, allowed = ruler.measure(self.actual), self._least(ruler)
         if math.isinf(ruler.size[0]) or math.isinf(error[0]):
             return False
@@ -163,7 +163,7 @@ class Comparison:
         return Finding("value", self.name, summary, worst, hint)
 
     def _floats(self) -> Finding | None:
-        ruler = Ruler.of(self.expected, find_slices=True)
+        ruler = Ruler.of(self.expected)
         error, allowed = ruler.measure(self.actual), self._least(ruler)
         if not self.thorough and self._within(ruler, error, allowed):
             return None

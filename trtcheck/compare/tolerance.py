@@ -76,7 +76,7 @@ class Pooled:
     peak: float = 0.0
     usual: float = 0.0
     """The root mean square of an element."""
-    has_faint_slices: bool = True
+    faint_axes: frozenset[int] | None = None
     is_final: bool = False
     """It was measured for this very case, so the table has nothing to add."""
 
@@ -92,12 +92,13 @@ def without_jumps(other: Array, expected: Array, jump: float) -> Array:
 
 def pool(runs: Sequence[tuple[Array, Array]], roundoff: float, can_jump: bool) -> Pooled:
     """From pairs of an exact and a rounded result."""
-    sizes, floors, usual, faint = np.zeros(2), np.zeros(2), [], False
+    sizes, floors, usual = np.zeros(2), np.zeros(2), []
+    faint: set[int] = set()
     for exact, rounded in runs:
-        ruler = Ruler.of(exact, find_slices=True)
+        ruler = Ruler.of(exact)
         if exact.shape != rounded.shape or not 0 < ruler.size[0] < math.inf:
             continue
-        faint |= bool(ruler.slices)
+        faint |= {axis for axis, _ in ruler.slices}
         usual.append(ruler.size[0] / math.sqrt(exact.size))
         floor = norms(
             without_jumps(rounded, exact, jump_size(exact, roundoff)) if can_jump else rounded, exact
@@ -107,4 +108,4 @@ def pool(runs: Sequence[tuple[Array, Array]], roundoff: float, can_jump: bool) -
     if not usual:
         return Pooled()
     l2, peak = floors / sizes if sizes.all() and L2_FACTOR * floors[0] < VACUOUS * sizes[0] else (0.0, 0.0)
-    return Pooled(float(l2), float(peak), statistics.median(usual), faint)
+    return Pooled(float(l2), float(peak), statistics.median(usual), frozenset(faint))

@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from trtcheck.checks.job import Options
 from trtcheck.records.delivery import Places
+from trtcheck.report.text import nearby
 from trtcheck.runtimes import monitor
 
 _KEY = "trtcheck"
@@ -126,7 +127,7 @@ class _Controller:
         node.workerinput[_KEY] = {
             "seed": self._options.seed,
             "golden_flag": list(self._options.golden_flag),
-            "places": [str(path) for path in dataclasses.astuple(places)],
+            "places": [str(places.golden), str(places.examples), nearby(places.failures)],
             "files": files if host else None,
             "place_on_host": self._on_host[host],
             "spent": time.monotonic() - self._start,

@@ -78,6 +78,9 @@ class Worker(Closing):
             raise
         if kind == "result":
             return body
+        if kind == "retired":
+            self.close()
+            return self._request(subject, request)
         if kind == "error":
             raise body
         if kind == "ended":

@@ -106,7 +106,7 @@ def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: s
     )
     return Timing(
         case.label, call, station.runtime.profiles[case.profile].key, watch.method, median, p5, p95, p99,
-        round(watch.enqueue, 5), tuple(round(sample, 5) for sample in samples[:count]), steady, clock,
+        round(watch.enqueue, 5), tuple(round(float(sample), 5) for sample in samples[:count]), steady, clock,
     )  # fmt: skip
 
 

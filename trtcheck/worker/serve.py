@@ -13,6 +13,7 @@ import traceback
 from typing import IO, TYPE_CHECKING, Any
 
 from trtcheck.errors import TrtcheckError
+from trtcheck.worker import heap
 from trtcheck.worker.messages import BUILDING, STARTING, Board, Fatal
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def main() -> None:
 
         # The kernel ends the worker with its parent, even in a hang that holds the interpreter.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        heap.keep_between_cases()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if os.getppid() != int(sys.argv[2]):
             return
@@ -44,6 +46,7 @@ class _Server:
     def __init__(self, replies: IO[bytes]) -> None:
         self._replies, self._announce = replies, Board(2).post
         self._station: Station | None = None
+        self._heap = heap.Watch()
 
     def serve(self, requests: IO[bytes]) -> None:
         while True:
@@ -63,6 +66,8 @@ class _Server:
 
             if self._station and self._station.target != target:
                 self._release()
+                if self._heap.has_grown():
+                    return "retired", None
             if target is None:
                 self._announce(BUILDING)
                 return "result", function(*args, **kwargs)

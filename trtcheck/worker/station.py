@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import trtcheck
 from trtcheck.cases.case import Case
 from trtcheck.cases.samples import read_samples
-from trtcheck.cases.values import distribution_of, make_inputs
+from trtcheck.cases.values import distribution_of, keep_pools_in, make_inputs
 from trtcheck.catalog.config import Target
 from trtcheck.catalog.spec import Description, show_shape, sizes_of
 from trtcheck.compare.judge import Judge
@@ -39,6 +39,8 @@ class Station:
         self.runtime = loading.load_runtime(target, lambda: announce(messages.LOADING))
         announce(messages.STARTING)
         self.gpu: Any = getattr(self.runtime, "_gpu", None)
+        if gpu := self.gpu:
+            keep_pools_in(lambda size: gpu.pinned(size).numpy())
         self.rules = loading.output_rules(target, self.runtime)
         self.context: Any = None
         self.evidence: dict[Case, tuple[Tensors, Tensors]] = {}

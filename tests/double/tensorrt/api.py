@@ -222,7 +222,7 @@ class IExecutionContext:
         self._history.append(
             SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs)
         )
-        Clock.milliseconds += scope["milliseconds"]
+        Clock.milliseconds += float(scope["milliseconds"])
         if scope["refusal"]:
             return self._refuse(scope["refusal"])
         return all(
