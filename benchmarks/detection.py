@@ -24,12 +24,8 @@ def trtcheck_reds(engines, seed, home):
     """Each engine that a run with default settings fails, with the message. No earlier failure is known to it."""
     environment = {"PYTHONPATH": DOUBLE, "TRTCHECK_TENSORRT": "tensorrt"}
     results = run_pytest(home, engines, f"--trt-seed={seed}", "-k", "not timing", **environment)
-    reds = {
-        result["engine"]: result["message"] for result in reversed(results) if result["outcome"] == "failed"
-    }
-    assert not any("cannot run" in message or "cannot be loaded" in message for message in reds.values()), (
-        reds
-    )
+    reds = {result["engine"]: result["message"] for result in reversed(results) if result["outcome"] == "failed"}
+    assert not any("cannot run" in message or "cannot be loaded" in message for message in reds.values()), reds
     return reds
 
 
@@ -56,9 +52,7 @@ def polygraphy_reds(engines, name, seed, corner, tolerances):
         got = engine.context().run(inputs)
     wanted = dict(zip(got, reference.run(list(got), inputs), strict=True))
     pair = IterationResult(got, runner_name="engine"), IterationResult(wanted, runner_name="reference")
-    return [
-        not all(SimpleCompareFunc(atol=tolerance, rtol=tolerance)(*pair).values()) for tolerance in tolerances
-    ]
+    return [not all(SimpleCompareFunc(atol=tolerance, rtol=tolerance)(*pair).values()) for tolerance in tolerances]
 
 
 def main():
@@ -76,9 +70,7 @@ def main():
         for name in subjects:
             for seed in seeds:
                 default[name] += polygraphy_reds(engines, name, seed, "min", [1e-5])[0]
-                for counter, red in zip(
-                    swept, polygraphy_reds(engines, name, seed, "opt", TOLERANCES), strict=True
-                ):
+                for counter, red in zip(swept, polygraphy_reds(engines, name, seed, "opt", TOLERANCES), strict=True):
                     counter[name] += red
     groups = {}
     for name, subject in subjects.items():
@@ -96,9 +88,7 @@ def main():
     )
     print("|---|---|---|---|")
     for title, names in {**groups, "**all faults**": faulty, "**honest**": honest}.items():
-        print(
-            f"| {title} ({len(names)}) | {' | '.join(f'{share(column, names):.1%}' for column in columns)} |"
-        )
+        print(f"| {title} ({len(names)}) | {' | '.join(f'{share(column, names):.1%}' for column in columns)} |")
     for seed, reds in zip(seeds, ours, strict=True):
         for name in subjects:
             if (name in reds) == (name in honest):

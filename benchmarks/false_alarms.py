@@ -25,9 +25,7 @@ def build(model, precision, folder):
     source = model
     if precision == "fp16":
         onnx.save(narrowed(onnx.load(model), "float16"), source := folder.with_suffix(".half.onnx"))
-    (folder / f"{model.stem}.{precision}.engine").write_bytes(
-        build_plan(source, [published.PROFILES[model.stem]])
-    )
+    (folder / f"{model.stem}.{precision}.engine").write_bytes(build_plan(source, [published.PROFILES[model.stem]]))
 
 
 def main():
@@ -51,15 +49,11 @@ def main():
                     )
                     for seed in range(jobs)
                 ]
-        print(
-            "| Engine | Passed | Out of range | Failed | Worst share of the tolerance |\n|---|---|---|---|---|"
-        )
+        print("| Engine | Passed | Out of range | Failed | Worst share of the tolerance |\n|---|---|---|---|---|")
         for name, futures in runs.items():
             results = [result for future in futures for result in future.result()]
             counts = sum((Counter(result["counts"]) for result in results), Counter())
-            used = max(
-                score["error"] / score["allowed"] for result in results for score in result["worst"].values()
-            )
+            used = max(score["error"] / score["allowed"] for result in results for score in result["worst"].values())
             print(
                 f"| {name} | {counts['ok']} | {counts['out of range']} | {counts['failed']} | {used:.2f} |",
                 flush=True,

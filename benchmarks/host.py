@@ -63,9 +63,7 @@ def start(folder):
     for _ in range(40):
         for words, samples in times.items():
             begin = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "pytest", "-q", *words], cwd=folder, check=True, capture_output=True
-            )
+            subprocess.run([sys.executable, "-m", "pytest", "-q", *words], cwd=folder, check=True, capture_output=True)
             samples.append(time.perf_counter() - begin)
     ratio = statistics.median(with_it / without for with_it, without in zip(*times.values(), strict=True))
     print(f"pytest on one test takes {ratio - 1:+.1%} with the idle plugin")

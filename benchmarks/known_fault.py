@@ -29,9 +29,7 @@ def main():
         home = args.keep or Path(scratch)
         (engines := home / "engines").mkdir(parents=True)
         onnx.save(models.strided_convolutions(), engines / "backbone.onnx")
-        (engines / "backbone.engine").write_bytes(
-            build_plan(engines / "backbone.onnx", [models.FAULT_PROFILE])
-        )
+        (engines / "backbone.engine").write_bytes(build_plan(engines / "backbone.onnx", [models.FAULT_PROFILE]))
         (config := home / "none.toml").write_text('[defaults]\nkernel_specialization = "none"\n')
         cured = threads.submit(
             run_pytest, home / "none", engines, f"--trt-config={config}", "-k", "accuracy or sequence"
@@ -65,9 +63,7 @@ def main():
         print(message, flush=True)
         commands = [["-m", "trtcheck", "replay", "."], ["repro.py"], ["-m", "trtcheck", "locate", "."]]
         followed = [
-            threads.submit(
-                subprocess.run, [sys.executable, *words], cwd=folder, capture_output=True, text=True
-            )
+            threads.submit(subprocess.run, [sys.executable, *words], cwd=folder, capture_output=True, text=True)
             for words in commands
         ]
         print(

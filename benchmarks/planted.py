@@ -139,9 +139,7 @@ def faults():
         },
     }  # fmt: skip
     return {
-        name: Subject(*base, fault, group)
-        for group, table in rows.items()
-        for name, (base, fault) in table.items()
+        name: Subject(*base, fault, group) for group, table in rows.items() for name, (base, fault) in table.items()
     }
 
 
@@ -151,24 +149,22 @@ from trtcheck.demo.text import weights
 def t(array): return torch.from_numpy(np.array(array)).to(torch.{dtype})
 def tf32(array): return ((np.array(array, np.float32).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 """
-_HALF_CONV = "y = torch.nn.functional.leaky_relu(torch.conv2d(t(x), t(weights(0, 8, 3, 3, 3)), padding=1) + t(weights(1, 8))[:, None, None]).float().numpy()"  # noqa: E501
-_HALF_DENSE = (
-    "y = (torch.tanh(t(x) @ t(weights(0, 8, 32))) @ t(weights(1, 32, 6)) + t(weights(2, 6))).float().numpy()"
-)
+_HALF_CONV = "y = torch.nn.functional.leaky_relu(torch.conv2d(t(x), t(weights(0, 8, 3, 3, 3)), padding=1) + t(weights(1, 8))[:, None, None]).float().numpy()"
+_HALF_DENSE = "y = (torch.tanh(t(x) @ t(weights(0, 8, 32))) @ t(weights(1, 32, 6)) + t(weights(2, 6))).float().numpy()"
 _HALF_SCORES = "s = (t(x) @ t(weights(0, 64, 50))).float()\n"
 _HALF_TEXT = """
 e = t(weights(5, 100, 16, fan_in=2))[torch.from_numpy(input_ids)]
 s = (e @ t(weights(6, 16, 16, fan_in=128))) @ (e @ t(weights(7, 16, 16, fan_in=32))).mT + ((1 - t(attention_mask)) * -1e4)[:, None]
 hidden = torch.layer_norm(s.softmax(-1) @ e + e, (16,), t(1 + weights(8, 16)), t(weights(9, 16))).float().numpy()
-"""  # noqa: E501
-_HALF_BOXES = "boxes = (t(features) @ t(weights(10, 8, 4)))[: int((t(features).mean(1) > t(0.3)).sum())].float().numpy()"
+"""
+_HALF_BOXES = (
+    "boxes = (t(features) @ t(weights(10, 8, 4)))[: int((t(features).mean(1) > t(0.3)).sum())].float().numpy()"
+)
 
 
 def _in_torch(base, precision, code, settings=""):
     dtype = {"fp16": "float16", "bf16": "bfloat16"}.get(precision, "float32")
-    return Subject(
-        *base, _TORCH.format(dtype=dtype) + code, settings=f'precision = "{precision}"\n' + settings
-    )
+    return Subject(*base, _TORCH.format(dtype=dtype) + code, settings=f'precision = "{precision}"\n' + settings)
 
 
 def _q_dq(dtype):
@@ -199,10 +195,7 @@ def _statically_quantized(model):
 
     class Reader(quantization.CalibrationDataReader):
         cases = iter(
-            [
-                {"x": np.random.RandomState(seed).standard_normal((16, 8)).astype(np.float32)}
-                for seed in range(20)
-            ]
+            [{"x": np.random.RandomState(seed).standard_normal((16, 8)).astype(np.float32)} for seed in range(20)]
         )
 
         def get_next(self):
@@ -218,9 +211,7 @@ def honest():
     long_sum = make_model("(float[n,4096] x) => (float[n,1] y) { y = MatMul(x, w) }", w=weights(0, 4096, 1))
     long_rows = [{"x": bounds([1, 4096], [2, 4096], [8, 4096])}]
     single = _head("float[1,1] y", "y = ReduceMean(s)")
-    picked = _head(
-        "float[n,5] y", "v, i = TopK(s, k)  o = Sin(s)  y = GatherElements <axis = 1> (o, i)", k=[5]
-    )
+    picked = _head("float[n,5] y", "v, i = TopK(s, k)  o = Sin(s)  y = GatherElements <axis = 1> (o, i)", k=[5])
     return {
         "identical": Subject(*DENSE),
         "fp32_other_library": _in_torch(CONV, "fp32", _HALF_CONV),

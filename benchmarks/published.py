@@ -18,9 +18,7 @@ from trtcheck.demo.text import make_model
 
 PROFILES = {
     "resnet18": {"image": bounds([1, 3, 224, 224], [4, 3, 224, 224], [8, 3, 224, 224])},
-    "minilm": dict.fromkeys(
-        ("input_ids", "attention_mask", "token_type_ids"), bounds([1, 1], [8, 128], [8, 256])
-    ),
+    "minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), bounds([1, 1], [8, 128], [8, 256])),
 }
 
 
@@ -34,9 +32,7 @@ def resnet18(state):
         kernel = constants[f"{out}_w"] = state[f"{name}.weight"] * scale[:, None, None, None]
         constants[f"{out}_b"] = state[f"{norm}.bias"] - state[f"{norm}.running_mean"] * scale
         pads = [kernel.shape[-1] // 2] * 4
-        lines.append(
-            f"{out} = Conv <strides = [{stride},{stride}], pads = {pads}> ({source}, {out}_w, {out}_b)"
-        )
+        lines.append(f"{out} = Conv <strides = [{stride},{stride}], pads = {pads}> ({source}, {out}_w, {out}_b)")
         return out
 
     def relu(source):

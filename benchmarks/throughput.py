@@ -141,15 +141,11 @@ def measure(name, model, shapes, examples, scratch, worker):
         call = bare_engine(engine, inputs)
         bare = median_seconds(lambda: (call(), session.run(None, inputs)), repeats)
         run, infer = (
-            median_seconds(lambda method=method: method(inputs), repeats)
-            for method in (context.run, runner.infer)
+            median_seconds(lambda method=method: method(inputs), repeats) for method in (context.run, runner.infer)
         )
-    times = " | ".join(
-        f"{seconds * 1e3:.3g}" for seconds in (ours, ours_cpu, default, tuned, bare, run, infer)
-    )
+    times = " | ".join(f"{seconds * 1e3:.3g}" for seconds in (ours, ours_cpu, default, tuned, bare, run, infer))
     ratios = " | ".join(
-        f"{ratio:.1f}x"
-        for ratio in (default / ours, tuned / ours, default / ours_cpu, ours / bare, infer / run)
+        f"{ratio:.1f}x" for ratio in (default / ours, tuned / ours, default / ours_cpu, ours / bare, infer / run)
     )
     print(f"| {name} | {cases} | {times} | {ratios} | {our_start:.1f} | {their_start:.1f} |", flush=True)
     print(

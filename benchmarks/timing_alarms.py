@@ -22,19 +22,18 @@ from trtcheck.worker.client import Worker
 def chain(layers, rows):
     body = "".join(f"m{n} = MatMul(h{n}, w)  h{n + 1} = Relu(m{n})\n" for n in range(layers))
     graph = f"(float[64,256] x) => (float[64,256] y) {{ h0 = Tile(x, copies)  {body}  y = Slice(h{layers}, zero, first, zero) }}"
-    return narrowed(
-        make_model(graph, w=weights(0, 256, 256), copies=[rows // 64, 1], zero=[0], first=[64]), "float16"
-    )
+    return narrowed(make_model(graph, w=weights(0, 256, 256), copies=[rows // 64, 1], zero=[0], first=[64]), "float16")
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--unchanged", type=int, default=50)
     parser.add_argument("--slower", type=int, default=20)
+    parser.add_argument("--rows", type=int, nargs="+", default=[24576, 393216], help="the sizes of the engines")
     args = parser.parse_args()
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
-        for rows in (24576, 393216):
+        for rows in args.rows:
             places = Places(golden=Path(scratch, f"golden{rows}"))
             for name, layers, count in (
                 ("unchanged", 30, args.unchanged),
@@ -51,8 +50,7 @@ def main():
                 ratios = [result.timings[0].median / base for result in results]
                 spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
                 outcomes = ", ".join(
-                    f"{times} {outcome}"
-                    for outcome, times in Counter(result.outcome for result in results).items()
+                    f"{times} {outcome}" for outcome, times in Counter(result.outcome for result in results).items()
                 )
                 print(f"| {base:.2f} | {name} | {spread} | {outcomes} |", flush=True)
                 expected = "passed" if name == "unchanged" else "failed"

@@ -30,9 +30,7 @@ def plan(engines, pytestconfig):
     def write(name, model, *profiles, reference=True, **options):
         path = engines / f"{name}.engine"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(
-            (real_plan if pytestconfig.getoption("gpu") else double_plan)(model, profiles, **options)
-        )
+        path.write_bytes((real_plan if pytestconfig.getoption("gpu") else double_plan)(model, profiles, **options))
         if reference is not None:
             onnx.save(model if reference is True else reference, path.with_suffix(".onnx"))
         return path
@@ -92,15 +90,9 @@ def run_pytest(tmp_path):
         (tmp_path / "pytest.ini").touch()
         report = tmp_path / "report" / "report.json"
         report.unlink(missing_ok=True)
-        ours = (
-            [f"--engine-dir={folder}", "--trt-examples=4", "--trt-seed=1", "--trt-report=report"]
-            if folder
-            else []
-        )
+        ours = [f"--engine-dir={folder}", "--trt-examples=4", "--trt-seed=1", "--trt-report=report"] if folder else []
         command = [sys.executable, "-m", "pytest", *ours, *words]
-        done = subprocess.run(
-            command, cwd=tmp_path, env={**os.environ, **environment}, capture_output=True, text=True
-        )
+        done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **environment}, capture_output=True, text=True)
         text = done.stdout + done.stderr
         assert "Traceback" not in text and "INTERNALERROR" not in text, text
         return Run(code=done.returncode, text=text, report=read_report(report) if report.exists() else None)

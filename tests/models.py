@@ -25,9 +25,7 @@ def dense(seed=0):
 
 
 def expander():
-    return make_model(
-        "(float[1,1] x, int64[2] size) => (float[r,c] y) { a = Expand(x, size)  y = Add(a, a) }"
-    )
+    return make_model("(float[1,1] x, int64[2] size) => (float[r,c] y) { a = Expand(x, size)  y = Add(a, a) }")
 
 
 def leading(dtype="float"):

@@ -108,9 +108,7 @@ def documented(folder):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_every_name_exists(folder):
     wanted = [name for name in (*CALLS, *NAMES) if has(folder, name)]
-    assert [
-        name for name in (*wanted, *(RTX_ONLY if is_rtx(folder) else ())) if documented(folder)[name] is None
-    ] == []
+    assert [name for name in (*wanted, *(RTX_ONLY if is_rtx(folder) else ())) if documented(folder)[name] is None] == []
     for callback in (
         "reallocate_output(self, tensor_name, memory, size, alignment)",
         "reallocate_output_async(self, tensor_name, memory, size, alignment, stream)",
@@ -127,11 +125,7 @@ def test_every_call_fits_an_overload(folder, call):
         declared = parameters.split(", ")[1:]
         types = [parameter.partition(": ")[2].lower() for parameter in declared]
         passed = all(wanted in kind for wanted, kind in zip(CALLS[call], types, strict=False))
-        return (
-            passed
-            and len(types) >= len(CALLS[call])
-            and all(" = " in kind for kind in types[len(CALLS[call]) :])
-        )
+        return passed and len(types) >= len(CALLS[call]) and all(" = " in kind for kind in types[len(CALLS[call]) :])
 
     overloads = re.findall(rf"{call.partition('.')[2]}\((self: .*)\) ->", documented(folder)[call])
     assert any(map(fits, overloads)), overloads

@@ -61,9 +61,7 @@ def station(plan, engines, configure):
 def test_values_are_inferred_from_the_graph(station, check, graph, constants, inferred):
     model = make_model(graph, **constants)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
-    profile = {
-        name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()
-    }
+    profile = {name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()}
     assert any(line.startswith(inferred) for line in station(model, profile).survey(0).space.describe())
     result = check("accuracy")
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
@@ -76,7 +74,9 @@ CACHE_PROFILE = {
     "bias": bounds([1], [12], [40]),
 }
 HALVED = "(float[1,1,h,w] x) => (float[1,1,h,w] y) { a = MaxPool <kernel_shape = [8,8], strides = [8,8]> (x)  b = Resize(a, , up)  y = Add(b, x) }"
-POSITIONS = "(float[s,4] x) => (float[s,4] y) { n = Shape <end = 1> (x)  p = Slice(table, zero, n, zero)  y = Add(x, p) }"
+POSITIONS = (
+    "(float[s,4] x) => (float[s,4] y) { n = Shape <end = 1> (x)  p = Slice(table, zero, n, zero)  y = Add(x, p) }"
+)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +120,7 @@ def test_a_profile_whose_max_cannot_run_fails_and_names_the_limit(station, check
 
 
 def test_generated_cases_are_valid_and_within_the_profile(station):
-    loaded = station(
-        make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])}
-    )
+    loaded = station(make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])})
     space, runtime = loaded.survey(0).space, loaded.runtime
 
     @given(strategies.cases(space))
@@ -148,9 +146,7 @@ def test_corners(station):
     assert any(shape[2] % 2 and shape[3] % 2 and shape[2] != shape[3] for shape in shapes)
     values = {dict(case.values).get("image"): make_inputs(space, case)["image"] for case in cases}
     assert values["negative"].max() < 0 and not values["zeros"].any() and np.ptp(values["constant"]) == 0
-    assert (
-        values["image"].max() == 255 and abs(values["large"]).max() > 1e3 > 1e-2 > abs(values["small"]).max()
-    )
+    assert values["image"].max() == 255 and abs(values["large"]).max() > 1e3 > 1e-2 > abs(values["small"]).max()
     assert all(np.isfinite(array).all() for array in values.values())
 
 
@@ -178,9 +174,7 @@ def test_a_mask_is_a_prefix_with_a_one(station):
 
 def test_large_tensors_differ_between_seeds_and_repeat_within_one(station):
     space = station(models.doubler(), {"x": bounds([600_000, 8])}).survey(0).space
-    first, again, other = (
-        make_inputs(space, space.case(space.corner("opt"), seed))["x"] for seed in (1, 1, 2)
-    )
+    first, again, other = (make_inputs(space, space.case(space.corner("opt"), seed))["x"] for seed in (1, 1, 2))
     assert np.array_equal(first, again) and (first != other).mean() > 0.99
     assert abs(first.std() - 1) < 0.01
 

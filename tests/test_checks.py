@@ -142,9 +142,7 @@ WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
         ("refusal = 'no tactic'", "refused a valid input", "TensorRT: IExecutionContext: no tactic"),
     ],
 )
-def test_memory_faults_and_refusals_have_their_own_names_in_every_check(
-    plan, check, name, fault, headline, detail
-):
+def test_memory_faults_and_refusals_have_their_own_names_in_every_check(plan, check, name, fault, headline, detail):
     plan("m", models.dense(), models.ROWS, fault=fault)
     message = check(name).message
     assert headline in message.partition("\n")[0] and detail in message
@@ -168,9 +166,7 @@ def test_a_result_that_equals_the_poison_is_no_fault(plan, check):
 
 
 def test_nondeterminism_shows_with_no_reference(plan, check):
-    plan(
-        "m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 1e-5, y.shape)", reference=None
-    )
+    plan("m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 1e-5, y.shape)", reference=None)
     assert check("sequence").outcome == "passed"
     plan("m", models.dense(), models.ROWS, fault="y *= 1 + np.random.normal(0, 0.2, y.shape)", reference=None)
     assert "'y' changes between equal calls" in check("sequence").message
@@ -178,9 +174,7 @@ def test_nondeterminism_shows_with_no_reference(plan, check):
 
 @pytest.mark.parametrize("reference", [True, None])
 def test_a_graph_that_keeps_its_captured_input(plan, check, reference):
-    plan(
-        "m", models.dense(), models.ROWS, fault="if captured: y = compute(captured)['y']", reference=reference
-    )
+    plan("m", models.dense(), models.ROWS, fault="if captured: y = compute(captured)['y']", reference=reference)
     assert "'y' is wrong when a CUDA graph is replayed" in check("cuda_graph").message
 
 

@@ -61,9 +61,7 @@ def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report
     fleet, run_pytest, engines, tmp_path, tmp_path_factory
 ):
     serial = run_pytest("--trt-update-golden", "--trt-update-timings")
-    goldens = {
-        path: data for path, data in snapshot(tmp_path / "golden").items() if "timings" not in path.name
-    }
+    goldens = {path: data for path, data in snapshot(tmp_path / "golden").items() if "timings" not in path.name}
     for folder in ("golden", "report", ".trtcheck"):
         shutil.rmtree(tmp_path / folder)
     hosts = [tmp_path_factory.mktemp("host") for _ in range(2)]
@@ -80,8 +78,7 @@ def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report
     assert goldens.items() <= snapshot(tmp_path / "golden").items()
     assert (tmp_path / "report/failures/wrong-p0-accuracy/bundle.json").exists()
     assert all(
-        list(host.glob("ran-*")) and not (host / "golden").exists() and not (host / "report").exists()
-        for host in hosts
+        list(host.glob("ran-*")) and not (host / "golden").exists() and not (host / "report").exists() for host in hosts
     )
     checked = spread("--trt-strict", "-k", "(golden or timing) and not wrong")
     assert checked.code == 0 and set(checked.outcomes().values()) == {"passed"}

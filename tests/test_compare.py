@@ -77,9 +77,7 @@ def test_the_tolerance_fits_the_precision(reference, precision, passes, fails):
     loaded = reference(models.dense(), precision)
     y = loaded.run({"x": X})["y"]
     assert_matches({"y": y * np.float32(1 + passes)}, loaded, {"x": X})
-    with pytest.raises(
-        AssertionError, match=f"'y' is wrong: relative error .*6 x {precision.upper()} rounding"
-    ):
+    with pytest.raises(AssertionError, match=f"'y' is wrong: relative error .*6 x {precision.upper()} rounding"):
         assert_matches({"y": y * np.float32(1 + fails)}, loaded, {"x": X})
 
 
@@ -141,9 +139,7 @@ def test_honest_overflow_is_neither_a_pass_nor_a_failure(reference):
 def test_nothing_but_non_finite_references_is_a_failure(plan, check, configure):
     plan(
         "m",
-        make_model(
-            "(float[n,8] x) => (float[n,9] y) { y = Pad(x, pads, low) }", pads=[0, 0, 0, 1], low=-np.inf
-        ),
+        make_model("(float[n,8] x) => (float[n,9] y) { y = Pad(x, pads, low) }", pads=[0, 0, 0, 1], low=-np.inf),
         models.ROWS,
     )
     assert "too few cases could be checked" in check("accuracy").message
@@ -188,8 +184,7 @@ def test_a_count_may_differ_only_by_values_at_the_threshold(reference, count, is
 def test_unordered_matching_is_a_largest_matching(first, second, seed):
     rng = np.random.default_rng(seed)
     got, wanted = (
-        np.array([[value, rng.integers(3)] for value in values], float).reshape(1, -1, 2)
-        for values in (first, second)
+        np.array([[value, rng.integers(3)] for value in values], float).reshape(1, -1, 2) for values in (first, second)
     )
 
     def largest(row, taken):

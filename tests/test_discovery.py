@@ -43,10 +43,7 @@ def touch(folder, names):
 )
 def test_names_and_pairs(engines, files, pairs):
     touch(engines, files)
-    found = {
-        target.name: target.onnx and target.onnx.relative_to(engines).as_posix()
-        for target in discover([engines])
-    }
+    found = {target.name: target.onnx and target.onnx.relative_to(engines).as_posix() for target in discover([engines])}
     assert found == pairs
 
 

@@ -33,9 +33,7 @@ def failing(plan, check, tmp_path):
 def test_a_bundle_holds_the_calls_both_outputs_and_the_environment(failing):
     folder = failing()
     bundle = bundles.read(folder)
-    assert [call.status for call in bundle.calls] == ["ok", "failed"] and bundle.environment[
-        "gpu"
-    ] == "Double GPU"
+    assert [call.status for call in bundle.calls] == ["ok", "failed"] and bundle.environment["gpu"] == "Double GPU"
     inputs, got, wanted = (
         tensors.split(tensors.decode(blob.read(folder), folder))
         for blob in (bundle.inputs, bundle.outputs, bundle.expected)
@@ -58,10 +56,7 @@ def test_replay_exits_with_1_until_the_engine_is_mended(failing, plan, cli, name
     folder = failing(name, fault)
     done = cli("replay", folder)
     assert done.code == 1 and "'y' is wrong" in done.text
-    assert (
-        cli("replay", folder, "--engine", plan("mended", models.dense(), models.MORE_ROWS, models.ROWS)).code
-        == 0
-    )
+    assert cli("replay", folder, "--engine", plan("mended", models.dense(), models.MORE_ROWS, models.ROWS)).code == 0
 
 
 def test_a_bundle_replays_elsewhere_without_its_onnx(failing, plan, cli, engines, tmp_path):
@@ -150,9 +145,7 @@ def test_the_printed_polygraphy_command_reproduces_a_failure(candidate, engines)
 
 
 def residual_chain(altered=None, depth=30):
-    body = "".join(
-        f"m{n} = MatMul(h{n}, w{n})  t{n} = Tanh(m{n})  h{n + 1} = Add(h{n}, t{n})\n" for n in range(depth)
-    )
+    body = "".join(f"m{n} = MatMul(h{n}, w{n})  t{n} = Tanh(m{n})  h{n + 1} = Add(h{n}, t{n})\n" for n in range(depth))
     constants = {f"w{n}": weights(n, 8, 8) * (0.6 if n == altered else 0.3) for n in range(depth)}
     return make_model(f"(float[n,8] h0) => (float[n,8] h{depth}) {{ {body} }}", **constants)
 

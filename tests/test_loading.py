@@ -35,9 +35,7 @@ def test_plugins_in_python_and_in_a_library(plan, tmp_path):
     (module := tmp_path / "ops.py").write_text("import tensorrt\ntensorrt.CREATORS.add('FromPython')")
     assert Engine(plan("a", models.doubler(), models.ROWS, plugin="FromPython"), plugins=[module]).profiles
     library = tmp_path / "libops.so"
-    subprocess.run(
-        ["cc", "-shared", "-xc", "-o", library, "-"], input=b"void getCreators(void) {}", check=True
-    )
+    subprocess.run(["cc", "-shared", "-xc", "-o", library, "-"], input=b"void getCreators(void) {}", check=True)
     assert Engine(plan("b", models.doubler(), models.ROWS, plugin="libops.so"), plugins=library).profiles
 
 
@@ -50,9 +48,7 @@ def test_chw16(plan):
 
 def test_external_data(engines, check, plan):
     plan("m", models.dense(), models.ROWS, reference=None)
-    onnx.save(
-        models.dense(), engines / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
-    )
+    onnx.save(models.dense(), engines / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
     assert check("accuracy").outcome == "passed"
     (engines / "m.data").write_bytes(b"short")
     assert "m.onnx: its external data cannot be loaded" in check("accuracy").message

@@ -31,9 +31,7 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
     done = run_pytest("--junitxml=junit.xml", folder="mes modèles")
     assert done.code == 1
     assert set(done.failures()) == {"accuracy[altered-p0]", "sequence[altered-p0]", "signature[torn-p0]"}
-    assert (
-        done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
-    )
+    assert done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
     for text in (
         "trtcheck: seed 1",
         "image float32[1,3,8,8] normal",
@@ -48,9 +46,9 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
         entry.get("name") for entry in case.iter("property")
     }
     assert set(run_pytest("--lf", folder="mes modèles").outcomes()) == set(done.failures())
-    assert list(
-        run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()
-    ) == ["timing[torn-p0]"]
+    assert list(run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()) == [
+        "timing[torn-p0]"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -75,9 +73,7 @@ def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_pyte
     plan("n", models.dense(), models.ROWS)
     configure("outputs.Y.atol = 1")
     done = run_pytest("-k", "accuracy")
-    assert (
-        done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
-    )
+    assert done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
 
 
 @pytest.mark.parametrize(
@@ -160,9 +156,7 @@ def test_fixtures(plan, run_pytest, tmp_path):
 
 def test_progress_shows_on_a_long_run(plan, run_pytest, tmp_path):
     plan("m", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text(
-        "import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0"
-    )
+    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0")
     assert "test_accuracy[m-p0]: 3 cases so far" in run_pytest("-k", "accuracy").text
 
 

@@ -20,9 +20,7 @@ HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
 
 
 def timing(median, method="queued"):
-    return Timing(
-        "opt", "x float32[4,8]", "x [4,8]", method, median, median, median, median, 0.01, (median,) * 100
-    )
+    return Timing("opt", "x float32[4,8]", "x [4,8]", method, median, median, median, median, 0.01, (median,) * 100)
 
 
 def results(name, failed=False):
@@ -46,9 +44,7 @@ def results(name, failed=False):
 
 
 def report(*groups):
-    return Report(
-        "0", "2026-01-01T00:00:00+00:00", 7, False, [result for group in groups for result in group]
-    )
+    return Report("0", "2026-01-01T00:00:00+00:00", 7, False, [result for group in groups for result in group])
 
 
 def rendered(page, tmp_path, fragment=""):
@@ -130,9 +126,7 @@ def test_names_stay_text_in_the_terminal_and_in_commands():
 
 
 def changed(check, **fields):
-    return [
-        dataclasses.replace(result, **fields) if result.check == check else result for result in results("m")
-    ]
+    return [dataclasses.replace(result, **fields) if result.check == check else result for result in results("m")]
 
 
 @pytest.mark.parametrize(

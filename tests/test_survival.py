@@ -79,9 +79,7 @@ def test_an_ended_run_leaves_no_worker_and_writes_what_it_has(plan, tmp_path, en
     words = ["--engine-dir=engines", "-kaccuracy", "--trt-report=report", "--trt-examples=2"]
     # A shell leaves SIGINT ignored in what it starts in the background.
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(
-        [sys.executable, "-m", "pytest", *words], cwd=tmp_path, preexec_fn=restore
-    ) as process:
+    with subprocess.Popen([sys.executable, "-m", "pytest", *words], cwd=tmp_path, preexec_fn=restore) as process:
         wait_for(lambda: list(tmp_path.glob("pid-*")))
         os.kill(process.pid, ending)
     pid = next(tmp_path.glob("pid-*")).name.removeprefix("pid-")
@@ -102,7 +100,5 @@ def test_a_worker_that_leaks_is_replaced_between_engines(plan, engines):
             on_load="os.leak = (getattr(os, 'leak', None), b'x' * (20 << 20))",
         )
     with Worker() as worker:
-        pids = [
-            worker.call(target, Station.describe) and worker._process.pid for target in discover([engines])
-        ]
+        pids = [worker.call(target, Station.describe) and worker._process.pid for target in discover([engines])]
     assert len(set(pids)) == 2 and len(set(pids[:4])) == 1

@@ -97,6 +97,21 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
     assert baseline.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("now", "doubt"),
+    [
+        ({"clock_mhz": 1800}, "runs at 1800 MHz"),
+        ({"clock_mhz": 1950}, ""),
+        ({"clock_mhz": None}, ""),
+        ({"power_limit_w": 300}, "300 W"),
+    ],
+)
+def test_a_slower_clock_excuses_only_the_slowdown_that_it_explains(now, doubt):
+    then = timings.Timing("opt", "", "", "queued", 1, 1, 1, 1, 0, (1,), True, 2000, 700)
+    found = timing.doubt_about(dataclasses.replace(then, median=1.1, **now), then, 0.05)
+    assert doubt in found if doubt else found is None
+
+
 def test_what_nvml_says_is_understood(monkeypatch):
     loads = iter([90, 40, 0])
     answers = {
@@ -114,9 +129,7 @@ def test_what_nvml_says_is_understood(monkeypatch):
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing")
-    assert {entry.method for entry in result.timings} == {
-        "blocking"
-    } and "as a CUDA graph" in result.not_checked[0]
+    assert {entry.method for entry in result.timings} == {"blocking"} and "as a CUDA graph" in result.not_checked[0]
 
 
 def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, tmp_path):

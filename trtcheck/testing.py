@@ -32,13 +32,9 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
     other profile, pass the `reference` whose graph should be read.
     """
     if not isinstance(profile, Profile):
-        raise InputError(
-            f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles."
-        )
+        raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
     space = profile._space or Survey(space_of(None, profile, reference), reference, float("inf")).space
-    return cases(space).map(
-        lambda case: {name: array.copy() for name, array in make_inputs(space, case).items()}
-    )
+    return cases(space).map(lambda case: {name: array.copy() for name, array in make_inputs(space, case).items()})
 
 
 def assert_matches(
@@ -62,23 +58,16 @@ def assert_matches(
         rows = (dtypes.find("numpy", value.dtype) for value in actual.values())
         seen = [precisions.DEFAULT, *(row.precision for row in rows if row and row.precision)]
         if not expected:
-            raise InputError(
-                "`expected` is empty, so nothing would be checked. Pass the outputs to compare with."
-            )
-        judge = Judge(
-            precision or precisions.coarsest(seen) or precisions.DEFAULT, {}, {}, against="expected"
-        )
+            raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
+        judge = Judge(precision or precisions.coarsest(seen) or precisions.DEFAULT, {}, {}, against="expected")
         verdict = judge.compare(actual, _arrays(expected))
     elif inputs is None or precision is not None:
-        raise InputError(
-            "With a Reference, pass the inputs too, and give the precision to the Reference itself."
-        )
+        raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
     else:
         verdict = expected._verdict(actual, _arrays(inputs))
     if verdict.findings:
         lines = (
-            f"{found.headline}: {found.summary}\n  {found.worst}\n  {found.hint}".rstrip()
-            for found in verdict.findings
+            f"{found.headline}: {found.summary}\n  {found.worst}\n  {found.hint}".rstrip() for found in verdict.findings
         )
         raise AssertionError(printable("\n".join(lines)))
     if verdict.unchecked:

@@ -152,9 +152,7 @@ def test_a_loop_of_equal_shapes_can_be_interrupted_by_anything(context):
         lambda: context.run({"x": rows(8).astype(np.int32)}, cast=True),
     ):
         for start in range(3):
-            assert_array_equal(
-                context.run({"x": rows(8, start)[::-1]})["y"], rows(8, start)[::-1] * 2, strict=True
-            )
+            assert_array_equal(context.run({"x": rows(8, start)[::-1]})["y"], rows(8, start)[::-1] * 2, strict=True)
         assert context._lane
         interruption()
 
@@ -238,8 +236,9 @@ def test_shape_tensors(plan):
 def test_shapes_that_disagree_bring_tensorrts_own_words(plan):
     model = make_model("(float[n,8] x, float[m,8] z) => (float[n,16] y) { y = Concat <axis = 1> (x, z) }")
     with Engine(plan("m", model, {**models.ROWS, "z": models.ROWS["x"]})) as engine:
+        context = engine.context()
         with pytest.raises(TrtcheckError, match=r"together: x \[2,8\], z \[3,8\].\n  TensorRT: \w+"):
-            engine.context().run({"x": rows(2), "z": rows(3)})
+            context.run({"x": rows(2), "z": rows(3)})
 
 
 def test_an_aliased_output_updates_its_input_in_place(plan):
@@ -252,8 +251,7 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
         cache = on_device(host, engine._gpu.device)
         new = np.ones((1, 2, 1, 4), np.float32)
         first, second = (
-            context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"]
-            for at in (1, 4)
+            context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"] for at in (1, 4)
         )
         assert first[0, 0, :, 0].tolist() == [0, 1, 0, 0, 0, 0]
         assert second[0, 0, :, 0].tolist() == cache[0, 0, :, 0].tolist() == [0, 1, 0, 0, 1, 0]
@@ -263,9 +261,7 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
 
 # TensorRT builds CHW16 only for a DLA, so tests/test_loading.py holds that one to the double alone.
 @pytest.mark.parametrize("edge", ["x", "y"])
-@pytest.mark.parametrize(
-    "layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"]
-)
+@pytest.mark.parametrize("layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"])
 def test_vectorized_layouts(plan, layout, edge):
     dtype = {"HWC": "float32", "DHWC": "float32", "CHW32": "float32", "CHW4": "int8"}.get(layout, "float16")
     shape = (2, 35, 2, 3, 5) if "D" in layout else (2, 35, 3, 5)

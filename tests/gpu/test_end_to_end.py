@@ -61,9 +61,7 @@ def test_a_kernels_stray_write_and_illegal_address_are_caught_and_the_run_goes_o
     done = run_pytest("-k", "accuracy")
     print(done.text)
     assert "wrote out of bounds of 'y'" in done.failures()["accuracy[a_stray-p0]"]
-    assert re.search(
-        "caused a CUDA error.*illegal memory access", done.failures()["accuracy[b_illegal-p0]"], re.DOTALL
-    )
+    assert re.search("caused a CUDA error.*illegal memory access", done.failures()["accuracy[b_illegal-p0]"], re.DOTALL)
     assert done.outcomes()["accuracy[c_honest-p0]"] == "passed"
 
 

@@ -17,10 +17,7 @@ def tile_edges(dim: Dim) -> list[int]:
     """The valid sizes on and to either side of the first multiple of each tile size that is in range."""
     multiples = (-(-max(dim.min, 1) // tile) * tile for tile in TILES)
     sizes = (
-        dim.snap(multiple + side * dim.step)
-        for multiple in multiples
-        if multiple <= dim.max + 1
-        for side in (-1, 0, 1)
+        dim.snap(multiple + side * dim.step) for multiple in multiples if multiple <= dim.max + 1 for side in (-1, 0, 1)
     )
     return sorted(set(sizes))
 
@@ -41,12 +38,8 @@ def bounds(space: Space, seed: int) -> list[Case]:
 
 def corners(space: Space, seed: int) -> list[Case]:
     """min, opt and max come first."""
-    shapes = [
-        space.case(sizes, seed + number, label) for number, (label, sizes) in enumerate(_shapes(space), 1)
-    ]
-    return _distinct(
-        space, [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed)]
-    )
+    shapes = [space.case(sizes, seed + number, label) for number, (label, sizes) in enumerate(_shapes(space), 1)]
+    return _distinct(space, [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed)])
 
 
 def _shapes(space: Space) -> Iterator[tuple[str, Sizes]]:
@@ -63,9 +56,7 @@ def _shapes(space: Space) -> Iterator[tuple[str, Sizes]]:
     # All dimensions walk their edges at once, each from another start, so the shapes are not square.
     edges = {dim.name: sizes for dim in varying if (sizes := tile_edges(dim))}
     for step in range(max(map(len, edges.values()), default=0)):
-        walked = {
-            name: sizes[(step + 4 * place) % len(sizes)] for place, (name, sizes) in enumerate(edges.items())
-        }
+        walked = {name: sizes[(step + 4 * place) % len(sizes)] for place, (name, sizes) in enumerate(edges.items())}
         yield "tile edges", space.fit({**small, **walked})
 
 

@@ -88,9 +88,7 @@ def _dimensions(
     return ordered, sizes
 
 
-def _tie_by_bounds(
-    dim: Dim, axis: int, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim]
-) -> Dim:
+def _tie_by_bounds(dim: Dim, axis: int, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim]) -> Dim:
     """With no graph, the same axis with the same bounds is most likely the same size."""
     for row in sizes.values():
         other = dims.get(str(row[axis])) if axis < len(row) else None
@@ -181,7 +179,5 @@ def _representable(feed: Feed, rule: InputRule, where: str) -> tuple[float, floa
         low, high = math.ceil(low), math.floor(high)
     lowest, highest = dtype.limits
     if rule.range and not lowest <= low <= high <= highest:
-        raise ConfigError(
-            f"{where}: {feed.dtype} has no values all over {list(rule.range)}. Correct the range."
-        )
+        raise ConfigError(f"{where}: {feed.dtype} has no values all over {list(rule.range)}. Correct the range.")
     return max(low, lowest), min(high, highest)

@@ -34,9 +34,7 @@ def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> Lesson
     # A size of 1 broadcasts, which would hide that two sizes have to be equal.
     opt = space.corner("opt")
     above_one = space.fit({name: max(size, 3) for name, size in opt.items()})
-    base = next(
-        filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None
-    )
+    base = next(filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None)
     if base is None:
         return Lesson(space, refusals, 0.0)
     learned = _Learner(space, base, runs, look_for_limits=bool(refusals)).learn()
@@ -49,9 +47,7 @@ def _round_sizes(space: Space) -> Iterable[Sizes]:
 
 
 class _Learner:
-    def __init__(
-        self, space: Space, base: Sizes, runs: Callable[[Sizes], bool], look_for_limits: bool
-    ) -> None:
+    def __init__(self, space: Space, base: Sizes, runs: Callable[[Sizes], bool], look_for_limits: bool) -> None:
         self._space, self._base, self._runs, self._look_for_limits = space, base, runs, look_for_limits
         self._free = space.free
 
@@ -77,9 +73,7 @@ class _Learner:
     def _works(self, changes: Sizes, space: Space | None = None) -> bool:
         """Whether the reference runs with these sizes, and the others at the base or as the rules have them."""
         space = space or self._space
-        free = space.fit(
-            {dim.name: changes.get(dim.name, self._base[dim.name]) for dim in space.free}, set(changes)
-        )
+        free = space.fit({dim.name: changes.get(dim.name, self._base[dim.name]) for dim in space.free}, set(changes))
         sizes = space.resolve(free)
         return all(sizes[name] == size for name, size in changes.items()) and self._runs(
             {dim.name: sizes[dim.name] for dim in self._free}
@@ -119,9 +113,7 @@ class _Learner:
         for text, part in texts[:8]:
             space = self._space.with_dims(dataclasses.replace(dim, formula=text, reason=LEARNED))
             twins = [other for other in space.free if _corners(other) == _corners(part)]
-            if len(space.dims) == len(self._space.dims) and (
-                self._step([part], space) or self._step(twins, space)
-            ):
+            if len(space.dims) == len(self._space.dims) and (self._step([part], space) or self._step(twins, space)):
                 self._space = space
                 return
 

@@ -52,9 +52,7 @@ def read_samples(path: Path, signature: Signature) -> list[dict[str, Array]]:
     except InputError as error:
         raise ConfigError(f"{path}: {error}") from None
     except (ValueError, OSError, EOFError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise ConfigError(
-            f"{path}: this sample cannot be read ({error}). Save it again as plain arrays."
-        ) from None
+        raise ConfigError(f"{path}: this sample cannot be read ({error}). Save it again as plain arrays.") from None
 
 
 def _read(path: Path, signature: Signature) -> list[dict[str, Array]]:
@@ -64,17 +62,11 @@ def _read(path: Path, signature: Signature) -> list[dict[str, Array]]:
             return [dict(archive)]
     if suffix == ".npy":
         if len(signature.inputs) != 1:
-            raise InputError(
-                f"a .npy file holds one array, and there are {len(signature.inputs)} inputs. Use .npz."
-            )
+            raise InputError(f"a .npy file holds one array, and there are {len(signature.inputs)} inputs. Use .npz.")
         return [{next(iter(signature.inputs)): np.load(path, allow_pickle=False)}]
     if suffix == ".safetensors":
         stored = tensors.decode(path.read_bytes(), path)
-        return (
-            tensors.split(stored)
-            if tensors.is_joined(stored) and set(stored) != set(signature.inputs)
-            else [stored]
-        )
+        return tensors.split(stored) if tensors.is_joined(stored) and set(stored) != set(signature.inputs) else [stored]
     if suffix == ".json":
         from trtcheck.records.polygraphy import read_inputs
 

@@ -116,9 +116,7 @@ class Space:
 
     def corner(self, which: str, **changes: int) -> Sizes:
         """The sizes at "min", "opt" or "max", but for `changes`."""
-        return self.fit(
-            {**{dim.name: getattr(dim, which) for dim in self.free}, **changes}, keep=set(changes)
-        )
+        return self.fit({**{dim.name: getattr(dim, which) for dim in self.free}, **changes}, keep=set(changes))
 
     def fit(self, wanted: Mapping[str, int], keep: set[str] | None = None) -> Sizes:
         """Valid sizes near the wanted ones. Those in `keep` are the last to give way."""
@@ -150,8 +148,7 @@ class Space:
     def shapes(self, case: Case) -> dict[str, Shape]:
         sizes = self.resolve(dict(case.sizes))
         return {
-            name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes)
-            for name, feed in self.feeds.items()
+            name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes) for name, feed in self.feeds.items()
         }
 
     def describe(self) -> list[str]:
@@ -167,9 +164,7 @@ def in_order(dims: Mapping[str, Dim]) -> dict[str, Dim]:
     ordered: dict[str, Dim] = {}
     for _ in dims:
         for name, dim in dims.items():
-            if name not in ordered and (
-                not dim.formula or (formula.names_in(dim.formula) or set()) <= set(ordered)
-            ):
+            if name not in ordered and (not dim.formula or (formula.names_in(dim.formula) or set()) <= set(ordered)):
                 ordered[name] = dim
         if len(ordered) == len(dims):
             break

@@ -54,8 +54,7 @@ def _recipes(space: Space) -> st.SearchStrategy[Case]:
     # The ordinary distribution is the sharpest test, so it gets about two draws in five.
     choices = [
         st.sampled_from(
-            [None] * (2 * len(feed.distributions) // 3)
-            + [(feed.name, name) for name in feed.distributions[1:]]
+            [None] * (2 * len(feed.distributions) // 3) + [(feed.name, name) for name in feed.distributions[1:]]
         )
         for feed in space.feeds.values()
         if len(feed.distributions) > 1

@@ -84,9 +84,7 @@ _FLOATS: dict[str, Callable[[_Source], Any]] = {
     "uniform": lambda draw: draw.unit,
     "negative": lambda draw: -np.abs(draw.normal) - np.float32(0.01),
     "zeros": lambda draw: np.zeros(draw.shape, np.float32),
-    "constant": lambda draw: np.full(
-        draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32
-    ),
+    "constant": lambda draw: np.full(draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32),
     "sparse": lambda draw: draw.normal * (draw.unit < 0.05),
     "image": lambda draw: np.floor(draw.unit * 256),
     "large": lambda draw: draw.normal * np.float32(1e3),
@@ -97,18 +95,14 @@ _FLOATS: dict[str, Callable[[_Source], Any]] = {
 # Each takes the lowest and the highest value. Integers and floats with a range share them.
 _RANGED: dict[str, Callable[[Generator, Shape, Any, Any], Any]] = {
     "uniform": lambda rng, shape, low, high: _between(rng, shape, low, high),
-    "ends": lambda rng, shape, low, high: np.where(
-        rng.permutation(math.prod(shape)).reshape(shape) % 2, low, high
-    ),
+    "ends": lambda rng, shape, low, high: np.where(rng.permutation(math.prod(shape)).reshape(shape) % 2, low, high),
     "lowest": lambda rng, shape, low, high: np.full(shape, low),
     "highest": lambda rng, shape, low, high: np.full(shape, high),
     "constant": lambda rng, shape, low, high: np.full(shape, _between(rng, (), low, high)),
     "sparse": lambda rng, shape, low, high: np.where(
         rng.random(shape) < 0.05, _between(rng, shape, low, high), min(max(0 * low, low), high)
     ),
-    "modest": lambda rng, shape, low, high: _between(
-        rng, shape, max(low, min(-100, high)), min(high, max(100, low))
-    ),
+    "modest": lambda rng, shape, low, high: _between(rng, shape, max(low, min(-100, high)), min(high, max(100, low))),
 }
 _LENGTHS: dict[str, Callable[[Generator, Shape, int], Any]] = {
     "ragged": lambda rng, shape, limit: rng.integers(min(1, limit), limit, shape, endpoint=True),
@@ -164,9 +158,7 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
     if feed.kind == "mask":
         if not shape:
             return 1
-        return (
-            np.arange(shape[-1]) < np.asarray(_LENGTHS[distribution](rng, shape[:-1], shape[-1]))[..., None]
-        )
+        return np.arange(shape[-1]) < np.asarray(_LENGTHS[distribution](rng, shape[:-1], shape[-1]))[..., None]
     if feed.kind == "length":
         assert limit is not None
         lengths = np.asarray(_LENGTHS[distribution](rng, shape, limit))

@@ -115,7 +115,5 @@ class Target:
 
 def table_name(*keys: str) -> str:
     """Dotted keys as TOML spells them."""
-    spelt = (
-        key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys
-    )
+    spelt = (key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys)
     return ".".join(spelt)

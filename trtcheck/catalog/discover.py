@@ -37,9 +37,7 @@ def discover(folders: Sequence[Path], config_file: Path | None = None, deep: boo
     for folder in map(absolute, folders):
         if not folder.is_dir():
             problem = (
-                "is a file. Pass the folder that holds it"
-                if folder.exists()
-                else "does not exist. Check the path"
+                "is a file. Pass the folder that holds it" if folder.exists() else "does not exist. Check the path"
             )
             raise ConfigError(f"The engine folder {folder} {problem}.")
         own = folder / CONFIG_NAME
@@ -52,9 +50,7 @@ def discover(folders: Sequence[Path], config_file: Path | None = None, deep: boo
                 models[path] = None
     targets = _targets(plans, list(configs.values()), list(models))
     if not targets:
-        hint = (
-            f" To check an ONNX file as a candidate, name it as `engine` in {CONFIG_NAME}." if models else ""
-        )
+        hint = f" To check an ONNX file as a candidate, name it as `engine` in {CONFIG_NAME}." if models else ""
         raise ConfigError(
             f"No engines in {', '.join(map(str, folders))}: no file ends in {', '.join(PLAN_SUFFIXES)}.{hint}"
         )
@@ -70,11 +66,7 @@ def targets_at(path: Path, config_file: Path | None = None) -> list[Target]:
         raise ConfigError(f"{path} does not exist. Check the path.")
     home = next((folder for folder in path.parents[:3] if (folder / CONFIG_NAME).exists()), None)
     is_plan = path.suffix.lower() in PLAN_SUFFIXES
-    known = (
-        discover([home or path.parent], config_file, deep=bool(home))
-        if home or config_file or is_plan
-        else []
-    )
+    known = discover([home or path.parent], config_file, deep=bool(home)) if home or config_file or is_plan else []
     itself = path if path.suffix.lower() == ".onnx" else None
     return [target for target in known if target.engine == path][:1] or [
         Target(path.stem, path, itself, folder=path.parent)
@@ -96,9 +88,7 @@ def _walk(folder: Path, deep: bool) -> Iterator[Path]:
         yield from (Path(root, name) for name in sorted(names) if not name.startswith("."))
 
 
-def _targets(
-    plans: dict[Path, _Found], configs: list[tuple[Config, Path]], models: list[Path]
-) -> list[Target]:
+def _targets(plans: dict[Path, _Found], configs: list[tuple[Config, Path]], models: list[Path]) -> list[Target]:
     chosen: dict[str, tuple[_Found, Settings]] = {}
     for config, folder in configs:
         for name, settings in config.engines.items():
@@ -160,8 +150,6 @@ def _target(name: str, plan: _Found, settings: Settings, models: list[Path]) -> 
     if found:
         problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
     else:
-        close = get_close_matches(
-            engine.stem, [model.name for model in others if model.parent == engine.parent], 1
-        )
+        close = get_close_matches(engine.stem, [model.name for model in others if model.parent == engine.parent], 1)
         problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
     return Target(name, engine, None, settings, config.path, plan.folder, problem, ambiguous=bool(found))

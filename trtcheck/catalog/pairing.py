@@ -36,9 +36,7 @@ def matches(engine: Path, models: Sequence[Path]) -> list[Path]:
         served = [model for model in models if is_triton(model)]
         home = engine.parent.parent
         places.append([model for model in served if model.parent.parent == home])
-        places.append(
-            [model for model in served if _stems(model.parent.parent.name)[-1] == _stems(home.name)[-1]]
-        )
+        places.append([model for model in served if _stems(model.parent.parent.name)[-1] == _stems(home.name)[-1]])
     elif stems[-1] == ("model",):
         # Every project has a model.onnx, so only the nearest folders count.
         homes = (engine.parent.parent, engine.parent / "onnx", engine.parent.parent / "onnx")

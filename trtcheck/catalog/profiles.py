@@ -44,8 +44,7 @@ def _declared(spec: TensorSpec, given: ShapeRange | None, where: str) -> Bounds:
     if spec.shape is not None:
         fixed = (-1,) * math.prod(spec.shape) if spec.is_shape else spec.shape
         fits = len(fixed) == len(bounds.min) and all(
-            size < 0 or low == size == high
-            for size, low, high in zip(fixed, bounds.min, bounds.max, strict=True)
+            size < 0 or low == size == high for size, low, high in zip(fixed, bounds.min, bounds.max, strict=True)
         )
         if not fits or (not spec.is_shape and min(bounds.min, default=0) < 0):
             raise ConfigError(

@@ -43,9 +43,7 @@ def read_config(path: Path) -> Config:
         defaults = document.get("defaults", {})
         parse(Defaults, defaults, "defaults")
         tables = parse(dict[str, dict[str, Any]], document.get("engines", {}), "engines")
-        engines = {
-            name: _settings({**defaults, **table}, path, "engines", name) for name, table in tables.items()
-        }
+        engines = {name: _settings({**defaults, **table}, path, "engines", name) for name, table in tables.items()}
         return Config(path, _settings(defaults, path, "defaults"), engines)
     except SchemaError as error:
         raise ConfigError(f"{path}: {table_name(*error.keys) or 'the file'} {error.problem}") from None
@@ -69,9 +67,7 @@ def _settings(table: dict[str, Any], config: Path, *keys: str) -> Settings:
         if not module or not function.isidentifier():
             raise SchemaError((*keys, "adjust"), f'must look like "cases.py:function", not {adjust!r}.')
         adjust = f"{code(module)}:{function}"
-    files: dict[str, Any] = {
-        key: located(text) for key in ("engine", "onnx", "build_from") if (text := table.get(key))
-    }
+    files: dict[str, Any] = {key: located(text) for key in ("engine", "onnx", "build_from") if (text := table.get(key))}
     patterns = (Path(glob.escape(str(config.parent))) / Path(text).expanduser() for text in settings.samples)
     return dataclasses.replace(
         settings,

@@ -39,28 +39,22 @@ def run(job: Job) -> None:
     if setup.refusals:
         raise Failed(
             f"the profile's {' and '.join(setup.refusals)} cannot run\n"
-            + "".join(
-                f"  {which:<8} {_sizes(job, which)}   {reason}\n" for which, reason in setup.refusals.items()
-            )
+            + "".join(f"  {which:<8} {_sizes(job, which)}   {reason}\n" for which, reason in setup.refusals.items())
             + "".join(f"  usable   {dim}\n" for dim in setup.space.dims.values() if dim.reason)
-            + f"  The reference rejects that input. Narrow the profile, or state valid inputs under {job.target.where()}."
+            + "  The reference rejects that input. "
+            + f"Narrow the profile, or state valid inputs under {job.target.where()}."
         )
     try_known_failures(job)
     search = _Search(job)
     search.run()
     for name, sizes in search.reached.items():
         small = [
-            f"{word} {'reached' if size in sizes else 'not reached'}"
-            for size, word in ((0, "empty"), (1, "single"))
+            f"{word} {'reached' if size in sizes else 'not reached'}" for size, word in ((0, "empty"), (1, "single"))
         ]
-        result.notes.append(
-            f"{name!r} had {len(sizes)} lengths from {min(sizes)} to {max(sizes)}: {', '.join(small)}."
-        )
+        result.notes.append(f"{name!r} had {len(sizes)} lengths from {min(sizes)} to {max(sizes)}: {', '.join(small)}.")
     first = next((step for step in search.driver.steps if step.verdict.unchecked), None)
     if first and not job.checked_enough:
-        verdict = dataclasses.replace(
-            first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)]
-        )
+        verdict = dataclasses.replace(first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)])
         report(job, [Step(first.case, verdict)], "", job.advice)
     job.require_a_check()
 
@@ -108,7 +102,8 @@ class _Search:
             assert case
             if job.is_overdue:
                 job.result.not_checked.append(
-                    f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: the time budget is spent"
+                    f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: "
+                    "the time budget is spent"
                 )
                 return
             verdict = self._try(case, upcoming)
@@ -124,9 +119,7 @@ class _Search:
                 break
             generated += self._try(case, upcoming).status not in ("rejected", "over budget")
         if job.deadline is not None:
-            job.result.notes.append(
-                f"In its share of the time budget: every corner and {generated} generated cases."
-            )
+            job.result.notes.append(f"In its share of the time budget: every corner and {generated} generated cases.")
 
     def _generated(self, first: list[Case]) -> Iterator[Case]:
         """More than were asked for, so that a rejected case can be drawn again."""
@@ -136,9 +129,7 @@ class _Search:
             yield from draw_cases(self._space, max(job.examples, 10), derive_seed(job.seed, batch))
 
     def _try(self, case: Case, upcoming: Case | None = None) -> Verdict:
-        if (
-            len(self.driver.steps) >= _LONGEST_HISTORY
-        ):  # Any longer, and a failure could not be replayed in time.
+        if len(self.driver.steps) >= _LONGEST_HISTORY:  # Any longer, and a failure could not be replayed in time.
             self.driver = Driver(self._job)
         verdict = self.driver.run(case, upcoming)
         if self.driver.failed:

@@ -64,9 +64,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
         return [verdict, verdict]
     space = station.survey(cases[0].profile).space
     batch = _batch(space)
-    batched = [
-        name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"
-    ]
+    batched = [name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"]
     rows = len(inputs[batched[0]]) if batched else 0
     if rows < 2 or any(other[name].shape != inputs[name].shape for name in batched):
         return "There are no two batches of one shape to mix."
@@ -86,11 +84,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
     ]
 
     def restored(new: Tensors, old: Tensors, undo: Callable[[Array, Array], Array]) -> dict[str, Array]:
-        fitting = (
-            name
-            for name, value in old.items()
-            if value.shape[:1] == (rows,) and new[name].shape == value.shape
-        )
+        fitting = (name for name, value in old.items() if value.shape[:1] == (rows,) and new[name].shape == value.shape)
         return {name: undo(new[name], old[name]) for name in fitting}
 
     independent = set(station.runtime.signature.outputs)
@@ -108,9 +102,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
             return [called, Verdict()]
         if not (independent := {name for name in independent if first[name].shape[:1] == (rows,)}):
             return "No output has a row for each input row that depends on that row alone."
-        for (varied, undo), how in zip(
-            variations, ("rows moved by one place", "odd rows replaced"), strict=True
-        ):
+        for (varied, undo), how in zip(variations, ("rows moved by one place", "odd rows replaced"), strict=True):
             outputs, called = station.call(cases[0], varied, context)
             called = dataclasses.replace(called, call=f"{called.call}; {how}")
             if outputs:

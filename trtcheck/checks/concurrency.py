@@ -43,11 +43,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     verdicts: dict[int, Verdict] = {}
     work: dict[int, tuple[Any, dict[str, Array], dict[str, Array]]] = {}
     with contextlib.ExitStack() as stack:
-        pool = (
-            stack.enter_context(station.runtime.pool(len(cases)))
-            if hasattr(station.runtime, "pool")
-            else None
-        )
+        pool = stack.enter_context(station.runtime.pool(len(cases))) if hasattr(station.runtime, "pool") else None
         for index, case in enumerate(cases):
             inputs, _, refused = station.prepare(case)
             if refused:
@@ -59,9 +55,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
                     pool.context(case.profile) if pool else station.runtime.context(case.profile)
                 )
             except RunError as error:
-                verdicts[index] = Verdict(
-                    unchecked="over budget", reason=f"no room for another context: {error}"
-                )
+                verdicts[index] = Verdict(unchecked="over budget", reason=f"no room for another context: {error}")
                 continue
             alone, verdicts[index] = station.call(case, inputs, context)
             if alone and not verdicts[index].findings:
@@ -69,14 +63,10 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
         if len(work) == 1:
             index, _ = work.popitem()
             verdicts[index] = Verdict(unchecked="rejected", reason="no second context could run beside it")
-        station.announce(
-            Stage("running several contexts at once", _ROUNDS, "; ".join(verdicts[i].call for i in work))
-        )
+        station.announce(Stage("running several contexts at once", _ROUNDS, "; ".join(verdicts[i].call for i in work)))
         start = threading.Barrier(max(len(work), 1))
         with ThreadPoolExecutor(max(len(work), 1)) as threads:
-            running = {
-                index: threads.submit(_hammer, station, start, *parts) for index, parts in work.items()
-            }
+            running = {index: threads.submit(_hammer, station, start, *parts) for index, parts in work.items()}
         station.announce(REFERENCE)
         for index, future in running.items():
             (_, inputs, alone), called = work[index], verdicts[index]

@@ -41,9 +41,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
         return [refused] * len(cases)
     verdicts = []
     with station.new_context(cases[0].profile) as context:
-        plain = [
-            station.call(case, inputs, context) for case, (inputs, _, _) in zip(cases, prepared, strict=True)
-        ]
+        plain = [station.call(case, inputs, context) for case, (inputs, _, _) in zip(cases, prepared, strict=True)]
         if any(verdict.findings or not outputs for outputs, verdict in plain):
             return [verdict for _, verdict in plain]
         station.announce(Stage("capturing a CUDA graph", 10, plain[0][1].call))
@@ -68,6 +66,4 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
 
 
 def _watched_replay(captured: Any, inputs: Tensors) -> guarded.Watched:
-    return guarded.watch(
-        lambda poison: (captured.replay(inputs, poison), guarded.memory_findings(captured.binding))
-    )
+    return guarded.watch(lambda poison: (captured.replay(inputs, poison), guarded.memory_findings(captured.binding)))

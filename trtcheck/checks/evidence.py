@@ -40,12 +40,9 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
     target = job.target
     failing = next(number for number, step in enumerate(steps) if step.verdict.findings)
     finding = steps[failing].verdict.findings[0]
-    files, job.result.error_map, peak = job.call(
-        _tensor_files, [step.case for step in steps], failing, finding
-    )
+    files, job.result.error_map, peak = job.call(_tensor_files, [step.case for step in steps], failing, finding)
     inputs, outputs, expected = [
-        Blob(name, storage.sha256(files[name]))
-        for name in (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
+        Blob(name, storage.sha256(files[name])) for name in (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
     ]
     calls = tuple(
         StoredCall(
@@ -140,9 +137,7 @@ def _tensor_files(
 
 def error_map(name: str, actual: Array, expected: Array) -> ErrorMap:
     """Cells are shares of the largest error. NaN and infinity count as the largest."""
-    distance = (
-        gaps(actual, expected) if dtypes.is_float(expected) else np.asarray(actual != expected, np.float32)
-    )
+    distance = gaps(actual, expected) if dtypes.is_float(expected) else np.asarray(actual != expected, np.float32)
     top = float(distance[np.isfinite(distance)].max(initial=0)) or 1.0
     across = next((size for size in reversed(distance.shape) if size > 1), 1)
     grid = np.nan_to_num(distance / top, nan=1, posinf=1).reshape(-1, across)
@@ -167,9 +162,7 @@ def cases_of(station: Station, folder: Path, bundle: Bundle) -> list[Case]:
         try:
             profile = same[0] if same else tightest(runtime.profiles, sizes_of(runtime.signature, inputs))
         except InputError as error:
-            raise RecordError(
-                f"{folder}: call {index + 1} does not fit {station.target.engine}. {error}"
-            ) from None
+            raise RecordError(f"{folder}: call {index + 1} does not fit {station.target.engine}. {error}") from None
         cases.append(Case(profile.index, sample=path, sample_index=index, label=folder.name))
     return cases
 

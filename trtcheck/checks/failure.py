@@ -25,11 +25,7 @@ def _test(job: Job) -> str:
 
 def try_known_failures(job: Job) -> None:
     """The last failure of this test, and the pinned bundles that end on this profile."""
-    known = [
-        calls
-        for calls in examples.recall(job.options.places.examples, _test(job))
-        if _still_valid(job, calls)
-    ]
+    known = [calls for calls in examples.recall(job.options.places.examples, _test(job)) if _still_valid(job, calls)]
     if job.result.check == ("accuracy" if job.target.onnx else "sequence"):
         known += evidence.pinned(job)
     for calls in known:
@@ -52,9 +48,7 @@ def _still_valid(job: Job, calls: Sequence[Case]) -> bool:
 def fail(job: Job, steps: Sequence[Step]) -> NoReturn:
     """Shrink the history of a driver that failed, and report it."""
     failure = investigate(job, steps)
-    job.deliveries.append(
-        delivery.example(_test(job), examples.encode([step.case for step in failure.steps]))
-    )
+    job.deliveries.append(delivery.example(_test(job), examples.encode([step.case for step in failure.steps])))
     facts = []
     if failure.right_when_fresh:
         facts.append(f"Call {len(failure.steps)} is right on a fresh context.")
@@ -75,9 +69,7 @@ def _circumstance(failure: Failure) -> str:
         return ""
     if len({case.profile for case in cases}) > 1:
         return "after a change of profile"
-    shapes = {
-        tuple(step.verdict.shapes.items()) if step.case.sample else step.case.sizes for step in failure.steps
-    }
+    shapes = {tuple(step.verdict.shapes.items()) if step.case.sample else step.case.sizes for step in failure.steps}
     return "after a change of shape" if len(shapes) > 1 else "after an earlier call"
 
 
@@ -96,9 +88,7 @@ def report(
         settings = job.target.settings
         trust = [*itertools.chain(*(("--plugin", plugin) for plugin in settings.plugins))]
         trust += ["--allow-host-code"] if settings.allow_host_code else []
-        lines.append(
-            f"  replay:  {command('trtcheck', 'replay', job.options.places.failures / name, *trust)}"
-        )
+        lines.append(f"  replay:  {command('trtcheck', 'replay', job.options.places.failures / name, *trust)}")
     raise Failed("\n".join(lines))
 
 
@@ -107,15 +97,14 @@ def describe(steps: Sequence[Step], circumstance: str = "", remark: str = "") ->
     first, *others = steps[failing].verdict.findings
     yield f"{first.headline} {circumstance}".rstrip()
     several_profiles = len({step.case.profile for step in steps}) > 1
-    shown = [
-        number for number in range(len(steps)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing
-    ]
+    shown = [number for number in range(len(steps)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing]
     for before, number in zip([-1, *shown], shown, strict=False):
         if number > before + 1:
             yield f"  ...      {number - before - 1} more calls"
         case, verdict = steps[number].case, steps[number].verdict
         profile = f"profile {case.profile}, " if several_profiles else ""
-        yield f"  {f'call {number + 1}':<8} {profile}{verdict.call}   {first.summary if number == failing else verdict.status}"
+        outcome = first.summary if number == failing else verdict.status
+        yield f"  {f'call {number + 1}':<8} {profile}{verdict.call}   {outcome}"
     if first.worst:
         yield f"  {'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
     yield from (f"  log      {line}" for line in first.log)

@@ -58,9 +58,7 @@ def _update(job: Job) -> None:
         try:
             job.memo["golden"] = _record(job)
         except TrtcheckError as error:
-            job.memo["golden"] = (
-                Failed(str(error)) if isinstance(error, Failed) else TrtcheckError(str(error))
-            )
+            job.memo["golden"] = Failed(str(error)) if isinstance(error, Failed) else TrtcheckError(str(error))
     if isinstance(outcome := job.memo["golden"], Exception):
         raise outcome
     golden, verb = outcome
@@ -116,9 +114,7 @@ def _compare(job: Job, golden: Golden, profile: Profile) -> None:
     remark = f"The ONNX file {job.target.onnx} has changed since the golden was recorded." if changed else ""
     job.result.notes += [remark] if changed else []
     job.result.precision = job.result.precision or f"{golden.precision} (recorded)"
-    was = ", ".join(
-        golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment
-    )
+    was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
     for stored in ours:
         _replay(
             job,
@@ -151,9 +147,7 @@ def _signature_changes(job: Job, golden: Golden) -> Iterator[str]:
                 continue
             (old_type, old_sizes), (new_type, new_sizes) = parts(old[name]), parts(str(new[name]))
             # Whether a size is left open differs between builds. The profiles and the cases cover that.
-            clash = any(
-                "?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False)
-            )
+            clash = any("?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False))
             if old_type != new_type or len(old_sizes) != len(new_sizes) or clash:
                 yield f"{side} {name!r} was {old[name]} and is {new[name]}"
 
@@ -184,9 +178,7 @@ def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, rema
             label=f"golden: {entry.label}",
         )
         try:
-            verdict, errors = job.call(
-                stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index
-            )
+            verdict, errors = job.call(stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index)
         except Crash as crash:
             verdict, errors = crash_verdict(crash), {}
         job.count(case, verdict)
@@ -201,14 +193,15 @@ def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, rema
         if new > max(GROWTH * old, NEGLIGIBLE):
             raise Failed(
                 f"the error of {name!r} has grown, although it is within tolerance\n"
-                f"  median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}\n  {remark}"
+                f"  median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}\n"
+                f"  {remark}"
             )
 
 
 def stored_trial(
     station: Station, case: Case, outputs_file: Path, stored: StoredCase, same_onnx: bool, fresh: bool
 ) -> tuple[Verdict, dict[str, float]]:
-    """The verdict against the recorded outputs, and each output's error against the reference, or the least it can be."""
+    """The verdict against the recorded outputs, and each output's true error, or the least that it can be."""
     if fresh:
         station.restart()
     inputs = station.inputs(case)
@@ -222,9 +215,7 @@ def stored_trial(
     judge.pooled = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
     judged = judge.compare(outputs, recorded)
     errors = {
-        name: score.error - stored.scores[name].error
-        for name, score in judged.scores.items()
-        if name in stored.scores
+        name: score.error - stored.scores[name].error for name, score in judged.scores.items() if name in stored.scores
     }
     if same_onnx:
         measured = station.against_reference(case, inputs, outputs)
@@ -249,16 +240,12 @@ def _allowance(recorded: Tensors, name: str, stored: StoredCase) -> Pooled:
     )
 
 
-def _excuse_ties(
-    verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float
-) -> None:
+def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float) -> None:
     for finding in list(verdict.findings):
         name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
         if finding.kind == "value" and room > 0:
             jump = tolerance.jump_size(recorded[name], roundoff) if dtypes.is_float(recorded[name]) else 0
-            room = (
-                -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
-            )
+            room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
         if finding.kind in ("value", "shape") and room < 0:
             verdict.findings.remove(finding)
             verdict.unchecked, verdict.reason = (

@@ -120,11 +120,7 @@ class Job:
         result, status = self.result, verdict.status
         result.counts[status] = result.counts.get(status, 0) + 1
         used = max((score.used for score in verdict.scores.values()), default=0.0)
-        if (
-            case.profile == result.profile
-            and case.sizes
-            and (len(result.trials) < _MOST_TRIALS or status == "failed")
-        ):
+        if case.profile == result.profile and case.sizes and (len(result.trials) < _MOST_TRIALS or status == "failed"):
             result.trials.append(Trial(dict(case.sizes), status, round(min(used, 1e6), 3)))
         if status in ("ok", "failed"):
             for name, score in verdict.scores.items():

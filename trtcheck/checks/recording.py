@@ -47,14 +47,13 @@ def make_golden(job: Job) -> tuple[Golden, dict[str, bytes]]:
     for profile in description.profiles:
         if (setup := job.setup(profile.index)).refusals:
             raise Failed(
-                f"not recorded, since the {' and '.join(setup.refusals)} of profile {profile.index} cannot run\n  {_KEPT}"
+                f"not recorded, since the {' and '.join(setup.refusals)} of profile {profile.index} cannot run\n"
+                f"  {_KEPT}"
             )
         recording = job.call(_record, _cases(job, profile.index), budget)
         if isinstance(recording, list):
             headline, *rest = describe(recording)
-            raise Failed(
-                "\n".join([f"not recorded, since on profile {profile.index} {headline}", *rest, f"  {_KEPT}"])
-            )
+            raise Failed("\n".join([f"not recorded, since on profile {profile.index} {headline}", *rest, f"  {_KEPT}"]))
         inputs, outputs, cases, left_out = recording
         if not cases:
             raise Failed(
@@ -86,12 +85,8 @@ def same_subject(old: Golden, new: Golden) -> bool:
 
 def note_left_out(job: Job, profile: StoredProfile) -> None:
     if profile.left_out:
-        shown = "; ".join(profile.left_out[:3]) + (
-            "; more in the manifest" if len(profile.left_out) > 3 else ""
-        )
-        job.result.not_checked.append(
-            f"the golden leaves out {counted(len(profile.left_out), 'case')}: {shown}"
-        )
+        shown = "; ".join(profile.left_out[:3]) + ("; more in the manifest" if len(profile.left_out) > 3 else "")
+        job.result.not_checked.append(f"the golden leaves out {counted(len(profile.left_out), 'case')}: {shown}")
 
 
 def _cases(job: Job, profile: int) -> list[Case]:
@@ -117,10 +112,7 @@ def _record(
         space = station.survey(case.profile).space
         shapes = {} if case.sample else space.shapes(case)
         if (
-            sum(
-                math.prod(shape) * DTYPES[space.feeds[name].dtype].numpy.itemsize
-                for name, shape in shapes.items()
-            )
+            sum(math.prod(shape) * DTYPES[space.feeds[name].dtype].numpy.itemsize for name, shape in shapes.items())
             > budget
         ):
             left_out.append(f"{label} (over the size budget)")
@@ -131,9 +123,7 @@ def _record(
             return steps
         size = sum(value.nbytes for value in (*inputs.values(), *outputs.values()))
         if verdict.status != "ok" or size > budget:
-            left_out.append(
-                f"{label} ({'over the size budget' if verdict.status == 'ok' else verdict.status})"
-            )
+            left_out.append(f"{label} ({'over the size budget' if verdict.status == 'ok' else verdict.status})")
             continue
         budget -= size
         scores = verdict.scores if station.reference else {}
@@ -175,9 +165,7 @@ def _unstable(station: Station, inputs: Tensors, outputs: Tensors) -> dict[str, 
             if any(probe.shape != value.shape for probe in probes):
                 unstable[name] = -1
             elif probes and (
-                count := np.count_nonzero(
-                    np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0)
-                )
+                count := np.count_nonzero(np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0))
             ):
                 unstable[name] = int(count)
     return unstable

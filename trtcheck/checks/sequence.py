@@ -82,9 +82,7 @@ def _explore(job: Job, seed: int) -> None:
     edges = [case for case in corners.corners(space, seed) if case.label.endswith((" min", " 1", "opt"))]
     drawn = strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
-    others = [
-        job.space(profile.index) for profile in job.description.profiles if profile.index != space.profile
-    ]
+    others = [job.space(profile.index) for profile in job.description.profiles if profile.index != space.profile]
     endings: list[Driver | TrtcheckError] = []
 
     class Machine(RuleBasedStateMachine):
@@ -117,9 +115,7 @@ def _explore(job: Job, seed: int) -> None:
 
         @rule(case=strategies.cases(space), pick=st.sampled_from([max, min]))
         def grow_or_shrink(self, case: Case, pick: Callable[[int, int], int]) -> None:
-            self.call(
-                case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes}))
-            )
+            self.call(case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes})))
 
         @rule(case=strategies.cases(space))
         def change_shape(self, case: Case) -> None:

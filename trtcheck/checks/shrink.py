@@ -109,11 +109,7 @@ class _Shrinker:
 
     def _replace(self, index: int, case: Case) -> bool:
         cases = self._cases
-        return (
-            index < len(cases)
-            and case != cases[index]
-            and self._fails([*cases[:index], case, *cases[index + 1 :]])
-        )
+        return index < len(cases) and case != cases[index] and self._fails([*cases[:index], case, *cases[index + 1 :]])
 
     def _simplify(self) -> None:
         for index in reversed(range(len(self._best))):
@@ -124,9 +120,7 @@ class _Shrinker:
             if not self._replace(index, dataclasses.replace(case, values=(), offset=0.0)):
                 for choice in case.values if len(case.values) > 1 else ():
                     now = self._at(index)
-                    self._replace(
-                        index, dataclasses.replace(now, values=tuple(v for v in now.values if v != choice))
-                    )
+                    self._replace(index, dataclasses.replace(now, values=tuple(v for v in now.values if v != choice)))
             if not self._replace(index, self._at(index).resized(space.corner("min"))):
                 for dim in space.free:
                     self._lower(index, dim)

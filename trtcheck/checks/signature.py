@@ -49,9 +49,7 @@ def differences(
                 yield f"{side} {name!r} is {spec} in the engine and {theirs[name]} in the ONNX: {problem}"
 
 
-def _difference(
-    ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None, precision: str | None
-) -> str | None:
+def _difference(ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None, precision: str | None) -> str | None:
     if ours.dtype != theirs.dtype:
         narrowed = theirs.dtype == "float32" and ours.dtype in ("float16", "bfloat16")
         wanted = DTYPES[ours.dtype].precision

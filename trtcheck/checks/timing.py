@@ -12,7 +12,6 @@ from trtcheck.worker import measure
 from trtcheck.worker.measure import Effort, Measurement
 
 _CAREFUL = Effort(warm_up_ms=200)
-_SLOWER_CLOCK = 0.97
 
 
 def run(job: Job) -> None:
@@ -38,24 +37,21 @@ def run(job: Job) -> None:
     elif recording:
         if disturbance := busy or _disturbance(job, list(measured.values())):
             raise Failed(
-                f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept."
+                f"no baseline was recorded, since {disturbance}\n"
+                "  Record on an idle, cool GPU. The old baseline is kept."
             )
         baseline = Baseline(
             job.target.name, environment["gpu"], dict(environment), result.engine_bytes,
             result.device_memory_bytes or 0, tuple(result.timings),
         )  # fmt: skip
-        job.deliveries.append(
-            delivery.baseline(baseline, [profile.key for profile in job.description.profiles])
-        )
+        job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
         result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
     else:
         _gate(job, measured)
 
 
 def _disturbance(job: Job, measurements: list[Measurement]) -> str | None:
-    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(
-        measure.other_work
-    )
+    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(measure.other_work)
 
 
 def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
@@ -78,9 +74,7 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
 
     def slower(measurement: Measurement) -> dict[str, Timing]:
         known = (timing for timing in measurement.timings if timing.key in recorded)
-        return {
-            timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)
-        }
+        return {timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)}
 
     held: list[Timing] = []
     repeats = []
@@ -95,7 +89,8 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     if not held:
         return
     lines = "".join(f"\n  {_versus(timing, recorded[timing.key])}" for timing in held)
-    if doubt := _disturbance(job, repeats) or _doubt(held, recorded):
+    doubts = [doubt_about(timing, recorded[timing.key], threshold) for timing in held]
+    if doubt := _disturbance(job, repeats) or (all(doubts) and doubts[0]):
         raise Inconclusive(f"Slower, but inconclusive: {doubt}.{lines}")
     raise Failed(
         f"slower than its baseline by over {threshold:.0%}{lines}\n"
@@ -103,20 +98,17 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     )
 
 
-def _doubt(held: list[Timing], recorded: dict[tuple[str, str, str], Timing]) -> str | None:
-    """Why none of these can be put down to the engine, if so."""
-    doubts = []
-    for timing in held:
-        now, then = timing.clock_mhz, recorded[timing.key].clock_mhz
-        if now and then and now < _SLOWER_CLOCK * then:
-            doubts.append(f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline")
-        elif timing.method == "blocking":
-            doubts.append("this engine waits for the host within a call, so its time depends on the host")
-        elif not timing.steady:
-            doubts.append("the time never became steady")
-        else:
-            return None
-    return doubts[0]
+def doubt_about(timing: Timing, baseline: Timing, threshold: float) -> str | None:
+    """Why this slowdown cannot be put down to the engine, if it cannot."""
+    now, then = timing.clock_mhz, baseline.clock_mhz
+    if now and then and timing.median * now / then <= baseline.median * (1 + threshold):
+        return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
+    now, then = timing.power_limit_w, baseline.power_limit_w
+    if now and then and now < then:
+        return f"the GPU is limited to {now} W, and had {then} W for the baseline"
+    if timing.method == "blocking":
+        return "this engine waits for the host within a call, so its time depends on the host"
+    return None if timing.steady else "the time never became steady"
 
 
 def _versus(timing: Timing, baseline: Timing) -> str:

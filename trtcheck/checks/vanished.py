@@ -16,9 +16,7 @@ def vanished(root: Path, targets: Mapping[str, Target], folders: Sequence[Path])
     """Goldens that were recorded from other engine folders, or from one above these, are not missed."""
     recorded = goldens.recorded(root)
     present = set(targets) | set(map(safe_name, targets))
-    ours = {
-        golden.folder for name, golden in recorded.items() if name in present and isinstance(golden, Golden)
-    }
+    ours = {golden.folder for name, golden in recorded.items() if name in present and isinstance(golden, Golden)}
     ours -= {parent.name for folder in folders for parent in folder.parents}
     ours |= {folder.name for folder in folders}
     gone: dict[str, TrtcheckError] = {}

@@ -51,9 +51,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1x3x224x224",
         help="repeatable; default: each profile's min, opt and max",
     )
-    parser.add_argument(
-        "--profile", type=int, metavar="N", help="default: every profile, or the tightest for --shape"
-    )
+    parser.add_argument("--profile", type=int, metavar="N", help="default: every profile, or the tightest for --shape")
     parser.add_argument(
         "--warm-up",
         type=common.positive(float),
@@ -76,9 +74,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.engine.is_dir():
-        raise ConfigError(
-            f"{args.engine} is a folder. Pass one engine, or run `pytest --engine-dir=DIR -k timing`."
-        )
+        raise ConfigError(f"{args.engine} is a folder. Pass one engine, or run `pytest --engine-dir=DIR -k timing`.")
     target = common.with_loading(targets_at(args.engine, args.config)[0], args)
     methods = {None: ("queued", "graph"), True: ("graph",), False: ("queued",)}[args.cuda_graph]
     rows, entries = [], []
@@ -90,7 +86,8 @@ def run(args: argparse.Namespace) -> int:
             found = job.call(measure.measure, case, measure.Effort(args.warm_up, args.iterations, methods))
             if isinstance(found, str) or not found.timings:
                 raise RunError(
-                    f"{target.engine}: {case.label} cannot be timed: {found if isinstance(found, str) else found.not_captured}"
+                    f"{target.engine}: {case.label} cannot be timed: "
+                    f"{found if isinstance(found, str) else found.not_captured}"
                 )
             remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
             memory = job.call(measure.device_memory, case.profile)
@@ -100,9 +97,7 @@ def run(args: argparse.Namespace) -> int:
                     "min": min(timing.samples),
                     "max": max(timing.samples),
                 }
-                tensors = {
-                    name: {"shape": shape, "dtype": specs[name].dtype} for name, shape in found.shapes.items()
-                }
+                tensors = {name: {"shape": shape, "dtype": specs[name].dtype} for name, shape in found.shapes.items()}
                 entries.append(
                     {
                         **dataclasses.asdict(timing),

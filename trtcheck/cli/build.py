@@ -17,12 +17,8 @@ from trtcheck.worker.client import Worker
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the old engines and their ONNX files")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines"
-    )
-    parser.add_argument(
-        "--golden-dir", type=Path, default=Path("golden"), metavar="DIR", help="default: golden/"
-    )
+    parser.add_argument("--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines")
+    parser.add_argument("--golden-dir", type=Path, default=Path("golden"), metavar="DIR", help="default: golden/")
     common.add_config(parser)
 
 
@@ -44,8 +40,6 @@ def run(args: argparse.Namespace) -> int:
                 say(f"  failed: {error}")
             else:
                 say(f"  done in {time.monotonic() - start:.1f} s: {story}")
-    say(
-        f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}."
-    )
+    say(f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}.")
     say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', '--trt-strict')}")
     return int(bool(failed))

@@ -28,18 +28,14 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="default: trtcheck.toml in the engine folder"
-    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: trtcheck.toml in the engine folder")
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="LIB", help="a plugin library or module; repeatable"
     )
-    parser.add_argument(
-        "--allow-host-code", action="store_true", help="let the plan run the code that it carries"
-    )
+    parser.add_argument("--allow-host-code", action="store_true", help="let the plan run the code that it carries")
     parser.add_argument(
         "--timeout",
         type=positive(float),

@@ -50,7 +50,5 @@ def run(args: argparse.Namespace) -> int:
         say(f"$ {command('cd', home)} && {command('pytest', *words)}")
         code = subprocess.run([sys.executable, "-m", "pytest", *words], cwd=home, check=False).returncode
         if not args.out:
-            say(
-                "The demo's files are gone now. To keep them, and try the commands above on them, pass --out DIR."
-            )
+            say("The demo's files are gone now. To keep them, and try the commands above on them, pass --out DIR.")
     return code

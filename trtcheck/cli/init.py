@@ -25,9 +25,7 @@ _HEAD = """\
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="the engine folder"
-    )
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="the engine folder")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,10 +65,7 @@ def _inferred(target: Target, worker: Worker) -> Iterator[str]:
     precision, _, source = job.setup().precision.partition(" ")
     yield f"# {emit.line(precision, 'precision')}  ## {source.strip('()')}"
     yield "## The plan's profiles, for `trtcheck build` once the plan no longer loads."
-    profiles = [
-        {name: vars(bounds) for name, bounds in profile.bounds.items()}
-        for profile in job.description.profiles
-    ]
+    profiles = [{name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in job.description.profiles]
     yield emit.line(profiles, "profiles")
     space = job.space()
     for dim in space.dims.values():

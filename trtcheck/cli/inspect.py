@@ -16,9 +16,7 @@ from trtcheck.worker.client import Worker
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path", type=Path, metavar="PATH", help="an engine, an ONNX file or a folder of engines"
-    )
+    parser.add_argument("path", type=Path, metavar="PATH", help="an engine, an ONNX file or a folder of engines")
     common.add_config(parser)
     common.add_loading(parser)
 
@@ -51,9 +49,7 @@ def _show(target: Target, worker: Worker) -> None:
             )
         )
     for profile in job.description.profiles:
-        say(
-            f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items())
-        )
+        say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
         setup = job.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))
         for line in (

@@ -50,16 +50,10 @@ def run(args: argparse.Namespace) -> int:
     out = args.out or args.bundle / "located"
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
-    source = args.source or (
-        target.engine if target.is_candidate else Path(bundle.settings.build_from or target.onnx)
-    )
-    target = dataclasses.replace(
-        target, settings=dataclasses.replace(target.settings, precision=bundle.precision)
-    )
+    source = args.source or (target.engine if target.is_candidate else Path(bundle.settings.build_from or target.onnx))
+    target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))
     with Worker(args.timeout) as worker, tempfile.TemporaryDirectory(prefix="trtcheck-") as scratch:
-        job = standalone(
-            target, PIECE, worker, Options(seed=bundle.seed, places=delivery.Places(failures=out))
-        )
+        job = standalone(target, PIECE, worker, Options(seed=bundle.seed, places=delivery.Places(failures=out)))
         cutter = Cutter(job, source, job.call(cases_of, args.bundle, bundle))
         for profile in job.description.profiles:
             job.setup(profile.index)
@@ -96,19 +90,19 @@ def _explain(piece: Piece, cutter: Cutter, locator: Locator) -> None:
     members = cutter.members(piece.start, piece.outputs)
     say(
         "",
-        f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
+        f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
+        f"has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
     )
     say(*(f"  {cut.label(node)}" for node in members[-_LISTED:]))
     if len(members) > _LISTED:
         say(f"  and {len(members) - _LISTED} before these")
     if len(members) > 1:
         say(
-            "Cutting further hides the fault: it needs these nodes together, as one in a fusion or in a choice of kernel does."
+            "Cutting further hides the fault: it needs these nodes together, "
+            "as one in a fusion or in a choice of kernel does."
         )
     if locator.unbuilt:
-        say(
-            f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too."
-        )
+        say(f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too.")
 
 
 def _keep(piece: Piece, whole: Job, out: Path) -> None:
@@ -126,9 +120,7 @@ def _keep(piece: Piece, whole: Job, out: Path) -> None:
     job.result.profile = piece.job.result.profile
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
     drivers = (Driver(job) for _ in range(12))
-    steps = next(
-        (driver.steps for driver in drivers if driver.fails(step.case for step in piece.steps)), piece.steps
-    )
+    steps = next((driver.steps for driver in drivers if driver.fails(step.case for step in piece.steps)), piece.steps)
     say(f"It is in {nearby(out / old.onnx.name)}.", "")
     try:
         report(job, steps, "")

@@ -26,9 +26,7 @@ _TRIES = 12
 def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=absolute, metavar="BUNDLE", help="a folder from failures/")
     parser.add_argument("--engine", type=absolute, metavar="FILE", help="default: the engine that failed")
-    parser.add_argument(
-        "--onnx", type=absolute, metavar="FILE", help="default: the reference that it failed against"
-    )
+    parser.add_argument("--onnx", type=absolute, metavar="FILE", help="default: the reference that it failed against")
     common.add_loading(parser)
 
 
@@ -64,17 +62,11 @@ def run(args: argparse.Namespace) -> int:
         for attempt in range(1, _TRIES + 1):
             steps = replay.replay_once(job, args.bundle, bundle, cases)
             if any(step.verdict.findings for step in steps):
-                say(
-                    titled(
-                        job.result, "\n".join(describe(steps, remark=f"It still fails, on try {attempt}."))
-                    )
-                )
+                say(titled(job.result, "\n".join(describe(steps, remark=f"It still fails, on try {attempt}."))))
                 return 1
             for number, (step, call) in enumerate(zip(steps, bundle.calls, strict=True), 1):
                 if call.findings and step.verdict.unchecked:
-                    say(
-                        f"Call {number} is {step.verdict.unchecked}, so it does not pass: {step.verdict.reason}"
-                    )
+                    say(f"Call {number} is {step.verdict.unchecked}, so it does not pass: {step.verdict.reason}")
                     return 1
     say(f"{nearby(target.engine)} passed {_TRIES} times in {_TRIES}, on {job.description.runtime}.")
     return 0
@@ -86,9 +78,7 @@ def _pin(folder: Path, engine_folder: str) -> int:
     if not home.is_dir():
         raise ConfigError(f"The engine folder {home} is not here. Pass it as --pin DIR.")
     if bundle.check == replay.PIECE:
-        raise ConfigError(
-            f"{folder} is for a piece of a graph, which no run checks. Pin the bundle that it came from."
-        )
+        raise ConfigError(f"{folder} is for a piece of a graph, which no run checks. Pin the bundle that it came from.")
     name = bundles.folder_name(bundle.engine, f"{bundle.check}-{bundle.inputs.sha256[:8]}")
     destination = Target(bundle.engine, home, folder=home).pinned / name
     kept = (bundles.MANIFEST, bundle.inputs.file, bundle.outputs.file, bundle.expected.file)

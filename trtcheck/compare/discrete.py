@@ -23,9 +23,7 @@ def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, m
         wrong |= np.abs(chosen - best) > margin
     order = np.argsort(got, axis, kind="stable")
     repeated = np.zeros_like(wrong)
-    np.put_along_axis(
-        repeated, order, np.diff(np.take_along_axis(got, order, axis), axis=axis, prepend=-1) == 0, axis
-    )
+    np.put_along_axis(repeated, order, np.diff(np.take_along_axis(got, order, axis), axis=axis, prepend=-1) == 0, axis)
     return (wrong | repeated).reshape(actual.shape)
 
 
@@ -57,9 +55,7 @@ class Envelope:
         """The elements that leap in the reference too, and as far as in `actual` unless `any_value`."""
         if any_value:
             return self.unstable
-        low, high = (
-            (self._low - self._jump, self._high + self._jump) if self._jump else (self._low, self._high)
-        )
+        low, high = (self._low - self._jump, self._high + self._jump) if self._jump else (self._low, self._high)
         return np.asarray(self.unstable & (low <= actual) & (actual <= high))
 
 
@@ -68,9 +64,7 @@ def as_rows(array: Array, axis: int) -> Array:
     shape = array.shape
     groups, columns = int(np.prod(shape[:axis])), int(np.prod(shape[axis + 1 :]))
     wide = array if array.dtype.kind in "iu" else array.astype(np.float64)
-    return wide.astype(np.int64 if wide.dtype.kind in "iu" else np.float64).reshape(
-        groups, shape[axis], columns
-    )
+    return wide.astype(np.int64 if wide.dtype.kind in "iu" else np.float64).reshape(groups, shape[axis], columns)
 
 
 def unmatched(actual: Array, expected: Array, atol: Array, rtol: float = 0) -> tuple[int, int]:
@@ -93,9 +87,7 @@ def _pairs(got: Array, wanted: Array, atol: Array, rtol: float) -> int:
 
     def partners(row: int) -> Array:
         near = slice(starts[row], ends[row])
-        found: Array = starts[row] + np.flatnonzero(
-            (np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1)
-        )
+        found: Array = starts[row] + np.flatnonzero((np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1))
         return found
 
     owner = np.full(len(wanted), -1)

@@ -23,9 +23,7 @@ def gaps(actual: Array, expected: Array) -> Array:
     return distance
 
 
-def worst(
-    name: str, actual: Array, expected: Array, wrong: Array, against: str, rank: Array | None = None
-) -> str:
+def worst(name: str, actual: Array, expected: Array, wrong: Array, against: str, rank: Array | None = None) -> str:
     """The worst of the `wrong` elements by `rank` (else the first), how many there are, and where."""
     order = wrong if rank is None else rank
     index = np.unravel_index(int(np.argmax(order)), wrong.shape)
@@ -53,9 +51,7 @@ def where(wrong: Array) -> str:
     for axis, length in enumerate(wrong.shape):
         hit = np.flatnonzero(wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis)))
         first, last = int(hit[0]), int(hit[-1])
-        spans.append(
-            ":" if last - first + 1 == length else str(first) if first == last else f"{first}:{last + 1}"
-        )
+        spans.append(":" if last - first + 1 == length else str(first) if first == last else f"{first}:{last + 1}")
     return ", all over the tensor" if set(spans) == {":"} else f", all within {show_shape(spans)}"
 
 
@@ -79,9 +75,7 @@ def lower_precision(actual: Array, expected: Array, floor: float, roundoff: floa
     size = norms(expected)[0]
     if expected.size < 8 or not (floor > 0 and 0 < error < math.inf and size > 0):
         return ""
-    along = sum(
-        float(np.dot((got - wanted).astype(np.float64), wanted)) for got, wanted in blocks(actual, expected)
-    )
+    along = sum(float(np.dot((got - wanted).astype(np.float64), wanted)) for got, wanted in blocks(actual, expected))
     is_scaled = abs(along) > 0.8 * error * size
     is_local = peak * math.sqrt(expected.size) > min(25, 0.8 * math.sqrt(expected.size)) * error
     for precision, words in (("tf32", "TF32 or FP16"), ("bf16", "BF16")):

@@ -23,9 +23,7 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _BLOCK):
         parts = (array[start : start + _BLOCK] for array in flat)
-        yield tuple(
-            part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts
-        )
+        yield tuple(part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts)
 
 
 def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
@@ -34,9 +32,7 @@ def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
     if array.size <= _STRETCH:
         sums = [_sums(*flat)]
     else:  # NumPy lets go of the interpreter, so threads share the work.
-        stretches = [
-            [part[start : start + _STRETCH] for part in flat] for start in range(0, array.size, _STRETCH)
-        ]
+        stretches = [[part[start : start + _STRETCH] for part in flat] for start in range(0, array.size, _STRETCH)]
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
             sums = list(threads.map(lambda parts: _sums(*parts), stretches))
     return math.sqrt(sum(squares for squares, _ in sums)), max(peak for _, peak in sums)
@@ -98,18 +94,14 @@ class Ruler:
         parts = [np.array(norms(other, self.expected))]
         for axis, faint in self.slices:
             with np.errstate(all="ignore"):
-                got, wanted = (
-                    np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected)
-                )
+                got, wanted = (np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected))
                 parts.append(_slice_norms(np.subtract(got, wanted, out=got), axis, math.inf))
         return np.asarray(np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf))
 
     def per_element(self, whole: float, faint: float) -> Array:
         """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""
         shape, count = self.expected.shape, self.expected.size
-        parts = [
-            np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices
-        ]
+        parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
         return np.concatenate([[whole * math.sqrt(count), whole], *parts])
 
     def weights(self, l2: float, peak: float, faint: float) -> Array:

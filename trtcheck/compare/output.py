@@ -62,9 +62,7 @@ class Comparison:
             return self._rows(self._row_axis())
         if self.rule.atol is not None or self.rule.rtol is not None:
             return self._by_rule()
-        finding = (
-            self._floats() if dtypes.is_float(self.expected) and not self._is_coded else self._integers()
-        )
+        finding = self._floats() if dtypes.is_float(self.expected) and not self._is_coded else self._integers()
         if finding and self.fact.data_dependent and self.fact.can_jump:
             # One row more and a later one fewer shifts all between them, at the same shape.
             axes = [axis for probe in self._probes(4) for axis in _differing_axes(probe, self.expected)]
@@ -134,11 +132,7 @@ class Comparison:
 
     def _finite(self, array: Array) -> Array:
         """Where NaN and infinity are expected and have been matched, they count as zero."""
-        return (
-            np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0)
-            if self.rule.non_finite
-            else array
-        )
+        return np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0) if self.rule.non_finite else array
 
     def _by_rule(self) -> Finding | None:
         atol, rtol = self.rule.atol or 0, self.rule.rtol or 0
@@ -190,20 +184,14 @@ class Comparison:
             floor, basis = np.zeros_like(allowed), "as recorded"
         else:
             usual = self.pooled.usual if self.expected.size < _SMALL else 0.0
-            floor = (
-                tolerance.TABLE_ROUNDINGS
-                * self.roundoff
-                * np.maximum(ruler.size, ruler.per_element(usual, 0))
-            )
+            floor = tolerance.TABLE_ROUNDINGS * self.roundoff * np.maximum(ruler.size, ruler.per_element(usual, 0))
             basis = f"the table for {self.precision.upper()}"
         allowed = np.maximum(allowed, factors * floor)
         count = _JUMP_PROBES if self.fact.can_jump else _PROBES
         probes = self.evidence.probes(self.name, count if rounded else 0, self.fact.can_jump)
         for number in range(count + 1):
             if self._within(ruler, error, allowed):
-                excused = (
-                    np.count_nonzero(explain.gaps(actual, self.actual) > jump) if self.fact.selected else 0
-                )
+                excused = np.count_nonzero(explain.gaps(actual, self.actual) > jump) if self.fact.selected else 0
                 if 2 * excused > actual.size:
                     raise OutOfRange(_TIES)
                 # Next to a result that cancels to nothing, an error that is small on the usual scale is no news.
@@ -220,9 +208,7 @@ class Comparison:
             if math.isfinite(norms(self._finite(probe))[0]):
                 allowed = np.maximum(allowed, factors / L2_FACTOR * steady_error(probe))
             if self.fact.can_jump:
-                actual = np.where(
-                    envelope.excuses(self.actual, self.fact.selected), self.expected, self.actual
-                )
+                actual = np.where(envelope.excuses(self.actual, self.fact.selected), self.expected, self.actual)
                 error = ruler.measure(actual)
         if rounded and allowed[0] > tolerance.VACUOUS * ruler.size[0] and (error <= 3 * allowed).all():
             raise OutOfRange(f"honest {self.precision.upper()} rounding swamps it")
@@ -246,9 +232,7 @@ class Comparison:
                 f"relative error {error[component] / size:.1e} at index {index} of axis {axis}, "
                 f"where values are small; allowed {allowed[component] / size:.1e}"
             )
-            distance *= (np.arange(distance.shape[axis]) == index).reshape(
-                -1, *[1] * (distance.ndim - axis - 1)
-            )
+            distance *= (np.arange(distance.shape[axis]) == index).reshape(-1, *[1] * (distance.ndim - axis - 1))
             line = allowed[component] / math.sqrt(distance.size / distance.shape[axis])
         hint = explain.lower_precision(actual, self.expected, floor, self.roundoff, L2_FACTOR)
         return self._wrong(summary, np.asarray(distance >= min(line, distance.max())), distance, hint)
@@ -264,9 +248,7 @@ class Comparison:
             scores = exact[ranking.scores]
             margin, rounded = 0.0, self.evidence.rounded() or exact
             if dtypes.is_float(scores) and rounded[ranking.scores].shape == scores.shape:
-                floor = discrete.ranking_floor(
-                    scores, rounded[ranking.scores], expected, ranking, self.roundoff
-                )
+                floor = discrete.ranking_floor(scores, rounded[ranking.scores], expected, ranking, self.roundoff)
                 margin = PEAK_FACTOR * floor
             wrong = discrete.misranked(actual, expected, scores.astype(np.float64), ranking, margin)
             summary = f"picks an index twice, or one whose score is over {margin:.1e} from the right one's"
@@ -301,9 +283,7 @@ class Comparison:
     def _row_axis(self) -> int:
         axis, rank = self.rule.axis, self.expected.ndim
         if not rank or (axis is not None and not -rank <= axis < rank):
-            raise ConfigError(
-                f"The output {self.name!r} has {rank} axes, so it has no rows there. Correct its `axis`."
-            )
+            raise ConfigError(f"The output {self.name!r} has {rank} axes, so it has no rows there. Correct its `axis`.")
         return max(rank - 2, 0) if axis is None else axis % rank
 
     def _rows(self, axis: int) -> Finding | None:
@@ -315,16 +295,12 @@ class Comparison:
             whole = max(float(sizes.max(initial=0)), self.pooled.usual)
             scale = np.maximum(sizes, min(whole, 1.0)) if wanted.shape[1] >= 8 else np.full_like(sizes, whole)
             floor = (
-                max(self.pooled.peak, self.roundoff)
-                if self.pooled.peak
-                else tolerance.TABLE_ROUNDINGS * self.roundoff
+                max(self.pooled.peak, self.roundoff) if self.pooled.peak else tolerance.TABLE_ROUNDINGS * self.roundoff
             )
             atol = PEAK_FACTOR * floor * scale
         extra, missing = discrete.unmatched(got, wanted, atol, self.rule.rtol or 0)
         slack = np.zeros(2)
-        for probe in self.evidence.probes(
-            self.name, _JUMP_PROBES if self.fact.can_jump else 0, both_ways=True
-        ):
+        for probe in self.evidence.probes(self.name, _JUMP_PROBES if self.fact.can_jump else 0, both_ways=True):
             if extra <= slack[0] and missing <= slack[1]:
                 break
             if set(_differing_axes(probe, self.expected)) <= {axis}:
@@ -338,9 +314,7 @@ class Comparison:
             if 2 * max(extra, missing) > max(total, 2):
                 raise OutOfRange(_TIES)
             return None
-        summary = (
-            f"in any order, {missing} of the {self.against}'s {total} rows are missing and {extra} are extra"
-        )
+        summary = f"in any order, {missing} of the {self.against}'s {total} rows are missing and {extra} are extra"
         return Finding("value", self.name, summary)
 
     def _random(self) -> Finding | None:

@@ -100,9 +100,7 @@ def pool(runs: Sequence[tuple[Array, Array]], roundoff: float, can_jump: bool) -
             continue
         faint |= {axis for axis, _ in ruler.slices}
         usual.append(ruler.size[0] / math.sqrt(exact.size))
-        floor = norms(
-            without_jumps(rounded, exact, jump_size(exact, roundoff)) if can_jump else rounded, exact
-        )
+        floor = norms(without_jumps(rounded, exact, jump_size(exact, roundoff)) if can_jump else rounded, exact)
         if math.isfinite(floor[0]):
             sizes, floors = sizes + ruler.size[:2], floors + floor
     if not usual:

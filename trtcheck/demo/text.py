@@ -39,11 +39,7 @@ def narrowed(model: ModelProto, dtype: str) -> ModelProto:
         if tensor.data_type == TensorProto.FLOAT:
             values = np.asarray(np.clip(numpy_helper.to_array(tensor), *row.limits))
             tensor.CopyFrom(numpy_helper.from_array(values.astype(row.numpy), tensor.name))
-    edges = [
-        value
-        for value in (*graph.input, *graph.output)
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT
-    ]
+    edges = [value for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type == TensorProto.FLOAT]
     inner = {value.name: f"{value.name}_{dtype}" for value in edges}
     for node in graph.node:
         node.input[:] = [inner.get(name, name) for name in node.input]
@@ -53,11 +49,7 @@ def narrowed(model: ModelProto, dtype: str) -> ModelProto:
                 attribute.i = row.onnx
     for value in edges:
         if value in graph.input:
-            graph.node.insert(
-                0, onnx.helper.make_node("Cast", [value.name], [inner[value.name]], to=row.onnx)
-            )
+            graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [inner[value.name]], to=row.onnx))
         else:
-            graph.node.append(
-                onnx.helper.make_node("Cast", [inner[value.name]], [value.name], to=TensorProto.FLOAT)
-            )
+            graph.node.append(onnx.helper.make_node("Cast", [inner[value.name]], [value.name], to=TensorProto.FLOAT))
     return model

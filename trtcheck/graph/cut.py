@@ -20,9 +20,7 @@ def reads(node: NodeProto) -> set[str]:
     return set(filter(None, node.input)).union(*(child.input for graph in inner for child in graph.node))
 
 
-def needed(
-    model: ModelProto, outputs: Collection[str], stop: Collection[str]
-) -> tuple[list[NodeProto], set[str]]:
+def needed(model: ModelProto, outputs: Collection[str], stop: Collection[str]) -> tuple[list[NodeProto], set[str]]:
     """The nodes that compute `outputs` when the tensors in `stop` are given, and all that they read."""
     wanted, nodes = set(outputs), []
     for node in reversed(model.graph.node):
@@ -32,9 +30,7 @@ def needed(
     return nodes[::-1], wanted
 
 
-def piece(
-    model: ModelProto, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]
-) -> ModelProto:
+def piece(model: ModelProto, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]) -> ModelProto:
     """ONNX's own extractor keeps the inferred shapes, and a cut needs those that were seen."""
 
     def declared(spec: TensorSpec) -> onnx.ValueInfoProto:

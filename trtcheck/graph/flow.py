@@ -78,9 +78,7 @@ class Flow:
         """The sources and all that is computed from them."""
         return _closure(
             sources,
-            lambda name: (
-                out for node, slot in self.readers[name] if passes(node, slot) for out in node.output
-            ),
+            lambda name: (out for node, slot in self.readers[name] if passes(node, slot) for out in node.output),
         )
 
     def upstream(self, sinks: Iterable[str], passes: Passes = by_value) -> set[str]:

@@ -42,11 +42,7 @@ def fact_from_name(spec: TensorSpec) -> InputFact | None:
     rank, name = len(spec.shape or ()), spec.name.lower()
     if rank >= 1 and re.search(r"(^|[^a-z])masks?([^a-z]|$)", name):
         return InputFact("a mask, by its name", "mask")
-    if (
-        rank <= 1
-        and spec.dtype in ("int32", "int64")
-        and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name)
-    ):
+    if rank <= 1 and spec.dtype in ("int32", "int64") and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name):
         return InputFact("a length, by its name", "length")
     return None
 
@@ -77,11 +73,7 @@ def _index(flow: Flow, spec: TensorSpec) -> InputFact | None:
             if table and table.shape:
                 size = table.shape[axis]
                 limit = limit if size >= 0 else _input_axis(flow, table, axis)
-        elif (
-            node.op_type == "EmbedLayerNormalization"
-            and slot < 2
-            and (table := flow.specs.get(node.input[slot + 2]))
-        ):
+        elif node.op_type == "EmbedLayerNormalization" and slot < 2 and (table := flow.specs.get(node.input[slot + 2])):
             size = table.shape[0] if table.shape else None
         if size and size > 0:
             ranges.append((max(-offset, 0), int(size) - 1 - offset))

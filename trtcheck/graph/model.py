@@ -99,9 +99,7 @@ def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
 
 def spec_of(value: ValueInfoProto) -> TensorSpec:
     if not value.type.HasField("tensor_type"):
-        return TensorSpec(
-            value.name, (value.type.WhichOneof("value") or "unknown").removesuffix("_type"), None
-        )
+        return TensorSpec(value.name, (value.type.WhichOneof("value") or "unknown").removesuffix("_type"), None)
     tensor = value.type.tensor_type
     row = dtypes.find("onnx", tensor.elem_type)
     dtype = row.name if row else TensorProto.DataType.Name(tensor.elem_type).lower()

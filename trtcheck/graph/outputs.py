@@ -39,9 +39,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
         return flow.downstream(out for node in nodes for out in node.output[node.op_type == "TopK" :])
 
     on_floats = [
-        node
-        for node in flow.nodes
-        if any(flow.is_float(name) and name in flow.data for name in node.input[:2])
+        node for node in flow.nodes if any(flow.is_float(name) and name in flow.data for name in node.input[:2])
     ]
     random = after([node for node in flow.nodes if _is_random(flow, node)])
     selected = after([node for node in on_floats if node.op_type in SELECTIONS])
@@ -50,16 +48,11 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     resizing = [
         node
         for node in flow.nodes
-        if any(
-            sets_size(node, slot) and (name in flow.data or name in random)
-            for slot, name in enumerate(node.input)
-        )
+        if any(sets_size(node, slot) and (name in flow.data or name in random) for slot, name in enumerate(node.input))
     ]
     sized = flow.downstream(out for node in resizing for out in node.output)
     # The size of such a tensor is itself data.
-    counted = after(
-        [node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.input[0] in sized]
-    )
+    counted = after([node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.input[0] in sized])
     facts = {}
     for name, spec in flow.signature.outputs.items():
         is_wide = spec.dtype in ("float32", "float16", "bfloat16")
@@ -79,20 +72,14 @@ def _is_random(flow: Flow, node: NodeProto) -> bool:
 
 
 def _casts_to_integer(flow: Flow, node: NodeProto) -> bool:
-    return (
-        node.op_type in ("Cast", "CastLike")
-        and flow.is_float(node.input[0])
-        and not flow.is_float(node.output[0])
-    )
+    return node.op_type in ("Cast", "CastLike") and flow.is_float(node.input[0]) and not flow.is_float(node.output[0])
 
 
 def _ranking(flow: Flow, output: str) -> Ranking | None:
     """The scores behind an output that holds nothing but the indices of an ArgMax, ArgMin or TopK."""
     if output not in flow.specs or flow.specs[output].dtype not in DTYPES or flow.is_float(output):
         return None
-    top_level = {name for node in flow.skeleton.graph.node for name in node.output} | set(
-        flow.signature.inputs
-    )
+    top_level = {name for node in flow.skeleton.graph.node for name in node.output} | set(flow.signature.inputs)
     name = output
     while len(flow.writers[name]) == 1:
         node = flow.writers[name][0]

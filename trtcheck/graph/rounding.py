@@ -38,7 +38,7 @@ _EXACT = MOVES | {
 }
 # Inputs that are settings of an operator, which no engine holds in its compute precision.
 _SETTINGS = {
-    **{operator: slots for operator, slots in SIZE_SLOTS.items() if operator in ("Resize", "Upsample", "Range", "OneHot")},
+    **{operator: SIZE_SLOTS[operator] for operator in ("Resize", "Upsample", "Range", "OneHot")},
     "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Pow": (1,),
     "Shape": (0,), "Size": (0,),
 }  # fmt: skip
@@ -88,12 +88,7 @@ class _Rewriter:
         self._nodes: list[NodeProto] = []
         self._floats = self._float_tensors()
         # Sizes and indices that are worked out in floats from shapes have to stay exact.
-        sinks = [
-            name
-            for node in flow.nodes
-            for slot, name in enumerate(node.input)
-            if self._is_structural(node, slot)
-        ]
+        sinks = [name for node in flow.nodes for slot, name in enumerate(node.input) if self._is_structural(node, slot)]
         self._structural = flow.upstream(name for name in sinks if name not in flow.data)
 
     def rewrite(self, graph: GraphProto) -> None:
@@ -156,9 +151,7 @@ class _Rewriter:
             looks_up = node.op_type == "Gather" and node.input[0] in self._flow.constants
             for slot, name in enumerate(original.input):
                 if not (exact or looks_up or slot in _SETTINGS.get(node.op_type, ())):
-                    node.input[slot] = (
-                        self._prepare(original, slot, operand(name)) if name in self._floats else name
-                    )
+                    node.input[slot] = self._prepare(original, slot, operand(name)) if name in self._floats else name
             for body in models.subgraphs(node):
                 self._rewrite(body, ready)
             self._nodes.append(node)
@@ -198,9 +191,7 @@ class _Rewriter:
         if self._rounding.floats == "fp16":
             if saturate:  # A mask's -3.4e38 would otherwise become -inf, and then NaN.
                 value = self._clamp(value, self._constant(-FLOAT16_MAX), self._constant(FLOAT16_MAX))
-            coarse = self._emit(
-                "Cast", self._emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT
-            )
+            coarse = self._emit("Cast", self._emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
             if self._probe and not saturate:
                 fits = self._emit("Less", self._emit("Abs", coarse), CEILING)
                 coarse = self._emit("Where", fits, coarse, self._emit("Mul", coarse, self._constant(np.inf)))
@@ -220,9 +211,7 @@ class _Rewriter:
         error = self._emit("Sub", coarse, value)
         share = self._emit("Div", error, self._emit("Add", self._emit("Abs", value), self._constant(1e-30)))
         # Equal values get equal factors, so errors add up here wherever they do in an engine.
-        phase = self._emit(
-            "Mul", share, self._emit("Mul", SALT, self._constant(1 / ROUNDOFF[self._rounding.floats]))
-        )
+        phase = self._emit("Mul", share, self._emit("Mul", SALT, self._constant(1 / ROUNDOFF[self._rounding.floats])))
         shaken = self._emit("Add", value, self._emit("Mul", error, self._noise(phase)))
         return self._emit("Where", self._emit("IsNaN", shaken), coarse, shaken)
 
@@ -239,15 +228,9 @@ class _Rewriter:
         """Noise by position, to break exact ties: engines may break them either way."""
         count = self._emit("Cast", self._emit("Size", value), to=TensorProto.FLOAT)
         positions = self._emit("Range", self._constant(0.0), count, self._constant(1.0))
-        noise = self._noise(
-            self._emit("Mul", self._emit("Reshape", positions, self._emit("Shape", value)), SALT)
-        )
-        unit = self._emit(
-            "Mul", self._emit("Abs", value), self._constant(ROUNDOFF[self._rounding.floats] / 2)
-        )
-        shaken = self._emit(
-            "Add", value, self._emit("Mul", self._emit("Add", unit, self._constant(1e-30)), noise)
-        )
+        noise = self._noise(self._emit("Mul", self._emit("Reshape", positions, self._emit("Shape", value)), SALT))
+        unit = self._emit("Mul", self._emit("Abs", value), self._constant(ROUNDOFF[self._rounding.floats] / 2))
+        shaken = self._emit("Add", value, self._emit("Mul", self._emit("Add", unit, self._constant(1e-30)), noise))
         return self._emit("Where", self._emit("IsNaN", shaken), value, shaken)
 
     def _quantize(self, value: str, limits: tuple[float, float] | None, may_clip: bool = False) -> str:
@@ -273,9 +256,7 @@ class _Rewriter:
 
     def _constant(self, value: float) -> str:
         if value not in self._constants:
-            self._constants[value] = numpy_helper.from_array(
-                np.array(value, np.float32), f"~{next(self._numbers)}"
-            )
+            self._constants[value] = numpy_helper.from_array(np.array(value, np.float32), f"~{next(self._numbers)}")
         return self._constants[value].name
 
     def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:

@@ -16,9 +16,7 @@ def widen(model: ModelProto) -> None:
 
     def widen_tensor(tensor: TensorProto) -> None:
         if tensor.data_type in _HALVES:
-            tensor.CopyFrom(
-                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
-            )
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
     for graph in models.graphs(model.graph):
         for tensor in graph.initializer:

@@ -54,9 +54,7 @@ class Checker:
 
     def describe(self, target: Target) -> Description | TrtcheckError:
         if target.name not in self._descriptions:
-            self._progress(
-                f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}"
-            )
+            self._progress(f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}")
             try:
                 self._descriptions[target.name] = self._worker.call(target, Station.describe)
             except TrtcheckError as error:
@@ -73,9 +71,7 @@ class Checker:
     def run(self, item: Check) -> tuple[Result, list[Delivery], bool]:
         result = copy.deepcopy(item.blank)
         if item.problem:
-            headline = (
-                "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
-            )
+            headline = "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
             result.outcome, result.message = "failed", titled(result, f"{headline}\n  {item.problem}")
             return result, [], isinstance(item.problem, ConfigError)
         target = self.targets[result.engine]
@@ -135,9 +131,7 @@ class Checker:
         repeats = [
             item
             for item in items
-            if isinstance(item, Check)
-            and item.problem
-            and firsts.setdefault(item.blank.engine, item) is not item
+            if isinstance(item, Check) and item.problem and firsts.setdefault(item.blank.engine, item) is not item
         ]
         if repeats:
             self._config.hook.pytest_deselected(items=repeats)
@@ -151,9 +145,7 @@ class Checker:
         self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, Check) and item.outcome:
             report.trtcheck, item.outcome = item.outcome, None  # type: ignore[attr-defined]
@@ -172,23 +164,17 @@ class Checker:
             )
         patterns = [patterns] if isinstance(patterns, str) else patterns
         names = [
-            name
-            for name in self.targets
-            if any(name == text or fnmatch.fnmatchcase(name, text) for text in patterns)
+            name for name in self.targets if any(name == text or fnmatch.fnmatchcase(name, text) for text in patterns)
         ]
         rows = []
         for name in names:
             described = self.describe(self.targets[name])
             every = range(len(described.profiles)) if isinstance(described, Description) else None
             chosen = [indices] if isinstance(indices, int) else indices
-            rows += [
-                (name, index) for index in every or [0] if chosen is None or every is None or index in chosen
-            ]
+            rows += [(name, index) for index in every or [0] if chosen is None or every is None or index in chosen]
         if not rows:
             hint = "It has no such profile." if names else suggest(patterns[0], self.targets)
-            pytest.fail(
-                f"{metafunc.definition.nodeid}: its trtcheck marker matches nothing. {hint}", pytrace=False
-            )
+            pytest.fail(f"{metafunc.definition.nodeid}: its trtcheck marker matches nothing. {hint}", pytrace=False)
         if "_trt_profile_index" in metafunc.fixturenames:
             ids = [f"{name}-p{index}" for name, index in rows]
             metafunc.parametrize(

@@ -71,33 +71,23 @@ def join(config: pytest.Config, options: Options) -> Node:
     if given["files"] is not None:
         copies = tempfile.TemporaryDirectory(prefix="trtcheck-")
         config.add_cleanup(copies.cleanup)
-        places = dataclasses.replace(
-            places, golden=Path(copies.name, "golden"), examples=Path(copies.name, "examples")
-        )
+        places = dataclasses.replace(places, golden=Path(copies.name, "golden"), examples=Path(copies.name, "examples"))
         for name, data in given["files"].items():
             Path(copies.name, name).parent.mkdir(parents=True, exist_ok=True)
             Path(copies.name, name).write_bytes(data)
     gpu = _choose_gpu(given["place_on_host"])
     workerinput: Any = getattr(config, "workerinput")  # noqa: B009
-    locks = Path(
-        tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}-{re.sub(r'[^0-9A-Za-z]', '', gpu)}"
-    )
+    locks = Path(tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}-{re.sub(r'[^0-9A-Za-z]', '', gpu)}")
     locks.mkdir(exist_ok=True)
-    options = dataclasses.replace(
-        options, seed=given["seed"], places=places, golden_flag=tuple(given["golden_flag"])
-    )
-    return Node(
-        options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"]
-    )
+    options = dataclasses.replace(options, seed=given["seed"], places=places, golden_flag=tuple(given["golden_flag"]))
+    return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
 
 
 def _choose_gpu(place: int) -> str:
     """Leave this process, and the worker that it starts, one of the visible GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = (
-        [str(index) for index in range(monitor.gpu_count())]
-        if visible is None
-        else visible.replace(",", " ").split()
+        [str(index) for index in range(monitor.gpu_count())] if visible is None else visible.replace(",", " ").split()
     )
     if len(gpus) > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[place % len(gpus)]
@@ -151,8 +141,6 @@ class _Controller:
                     if mode == "loadgroup" and nodeid.rfind("@") > nodeid.rfind("]")
                     else nodeid
                 )
-                return {"loadscope": nodeid.rsplit("::", 1)[0], "loadfile": nodeid.split("::", 1)[0]}.get(
-                    mode, grouped
-                )
+                return {"loadscope": nodeid.rsplit("::", 1)[0], "loadfile": nodeid.split("::", 1)[0]}.get(mode, grouped)
 
         return ByEngine(config, log)

@@ -84,9 +84,7 @@ class Check(pytest.Item):
         if closest := result.closest:
             figures |= {"error": f"{closest.error:.3g}", "allowed": f"{closest.allowed:.3g}"}
         figures |= {f"{timing.corner}_{timing.method}_ms": timing.median for timing in result.timings}
-        figures |= {
-            f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.baselines
-        }
+        figures |= {f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.baselines}
         self.user_properties += [(name, value) for name, value in figures.items() if value != ""]
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -39,9 +39,7 @@ def add_options(parser: pytest.Parser) -> None:
             group.addoption(flag(name), action="store_true", help=text)
             parser.addini(name, text, type="bool", default=False)
         else:
-            group.addoption(
-                flag(name), action="append" if kind is list else "store", metavar=metavar, help=text
-            )
+            group.addoption(flag(name), action="append" if kind is list else "store", metavar=metavar, help=text)
             ini_type: Any = "linelist" if kind is list else "string"
             parser.addini(name, text, type=ini_type)
 
@@ -78,7 +76,5 @@ def wants_a_run(config: pytest.Config) -> bool:
         return not config.getoption("help")
     for name in _OPTIONS:
         if config.getoption(name):
-            raise pytest.UsageError(
-                f"{flag(name)} checks nothing without --engine-dir. Add --engine-dir=DIR."
-            )
+            raise pytest.UsageError(f"{flag(name)} checks nothing without --engine-dir. Add --engine-dir=DIR.")
     return False

@@ -35,10 +35,7 @@ class Reporter:
 
     def pytest_sessionstart(self) -> None:
         """CI ends a job with SIGTERM. As an interrupt, it leaves time to write what there is."""
-        if (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        ):
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             self._config.add_cleanup(_restore_sigterm)
 
@@ -58,27 +55,20 @@ class Reporter:
                 self._deliver(entry)
             except RecordError as error:
                 failed = result.outcome == "failed"
-                result.message = (
-                    f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
-                )
+                result.message = f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
                 result.outcome, result.notes = "failed", []
                 report.outcome, report.longrepr = "failed", printable(result.message)
         self._report.results.append(result)
 
     def _deliver(self, entry: delivery.Delivery) -> None:
-        if (
-            entry["kind"] == "example"
-            and not (ignore := self._options.places.examples.parent / ".gitignore").exists()
-        ):
+        if entry["kind"] == "example" and not (ignore := self._options.places.examples.parent / ".gitignore").exists():
             storage.write_file(ignore, b"*\n")
         delivery.deliver(entry, self._options.places)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         report = self._report
         report.results.sort(key=lambda result: (result.engine, result.profile, CHECKS.index(result.check)))
-        report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(
-            session.shouldfail or session.shouldstop
-        )
+        report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldfail or session.shouldstop)
         if self._folder and not self._config.getoption("collectonly"):
             try:
                 files.write_report(report, self._folder)

@@ -44,9 +44,7 @@ def register(config: pytest.Config) -> None:
     folders = [absolute(folder) for folder in get("engine_dir")]
     node = cluster.join(config, settings)
     if not node.is_worker:
-        config.pluginmanager.register(
-            Reporter(config, settings, report and absolute(report)), "trtcheck-reporter"
-        )
+        config.pluginmanager.register(Reporter(config, settings, report and absolute(report)), "trtcheck-reporter")
         if cluster.has_other_hosts(config):
             return  # The engines need not be on this host.
     try:

@@ -65,9 +65,7 @@ def without_code(settings: Settings) -> Settings:
 
 def read(folder: Path) -> Bundle:
     if not (folder / MANIFEST).is_file():
-        raise RecordError(
-            f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/."
-        )
+        raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
     bundle = FORMAT.read(Bundle, folder / MANIFEST)
     for blob in (bundle.inputs, bundle.outputs, bundle.expected):
         blob.read(folder)

@@ -89,9 +89,7 @@ def recorded(root: Path) -> dict[str, Golden | RecordError]:
         try:
             golden = FORMAT.read(Golden, path)
             # A golden follows an engine to its new name by having its folder renamed.
-            found[
-                golden.engine if storage.safe_name(golden.engine) == path.parent.name else path.parent.name
-            ] = golden
+            found[golden.engine if storage.safe_name(golden.engine) == path.parent.name else path.parent.name] = golden
         except RecordError as error:
             found[path.parent.name] = error
     return found

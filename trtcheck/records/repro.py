@@ -39,9 +39,7 @@ def load(file: str, call: int) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def run(
-    trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], device: str
-) -> dict[str, torch.Tensor]:
+def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], device: str) -> dict[str, torch.Tensor]:
     memory, shapes, allocators = {}, {}, []
 
     def reserve(name: str, size: int) -> int:
@@ -72,14 +70,10 @@ def run(
             allocators.append(Allocator())
             context.set_output_allocator(name, allocators[-1])
         else:
-            context.set_tensor_address(
-                name, reserve(name, int(np.prod(shapes[name])) * dtypes[name].itemsize)
-            )
+            context.set_tensor_address(name, reserve(name, int(np.prod(shapes[name])) * dtypes[name].itemsize))
     assert context.execute_async_v3(0), "TensorRT refused the call"
     sizes = {name: int(np.prod(shapes[name])) * dtypes[name].itemsize for name in names}
-    return {
-        name: memory[name][: sizes[name]].cpu().view(dtypes[name]).reshape(shapes[name]) for name in names
-    }
+    return {name: memory[name][: sizes[name]].cpu().view(dtypes[name]).reshape(shapes[name]) for name in names}
 
 
 def fault(got: torch.Tensor, wanted: torch.Tensor, score: dict[str, float] | None) -> str:
@@ -97,9 +91,7 @@ def fault(got: torch.Tensor, wanted: torch.Tensor, score: dict[str, float] | Non
 
 def main(device: str = "cuda") -> int:
     bundle = json.loads((HERE / "bundle.json").read_text(encoding="utf-8"))
-    trt = importlib.import_module(
-        "tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt"
-    )
+    trt = importlib.import_module("tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt")
     torch.zeros(1, device=device)
     logger = trt.Logger(trt.Logger.WARNING)
     trt.init_libnvinfer_plugins(logger, "")
@@ -120,11 +112,7 @@ def main(device: str = "cuda") -> int:
             blamed = {finding["tensor"] for finding in call["findings"]}
             for name, wanted in load(bundle["expected"]["file"], index).items():
                 if name in blamed:
-                    problem = (
-                        fault(outputs[name], wanted, call["scores"].get(name))
-                        if name in outputs
-                        else "missing"
-                    )
+                    problem = fault(outputs[name], wanted, call["scores"].get(name)) if name in outputs else "missing"
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
         if failed:

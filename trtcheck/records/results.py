@@ -92,6 +92,4 @@ def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Res
     rows: dict[tuple[str, int], dict[str, Result]] = {}
     for result in results:
         rows.setdefault((result.engine, result.profile), {})[result.check] = result
-    return dict(
-        sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0]))
-    )
+    return dict(sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0])))

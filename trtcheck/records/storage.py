@@ -32,11 +32,7 @@ def safe_name(name: str) -> str:
     """A file name that stays in its folder on any system. Different names stay different."""
     plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60] or "_"
     is_reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", plain, re.IGNORECASE)
-    return (
-        plain
-        if plain == name and not is_reserved
-        else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
-    )
+    return plain if plain == name and not is_reserved else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -101,7 +97,8 @@ class Format:
             raise damaged(path, "it has no version")
         if version > self.version:
             raise NewerFormat(
-                f"{path}: has {self.name} format {version}, and this trtcheck reads up to {self.version}. Upgrade trtcheck."
+                f"{path}: has {self.name} format {version}, and this trtcheck reads up to {self.version}. "
+                "Upgrade trtcheck."
             )
         try:
             return parse(kind, document)

@@ -32,9 +32,7 @@ def decode(data: bytes, source: Path) -> dict[str, Array]:
     for name, entry in sorted(entries, key=lambda pair: pair[0]):
         row = dtypes.find("safetensors", entry["dtype"])
         if not row and entry["dtype"] not in _OTHER_TYPES:
-            raise RecordError(
-                f"{source}: {name!r} is {entry['dtype']}. Save it as one of {dtypes.SUPPORTED}."
-            )
+            raise RecordError(f"{source}: {name!r} is {entry['dtype']}. Save it as one of {dtypes.SUPPORTED}.")
         dtype = row.numpy if row else np.dtype(_OTHER_TYPES[entry["dtype"]])
         tensors[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
     return tensors

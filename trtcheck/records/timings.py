@@ -36,6 +36,7 @@ class Timing:
     samples: tuple[float, ...]
     steady: bool = True
     clock_mhz: int | None = None
+    power_limit_w: int | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -45,18 +46,12 @@ class Timing:
     def noise(self) -> float:
         """How much the median moves from one stretch of the measurement to the next."""
         size = max(len(self.samples) // ROUNDS, 1)
-        medians = [
-            statistics.median(self.samples[start : start + size])
-            for start in range(0, len(self.samples), size)
-        ]
+        medians = [statistics.median(self.samples[start : start + size]) for start in range(0, len(self.samples), size)]
         return statistics.pstdev(medians) if medians else 0.0
 
     def is_slower(self, baseline: Timing, threshold: float) -> bool:
         gain = self.median - baseline.median
-        return (
-            gain > threshold * baseline.median
-            and gain > _NOISE_FACTOR * (self.noise**2 + baseline.noise**2) ** 0.5
-        )
+        return gain > threshold * baseline.median and gain > _NOISE_FACTOR * (self.noise**2 + baseline.noise**2) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -79,9 +74,7 @@ def read(root: Path, engine: str, gpu: str) -> Baseline | None:
 
 
 def other_gpus(root: Path, engine: str) -> list[str]:
-    return sorted(
-        path.stem.removeprefix("timings-") for path in golden.folder_of(root, engine).glob("timings-*.json")
-    )
+    return sorted(path.stem.removeprefix("timings-") for path in golden.folder_of(root, engine).glob("timings-*.json"))
 
 
 def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:

@@ -56,8 +56,7 @@ def changes(old: Report, new: Report, threshold: float) -> list[Change]:
         unpaired -= {partner}
         found.append(_change(before[partner] if partner else {}, results, threshold))
     found += [
-        Change(_any(before[key]).subject, ("-", "-", "-", "-"), ("it is not in the new run",))
-        for key in unpaired
+        Change(_any(before[key]).subject, ("-", "-", "-", "-"), ("it is not in the new run",)) for key in unpaired
     ]
     return sorted(found, key=lambda change: (not change.regressions, change.subject))
 
@@ -82,20 +81,14 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
             )
         elif was == "passed" and now != "passed":
             # A recording run passes checks that a later run can only skip, such as timing on another GPU.
-            (regressions if check in ("signature", "accuracy") else remarks).append(
-                f"{check} passed, and now is {now}"
-            )
+            (regressions if check in ("signature", "accuracy") else remarks).append(f"{check} passed, and now is {now}")
     blank = Result("", 0, "")
     errors = [results.get("accuracy", blank).typical_error for results in (old, new)]
     for name in errors[0].keys() & errors[1].keys():
         if errors[1][name] > max(GROWTH * errors[0][name], NEGLIGIBLE):
-            regressions.append(
-                f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}"
-            )
+            regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
     first, second = (results.get("timing", blank) for results in (old, new))
-    pairs = [
-        (before, after) for before in first.timings for after in second.timings if before.key == after.key
-    ]
+    pairs = [(before, after) for before in first.timings for after in second.timings if before.key == after.key]
     gates = first.environment.get("gpu") == second.environment.get("gpu") and "inconclusive" not in (
         first.outcome,
         second.outcome,
@@ -104,11 +97,7 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
         _slower(pairs, threshold, "" if gates else ", but on another or a disturbed GPU")
     )
     memory = first.device_memory_bytes, second.device_memory_bytes
-    if (
-        memory[0] is not None
-        and memory[1]
-        and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK)
-    ):
+    if memory[0] is not None and memory[1] and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK):
         regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
     shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
     cells = (

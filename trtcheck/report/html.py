@@ -31,12 +31,7 @@ def _environment() -> jinja2.Environment:
 def _render(template: str, **values: Any) -> bytes:
     script = (resources.files("trtcheck.report") / "templates/page.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return (
-        _environment()
-        .get_template(template)
-        .render(script=Markup(script), script_hash=digest, **values)
-        .encode()
-    )
+    return _environment().get_template(template).render(script=Markup(script), script_hash=digest, **values).encode()
 
 
 def report_page(report: Report) -> bytes:

@@ -64,6 +64,5 @@ def tally(report: Report) -> str:
     outcomes: list[str] = [result.outcome for result in report.results]
     order = ("failed", "passed", "inconclusive", "skipped")
     return (
-        ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in order if outcome in outcomes)
-        or "nothing ran"
+        ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in order if outcome in outcomes) or "nothing ran"
     )

@@ -17,9 +17,7 @@ from trtcheck.report.text import one_line
 _COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}
 
 
-def table(
-    head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_000, colour: bool = False
-) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_000, colour: bool = False) -> str:
     """Cells are Text, so that brackets in a name are no markup."""
     grid = Table(
         *head,
@@ -53,6 +51,4 @@ def summary(report: Report, colour: bool) -> str:
     if report.interrupted:
         lines.append("The run stopped early: what is not listed was not checked.")
     lines.append(f"Repeat this run with --trt-seed={report.seed}")
-    return table(overview.head(checks), rows, colour=colour) + "".join(
-        f"{one_line(line)}\n" for line in lines
-    )
+    return table(overview.head(checks), rows, colour=colour) + "".join(f"{one_line(line)}\n" for line in lines)

@@ -30,9 +30,7 @@ def engine_signature(flow: Flow, path: Path) -> Signature:
     for spec in (*inputs.values(), *outputs.values()):
         if spec.dtype not in DTYPES:
             raise LoadError(f"{path}: {spec.name!r} is {spec.dtype}. Export it as one of {dtypes.SUPPORTED}.")
-    marked = {
-        name: dataclasses.replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()
-    }
+    marked = {name: dataclasses.replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()}
     return Signature(marked, outputs)
 
 
@@ -80,8 +78,7 @@ class CandidateContext(Closing):
         self.profile.require(sizes_of(signature, arrays))
         outputs = self._candidate._session.run(arrays)
         return {
-            name: outputs[name].astype(DTYPES[spec.dtype].numpy, copy=False)
-            for name, spec in signature.outputs.items()
+            name: outputs[name].astype(DTYPES[spec.dtype].numpy, copy=False) for name, spec in signature.outputs.items()
         }
 
     def close(self) -> None:

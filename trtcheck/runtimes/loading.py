@@ -63,9 +63,7 @@ def _source_graph(target: Target, runtime: Engine | Candidate) -> Flow | None:
     if hasattr(runtime, "_flow"):
         return runtime._flow
     source = target.settings.build_from
-    return (
-        _flow_of(Path(source), Path(source).stat().st_mtime_ns) if source and Path(source).exists() else None
-    )
+    return _flow_of(Path(source), Path(source).stat().st_mtime_ns) if source and Path(source).exists() else None
 
 
 @functools.lru_cache(maxsize=1)
@@ -73,9 +71,7 @@ def _flow_of(path: Path, modified: int) -> Flow:
     return Flow(models.load(path))
 
 
-def _evidence(
-    target: Target, runtime: Engine | Candidate, reference: Reference | None
-) -> dict[str, set[str]]:
+def _evidence(target: Target, runtime: Engine | Candidate, reference: Reference | None) -> dict[str, set[str]]:
     edges = (*runtime.signature.inputs.values(), *runtime.signature.outputs.values())
     halves = {DTYPES[spec.dtype].precision or "" for spec in edges if spec.dtype in ("float16", "bfloat16")}
     return {

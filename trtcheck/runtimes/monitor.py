@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 _THROTTLES = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "a power brake"}
+_POWER_CAP = 0x04
 _IDLE_PERCENT = 5
 # Utilization is averaged over up to a second, and that second may hold our own work.
 _SETTLE_SECONDS = 1.5
@@ -44,8 +45,16 @@ def gpu_count() -> int:
 
 
 def clock_mhz(uuid: str) -> int | None:
+    """None at the power limit, where it is the engine's own load that sets the clock."""
+    if (_ask("nvmlDeviceGetCurrentClocksThrottleReasons", uuid) or 0) & _POWER_CAP:
+        return None
     clock: int | None = _ask("nvmlDeviceGetClockInfo", uuid, 1)  # The multiprocessors' clock.
     return clock
+
+
+def power_limit_w(uuid: str) -> int | None:
+    milliwatts = _ask("nvmlDeviceGetEnforcedPowerLimit", uuid)
+    return milliwatts // 1000 if milliwatts else None
 
 
 def throttling(uuid: str) -> str | None:

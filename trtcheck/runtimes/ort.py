@@ -26,18 +26,14 @@ from trtcheck.graph.widen import expose_as_float32
 try:
     import onnxruntime
 except ImportError as error:
-    raise LoadError(
-        f"ONNX Runtime cannot be imported ({error}). Run `pip install onnxruntime-gpu`."
-    ) from None
+    raise LoadError(f"ONNX Runtime cannot be imported ({error}). Run `pip install onnxruntime-gpu`.") from None
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 
 
 def label(provider: str) -> str:
-    return (
-        f"ONNX Runtime {onnxruntime.__version__}, {'CUDA provider, TF32 off' if provider == CUDA else 'CPU'}"
-    )
+    return f"ONNX Runtime {onnxruntime.__version__}, {'CUDA provider, TF32 off' if provider == CUDA else 'CPU'}"
 
 
 def _reason(error: Exception) -> str:
@@ -66,10 +62,7 @@ def cuda_works() -> bool:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             session = Session(model, Path("probe"), provider=CUDA)
-        return (
-            session.provider == CUDA
-            and session.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].item() == 4
-        )
+        return session.provider == CUDA and session.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].item() == 4
     except (LoadError, RunError):
         return False
 
@@ -86,9 +79,7 @@ class Session:
         optimize: bool = True,
         names: Sequence[str] = (),
     ) -> None:
-        self._declared = [
-            dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output
-        ]
+        self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
         self._renamed = expose_as_float32(model)
         self._inputs = {
@@ -107,9 +98,7 @@ class Session:
         """Inputs are cast to the model's dtypes."""
         feeds = {self._renamed.get(name, name): np.asarray(value) for name, value in inputs.items()}
         with np.errstate(over="ignore", invalid="ignore"):
-            feeds = {
-                name: np.asarray(value, self._inputs.get(name), order="C") for name, value in feeds.items()
-            }
+            feeds = {name: np.asarray(value, self._inputs.get(name), order="C") for name, value in feeds.items()}
         try:
             results = self._session.run(None, feeds)
         except Exception as error:

@@ -37,9 +37,7 @@ class Reference:
     `device` is "auto", for the CUDA provider where it works, or "cpu".
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], *, precision: str | None = None, device: str = "auto"
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, precision: str | None = None, device: str = "auto") -> None:
         for value, choices in ((precision or DEFAULT, ROUNDOFF), (device, ("auto", "cpu"))):
             if value not in choices:
                 raise InputError(f"{value!r} is not known. {suggest(value, choices)}")
@@ -49,9 +47,7 @@ class Reference:
         self.signature = self._flow.signature
         for spec in self.signature.outputs.values():
             if spec.dtype in ("sequence", "map", "optional"):
-                raise LoadError(
-                    f"{self.path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only."
-                )
+                raise LoadError(f"{self.path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")
         widen(self._model)
         provider = ort.CUDA if device == "auto" and ort.cuda_works() else ort.CPU
         self._session = ort.Session(models.copy_of(self._model), self.path, provider=provider)
@@ -119,9 +115,7 @@ class Reference:
             model.ir_version = max(model.ir_version, 6)
             flow = Flow(model)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._scores)
-        return (
-            model if kind == "exact" else rounding.rounded(model, flow, self._rounding, probe=kind == "probe")
-        )
+        return model if kind == "exact" else rounding.rounded(model, flow, self._rounding, probe=kind == "probe")
 
 
 class Opinions:
@@ -144,9 +138,7 @@ class Opinions:
             rounding.CEILING: rounding.FLOAT16_MAX / headroom,
         }
         inputs = {name: _jitter(value, rng) for name, value in self._inputs.items()}
-        return self._run(
-            "probe", {**inputs, **{name: np.array(value, np.float32) for name, value in settings.items()}}
-        )
+        return self._run("probe", {**inputs, **{name: np.array(value, np.float32) for name, value in settings.items()}})
 
     def _run(self, kind: str, inputs: Tensors) -> Tensors | None:
         session = self._reference._variant(kind)

@@ -39,11 +39,7 @@ class Locator:
             return None
         end = self._first(0, len(cutter.nodes), lambda end: self._fails(0, cutter.frontier(end)))
         assert self.best
-        blamed = [
-            found.tensor
-            for found in self.best.steps[-1].verdict.findings
-            if found.tensor in self.best.outputs
-        ]
+        blamed = [found.tensor for found in self.best.steps[-1].verdict.findings if found.tensor in self.best.outputs]
         if blamed and len(self.best.outputs) > 1:
             self._fails(0, blamed[-1:])
         outputs = self.best.outputs
@@ -83,7 +79,5 @@ class Locator:
             outcome = f"cannot be built or run: {str(error).splitlines()[0]}"
         self.unbuilt += outcome.startswith("cannot")
         shutil.rmtree(folder, ignore_errors=True)
-        self._say(
-            f"build {self.builds}: {counted(len(members), 'node')}, up to {cut.label(members[-1])}: {outcome}"
-        )
+        self._say(f"build {self.builds}: {counted(len(members), 'node')}, up to {cut.label(members[-1])}: {outcome}")
         return outcome == "fails"

@@ -64,12 +64,7 @@ class Cutter:
     def frontier(self, end: int) -> list[str]:
         """All that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
         later = set(self.outputs).union(*map(cut.reads, self.nodes[end:]))
-        return [
-            name
-            for node in self.nodes[:end]
-            for name in node.output
-            if name in later and name in self._cuttable
-        ]
+        return [name for node in self.nodes[:end] for name in node.output if name in later and name in self._cuttable]
 
     def members(self, start: int, outputs: Sequence[str]) -> list[NodeProto]:
         nodes = cut.needed(self._reference, outputs, self._given(start))[0]
@@ -103,9 +98,7 @@ class Cutter:
             inputs = {name: flow.signature.inputs[name] for name in kept}
             inputs |= {name: TensorSpec(name, flow.specs[name].dtype, shapes[name]) for name in inner}
             onnx.save(
-                cut.piece(
-                    model, inputs, {name: TensorSpec(name, flow.specs[name].dtype, None) for name in outputs}
-                ),
+                cut.piece(model, inputs, {name: TensorSpec(name, flow.specs[name].dtype, None) for name in outputs}),
                 path,
             )
         session = self._session(inner, "values") if inner else None

@@ -163,8 +163,7 @@ class Rebuilder:
             plugins=tuple(map(moved, settings.plugins)),
             adjust=settings.adjust and f"{moved(module)}:{function}",
             samples=tuple(
-                emit.relative(text, inside) if Path(text).is_relative_to(inside) else text
-                for text in settings.samples
+                emit.relative(text, inside) if Path(text).is_relative_to(inside) else text for text in settings.samples
             ),
         )
 

@@ -51,9 +51,7 @@ def replay_once(job: Job, folder: Path, bundle: Bundle, cases: Sequence[Case]) -
             scores = {name: dataclasses.replace(score, error=0.0) for name, score in call.scores.items()}
             stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
             try:
-                verdict = job.call(
-                    stored_trial, case, folder / bundle.expected.file, stored, False, not number
-                )[0]
+                verdict = job.call(stored_trial, case, folder / bundle.expected.file, stored, False, not number)[0]
             except Crash as crash:
                 verdict = crash_verdict(crash)
         else:

@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
-)
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
 DEFAULT_TIMEOUT = 60.0
 _LOG_LINES = 6
 SLOW = "Raise --trt-timeout if it is only slow."

@@ -53,9 +53,7 @@ def watch(call: Callable[[int], Watched]) -> Watched:
 
 
 def _poisoned(array: Array, poison: int) -> Array:
-    return np.asarray(
-        array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little")
-    )
+    return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little"))
 
 
 def refusal(error: TrtcheckError, gpu: Any) -> Finding:

@@ -39,6 +39,5 @@ class Watch:
         self._sizes.append(size)
         steps = (after - before for before, after in zip(self._sizes, self._sizes[1:], strict=False))
         return (
-            sum(step for step in steps if abs(step) < _GROWTH / 2) > _GROWTH
-            or size > 2 * self._sizes[0] + 16 * _GROWTH
+            sum(step for step in steps if abs(step) < _GROWTH / 2) > _GROWTH or size > 2 * self._sizes[0] + 16 * _GROWTH
         )

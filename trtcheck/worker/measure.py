@@ -95,18 +95,17 @@ def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: s
         samples: list[float] = []
         while len(samples) < count:
             samples += watch.batch()
-        clock = monitor.clock_mhz(station.gpu.uuid) if station.gpu else None
+        uuid = station.gpu and station.gpu.uuid
+        clock, power = (monitor.clock_mhz(uuid), monitor.power_limit_w(uuid)) if uuid else (None, None)
     signature = station.runtime.signature
     call = ", ".join(
         f"{name} {signature.inputs[name].dtype}{show_shape(sizes)}"
         for name, sizes in sizes_of(signature, inputs).items()
     )
-    median, p5, p95, p99 = (
-        round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99])
-    )
+    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
     return Timing(
         case.label, call, station.runtime.profiles[case.profile].key, watch.method, median, p5, p95, p99,
-        round(watch.enqueue, 5), tuple(round(float(sample), 5) for sample in samples[:count]), steady, clock,
+        round(watch.enqueue, 5), tuple(round(float(sample), 5) for sample in samples[:count]), steady, clock, power,
     )  # fmt: skip
 
 
@@ -122,8 +121,7 @@ def _warm_up(watch: Any, least_ms: float) -> tuple[bool, float]:
         last = medians[-3:]
         steady = len(last) == 3 and max(last) - min(last) <= max(_STEADY * min(last), 0.001)
         if (steady and spent >= least_ms) or (
-            len(last) == 3
-            and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))
+            len(last) == 3 and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))
         ):
             return steady, medians[-1]
 

@@ -227,14 +227,10 @@ class Station:
         facts = self.reference._output_facts if self.reference else {}
         return Judge(self.precision[0], self.rules, facts, against=against)
 
-    def conclude(
-        self, case: Case, called: Verdict, judged: Verdict, outputs: Tensors, expected: Tensors
-    ) -> Verdict:
+    def conclude(self, case: Case, called: Verdict, judged: Verdict, outputs: Tensors, expected: Tensors) -> Verdict:
         """Join the verdicts on a call and on its values. A memory fault explains the wrong values it causes."""
         blamed = {finding.tensor for finding in called.findings}
-        judged.findings = called.findings + [
-            finding for finding in judged.findings if finding.tensor not in blamed
-        ]
+        judged.findings = called.findings + [finding for finding in judged.findings if finding.tensor not in blamed]
         judged.call = called.call
         if judged.findings:
             self.evidence = {case: (outputs, expected)}

@@ -69,9 +69,7 @@ class Survey:
     def _footprint(self, space: Space, case: Case) -> int:
         """The bytes of the inputs, the outputs and the largest tensor between them."""
         shapes, feeds = space.shapes(case), space.feeds
-        total = sum(
-            math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in feeds.items()
-        )
+        total = sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in feeds.items())
         if not self._reference or total > self._budget:
             return total
         sizes = space.resolve(dict(case.sizes))

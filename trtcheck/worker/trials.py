@@ -42,18 +42,14 @@ def trial(station: Station, case: Case, fresh: bool, upcoming: Case | None = Non
         return second
     judged = agreement(station, case, inputs, again, expected, "first call")
     if judged.findings:
-        judged.findings = [
-            dataclasses.replace(finding, kind="nondeterministic") for finding in judged.findings
-        ]
+        judged.findings = [dataclasses.replace(finding, kind="nondeterministic") for finding in judged.findings]
         return station.conclude(case, called, judged, again, expected)
     return station.conclude(
         case, called, agreement(station, case, inputs, outputs, expected, "fresh context"), outputs, expected
     )
 
 
-def agreement(
-    station: Station, case: Case, inputs: Tensors, outputs: Tensors, twin: Tensors, against: str
-) -> Verdict:
+def agreement(station: Station, case: Case, inputs: Tensors, outputs: Tensors, twin: Tensors, against: str) -> Verdict:
     """Whether two runs of the engine on the same inputs agree, up to rounding."""
     judge = station.table_judge(against)
     judge.pooled = _usual_sizes(station, case, twin)
@@ -70,8 +66,7 @@ def agreement(
 
 def identical(first: Tensors, second: Tensors) -> bool:
     return all(
-        first[name].shape == value.shape
-        and np.array_equal(dtypes.raw_bytes(first[name]), dtypes.raw_bytes(value))
+        first[name].shape == value.shape and np.array_equal(dtypes.raw_bytes(first[name]), dtypes.raw_bytes(value))
         for name, value in second.items()
     )
 

@@ -56,9 +56,7 @@ class Runtime:
         if header.get("version", __version__) != __version__:
             return self._refuse("The engine plan file is not compatible with this version of TensorRT.")
         if header.get("other_gpu"):
-            return self._refuse(
-                "The engine plan file is generated on an incompatible device, expecting compute 9.0"
-            )
+            return self._refuse("The engine plan file is generated on an incompatible device, expecting compute 9.0")
         if header.get("host_code") and not self.engine_host_code_allowed:
             return self._refuse("Engine has host executable code, but setEngineHostCodeAllowed() is false.")
         if header.get("plugin") and header["plugin"] not in CREATORS:

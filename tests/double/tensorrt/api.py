@@ -71,16 +71,12 @@ class ICudaEngine:
             self._model = Candidate(path, ranges, "the double")
         self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
         self._specs = {**self._inputs, **self._outputs}
-        self._unknown = {
-            name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent
-        }
+        self._unknown = {name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent}
         self._output_shapes = {}
         self.num_io_tensors = len(self._specs)
         self.num_optimization_profiles = len(self._model.profiles)
         detailed = "layers" in header
-        self.profiling_verbosity = (
-            ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
-        )
+        self.profiling_verbosity = ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
 
     def get_tensor_name(self, index):
         return list(self._specs)[index]
@@ -89,9 +85,7 @@ class ICudaEngine:
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
-        return SimpleNamespace(
-            name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt)
-        )
+        return SimpleNamespace(name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt))
 
     def get_tensor_shape(self, name):
         return self._specs[name].shape
@@ -219,15 +213,11 @@ class IExecutionContext:
         }  # fmt: skip
         with np.errstate(all="ignore"):
             exec(engine._header.get("fault", ""), scope)
-        self._history.append(
-            SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs)
-        )
+        self._history.append(SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs))
         Clock.milliseconds += float(scope["milliseconds"])
         if scope["refusal"]:
             return self._refuse(scope["refusal"])
-        return all(
-            self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs
-        )
+        return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)
 
     def _write(self, name, value, unwritten):
         dtype = DTYPES[self._engine._specs[name].dtype].numpy

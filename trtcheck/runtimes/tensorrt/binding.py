@@ -56,9 +56,7 @@ class Binding:
         done = self._handle.execute_async_v3(stream.cuda_stream)
         for name, output in self.growing.items():
             if output.error:
-                raise RunError(
-                    f"There is no memory for the output {name!r}: {output.error}"
-                ) from output.error
+                raise RunError(f"There is no memory for the output {name!r}: {output.error}") from output.error
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
 
@@ -75,9 +73,7 @@ class Binding:
         results = {}
         for name, spec in self._engine.signature.outputs.items():
             layout, dtype = self._layout(name), torch_dtype(spec.dtype)
-            memory, shape = (
-                self._grown(name) if name in self.growing else (self._memory[name], self._shapes[name])
-            )
+            memory, shape = self._grown(name) if name in self.growing else (self._memory[name], self._shapes[name])
             needed = layout.elements(shape) * dtype.itemsize
             if needed > memory.numel():
                 raise RunError(
@@ -92,9 +88,7 @@ class Binding:
         """The kind, the tensor and the details of each thing that the finished call must not have done."""
         grown = {name: output.buffer for name, output in self.growing.items() if output.buffer}
         buffers = {**self._buffers, **grown}
-        kept = {
-            name: data for name, data in self._originals.items() if name not in self._engine._aliases.values()
-        }
+        kept = {name: data for name, data in self._originals.items() if name not in self._engine._aliases.values()}
         if self._is_clean(buffers, kept):
             return []
         faults = [
@@ -114,9 +108,7 @@ class Binding:
             return False
         poison = next(iter(buffers.values())).poison
         assert poison is not None
-        flags = [
-            (torch.cat([zone for buffer in buffers.values() for zone in buffer.guards()]) != poison).any()
-        ]
+        flags = [(torch.cat([zone for buffer in buffers.values() for zone in buffer.guards()]) != poison).any()]
         flags += [(original != self._memory[name]).any() for name, original in inputs.items()]
         return not torch.stack(flags).any()
 

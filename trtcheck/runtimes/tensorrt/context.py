@@ -93,9 +93,7 @@ class Context(Closing):
             self._last_stream = self.stream
             self._profile = wanted
 
-    def run(
-        self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy"
-    ) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Run the engine and wait for its outputs. `cast` converts inputs of another dtype."""
         key = lane.key_of(inputs) if output == "numpy" else None
         if key and key == self._last_key and not self._lane and lane.suits(self, inputs):
@@ -186,8 +184,7 @@ class Context(Closing):
             output = GrowingOutput(self._engine._library.trt, self._engine._gpu.device)
             # An address left from a call with a known shape would be offered to the allocator as its own.
             if not (
-                self._handle.set_tensor_address(name, 0)
-                and self._handle.set_output_allocator(name, output.allocator)
+                self._handle.set_tensor_address(name, 0) and self._handle.set_output_allocator(name, output.allocator)
             ):
                 raise RunError(f"TensorRT refused an allocator for {name!r}.")
             self._growing[name] = output

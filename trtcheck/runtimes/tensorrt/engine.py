@@ -27,8 +27,7 @@ _REBUILD = "Rebuild it here with `trtcheck build`."
 # The first pattern that TensorRT's log matches gives the cause and the next step.
 _CAUSES = {
     r"host (executable )?code|HostCodeAllowed": (
-        "it holds host code, which would run on this machine. "
-        "If you trust the file, set allow_host_code = true."
+        "it holds host code, which would run on this machine. If you trust the file, set allow_host_code = true."
     ),
     r"plugin|creator": "it needs a plugin that is not loaded. List the library under `plugins`.",
     r"out of memory|OutOfMemory": "the GPU is out of memory. Free some and try again.",
@@ -170,9 +169,7 @@ class Engine(Closing):
                         f"Rebuild with one of {', '.join(LAYOUTS)}."
                     )
                 self._layouts[name, index] = LAYOUTS[layout]
-        self._on_host = {
-            name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        }
+        self._on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
         # Aliasing came with TensorRT 10.15.
         can_alias = hasattr(engine, "get_aliased_input_tensor")
         aliases = {name: engine.get_aliased_input_tensor(name) for name in outputs if can_alias}

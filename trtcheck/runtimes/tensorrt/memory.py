@@ -19,9 +19,7 @@ class Buffer:
     With a `poison` byte, the buffer starts out full of it, and so does a guard zone on each side.
     """
 
-    def __init__(
-        self, size: int, device: torch.device, poison: int | None = None, alignment: int = ALIGNMENT
-    ) -> None:
+    def __init__(self, size: int, device: torch.device, poison: int | None = None, alignment: int = ALIGNMENT) -> None:
         guard = 0 if poison is None else GUARD
         self.capacity = size
         self._block = torch.empty(size + alignment + 2 * guard, dtype=torch.uint8, device=device)
@@ -89,9 +87,7 @@ def _allocator_class(trt: Any) -> Any:
         def reallocate_output(self, name: str, memory: Any, size: int, alignment: int) -> int:
             return self._output.reserve(size, alignment)
 
-        def reallocate_output_async(
-            self, name: str, memory: Any, size: int, alignment: int, stream: Any
-        ) -> int:
+        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
             return self._output.reserve(size, alignment)
 
         def notify_shape(self, name: str, shape: Any) -> None:

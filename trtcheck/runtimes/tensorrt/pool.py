@@ -43,9 +43,7 @@ class Pool(Closing):
                 self._give_back(context)
             self._permits.release()
 
-    def run(
-        self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy"
-    ) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Run on a free context, with the tightest profile for these inputs."""
         tensors = convert(self._engine, inputs, cast)
         with self.context(self._engine.profile_for(sizes_of(self._engine.signature, tensors))) as context:

@@ -66,6 +66,4 @@ def stopwatch(context: Context, inputs: Mapping[str, Any], graph: bool) -> Itera
         if graph:
             yield Stopwatch(gpu, stream, capture(context, binding, stream).replay, "graph")
         else:
-            yield Stopwatch(
-                gpu, stream, lambda: binding.launch(stream), "blocking" if binding.growing else "queued"
-            )
+            yield Stopwatch(gpu, stream, lambda: binding.launch(stream), "blocking" if binding.growing else "queued")
