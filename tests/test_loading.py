@@ -1,6 +1,6 @@
 """Plans, plugins and ONNX files that cannot be loaded, and where the precision comes from."""
 
-import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -31,11 +31,11 @@ def test_host_code_runs_when_allowed(plan):
     assert Engine(plan("m", models.doubler(), models.ROWS, host_code=True), allow_host_code=True).profiles
 
 
-def test_plugins_in_python_and_in_a_library(plan, tmp_path):
+def test_plugins_in_python_and_in_a_library(plan, tmp_path, monkeypatch):
     (module := tmp_path / "ops.py").write_text("import tensorrt\ntensorrt.CREATORS.add('FromPython')")
     assert Engine(plan("a", models.doubler(), models.ROWS, plugin="FromPython"), plugins=[module]).profiles
     library = tmp_path / "libops.so"
-    subprocess.run(["cc", "-shared", "-xc", "-o", library, "-"], input=b"void getCreators(void) {}", check=True)
+    monkeypatch.setattr("ctypes.CDLL", lambda path, mode: SimpleNamespace(getCreators=None))
     assert Engine(plan("b", models.doubler(), models.ROWS, plugin="libops.so"), plugins=library).profiles
 
 

@@ -53,6 +53,7 @@ def damage(path, index):
     path.write_bytes(data)
 
 
+@pytest.mark.rtx
 def test_a_kernels_stray_write_and_illegal_address_are_caught_and_the_run_goes_on(plan, run_pytest, tmp_path):
     damage(plan("a_stray", SCATTER), b"__v9 + 8")
     damage(plan("b_illegal", SCATTER), b"(__v9+9)<<36")

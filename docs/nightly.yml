@@ -1,0 +1,53 @@
+# Copy this to .github/workflows/ in the repository that holds your engines.
+name: TensorRT engines
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency: tensorrt-engines
+
+jobs:
+  check:
+    runs-on: [self-hosted, linux] # Add the label of your GPU runners.
+    timeout-minutes: 150
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # It should list trtcheck, pytest-xdist, torch, and the exact TensorRT that built the engines.
+      - run: pip install -r requirements.txt
+      - run: trtcheck doctor
+
+      - uses: actions/cache/restore@v4
+        with:
+          path: .trtcheck/examples
+          key: trtcheck-examples-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: trtcheck-examples-
+
+      - name: Check the engines, one worker for each GPU
+        run: >-
+          pytest --engine-dir=engines -m trtcheck --trt-strict --trt-time-budget=7200
+          --trt-report=report --junitxml=report/junit.xml -o junit_family=xunit1
+          -n "$(nvidia-smi --list-gpus | wc -l)"
+
+      # The plain cache action saves only after a green job, and it is the red ones that have examples.
+      - uses: actions/cache/save@v4
+        if: always()
+        with:
+          path: .trtcheck/examples
+          key: trtcheck-examples-${{ github.run_id }}-${{ github.run_attempt }}
+      - if: always()
+        run: if [ -f report/summary.md ]; then cat report/summary.md >> "$GITHUB_STEP_SUMMARY"; fi
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: trtcheck-report
+          path: report

@@ -1,0 +1,99 @@
+"""The manual's commands and examples run, and its tables miss nothing."""
+
+import dataclasses
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests import models
+from trtcheck.catalog import config
+from trtcheck.catalog.toml import read_config
+from trtcheck.plugin import options
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """Installing, and running this very suite, are left to .ci/run."""
+    parts = [part for block in blocks(page, "sh") for line in block.splitlines() for part in line.split(" && ")]
+    return [part for part in parts if not part.startswith(("pip install", "python -m pytest"))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
+    environment = dict(os.environ)
+    plan("encoder", models.dense(), models.ROWS, fault="milliseconds = 9")
+    if page.name in ("README.md", "upgrades.md", "failures.md"):
+        # These pages build engines, which the double cannot, so candidates take their place.
+        onnx.save(models.dense(seed=page.name == "failures.md"), engines / "source.onnx")
+        configure(
+            "engine = 'source.onnx'\nonnx = 'encoder.onnx'\nprofiles = [{ x = { min = [1, 8], max = [16, 8] } }]",
+            "backbone",
+        )
+    if page.name == "failures.md":
+        run_pytest("-k", "accuracy and backbone")
+    elif page.name in ("README.md", "upgrades.md"):
+        (engines / "encoder.engine").unlink()
+        environment |= {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    (tmp_path / "pytest.ini").write_text("[pytest]\n" + ("" if page.name == "ci.md" else "trt_examples = 2\n"))
+    for line in commands(page):
+        done = subprocess.run(
+            [sys.executable, "-m", *shlex.split(line, comments=True)],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == ("# exits with 1" in line), f"{line}\n{done.stdout}{done.stderr}"
+
+
+def test_python_examples(plan, run_pytest, tmp_path, monkeypatch):
+    plan("encoder", models.dense(), models.ROWS)
+    own_test, runner = blocks(ROOT / "docs/api.md", "python")
+    (tmp_path / "test_own.py").write_text(own_test)
+    assert "1 passed" in run_pytest("-k", "test_encoder").text
+    (tmp_path / "example.py").write_text(runner)
+    monkeypatch.chdir(tmp_path)
+    assert runpy.run_path("example.py")["outputs"]["y"].shape == (4, 6)
+
+
+@pytest.mark.parametrize(
+    "text", [block for page in PAGES for block in blocks(page, "toml")], ids=lambda text: str(len(text))
+)
+def test_configurations(text, tmp_path):
+    (tmp_path / "trtcheck.toml").write_text(text)
+    assert read_config(tmp_path / "trtcheck.toml").engines
+
+
+def test_every_option_and_key_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    kinds = (config.Settings, config.InputRule, config.OutputRule, config.DimRule)
+    names = [
+        *map(options.flag, options._OPTIONS),
+        *(field.name for kind in kinds for field in dataclasses.fields(kind)),
+    ]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`. ]", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((.*?)\)", page.read_text(encoding="utf-8"))
+    ):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
