@@ -131,7 +131,7 @@ def test_data_dependent_outputs_are_steered_to_empty_single_and_largest(plan, ch
 WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
 
 
-@pytest.mark.parametrize("name", CHECKS[1:6])
+@pytest.mark.parametrize("name", CHECKS[1:])
 @pytest.mark.parametrize(
     ("fault", "headline", "detail"),
     [
@@ -144,7 +144,7 @@ WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
 )
 def test_memory_faults_and_refusals_have_their_own_names_in_every_check(plan, check, name, fault, headline, detail):
     plan("m", models.dense(), models.ROWS, fault=fault)
-    message = check(name).message
+    message = check(name, update_golden=True).message
     assert headline in message.partition("\n")[0] and detail in message
 
 

@@ -132,8 +132,8 @@ def test_honest_overflow_is_neither_a_pass_nor_a_failure(reference):
     inputs, overflowed = {"x": X * 1000}, {"y": np.where(abs(X) > 0.256, np.inf, abs(X) * 1000)}
     with pytest.raises(TrtcheckError, match="honest FP16 rounding overflows"):
         assert_matches(overflowed, reference(SQUARE, "fp16"), inputs)
-    with pytest.raises(AssertionError, match="has infinity"):
-        assert_matches(overflowed, reference(SQUARE, "bf16"), inputs)
+    with pytest.raises(AssertionError, match=r'(?s)has infinity.*set precision = "fp16"'):
+        assert_matches(overflowed, reference(SQUARE), inputs)
 
 
 def test_nothing_but_non_finite_references_is_a_failure(plan, check, configure):

@@ -15,6 +15,12 @@ from trtcheck.catalog.toml import Config, read_config
 from trtcheck.errors import ConfigError, suggest
 
 PLAN_SUFFIXES = (".engine", ".plan", ".trt")
+_CANDIDATE_HINT = f"""
+To check an ONNX file as a candidate against its original, put this in {CONFIG_NAME} in that folder:
+  [engines.NAME]
+  engine = "converted.onnx"
+  onnx = "original.onnx"
+"""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ def discover(folders: Sequence[Path], config_file: Path | None = None, deep: boo
                 models[path] = None
     targets = _targets(plans, list(configs.values()), list(models))
     if not targets:
-        hint = f" To check an ONNX file as a candidate, name it as `engine` in {CONFIG_NAME}." if models else ""
+        hint = _CANDIDATE_HINT if models else ""
         raise ConfigError(
             f"No engines in {', '.join(map(str, folders))}: no file ends in {', '.join(PLAN_SUFFIXES)}.{hint}"
         )

@@ -11,7 +11,7 @@ from typing import Any
 from trtcheck.cases.case import Case
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.experiment import conduct
-from trtcheck.checks.job import Job
+from trtcheck.checks.job import Job, Skipped
 from trtcheck.compare.verdict import Verdict
 from trtcheck.dtypes import Array, Tensors
 from trtcheck.errors import InputError, RunError
@@ -32,6 +32,8 @@ def run(job: Job) -> None:
         drawn = draw_cases(space, _THREADS, job.seed)
         cases.append(space.case(dict(drawn[thread % len(drawn)].sizes), job.seed + thread))
     conduct(job, experiment, cases, CIRCUMSTANCE)
+    if job.result.counts.get("over budget", 0) >= _THREADS - 1:
+        raise Skipped("There is no memory for two contexts at once.")
     job.require_a_check()
 
 

@@ -28,7 +28,7 @@ from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredCase, StoredProfile
 from trtcheck.records.results import GROWTH, NEGLIGIBLE
 from trtcheck.records.storage import NewerFormat
-from trtcheck.report.text import command, counted, nearby
+from trtcheck.report.text import counted
 from trtcheck.worker.client import Crash
 from trtcheck.worker.station import Station
 
@@ -43,12 +43,7 @@ def run(job: Job) -> None:
         return
     root = job.options.places.golden
     if not (found := goldens.read(root, job.target.name)):
-        record = command(
-            "pytest",
-            f"--engine-dir={nearby(job.target.folder)}",
-            "--trt-update-golden",
-            *job.options.golden_flag,
-        )
+        record = job.command_with("--trt-update-golden")
         raise Wanting(f"No golden. Record one: {record}")
     _compare(job, found[0], job.profile)
 

@@ -18,6 +18,7 @@ from trtcheck.compare.verdict import HEADLINES, Finding, Verdict
 from trtcheck.errors import TrtcheckError
 from trtcheck.records.delivery import Delivery, Places
 from trtcheck.records.results import Result, Trial
+from trtcheck.report.text import command, nearby
 from trtcheck.worker.client import SLOW, Crash, Worker
 from trtcheck.worker.messages import Setup
 from trtcheck.worker.station import Station
@@ -35,8 +36,8 @@ class Options:
     update_golden: bool = False
     update_timings: bool = False
     places: Places = field(default_factory=Places)
-    golden_flag: tuple[str, ...] = ()
-    """What a printed command needs in order to find the same goldens."""
+    flags: tuple[str, ...] = ()
+    """What a printed command needs in order to find the same configuration and goldens."""
 
 
 class Failed(TrtcheckError):
@@ -94,6 +95,10 @@ class Job:
 
     def call(self, function: Callable[Concatenate[Station, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         return self.worker.call(self.target, function, *args, **kwargs)
+
+    def command_with(self, option: str) -> str:
+        """The pytest command for this engine's folder, with one more option."""
+        return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
 
     def need_reference(self) -> None:
         if not self.target.onnx:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from trtcheck.cases import corners
 from trtcheck.cases.case import Case
+from trtcheck.checks.driver import Step
+from trtcheck.checks.failure import report
 from trtcheck.checks.job import Failed, Inconclusive, Job, Wanting
+from trtcheck.compare.verdict import Verdict
 from trtcheck.records import delivery, timings
 from trtcheck.records.timings import Baseline, Timing
-from trtcheck.report.text import command, nearby
 from trtcheck.worker import measure
 from trtcheck.worker.measure import Effort, Measurement
 
@@ -23,8 +25,10 @@ def run(job: Job) -> None:
     measured: dict[Case, Measurement] = {}
     for case in corners.bounds(job.space(), 0):
         measurement = job.call(measure.measure, case, _CAREFUL if recording else Effort())
-        if isinstance(measurement, str):
-            result.not_checked.append(f"the time of {case.label}: {measurement}")
+        if isinstance(measurement, Verdict):
+            if measurement.findings:
+                report(job, [Step(case, measurement)], "")
+            result.not_checked.append(f"the time of {case.label}: {measurement.reason}")
         else:
             measured[case] = measurement
             result.timings += measurement.timings
@@ -61,12 +65,7 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
     if not result.baselines:
         others = "" if baseline else ", ".join(timings.other_gpus(root, job.target.name))
-        record = command(
-            "pytest",
-            f"--engine-dir={nearby(job.target.folder)}",
-            "--trt-update-timings",
-            *job.options.golden_flag,
-        )
+        record = job.command_with("--trt-update-timings")
         raise Wanting(
             f"No timing baseline for {gpu}{f'; one from {others} is no gate' if others else ''}. Record one: {record}"
         )
@@ -80,7 +79,7 @@ def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
     repeats = []
     for case, measurement in measured.items():
         suspects = slower(measurement)
-        if suspects and not isinstance(again := job.call(measure.measure, case, _CAREFUL), str):
+        if suspects and isinstance(again := job.call(measure.measure, case, _CAREFUL), Measurement):
             repeats.append(again)
             suspects = {method: timing for method, timing in slower(again).items() if method in suspects}
             latest = {timing.key: timing for timing in again.timings}

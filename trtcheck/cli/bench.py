@@ -17,6 +17,7 @@ from trtcheck.catalog.spec import Shape, pick_profile, show_shape, tightest
 from trtcheck.checks.job import Job, standalone
 from trtcheck.cli import common
 from trtcheck.cli.common import say
+from trtcheck.compare.verdict import Verdict
 from trtcheck.errors import ConfigError, RunError
 from trtcheck.records import storage
 from trtcheck.report.terminal import table
@@ -84,11 +85,11 @@ def run(args: argparse.Namespace) -> int:
         remarks = [job.call(measure.other_work)]
         for case in _cases(job, dict(args.shape), args.profile):
             found = job.call(measure.measure, case, measure.Effort(args.warm_up, args.iterations, methods))
-            if isinstance(found, str) or not found.timings:
-                raise RunError(
-                    f"{target.engine}: {case.label} cannot be timed: "
-                    f"{found if isinstance(found, str) else found.not_captured}"
-                )
+            if isinstance(found, Verdict):
+                reason = found.reason or f"{found.findings[0].headline}: {found.findings[0].summary}"
+                raise RunError(f"{target.engine}: {case.label} cannot be timed: {reason}")
+            if not found.timings:
+                raise RunError(f"{target.engine}: cannot be captured: {found.not_captured} Leave out --cuda-graph.")
             remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
             memory = job.call(measure.device_memory, case.profile)
             for timing in found.timings:

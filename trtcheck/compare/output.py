@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR, Evi
 from trtcheck.compare.verdict import Finding, Score
 from trtcheck.dtypes import Array
 from trtcheck.errors import ConfigError
+from trtcheck.precision import DEFAULT
 
 _PROBES, _JUMP_PROBES = 16, 32
 _SMALL = 64  # With fewer elements, a norm is mostly luck.
@@ -126,6 +127,8 @@ class Comparison:
                 overflows = math.isinf(norms(other)[0]) or self.evidence.overflows(self.name)
             if overflows:
                 raise OutOfRange(f"honest {self.precision.upper()} rounding overflows")
+        if finding and finding.kind != "value" and self.precision == DEFAULT:
+            return replace(finding, hint='If the engine was built in FP16, it may overflow: set precision = "fp16".')
         if not finding:
             self.actual, self.expected = self._finite(self.actual), self._finite(self.expected)
         return finding

@@ -79,7 +79,7 @@ def join(config: pytest.Config, options: Options) -> Node:
     workerinput: Any = getattr(config, "workerinput")  # noqa: B009
     locks = Path(tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}-{re.sub(r'[^0-9A-Za-z]', '', gpu)}")
     locks.mkdir(exist_ok=True)
-    options = dataclasses.replace(options, seed=given["seed"], places=places, golden_flag=tuple(given["golden_flag"]))
+    options = dataclasses.replace(options, seed=given["seed"], places=places, flags=tuple(given["flags"]))
     return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
 
 
@@ -116,7 +116,7 @@ class _Controller:
         }
         node.workerinput[_KEY] = {
             "seed": self._options.seed,
-            "golden_flag": list(self._options.golden_flag),
+            "flags": list(self._options.flags),
             "places": [str(places.golden), str(places.examples), nearby(places.failures)],
             "files": files if host else None,
             "place_on_host": self._on_host[host],

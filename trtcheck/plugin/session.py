@@ -38,7 +38,11 @@ def register(config: pytest.Config) -> None:
             state / "examples",
             absolute(report or state) / "failures",
         ),
-        golden_flag=(f"--trt-golden-dir={nearby(absolute(golden))}",) if golden else (),
+        flags=tuple(
+            f"{options.flag(name)}={nearby(absolute(get(name)))}"
+            for name in ("trt_config", "trt_golden_dir")
+            if get(name)
+        ),
     )
     timeout, budget = get("trt_timeout") or DEFAULT_TIMEOUT, get("trt_time_budget")
     folders = [absolute(folder) for folder in get("engine_dir")]

@@ -40,7 +40,7 @@ class Crash(TrtcheckError):
         self.kind, self.cause, self.stage, self.log = kind, cause, stage, log
         hint = SLOW if kind == "hang" else "Rebuild it, and check its plugins and the free memory."
         lines = [f"{subject}: {cause} while {stage.doing}. {hint}", *(f"  log: {line}" for line in log)]
-        super().__init__("\n".join(lines))
+        super().__init__("\n".join([*lines, f"  call: {stage.call}"] if stage.call else lines))
 
 
 class Worker(Closing):

@@ -13,6 +13,7 @@ import numpy as np
 
 from trtcheck.cases.case import Case
 from trtcheck.catalog.spec import Shape, show_shape, sizes_of
+from trtcheck.compare.verdict import Verdict
 from trtcheck.dtypes import Tensors
 from trtcheck.errors import RunError
 from trtcheck.records.timings import Timing
@@ -44,16 +45,16 @@ class Measurement:
     throttling: str | None = None
 
 
-def measure(station: Station, case: Case, effort: Effort) -> Measurement | str:
-    """The timings, or why the case cannot be run."""
+def measure(station: Station, case: Case, effort: Effort) -> Measurement | Verdict:
+    """The timings, or the verdict on a case that cannot be run or that damages memory."""
     if reason := station.survey(case.profile).over_budget(case):
-        return reason
+        return Verdict(unchecked="over budget", reason=reason)
     inputs = station.inputs(case)
     station.restart()
     with station.new_context(case.profile, settled=True) as context:
         outputs, verdict = station.call(case, inputs, context)
-        if not outputs:
-            return verdict.reason or verdict.findings[0].summary
+        if verdict.status != "ok":
+            return verdict
         timings, not_captured = [], ""
         for method in effort.methods if station.gpu else ("cpu",):
             station.announce(Stage("timing the engine", 100, verdict.call))
