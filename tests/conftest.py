@@ -51,7 +51,7 @@ def check(engines, worker, tmp_path):
     def run(name, engine=None, profile=0, deadline=None, **options):
         (target,) = [target for target in discover([engines]) if engine in (None, target.name)]
         places = Places(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures")
-        worker.build(engines, len, ())  # The files may have changed under the engine that it holds.
+        worker.release(target)  # The files may have changed under the engine that it holds.
         job = standalone(target, name, worker, Options(**{"examples": 10, **options}, places=places))
         job.result.profile, job.deadline = profile, deadline
         run_check(job)

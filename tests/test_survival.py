@@ -28,6 +28,7 @@ FAULTS = {
     "gpu_full": ({"fault": "refusal = 'Cuda Runtime (out of memory)'"}, ["ran out of memory", "TensorRT: IExecutionContext: Cuda Runtime"]),
     "host_full": ({"fault": "os.kill(os.getpid(), 9)"}, ["SIGKILL", "out of memory"]),
     "hang": ({"fault": "ctypes.PyDLL(None).sleep(600)"}, ["hung", "no answer in 1 s", "--trt-timeout"]),
+    "free_crash": ({"fault": "state['k'] = state.get('k') or type('K', (), {'__del__': lambda self, abort=os.abort: abort()})()"}, ["cannot be freed", "SIGABRT", "freeing the engine"]),
     "load_crash": ({"on_load": "ctypes.string_at(0)"}, ["cannot be loaded", "SIGSEGV", "while loading the engine"]),
     "load_hang": ({"on_load": "time.sleep(600)"}, ["no answer in 10 s while loading the engine"]),
 }  # fmt: skip

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from trtcheck.cases import formula
 from trtcheck.cases.case import Case
 from trtcheck.catalog.spec import Shape
+from trtcheck.dtypes import DTYPES
 
 Sizes = dict[str, int]
 
@@ -150,6 +151,10 @@ class Space:
         return {
             name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes) for name, feed in self.feeds.items()
         }
+
+    def input_bytes(self, case: Case) -> int:
+        shapes = self.shapes(case)
+        return sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in self.feeds.items())
 
     def describe(self) -> list[str]:
         return [*map(str, self.dims.values()), *map(str, self.feeds.values())]

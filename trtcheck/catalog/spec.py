@@ -88,6 +88,10 @@ class Bounds:
         return " / ".join(show_shape(getattr(self, corner)) for corner in CORNERS)
 
 
+def show_bounds(bounds: Mapping[str, Bounds]) -> str:
+    return "; ".join(f"{name} {bounds[name]}" for name in sorted(bounds))
+
+
 @dataclass(frozen=True)
 class Profile:
     """An optimization profile. `bounds` has an entry for every input."""
@@ -100,7 +104,7 @@ class Profile:
     @property
     def key(self) -> str:
         """The bounds as text, which stays the same when profiles are reordered."""
-        return "; ".join(f"{name} {bounds}" for name, bounds in sorted(self.bounds.items()))
+        return show_bounds(self.bounds)
 
     def refusal(self, sizes: Mapping[str, Sequence[int]]) -> str | None:
         """Why these shapes (for shape tensors, values) are outside the profile, if they are."""

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trtcheck.cases.case import Case
-from trtcheck.checks.job import Job, crash_verdict
+from trtcheck.checks.job import Job
 from trtcheck.compare.verdict import Verdict
-from trtcheck.worker.client import Crash
 from trtcheck.worker.trials import trial
 
 
@@ -31,10 +30,7 @@ class Driver:
 
     def run(self, case: Case, upcoming: Case | None = None) -> Verdict:
         """The worker gets `upcoming` ready while this case runs."""
-        try:
-            verdict = self._job.call(trial, case, self._fresh, upcoming)
-        except Crash as crash:
-            verdict = crash_verdict(crash)
+        verdict = self._job.verdict(trial, case, self._fresh, upcoming)
         self._fresh = False
         if self._counted:
             self._job.count(case, verdict)

@@ -29,6 +29,7 @@ from trtcheck.records.golden import StoredCase
 from trtcheck.records.results import ErrorMap
 from trtcheck.records.storage import Blob
 from trtcheck.report.text import command
+from trtcheck.runtimes.tensorrt.library import is_shared_library
 from trtcheck.worker.station import Station
 
 _POLYGRAPHY_INPUTS, _POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
@@ -87,7 +88,7 @@ def _polygraphy_command(job: Job, call: StoredCall, finding: Finding, peak: floa
         if target.is_candidate
         else ["--model-type", "engine", "--trt", "--optimization-profile", str(call.profile)]
     )
-    plugins = [plugin for plugin in target.settings.plugins if ".so" in plugin or ".dll" in plugin]
+    plugins = list(filter(is_shared_library, target.settings.plugins))
     words = [
         "polygraphy", "run", str(target.engine), *runner, *(["--plugins", *plugins] if plugins else []),
         "--load-inputs", _POLYGRAPHY_INPUTS, "--load-outputs", _POLYGRAPHY_OUTPUTS,

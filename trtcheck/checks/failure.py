@@ -14,7 +14,7 @@ from trtcheck.checks.shrink import Failure, investigate
 from trtcheck.errors import TrtcheckError
 from trtcheck.records import bundle, delivery, examples
 from trtcheck.records.golden import StoredCase
-from trtcheck.report.text import command
+from trtcheck.report.text import command, counted
 
 _SHOWN_CALLS = 8
 
@@ -52,15 +52,17 @@ def fail(job: Job, steps: Sequence[Step]) -> NoReturn:
     facts = []
     if failure.right_when_fresh:
         facts.append(f"Call {len(failure.steps)} is right on a fresh context.")
+    steps = failure.steps
     if failure.reproduced:
-        facts.append(
-            f"Reproduced {failure.reproduced} {'time' if failure.reproduced == 1 else 'times'} in {failure.attempts}."
-        )
+        facts.append(f"Reproduced {counted(failure.reproduced, 'time')} in {failure.attempts}.")
     else:
         facts.append(f"It comes and goes: seen, then not reproduced in {failure.attempts} replays.")
+        if len(steps) > _SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
+            facts.append(f"These are the first and the last of {len(steps)} calls.")
+            steps = (steps[0], *steps[1 - _SHOWN_CALLS :])
     if failure.cut_short:
         facts.append("Shrinking ran out of time.")
-    report(job, failure.steps, _circumstance(failure), " ".join(facts))
+    report(job, steps, _circumstance(failure), " ".join(facts))
 
 
 def _circumstance(failure: Failure) -> str:

@@ -12,11 +12,11 @@ import numpy as np
 
 from trtcheck import dtypes
 from trtcheck.cases.case import Case
-from trtcheck.catalog.spec import Bounds, Profile, sizes_of
+from trtcheck.catalog.spec import Profile, show_bounds, sizes_of
 from trtcheck.checks import recording
 from trtcheck.checks.driver import Step
 from trtcheck.checks.failure import report
-from trtcheck.checks.job import Failed, Job, Wanting, crash_verdict
+from trtcheck.checks.job import Failed, Job, Wanting
 from trtcheck.compare import explain, tolerance
 from trtcheck.compare.norms import norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, Pooled
@@ -29,7 +29,6 @@ from trtcheck.records.golden import Golden, StoredCase, StoredProfile
 from trtcheck.records.results import GROWTH, NEGLIGIBLE
 from trtcheck.records.storage import NewerFormat
 from trtcheck.report.text import counted
-from trtcheck.worker.client import Crash
 from trtcheck.worker.station import Station
 
 _AGAIN = "If that is meant, record again with --trt-update-golden."
@@ -96,8 +95,8 @@ def _compare(job: Job, golden: Golden, profile: Profile) -> None:
         heir = _heir(stored, job.description.profiles)
         if heir is None and min(index, len(job.description.profiles) - 1) == profile.index:
             raise Failed(
-                f"a profile has been narrowed or lost since the golden\n  recorded {_show(stored.bounds)}\n"
-                + "".join(f"  now      {_show(dict(other.bounds))}\n" for other in job.description.profiles)
+                f"a profile has been narrowed or lost since the golden\n  recorded {show_bounds(stored.bounds)}\n"
+                + "".join(f"  now      {other.key}\n" for other in job.description.profiles)
                 + f"  {_AGAIN}"
             )
         if heir is not None and heir.bounds == profile.bounds:
@@ -120,10 +119,6 @@ def _compare(job: Job, golden: Golden, profile: Profile) -> None:
         )
         recording.note_left_out(job, stored)
     job.require_a_check()
-
-
-def _show(bounds: dict[str, Bounds]) -> str:
-    return "; ".join(f"{name} {limits}" for name, limits in bounds.items())
 
 
 def _signature_changes(job: Job, golden: Golden) -> Iterator[str]:
@@ -172,17 +167,14 @@ def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, rema
             sample_index=index,
             label=f"golden: {entry.label}",
         )
-        try:
-            verdict, errors = job.call(stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index)
-        except Crash as crash:
-            verdict, errors = crash_verdict(crash), {}
+        verdict = job.verdict(stored_trial, case, folder / stored.outputs.file, entry, same_onnx, not index)
         job.count(case, verdict)
         steps.append(Step(case, verdict))
         if verdict.findings:
             report(job, steps, "against its golden", remark, entry)
-        for name in errors.keys() & entry.scores.keys():
+        for name in verdict.true_errors.keys() & entry.scores.keys():
             then.setdefault(name, []).append(entry.scores[name].error)
-            now.setdefault(name, []).append(errors[name])
+            now.setdefault(name, []).append(verdict.true_errors[name])
     for name in now:
         old, new = statistics.median(then[name]), statistics.median(now[name])
         if new > max(GROWTH * old, NEGLIGIBLE):
@@ -195,17 +187,17 @@ def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, rema
 
 def stored_trial(
     station: Station, case: Case, outputs_file: Path, stored: StoredCase, same_onnx: bool, fresh: bool
-) -> tuple[Verdict, dict[str, float]]:
-    """The verdict against the recorded outputs, and each output's true error, or the least that it can be."""
+) -> Verdict:
+    """The verdict against the recorded outputs."""
     if fresh:
         station.restart()
     inputs = station.inputs(case)
     if refusal := station.runtime.profiles[case.profile].refusal(sizes_of(station.runtime.signature, inputs)):
-        return Verdict(unchecked="rejected", reason=refusal), {}
+        return Verdict(unchecked="rejected", reason=refusal)
     recorded = station.stored(str(outputs_file), len(station.samples(str(case.sample))))[case.sample_index]
     outputs, called = station.call(case, inputs)
     if not outputs:
-        return called, {}
+        return called
     judge = station.table_judge("golden")
     judge.pooled = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
     judged = judge.compare(outputs, recorded)
@@ -220,7 +212,8 @@ def stored_trial(
             judged = measured
     else:
         _excuse_ties(judged, outputs, recorded, stored, judge.roundoff)
-    return station.conclude(case, called, judged, outputs, recorded), errors
+    judged.true_errors = errors
+    return station.conclude(case, called, judged, outputs, recorded)
 
 
 def _allowance(recorded: Tensors, name: str, stored: StoredCase) -> Pooled:

@@ -18,7 +18,7 @@ from trtcheck.compare.verdict import HEADLINES, Finding, Verdict
 from trtcheck.errors import TrtcheckError
 from trtcheck.records.delivery import Delivery, Places
 from trtcheck.records.results import Result, Trial
-from trtcheck.report.text import command, nearby
+from trtcheck.report.text import command, counted, nearby
 from trtcheck.worker.client import SLOW, Crash, Worker
 from trtcheck.worker.messages import Setup
 from trtcheck.worker.station import Station
@@ -96,6 +96,15 @@ class Job:
     def call(self, function: Callable[Concatenate[Station, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         return self.worker.call(self.target, function, *args, **kwargs)
 
+    def verdict(
+        self, function: Callable[Concatenate[Station, P], Verdict], *args: P.args, **kwargs: P.kwargs
+    ) -> Verdict:
+        """Like `call`, for one call of the engine, whose crash is a verdict too."""
+        try:
+            return self.call(function, *args, **kwargs)
+        except Crash as crash:
+            return crash_verdict(crash)
+
     def command_with(self, option: str) -> str:
         """The pytest command for this engine's folder, with one more option."""
         return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
@@ -142,8 +151,7 @@ class Job:
         """List what was not checked, a line for each status with its most common reason."""
         for status in dict.fromkeys(status for status, _ in self._reasons):
             reason = next(reason for (other, reason), _ in self._reasons.most_common() if other == status)
-            count = self.result.counts[status]
-            self.result.not_checked.append(f"{count} {'case' if count == 1 else 'cases'} {status}: {reason}")
+            self.result.not_checked.append(f"{counted(self.result.counts[status], 'case')} {status}: {reason}")
         self._reasons.clear()
 
     @property

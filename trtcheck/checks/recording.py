@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +19,7 @@ from trtcheck.checks.failure import describe
 from trtcheck.checks.job import Failed, Job
 from trtcheck.compare import explain, tolerance
 from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import DTYPES, Tensors
+from trtcheck.dtypes import Tensors
 from trtcheck.graph import model as models
 from trtcheck.records import golden as goldens
 from trtcheck.records import tensors
@@ -109,12 +108,7 @@ def _record(
     station.restart()
     for case in cases:
         label = case.label or ", ".join(f"{name} {values}" for name, values in case.values)
-        space = station.survey(case.profile).space
-        shapes = {} if case.sample else space.shapes(case)
-        if (
-            sum(math.prod(shape) * DTYPES[space.feeds[name].dtype].numpy.itemsize for name, shape in shapes.items())
-            > budget
-        ):
+        if not case.sample and station.survey(case.profile).space.input_bytes(case) > budget:
             left_out.append(f"{label} (over the size budget)")
             continue
         inputs, outputs, verdict = _checked_call(station, case)

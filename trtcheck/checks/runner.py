@@ -13,8 +13,11 @@ from trtcheck.report.text import titled
 _AGAINST_REFERENCE = ("signature", "accuracy", "sequence")
 
 
-def run_check(job: Job) -> bool:
-    """Fill in `job.result`. Returns whether the configuration was at fault."""
+def run_check(job: Job, is_last: bool = False) -> bool:
+    """Fill in `job.result`. Returns whether the configuration was at fault.
+
+    An engine's last check also answers for freeing it.
+    """
     result, start, misconfigured = job.result, time.monotonic(), False
     result.runtime, result.environment = job.description.runtime, dict(job.description.environment)
     result.bounds = job.profile.key
@@ -34,6 +37,12 @@ def run_check(job: Job) -> bool:
         misconfigured = isinstance(error, ConfigError)
         text = str(error) if isinstance(error, Failed) else f"{result.check} cannot run\n  {error}"
         result.outcome, result.message = "failed", titled(result, text)
+    try:
+        if is_last:
+            job.worker.release(job.target)
+    except TrtcheckError as error:
+        earlier = result.message if result.outcome == "failed" else titled(result, "the engine cannot be freed")
+        result.outcome, result.message = "failed", f"{earlier}\n  {error}"
     job.summarize()
     if result.outcome == "failed" and result.check in _AGAINST_REFERENCE and job.target.onnx:
         job.memo.setdefault("failed", f"test_{result.check}[{result.subject}]")

@@ -65,6 +65,8 @@ class Verdict:
     reason: str = ""
     """Why the case is neither a pass nor a failure."""
     scores: dict[str, Score] = field(default_factory=dict)
+    true_errors: dict[str, float] = field(default_factory=dict)
+    """When `scores` are against a golden: each output's error against the reference, or the least it can be."""
     shapes: dict[str, Shape] = field(default_factory=dict)
     call: str = ""
     """The inputs, for people to read."""

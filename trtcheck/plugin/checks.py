@@ -47,6 +47,7 @@ class Checker:
         self._worker = Worker(timeout)
         config.add_cleanup(self._worker.close)
         self._descriptions: dict[str, Description | TrtcheckError] = {}
+        self._last_items: dict[str, Check] = {}
         self._memo: tuple[str, dict[str, Any]] = ("", {})
         self._end = None if budget is None else time.monotonic() + budget - node.spent
         self._searches_left, self._others_left, self._other_seconds = 0.0, 0.0, [0.0]
@@ -57,6 +58,7 @@ class Checker:
             self._progress(f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}")
             try:
                 self._descriptions[target.name] = self._worker.call(target, Station.describe)
+                self._worker.release(target)
             except TrtcheckError as error:
                 self._descriptions[target.name] = error.with_traceback(None)
         return self._descriptions[target.name]
@@ -91,7 +93,7 @@ class Checker:
                 self._deadline(result.check),
             )
             job.progress = lambda text: self._progress(f"{item.name}: {text}")
-            misconfigured = run_check(job)
+            misconfigured = run_check(job, is_last=self._last_items.get(target.name) is item)
         if result.check not in SEARCHES:
             self._others_left -= 1
             self._other_seconds.append(result.seconds)
@@ -137,6 +139,7 @@ class Checker:
             self._config.hook.pytest_deselected(items=repeats)
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
+        self._last_items = {item.blank.engine: item for item in items if isinstance(item, Check)}
         checks = [item.blank.check for item in items if isinstance(item, Check) and not item.problem]
         searches, busy = (
             sum(check in SEARCHES for check in checks),

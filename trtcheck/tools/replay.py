@@ -13,11 +13,10 @@ from trtcheck.catalog.profiles import ranges
 from trtcheck.checks.driver import Driver, Step
 from trtcheck.checks.experiment import attempt
 from trtcheck.checks.golden import stored_trial
-from trtcheck.checks.job import Job, crash_verdict
+from trtcheck.checks.job import Job
 from trtcheck.errors import ConfigError
 from trtcheck.records.bundle import Bundle
 from trtcheck.records.golden import StoredCase
-from trtcheck.worker.client import Crash
 
 EXPERIMENTS = ("batch", "concurrency", "cuda_graph")
 PIECE = "locate"
@@ -50,10 +49,7 @@ def replay_once(job: Job, folder: Path, bundle: Bundle, cases: Sequence[Case]) -
         if uses_stored_outputs(bundle, job.target):
             scores = {name: dataclasses.replace(score, error=0.0) for name, score in call.scores.items()}
             stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
-            try:
-                verdict = job.call(stored_trial, case, folder / bundle.expected.file, stored, False, not number)[0]
-            except Crash as crash:
-                verdict = crash_verdict(crash)
+            verdict = job.verdict(stored_trial, case, folder / bundle.expected.file, stored, False, not number)
         else:
             verdict = driver.run(case)
         steps.append(Step(case, verdict))

@@ -62,6 +62,11 @@ class Worker(Closing):
         """Run a builder, which can crash too, with no engine loaded."""
         return cast(R, self._request(source, (None, function, args, kwargs)))
 
+    def release(self, target: Target) -> None:
+        """Free the engine now, so that a crash in doing so is not put down to the next one."""
+        if self._process:
+            self._request(target.engine, (None, tuple, (), {}))
+
     def _request(self, subject: Path, request: object) -> Any:
         process = self._process or self._start()
         assert process.stdin
@@ -79,7 +84,9 @@ class Worker(Closing):
         if kind == "retired":
             self.close()
             return self._request(subject, request)
-        if kind == "error":
+        if kind in ("error", "bug"):
+            if kind == "bug":  # Nobody knows what state that has left it in.
+                self.close()
             raise body
         if kind == "ended":
             with contextlib.suppress(subprocess.TimeoutExpired):

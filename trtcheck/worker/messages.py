@@ -31,6 +31,7 @@ class Stage:
 STARTING = Stage("preparing")
 BUILDING = Stage("building the engine", patience=86400.0)
 LOADING = Stage("loading the engine", 10)
+UNLOADING = Stage("freeing the engine", 10)
 CREATING = Stage("creating a context", 10)
 CLOSING = Stage("freeing a context", 10)
 REFERENCE = Stage("running the reference")

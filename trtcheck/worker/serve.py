@@ -80,7 +80,7 @@ class _Server:
         except TrtcheckError as error:
             return "error", error
         except Exception:
-            return "error", TrtcheckError(f"trtcheck itself failed. Please report this:\n{traceback.format_exc()}")
+            return "bug", TrtcheckError(f"trtcheck itself failed. Please report this:\n{traceback.format_exc()}")
 
     def _release(self) -> None:
         station, self._station = self._station, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import platform
+import re
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from trtcheck.runtimes.reference import Reference
     from trtcheck.runtimes.tensorrt.engine import Engine
 
+# No input is to blame for these, and after one of them every case would look rejected.
+_GPU_TROUBLE = re.compile("illegal memory|device-side assert|out of memory|failed to allocate", re.IGNORECASE)
 Prepared = tuple[dict[str, Array], Tensors, Verdict | None]
 
 
@@ -54,7 +57,7 @@ class Station:
 
     def close(self) -> Any:
         self._helper.shutdown()
-        self.announce(messages.CLOSING)
+        self.announce(messages.UNLOADING)
         self.runtime.close()
         return self.gpu
 
@@ -208,6 +211,8 @@ class Station:
                 return inputs, self.reference.run(inputs) if self.reference else {}, None
             except RunError as error:
                 reason = str(error)
+            if self.reference and "CUDA" in self.reference.runtime and _GPU_TROUBLE.search(reason):
+                raise messages.Fatal("cuda_error", f'{reason} (try reference_device = "cpu")')
         return inputs, {}, Verdict(unchecked="rejected", reason=reason, call=self.show(case, inputs))
 
     def against_reference(

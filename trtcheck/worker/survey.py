@@ -14,7 +14,7 @@ from trtcheck.cases.learn import Lesson, learn
 from trtcheck.cases.space import Sizes, Space, spell
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.tolerance import Pooled
-from trtcheck.dtypes import DTYPES, Tensors
+from trtcheck.dtypes import Tensors
 from trtcheck.errors import RunError
 from trtcheck.graph import model as models
 
@@ -69,7 +69,7 @@ class Survey:
     def _footprint(self, space: Space, case: Case) -> int:
         """The bytes of the inputs, the outputs and the largest tensor between them."""
         shapes, feeds = space.shapes(case), space.feeds
-        total = sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in feeds.items())
+        total = space.input_bytes(case)
         if not self._reference or total > self._budget:
             return total
         sizes = space.resolve(dict(case.sizes))
