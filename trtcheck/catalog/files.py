@@ -10,7 +10,7 @@ from typing import Any
 
 from trtcheck.errors import LoadError
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _LARGEST_PREFIX = 1 << 24
 
 
@@ -23,7 +23,7 @@ def require_content(path: Path) -> None:
         raise LoadError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if not head:
         raise LoadError(f"{path}: the file is empty. Copy or build it again.")
-    if head.startswith(_LFS_POINTER):
+    if head.startswith(LFS_POINTER):
         raise LoadError(f"{path}: this is a Git LFS pointer, not the model. Run `git lfs pull`.")
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from trtcheck.cli.common import say
 from trtcheck.demo import folder as demo
 from trtcheck.errors import ConfigError, LoadError
+from trtcheck.records.storage import is_occupied
 from trtcheck.report.text import command
 from trtcheck.runtimes.tensorrt.engine import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
@@ -30,7 +31,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.out and args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+    if args.out and is_occupied(args.out):
         raise ConfigError(f"{args.out} is not an empty folder. Pass a new one.")
     with contextlib.ExitStack() as stack:
         home = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtcheck-demo-")))

@@ -19,6 +19,7 @@ from trtcheck.errors import ConfigError
 from trtcheck.graph import cut
 from trtcheck.records import delivery
 from trtcheck.records.bundle import Bundle
+from trtcheck.records.storage import is_occupied
 from trtcheck.report.text import counted, nearby
 from trtcheck.tools.locate import Locator, Piece
 from trtcheck.tools.pieces import Cutter
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
     out = args.out or args.bundle / "located"
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
     source = args.source or (target.engine if target.is_candidate else Path(bundle.settings.build_from or target.onnx))
     target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))

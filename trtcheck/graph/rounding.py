@@ -45,6 +45,7 @@ _SETTINGS = {
 # One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
 # not several times it. Counting a third of it makes the tolerance twice the imitation's error.
 _QUANTIZATION_SHARE = 1 / 3
+# An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
 _CALIBRATED = 0.8
 _MULTIPLIES = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 

@@ -6,6 +6,7 @@ They last for a module, since Hypothesis objects to fixtures that last for one t
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 if TYPE_CHECKING:
     from trtcheck.catalog.spec import Profile
     from trtcheck.plugin.loaded import Loaded
+    from trtcheck.runtimes.protocol import Context, Runtime
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def _trt_profile_index(request: pytest.FixtureRequest) -> int:
 
 
 @pytest.fixture(scope="module")
-def trt_engine(_trt_engine_name: Loaded) -> Any:
+def trt_engine(_trt_engine_name: Loaded) -> Runtime:
     """Each engine in turn, loaded."""
     return _trt_engine_name.runtime
 
@@ -43,9 +45,9 @@ def trt_profile(_trt_engine_name: Loaded, _trt_profile_index: int) -> Profile:
 
 
 @pytest.fixture(scope="module")
-def trt_runner(trt_engine: Any, _trt_profile_index: int) -> Iterator[Any]:
+def trt_runner(trt_engine: Runtime, _trt_profile_index: int) -> Iterator[Context]:
     """A context of the engine, set to the profile."""
-    with trt_engine.context(_trt_profile_index) as context:
+    with closing(trt_engine.context(_trt_profile_index)) as context:
         yield context
 
 

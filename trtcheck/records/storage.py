@@ -16,12 +16,18 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
+from trtcheck.catalog.files import LFS_POINTER
 from trtcheck.errors import RecordError
 from trtcheck.schema import SchemaError, parse
 
 T = TypeVar("T")
 PARTIAL = ".partial"
 _LOCK_PATIENCE = 600
+
+
+def is_occupied(path: Path) -> bool:
+    """Whether a folder written at `path` would meet anything that is already there."""
+    return path.exists() and (path.is_file() or any(path.iterdir()))
 
 
 def sha256(data: bytes) -> str:
@@ -129,7 +135,7 @@ class Blob:
             data = path.read_bytes()
         except OSError as error:
             raise damaged(path, error.strerror or "") from None
-        if data.startswith(b"version https://git-lfs"):
+        if data.startswith(LFS_POINTER):
             raise RecordError(f"{path}: this is a Git LFS pointer, not the tensors. Run `git lfs pull`.")
         if sha256(data) != self.sha256:
             raise damaged(path, "its checksum does not match")

@@ -34,7 +34,7 @@ def check_destination(old: Path, new: Path) -> None:
         )
     config = new / CONFIG_NAME
     is_ours = config.is_file() and config.read_text(encoding="utf-8", errors="replace").startswith(MARK)
-    if new.exists() and not is_ours and (new.is_file() or any(new.iterdir())):
+    if not is_ours and storage.is_occupied(new):
         raise ConfigError(f"{new} holds files that `trtcheck build` did not write. Pass a new folder.")
 
 
