@@ -3,9 +3,14 @@
 import functools
 import itertools
 
+import numpy as np
+import onnx
 import pytest
+import torch
 
 from benchmarks import planted
+from trtcheck import Reference, assert_matches
+from trtcheck.demo.text import weights
 
 ALL = planted.faults()
 # It moves the output by about 0.2%, which is the edge of what TF32 rounding explains: few cases show it.
@@ -41,3 +46,17 @@ def test_a_fault_as_faint_as_tf32_rounding_is_caught_once_the_precision_is_state
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_engine_passes(outcomes, name):
     assert {(result.outcome, result.message) for result in outcomes(HONEST[name])} == {("passed", "")}
+
+
+@pytest.mark.parametrize("seed", [60, 108])
+def test_a_count_of_many_ties_may_be_what_plain_rounding_makes_it(seed, tmp_path):
+    """On these inputs the honest count lies outside that of every probe."""
+    onnx.save(planted.COUNT, tmp_path / "m.onnx")
+    reference = Reference(tmp_path / "m.onnx", precision="fp16")
+    x = np.random.default_rng(seed).standard_normal((197, 64), np.float32)
+    left, right = (torch.from_numpy(value).half().float() for value in (x, weights(0, 64, 50)))
+    count = ((left @ right).half() > 0.5).sum().numpy()
+    assert count != reference.run({"x": x})["y"]
+    assert_matches({"y": count}, reference, {"x": x})
+    with pytest.raises(AssertionError):
+        assert_matches({"y": np.asarray(count + 30)}, reference, {"x": x})

@@ -258,11 +258,11 @@ class Comparison:
         elif wrong.any() and self.fact.can_jump and self.evidence.rounded():
             envelope, differing = discrete.Envelope(expected, 0), wrong
             summary = "differs where no value is near a tie or a threshold"
-            for number, probe in enumerate(self.evidence.probes(self.name, _JUMP_PROBES, both_ways=True)):
+            for number, probe in enumerate(self.evidence.leaps(self.name, _JUMP_PROBES)):
                 if probe.shape == expected.shape:
                     envelope.add(probe.astype(expected.dtype))
                 wrong = np.asarray(differing & ~envelope.excuses(actual, self.fact.selected))
-                if not wrong.any() or (number >= 7 and not envelope.unstable.any()):
+                if not wrong.any() or (number >= 8 and not envelope.unstable.any()):
                     break
             if not wrong.any() and self.fact.selected and 2 * np.count_nonzero(differing) > differing.size:
                 raise OutOfRange(_TIES)
@@ -275,11 +275,11 @@ class Comparison:
         if len(axes) != 1 or not (self.fact.data_dependent and self.fact.can_jump):
             return finding
         axis, lengths = axes[0], [self.expected.shape[axes[0]]]
-        for number, probe in enumerate(self.evidence.probes(self.name, _JUMP_PROBES, both_ways=True)):
+        for number, probe in enumerate(self.evidence.leaps(self.name, _JUMP_PROBES)):
             lengths.append(probe.shape[axis])
             if min(lengths) <= self.actual.shape[axis] <= max(lengths):
                 return self._rows(axis)
-            if number >= 7 and len(set(lengths)) == 1:
+            if number >= 8 and len(set(lengths)) == 1:
                 break
         return finding
 
@@ -303,7 +303,7 @@ class Comparison:
             atol = PEAK_FACTOR * floor * scale
         extra, missing = discrete.unmatched(got, wanted, atol, self.rule.rtol or 0)
         slack = np.zeros(2)
-        for probe in self.evidence.probes(self.name, _JUMP_PROBES if self.fact.can_jump else 0, both_ways=True):
+        for probe in self.evidence.leaps(self.name, _JUMP_PROBES if self.fact.can_jump else 0):
             if extra <= slack[0] and missing <= slack[1]:
                 break
             if set(_differing_axes(probe, self.expected)) <= {axis}:

@@ -62,6 +62,12 @@ class Evidence:
             if (outputs := self.opinions.probe(salt, sign * L2_FACTOR)) is not None:
                 yield outputs[name]
 
+    def leaps(self, name: str, count: int) -> Iterator[Array]:
+        """The rounded run, then probes. A count sums many ties, and no probe need tip them as plain rounding does."""
+        if count and (rounded := self.rounded()):
+            yield rounded[name]
+        yield from self.probes(name, count, both_ways=True)
+
     def overflows(self, name: str) -> bool:
         """Whether a slightly different order of operations could overflow."""
         outputs = self.opinions.probe(0, 1.0, headroom=2.0) if self.opinions else None
