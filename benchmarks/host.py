@@ -40,6 +40,16 @@ def storage(folder):
     print(
         f"100 MB written and read: {fast:.2f} s with checksums and fsync, Polygraphy's JSON {slow:.2f} s: {slow / fast:.1f}x"
     )
+    encoded = tensors.encode(data)
+    blob = golden.blob_for("outputs", encoded)
+    parts = {
+        "encoding": lambda: tensors.encode(data),
+        "checksum": lambda: golden.blob_for("outputs", encoded),
+        "writing with fsync": lambda: golden.write(folder, "m", b"{}", {blob.file: encoded}),
+        "reading with checksum": lambda: blob.read(folder / "m"),
+        "decoding": lambda: tensors.decode(encoded, folder),
+    }
+    print("  alone, in s:", ", ".join(f"{name} {median_seconds(call, 3):.2f}" for name, call in parts.items()))
 
 
 def comparison(megabytes):
