@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
+from tests import models
+from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
 from trtcheck.catalog.discover import discover
 from trtcheck.checks.job import Options, standalone
@@ -113,3 +115,15 @@ def cli(capfd, tmp_path, monkeypatch):
         return SimpleNamespace(code=code, text="".join(capfd.readouterr()))
 
     return run
+
+
+@pytest.fixture
+def golden(tmp_path):
+    return tmp_path / "golden"
+
+
+@pytest.fixture
+def recorded(plan, check, golden):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault=NOISE.format(1e-4))
+    assert check("golden", update_golden=True).outcome == "passed"
+    return snapshot(golden)

@@ -18,7 +18,7 @@ import pytest
 
 import trtcheck
 from tests import models
-from tests.test_golden import snapshot
+from tests.goldens import snapshot
 from trtcheck.catalog.discover import discover
 from trtcheck.demo.text import narrowed
 from trtcheck.dtypes import DTYPES

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import models
-from tests.test_golden import snapshot
+from tests.goldens import snapshot
 from trtcheck.checks.job import Options
 from trtcheck.demo import models as demo
 from trtcheck.plugin.cluster import Node
@@ -34,7 +34,9 @@ def fleet(plan):
 
 
 def test_workers_share_out_the_visible_gpus_and_give_the_serial_verdicts(fleet, run_pytest, tmp_path):
-    parallel = run_pytest("-n", "2", CUDA_VISIBLE_DEVICES="3,5")
+    (temporary := tmp_path / "tmp").mkdir()
+    parallel = run_pytest("-n", "2", CUDA_VISIBLE_DEVICES="3,5", TMPDIR=str(temporary))
+    assert not list(temporary.glob("trtcheck*"))
     places = [path.name.split("-")[1:] for path in tmp_path.glob("ran-*")]
     assert sorted(name for name, _ in places) == ["dense", "text", "wrong"]
     assert {gpu for _, gpu in places} == {"3", "5"}

@@ -1,44 +1,17 @@
-"""Recording goldens, checking against them, and keeping them whole."""
+"""Recording goldens, and checking against them."""
 
-import errno
 import json
-import os
 import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from tests import models
+from tests.goldens import NOISE, snapshot
 from tests.plans import bounds
 from trtcheck.catalog.discover import discover
 from trtcheck.checks.vanished import vanished
 from trtcheck.demo import models as demo
 from trtcheck.demo.text import make_model
-from trtcheck.dtypes import DTYPES
-from trtcheck.errors import RecordError
-from trtcheck.records import golden as goldens
-from trtcheck.records import storage, tensors
-
-NOISE = "y *= 1 + {} * np.sin(1e4 * y)"
-
-
-def snapshot(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def golden(tmp_path):
-    return tmp_path / "golden"
-
-
-@pytest.fixture
-def recorded(plan, check, golden):
-    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault=NOISE.format(1e-4))
-    assert check("golden", update_golden=True).outcome == "passed"
-    return snapshot(golden)
 
 
 def test_no_golden_is_a_skip_with_the_command_and_fails_when_strict(plan, check):
@@ -153,6 +126,17 @@ def edit_manifest(golden, change):
             lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["inputs"].update(file="../x")),
             "not in the folder",
         ),
+        (lambda golden: edit_manifest(golden, lambda m: m["profiles"].clear()), "it has no profile"),
+        (lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["bounds"].clear()), "bounds do not fit"),
+        (
+            lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["bounds"]["x"]["opt"].pop()),
+            "bounds do not fit",
+        ),
+        (lambda golden: edit_manifest(golden, lambda m: m["profiles"][1]["cases"].pop()), "is damaged (it lists"),
+        (
+            lambda golden: edit_manifest(golden, lambda m: m["profiles"][0]["cases"].append({"label": ""})),
+            "is damaged (it lists",
+        ),
     ],
 )
 def test_damage_is_named_and_recording_mends_it(recorded, check, golden, spoil, message):
@@ -187,90 +171,3 @@ def test_a_vanished_engine_is_missed_but_not_by_a_run_on_another_folder(
     (tmp_path / "unrelated").mkdir()
     (tmp_path / "unrelated/x.engine").touch()
     assert missed(tmp_path / "unrelated") == []
-
-
-@pytest.mark.parametrize("name", ["../up", "/etc/passwd", "..", "a\\b", "con", "x" * 300, "", "-rf"])
-def test_no_name_leaves_the_folder(golden, name):
-    folder = goldens.folder_of(golden, name)
-    assert folder.parent == golden and len(folder.name) < 80 and folder.name[0] not in ".-"
-    assert folder != goldens.folder_of(golden, name + "/")
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype_is_stored_exactly(tmp_path, dtype):
-    array = (np.arange(24).reshape(2, 3, 4) % 5).astype(DTYPES[dtype].numpy)
-    originals = {"strided": array.transpose(2, 0, 1), "scalar": array[1, 1, 1, ...], "empty": array[:0]}
-    for name, value in tensors.decode(tensors.encode(originals), tmp_path).items():
-        assert (value.dtype, value.shape, value.tobytes()) == (
-            array.dtype,
-            originals[name].shape,
-            originals[name].tobytes(),
-        )
-
-
-@pytest.fixture
-def two_recordings(recorded, plan, check, golden, tmp_path):
-    """The old golden in its place, and a new one beside it."""
-    old = shutil.copytree(golden, tmp_path / "old")
-    plan("m", models.dense(seed=3), models.ROWS, models.MORE_ROWS)
-    check("golden", update_golden=True)
-    golden.rename(new := tmp_path / "new")
-    shutil.copytree(old, golden)
-    return goldens.read(old, "m"), goldens.read(new, "m")
-
-
-KILLED_AT = """
-import os, sys
-from pathlib import Path
-from trtcheck.records import golden
-manifest, files = golden.read(Path("new"), "m")
-steps = [0]
-def kill(event, arguments):
-    if event in ("open", "os.rename", "os.remove", "os.mkdir"):
-        steps[0] -= 1
-        if steps[0] < 0:
-            os.kill(os.getpid(), 9)
-data = golden.FORMAT.encode(manifest)
-for step in range(1000):
-    if not os.fork():
-        steps[0] = step
-        sys.addaudithook(kill)
-        golden.write(Path(f"golden-{step}"), "m", data, files)
-        os._exit(0)
-    if os.wait()[1] == 0:
-        break
-print(step)
-"""
-
-
-def test_a_kill_at_any_step_leaves_the_old_or_the_new_golden_whole(two_recordings, golden, tmp_path):
-    for step in range(60):
-        shutil.copytree(golden, tmp_path / f"golden-{step}")
-    last = int(subprocess.check_output([sys.executable, "-c", KILLED_AT], cwd=tmp_path))
-    found = [two_recordings.index(goldens.read(tmp_path / f"golden-{step}", "m")) for step in range(last + 1)]
-    assert 15 < last < 60 and found == sorted(found) and found[0] == 0 and found[-2:] == [1, 1]
-
-
-@pytest.mark.parametrize("room", range(5))
-def test_a_full_disk_keeps_the_old_golden(two_recordings, golden, monkeypatch, room):
-    old, (manifest, files) = two_recordings
-    writes = iter(range(99))
-
-    def fsync(descriptor):
-        if next(writes) == room:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(RecordError, match="No space left on device"):
-        goldens.write(golden, "m", goldens.FORMAT.encode(manifest), files)
-    assert goldens.read(golden, "m") == old and not list(golden.rglob(f"*{storage.PARTIAL}"))
-
-
-def test_recorders_and_readers_at_once_never_mix_two_goldens(two_recordings, golden):
-    def turn(number):
-        manifest, files = two_recordings[number % 2]
-        goldens.write(golden, "m", goldens.FORMAT.encode(manifest), files)
-        return goldens.read(golden, "m")
-
-    with ThreadPoolExecutor(4) as threads:
-        assert all(found in two_recordings for found in threads.map(turn, range(24)))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 import statistics
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, Pooled
 from trtcheck.compare.verdict import Verdict
 from trtcheck.dtypes import Tensors
 from trtcheck.errors import RecordError, TrtcheckError
-from trtcheck.records import delivery
+from trtcheck.records import delivery, storage
 from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredCase, StoredProfile
 from trtcheck.records.results import GROWTH, NEGLIGIBLE
@@ -44,7 +45,7 @@ def run(job: Job) -> None:
     if not (found := goldens.read(root, job.target.name)):
         record = job.command_with("--trt-update-golden")
         raise Wanting(f"No golden. Record one: {record}")
-    _compare(job, found[0], job.profile)
+    _compare(job, *found, job.profile)
 
 
 def _update(job: Job) -> None:
@@ -78,7 +79,7 @@ def _record(job: Job) -> tuple[Golden, str]:
         )
         try:
             for profile in job.description.profiles if old[0] != new else ():
-                _compare(scratch, old[0], profile)
+                _compare(scratch, *old, profile)
         except Failed:
             pass
         else:
@@ -87,7 +88,7 @@ def _record(job: Job) -> tuple[Golden, str]:
     return new, "Recorded"
 
 
-def _compare(job: Job, golden: Golden, profile: Profile) -> None:
+def _compare(job: Job, golden: Golden, files: Mapping[str, bytes], profile: Profile) -> None:
     if changes := list(_signature_changes(job, golden)):
         raise Failed("\n  ".join(["the signature has changed since the golden", *changes, _AGAIN]))
     ours = []
@@ -109,14 +110,13 @@ def _compare(job: Job, golden: Golden, profile: Profile) -> None:
     job.result.notes += [remark] if changed else []
     job.result.precision = job.result.precision or f"{golden.precision} (recorded)"
     was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
+    remark = f"{remark} Recorded with {was}. {_AGAIN}".strip()
     for stored in ours:
-        _replay(
-            job,
-            stored,
-            profile.index,
-            bool(digest) and digest == golden.onnx_sha256,
-            f"{remark} Recorded with {was}. {_AGAIN}".strip(),
-        )
+        # The worker reads copies, since another run may record over the golden in the meantime.
+        with tempfile.TemporaryDirectory(prefix="trtcheck-") as copies:
+            for blob in (stored.inputs, stored.outputs):
+                storage.write_file(Path(copies, blob.file), files[blob.file])
+            _replay(job, Path(copies), stored, profile.index, bool(digest) and digest == golden.onnx_sha256, remark)
         recording.note_left_out(job, stored)
     job.require_a_check()
 
@@ -155,8 +155,7 @@ def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | Non
     return min(heirs, key=lambda profile: dict(profile.bounds) != stored.bounds, default=None)
 
 
-def _replay(job: Job, stored: StoredProfile, profile: int, same_onnx: bool, remark: str) -> None:
-    folder = goldens.folder_of(job.options.places.golden, job.target.name)
+def _replay(job: Job, folder: Path, stored: StoredProfile, profile: int, same_onnx: bool, remark: str) -> None:
     steps = []
     then: dict[str, list[float]] = {}
     now: dict[str, list[float]] = {}

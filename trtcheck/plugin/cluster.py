@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,10 +79,14 @@ def join(config: pytest.Config, options: Options) -> Node:
             Path(copies.name, name).write_bytes(data)
     gpu = _choose_gpu(given["place_on_host"])
     workerinput: Any = getattr(config, "workerinput")  # noqa: B009
-    locks = Path(tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}-{re.sub(r'[^0-9A-Za-z]', '', gpu)}")
-    locks.mkdir(exist_ok=True)
+    locks = _lock_folder(workerinput) / f"gpu{re.sub(r'[^0-9A-Za-z]', '', gpu)}"
+    locks.mkdir(parents=True, exist_ok=True)
     options = dataclasses.replace(options, seed=given["seed"], places=places, flags=tuple(given["flags"]))
     return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
+
+
+def _lock_folder(workerinput: Mapping[str, Any]) -> Path:
+    return Path(tempfile.gettempdir(), f"trtcheck-{workerinput['testrunuid']}")
 
 
 def _choose_gpu(place: int) -> str:
@@ -123,6 +129,7 @@ class _Controller:
             "spent": time.monotonic() - self._start,
         }
         self._on_host[host] += 1
+        node.config.add_cleanup(functools.partial(shutil.rmtree, _lock_folder(node.workerinput), ignore_errors=True))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:

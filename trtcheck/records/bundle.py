@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shutil
 import uuid
@@ -80,10 +81,10 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
     try:
         for name, data in files.items():
             storage.write_file(staging / storage.safe_name(name), data)
+        with contextlib.suppress(OSError):  # It fails where there is an earlier bundle.
+            staging.rename(folder)
+            return
         with storage.locked(folder):
-            if not folder.exists():
-                staging.rename(folder)
-                return
             for name in sorted(files, key=MANIFEST.__eq__):
                 (staging / storage.safe_name(name)).replace(folder / storage.safe_name(name))
     except OSError as error:

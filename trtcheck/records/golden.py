@@ -14,7 +14,7 @@ from pathlib import Path
 from trtcheck.catalog.spec import Bounds
 from trtcheck.compare.verdict import Score
 from trtcheck.errors import RecordError
-from trtcheck.records import storage
+from trtcheck.records import storage, tensors
 from trtcheck.records.storage import Blob, Format
 
 FORMAT = Format("golden", 1)
@@ -67,19 +67,50 @@ def folder_of(root: Path, engine: str) -> Path:
     return root / storage.safe_name(engine)
 
 
+def _manifest_at(path: Path) -> Golden:
+    golden = FORMAT.read(Golden, path)
+    if not golden.profiles:
+        raise storage.damaged(path, "it has no profile")
+    for profile in golden.profiles:
+        ranks = ({len(bounds.min), len(bounds.opt), len(bounds.max)} for bounds in profile.bounds.values())
+        if profile.bounds.keys() != golden.inputs.keys() or any(len(rank) > 1 for rank in ranks):
+            raise storage.damaged(path, "a profile's bounds do not fit the inputs")
+    return golden
+
+
+def _files_of(golden: Golden, folder: Path) -> dict[str, bytes]:
+    files = {blob.file: blob.read(folder) for blob in golden.blobs}
+    # Git can merge two recordings line by line into a manifest that is neither.
+    for profile in golden.profiles:
+        count = len(tensors.split(tensors.decode(files[profile.outputs.file], folder / profile.outputs.file)))
+        if count != len(profile.cases):
+            how = f"it lists {len(profile.cases)} cases where {profile.outputs.file} has {count}"
+            raise storage.damaged(folder / MANIFEST, how)
+    return files
+
+
 def read_manifest(root: Path, engine: str) -> Golden | None:
     path = folder_of(root, engine) / MANIFEST
-    return FORMAT.read(Golden, path) if path.exists() else None
+    return _manifest_at(path) if path.exists() else None
 
 
 def read(root: Path, engine: str) -> tuple[Golden, dict[str, bytes]] | None:
-    """The manifest and its files, all of one recording."""
+    """The manifest and its files, all of one recording. It takes no lock, so the folder may be read-only."""
     folder = folder_of(root, engine)
-    if not (folder / MANIFEST).exists():
-        return None
-    with storage.locked(folder):
-        golden = FORMAT.read(Golden, folder / MANIFEST)
-        return golden, {blob.file: blob.read(folder) for blob in golden.blobs}
+    while stamp := _stamp(folder / MANIFEST):
+        golden = _manifest_at(folder / MANIFEST)
+        try:
+            return golden, _files_of(golden, folder)
+        except RecordError:
+            # A recorder removes the old files once its manifest is in place, so a new manifest explains the loss.
+            if _stamp(folder / MANIFEST) == stamp:
+                raise
+    return None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_mtime_ns)
 
 
 def recorded(root: Path) -> dict[str, Golden | RecordError]:
@@ -87,7 +118,7 @@ def recorded(root: Path) -> dict[str, Golden | RecordError]:
     found: dict[str, Golden | RecordError] = {}
     for path in sorted(root.glob(f"*/{MANIFEST}")):
         try:
-            golden = FORMAT.read(Golden, path)
+            golden = _manifest_at(path)
             # A golden follows an engine to its new name by having its folder renamed.
             found[golden.engine if storage.safe_name(golden.engine) == path.parent.name else path.parent.name] = golden
         except RecordError as error:
@@ -97,7 +128,7 @@ def recorded(root: Path) -> dict[str, Golden | RecordError]:
 
 def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) -> None:
     folder = folder_of(root, engine)
-    with storage.locked(folder):
+    with storage.locked(root):
         for name, data in files.items():
             storage.write_file(folder / storage.safe_name(name), data)
         storage.write_file(folder / MANIFEST, manifest)

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from trtcheck.schema import SchemaError, parse
 
 T = TypeVar("T")
 PARTIAL = ".partial"
+_LOCK_FOLDER = ".lock"
 _LOCK_PATIENCE = 600
 
 
@@ -62,13 +62,19 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs on this host out of `folder`. The lock lies outside it, to stay out of git."""
-    key = sha256(os.fsencode(folder.resolve()))[:24]
-    lock = FileLock(Path(tempfile.gettempdir(), f"trtcheck-{key}.lock"), timeout=_LOCK_PATIENCE, mode=0o666)
+    """Keep other writers out of `folder`.
+
+    The lock lies in the folder, which is all that two containers or hosts are sure to share, and hides from git.
+    """
+    if not (ignore := folder / _LOCK_FOLDER / ".gitignore").exists():
+        write_file(ignore, b"*\n")
+    lock = FileLock(ignore.with_name("writer"), timeout=_LOCK_PATIENCE, mode=0o666)
     try:
         lock.acquire()
-    except (Timeout, OSError) as error:
-        raise RecordError(f"{folder}: cannot be locked ({error}). Wait for the other run to end.") from None
+    except Timeout:
+        raise RecordError(f"{folder}: another run has been writing here for too long. Wait for it to end.") from None
+    except OSError as error:
+        raise RecordError(f"{lock.lock_file}: cannot be locked ({error.strerror}). Check the permissions.") from None
     try:
         yield
     finally:
