@@ -1,13 +1,15 @@
 """demo, doctor, inspect and init. `build` needs a builder, so most of it is in test_bindings.py."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 
 from tests import models
-from tests.test_golden import snapshot
+from tests.goldens import snapshot
 from trtcheck.cli import COMMANDS
 from trtcheck.demo import folder as demo_folder
 from trtcheck.demo import models as demo
@@ -68,3 +70,18 @@ def test_build_refuses_a_destination_that_holds_other_files(plan, cli, tmp_path,
     before = snapshot(tmp_path)
     assert cli("build", "engines", "--out", out).code == 4
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+def test_build_hands_its_golden_folder_on_to_the_next_command(engines, configure, cli, tmp_path, is_there):
+    onnx.save(models.dense(), engines / "m.onnx")
+    configure("engine = 'm.onnx'")
+    (tmp_path / ("my goldens" if is_there else "other")).mkdir()
+    done = cli("build", "engines", "--out", "new", "--golden-dir", "my goldens")
+    assert done.code == 0 and ("there is no folder my goldens" in done.text) != is_there
+    assert shlex.split(done.text.rpartition("Next:")[2]) == [
+        "pytest",
+        "--engine-dir=new",
+        "--trt-golden-dir=my goldens",
+        "--trt-strict",
+    ]

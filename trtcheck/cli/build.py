@@ -18,7 +18,7 @@ from trtcheck.worker.client import Worker
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the old engines and their ONNX files")
     parser.add_argument("--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines")
-    parser.add_argument("--golden-dir", type=Path, default=Path("golden"), metavar="DIR", help="default: golden/")
+    parser.add_argument("--golden-dir", type=Path, metavar="DIR", help="default: golden/")
     common.add_config(parser)
 
 
@@ -26,9 +26,11 @@ def run(args: argparse.Namespace) -> int:
     old, new = absolute(args.folder), absolute(args.out)
     targets = discover([old], args.config)
     check_destination(old, new)
+    if args.golden_dir and not args.golden_dir.is_dir():
+        say(f"Note: there is no folder {args.golden_dir}, so no profile or precision comes from a golden.")
     failed = []
     with Worker() as worker:
-        rebuilder = Rebuilder(old, new, args.golden_dir, worker)
+        rebuilder = Rebuilder(old, new, args.golden_dir or Path("golden"), worker)
         rebuilder.begin(targets)
         for number, target in enumerate(targets, 1):
             say(f"[{number}/{len(targets)}] {target.name}")
@@ -41,5 +43,6 @@ def run(args: argparse.Namespace) -> int:
             else:
                 say(f"  done in {time.monotonic() - start:.1f} s: {story}")
     say(f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}.")
-    say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', '--trt-strict')}")
+    goldens = [f"--trt-golden-dir={nearby(absolute(args.golden_dir))}"] if args.golden_dir else []
+    say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', *goldens, '--trt-strict')}")
     return int(bool(failed))

@@ -45,7 +45,10 @@ def build_from(source: Path, settings: Settings, where: str) -> bytes:
     flow = Flow(models.load(source))
     profiles, assumed = declared_profiles(engine_signature(flow, source), settings.profiles, where)
     if assumed:
-        raise ConfigError(f"{where} is not set, there is no golden, and the old plan does not load. Set it.")
+        raise ConfigError(
+            f"{where} is not set, there is no golden, and the old plan does not load. "
+            "Set it, or pass the folder of the goldens as --golden-dir."
+        )
     wanted, own = settings.precision, graph_precisions(flow)
     if wanted in precisions.QUANTIZED and wanted not in own:
         raise LoadError(
