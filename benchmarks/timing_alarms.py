@@ -1,6 +1,6 @@
 """How often the timing gate goes off for an unchanged engine, and for one with 10% more layers. Needs an idle GPU.
 
-python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20]
+python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20] [--disturbed 20]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 
 from benchmarks.running import run_one
+from tests.neighbour import neighbour
 from trtcheck.catalog.config import Target
 from trtcheck.demo.text import make_model, narrowed, weights
 from trtcheck.records.delivery import Places
@@ -25,37 +26,44 @@ def chain(layers, rows):
     return narrowed(make_model(graph, w=weights(0, 256, 256), copies=[rows // 64, 1], zero=[0], first=[64]), "float16")
 
 
+def build(layers, rows, folder):
+    onnx.save(chain(layers, rows), path := folder / f"{rows}-{layers}.onnx")
+    (plan := path.with_suffix(".engine")).write_bytes(build_plan(path))
+    return Target("chain", plan)
+
+
+def compare(name, worker, target, places, count, expected):
+    results = [run_one(worker, target, "timing", places=places) for _ in range(count)]
+    if not results:
+        return
+    base = results[0].baselines[0].median
+    ratios = [result.timings[0].median / base for result in results]
+    spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+    outcomes = ", ".join(f"{times} {outcome}" for outcome, times in Counter(r.outcome for r in results).items())
+    print(f"| {base:.2f} | {name} | {spread} | {outcomes} |", flush=True)
+    for message in [result.message for result in results if result.outcome not in expected][:2]:
+        print(message, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--unchanged", type=int, default=50)
     parser.add_argument("--slower", type=int, default=20)
+    parser.add_argument("--disturbed", type=int, default=20, help="comparisons of the last engine beside a neighbour")
     parser.add_argument("--rows", type=int, nargs="+", default=[24576, 393216], help="the sizes of the engines")
     args = parser.parse_args()
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
         for rows in args.rows:
             places = Places(golden=Path(scratch, f"golden{rows}"))
-            for name, layers, count in (
-                ("unchanged", 30, args.unchanged),
-                ("10% more layers", 33, args.slower),
-            ):
-                onnx.save(chain(layers, rows), path := Path(scratch, f"{rows}-{layers}.onnx"))
-                (plan := path.with_suffix(".engine")).write_bytes(build_plan(path))
-                target = Target("chain", plan)
-                if name == "unchanged":
-                    recorded = run_one(worker, target, "timing", update_timings=True, places=places)
-                    assert recorded.outcome == "passed", recorded.message
-                results = [run_one(worker, target, "timing", places=places) for _ in range(count)]
-                base = recorded.timings[0].median
-                ratios = [result.timings[0].median / base for result in results]
-                spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-                outcomes = ", ".join(
-                    f"{times} {outcome}" for outcome, times in Counter(result.outcome for result in results).items()
-                )
-                print(f"| {base:.2f} | {name} | {spread} | {outcomes} |", flush=True)
-                expected = "passed" if name == "unchanged" else "failed"
-                for message in [result.message for result in results if result.outcome != expected][:2]:
-                    print(message, flush=True)
+            same, slower = (build(layers, rows, Path(scratch)) for layers in (30, 33))
+            with Worker() as earlier:  # As at night, the baseline comes from another process.
+                recorded = run_one(earlier, same, "timing", update_timings=True, places=places)
+            assert recorded.outcome == "passed", recorded.message
+            compare("unchanged", worker, same, places, args.unchanged, {"passed"})
+            compare("10% more layers", worker, slower, places, args.slower, {"failed"})
+        with neighbour(longest_pause=1.5):
+            compare("unchanged, with a neighbour", worker, same, places, args.disturbed, {"passed", "inconclusive"})
     print(recorded.runtime)
 
 

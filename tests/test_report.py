@@ -19,8 +19,9 @@ from trtcheck.report import changes, files, html, markdown, terminal, text
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
 
 
-def timing(median, method="queued"):
-    return Timing("opt", "x float32[4,8]", "x [4,8]", method, median, median, median, median, 0.01, (median,) * 100)
+def timing(median, method="queued", **changes):
+    figures = (median, median, median, median, 0.01, (median,) * 100, True, 2000, 700)
+    return dataclasses.replace(Timing("opt", "x float32[4,8]", "x [4,8]", method, *figures), **changes)
 
 
 def results(name, failed=False):
@@ -140,6 +141,17 @@ def changed(check, **fields):
         (changed("timing", timings=[timing(1.04)]), 0, "1.000 -> 1.040 (+4.0%)"),
         (changed("timing", timings=[timing(1.1)]), 1, "slowed from 1.000 to 1.100 ms"),
         (changed("timing", timings=[timing(2)], environment={"gpu": "B"}), 0, "gpu: A -> A, B"),
+        (
+            changed("timing", timings=[timing(2)], environment={"gpu": "A", "disturbance": "it is hot"}),
+            0,
+            "ms, but it is hot",
+        ),
+        (changed("timing", timings=[timing(2)], outcome="inconclusive"), 0, "unsure"),
+        (changed("timing", timings=[timing(2, clock_mhz=1000)]), 0, "but the GPU runs at 1000 MHz"),
+        (changed("timing", timings=[timing(2, power_limit_w=300)]), 0, "but the GPU is limited to 300 W"),
+        (changed("timing", timings=[timing(2, samples=(1,) * 50 + (3,) * 50)]), 0, "too noisy to tell"),
+        (changed("timing", timings=[timing(2, profile="widened")]), 1, "slowed from 1.000 to 2.000 ms"),
+        (changed("timing", timings=[timing(2, "blocking")]), 0, "latency was not compared"),
         (changed("timing", device_memory_bytes=90 << 20), 1, "50.0 MB -> 90.0 MB"),
         (results("other"), 1, "m-p0: it is not in the new run"),
         ([dataclasses.replace(result, profile=1) for result in results("m")], 0, "m-p1"),
@@ -151,6 +163,11 @@ def test_diff(cli, tmp_path, new, code, words):
     done = cli("diff", "old", "new/report.json", "--html", "diff.html")
     assert (done.code, words in done.text) == (code, True), done.text
     assert ("REGRESSION<" in (tmp_path / "diff.html").read_text()) == bool(code)
+
+
+def test_diff_never_calls_a_failing_engine_ok():
+    (change,) = changes.changes(report(results("m", failed=True)), report(results("m", failed=True)), 0.05)
+    assert (change.row[1], change.regressions) == ("FAIL", ()) and "accuracy still fails" in change.remarks[0]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.checks import timing
 from trtcheck.checks.job import Job
 from trtcheck.demo import models as demo
 from trtcheck.records import timings
@@ -40,13 +39,15 @@ def test_a_baseline_holds_each_corner_by_each_method(baseline):
         (STEADY.format(5.2), "passed"),
         (STEADY.format(3), "passed"),
         (STEADY.format(5.5), "failed"),
-        # It is slow until it has warmed up, slow on the first measurement only, or too noisy to tell.
+        # It is slow until it has warmed up, or only in the first measurement or two of each corner.
         (STEADY.format("max(5, 50 - len(history))"), "passed"),
-        (
-            "first = state.setdefault('first', context)\n" + STEADY.format("(9 if context is first else 5)"),
-            "passed",
+        *(
+            (
+                f"seen = state.setdefault(len(x), {{}})\n{STEADY.format(f'(9 if seen.setdefault(context, len(seen)) < {n} else 5)')}",
+                "passed",
+            )
+            for n in (1, 2)
         ),
-        (STEADY.format("(5.5 + np.sin(len(history) / 4) * 0.9)"), "passed"),
     ],
 )
 def test_a_regression_passes_the_threshold_and_the_noise_and_holds(baseline, plan, check, fault, outcome):
@@ -54,6 +55,24 @@ def test_a_regression_passes_the_threshold_and_the_noise_and_holds(baseline, pla
     result = check("timing")
     assert result.outcome == outcome
     assert outcome == "passed" or "5.555 ms, baseline 5.050 ms (+10.0%)" in result.message
+
+
+@pytest.mark.parametrize("usual", [5.5, 6])
+def test_a_slowdown_within_the_noise_is_no_alarm_and_no_pass(baseline, plan, check, usual):
+    plan("m", models.doubler(), models.ROWS, fault=STEADY.format(f"({usual} + np.sin(len(history) / 4) * 0.9)"))
+    result = check("timing")
+    assert result.outcome == "inconclusive" and "Slower, but inconclusive" in result.message
+
+
+def test_what_has_no_baseline_or_an_unsteady_one_is_shown(baseline, plan, check):
+    stored = timings.FORMAT.read(timings.Baseline, baseline)
+    kept = (dataclasses.replace(stored.timings[0], steady=False), *stored.timings[1:-1])
+    baseline.write_bytes(timings.FORMAT.encode(dataclasses.replace(stored, timings=kept)))
+    result = check("timing")
+    assert result.outcome == "passed" and "max (graph): there is no baseline" in result.not_checked[0]
+    assert "min (queued) never became steady" in result.notes[0]
+    plan("m", models.doubler(), models.MORE_ROWS, fault=STEADY.format(5))
+    assert "No timing baseline for Double GPU has this profile" in check("timing").message
 
 
 def test_the_threshold_can_be_set(baseline, plan, check, configure):
@@ -89,12 +108,48 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
         is_throttled = why == "throttled" and function is measure.measure
         return dataclasses.replace(answer, throttling="the GPU is throttled") if is_throttled else answer
 
-    monkeypatch.setattr(timing.Job, "call", call)
+    monkeypatch.setattr(Job, "call", call)
+    unchanged = check("timing")
+    assert unchanged.outcome == "inconclusive" and f"No slower, but inconclusive: the GPU is {why}" in unchanged.message
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
     before, result = baseline.read_bytes(), check("timing")
     assert result.outcome == "inconclusive" and f"the GPU is {why}" in result.message
     assert "no baseline was recorded" in check("timing", update_timings=True).message
     assert baseline.read_bytes() == before
+    baseline.unlink()
+    assert check("timing").environment[timings.DISTURBANCE] == f"the GPU is {why}"
+
+
+def test_a_neighbour_that_only_a_longer_look_shows_makes_a_slowdown_inconclusive(baseline, plan, check, monkeypatch):
+    real = Job.call
+
+    def call(job, function, *args):
+        return "the GPU is busy" if function is measure.other_work and any(args) else real(job, function, *args)
+
+    monkeypatch.setattr(Job, "call", call)
+    plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
+    assert "Slower, but inconclusive: the GPU is busy" in check("timing").message
+
+
+@pytest.mark.parametrize(
+    ("is_busy", "quick", "patient"),
+    [
+        (lambda seconds: False, False, False),
+        (lambda seconds: seconds < 1, False, False),  # Our own work, which NVML shows late.
+        (lambda seconds: 0.2 < seconds < 1.2, False, False),
+        (lambda seconds: seconds % 1 > 0.6, False, True),
+        (lambda seconds: True, True, True),
+    ],
+)
+def test_other_work_is_told_from_our_own(monkeypatch, is_busy, quick, patient):
+    slept = []
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
+    monkeypatch.setattr(monitor, "_ask", lambda function, uuid: SimpleNamespace(gpu=70 * is_busy(sum(slept))))
+    for quiet_seconds, is_seen in ((0, quick), (1, patient)):
+        slept.clear()
+        assert monitor.other_work("gpu", quiet_seconds) == (
+            "another process keeps the GPU 70% busy" if is_seen else None
+        )
 
 
 @pytest.mark.parametrize(
@@ -108,22 +163,18 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
 )
 def test_a_slower_clock_excuses_only_the_slowdown_that_it_explains(now, doubt):
     then = timings.Timing("opt", "", "", "queued", 1, 1, 1, 1, 0, (1,), True, 2000, 700)
-    found = timing.doubt_about(dataclasses.replace(then, median=1.1, **now), then, 0.05)
+    found = dataclasses.replace(then, median=1.1, **now).doubt(then, 0.05)
     assert doubt in found if doubt else found is None
 
 
-def test_what_nvml_says_is_understood(monkeypatch):
-    loads = iter([90, 40, 0])
-    answers = {
-        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda: 0x41,
-        "nvmlDeviceGetUtilizationRates": lambda: SimpleNamespace(gpu=next(loads, 70)),
-    }
-    monkeypatch.setattr(monitor, "_ask", lambda function, uuid: answers[function]())
-    monkeypatch.setattr(monitor, "_SETTLE_SECONDS", 5)
-    assert monitor.throttling("gpu") == "the GPU is throttled by heat"
-    assert monitor.other_work("gpu") is None
-    monkeypatch.setattr(monitor, "_SETTLE_SECONDS", 0)
-    assert monitor.other_work("gpu") == "another process keeps the GPU 70% busy"
+@pytest.mark.parametrize(
+    ("reasons", "throttling", "clock"),
+    [(0x01, None, 1755), (0x04, None, None), (0x41, "the GPU is throttled by heat", 1755)],
+)
+def test_what_nvml_says_of_the_clock_is_understood(monkeypatch, reasons, throttling, clock):
+    answers = {"nvmlDeviceGetCurrentClocksThrottleReasons": reasons, "nvmlDeviceGetClockInfo": 1755}
+    monkeypatch.setattr(monitor, "_ask", lambda function, *arguments: answers[function])
+    assert (monitor.throttling("gpu"), monitor.clock_mhz("gpu")) == (throttling, clock)
 
 
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):

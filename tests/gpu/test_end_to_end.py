@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests import models
+from tests.neighbour import neighbour
 from tests.plans import bounds
 from trtcheck import Reference
 from trtcheck.demo import models as demo
@@ -105,6 +106,14 @@ def test_goldens_and_timings_are_recorded_and_rebuilt_engines_match(plan, check,
     (engines.parent / "new/m.engine").replace(engines / "m.engine")
     assert check("golden").outcome == "passed"
     assert {timing.method for timing in check("timing").timings} == {"queued", "graph"}
+
+
+def test_nvml_shows_a_neighbour_and_no_baseline_is_recorded(plan, check, golden):
+    plan("m", models.doubler(), {"x": bounds([4, 8])})
+    with neighbour():
+        result = check("timing", update_timings=True)
+    assert "no baseline was recorded, since another process keeps the GPU" in result.message
+    assert not golden.exists()
 
 
 def test_the_reference_uses_the_cuda_provider_with_tf32_off(plan):

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence
+
 from trtcheck.cases import corners
 from trtcheck.cases.case import Case
 from trtcheck.checks.driver import Step
 from trtcheck.checks.failure import report
 from trtcheck.checks.job import Failed, Inconclusive, Job, Wanting
-from trtcheck.compare.verdict import Verdict
 from trtcheck.records import delivery, timings
-from trtcheck.records.timings import Baseline, Timing
+from trtcheck.records.timings import DISTURBANCE, Baseline, Timing
 from trtcheck.worker import measure
 from trtcheck.worker.measure import Effort, Measurement
 
 _CAREFUL = Effort(warm_up_ms=200)
+# A neighbour's bursts of work can hit two measurements in a row and pause whenever NVML is asked. So a slowdown is
+# measured twice more, and each time the GPU must then stay idle for a while.
+_REPEATS, _QUIET_SECONDS = 2, 1.0
+Key = tuple[str, str, str]
 
 
 def run(job: Job) -> None:
-    result, environment = job.result, job.description.environment
+    result = job.result
     recording = job.options.update_timings and not job.target.is_candidate
     busy = job.call(measure.other_work) if recording else None
     result.engine_bytes = job.target.engine.stat().st_size
     result.device_memory_bytes = job.call(measure.device_memory, result.profile)
     measured: dict[Case, Measurement] = {}
     for case in corners.bounds(job.space(), 0):
-        measurement = job.call(measure.measure, case, _CAREFUL if recording else Effort())
-        if isinstance(measurement, Verdict):
-            if measurement.findings:
-                report(job, [Step(case, measurement)], "")
-            result.not_checked.append(f"the time of {case.label}: {measurement.reason}")
-        else:
+        if measurement := _measure(job, case, _CAREFUL if recording else Effort()):
             measured[case] = measurement
             result.timings += measurement.timings
     if not measured:
@@ -38,80 +38,114 @@ def run(job: Job) -> None:
         result.not_checked.append(f"the time as a CUDA graph: {reason}")
     if job.target.is_candidate:
         result.notes.append("A candidate's CPU times are shown, and never gate.")
-    elif recording:
-        if disturbance := busy or _disturbance(job, list(measured.values())):
-            raise Failed(
-                f"no baseline was recorded, since {disturbance}\n"
-                "  Record on an idle, cool GPU. The old baseline is kept."
-            )
-        baseline = Baseline(
-            job.target.name, environment["gpu"], dict(environment), result.engine_bytes,
-            result.device_memory_bytes or 0, tuple(result.timings),
-        )  # fmt: skip
-        job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
-        result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
+        return
+    if busy:
+        result.environment[DISTURBANCE] = busy
+    _look_around(job, measured.values(), _QUIET_SECONDS if recording else 0.0)
+    if recording:
+        _record(job)
     else:
         _gate(job, measured)
 
 
-def _disturbance(job: Job, measurements: list[Measurement]) -> str | None:
-    return next((entry.throttling for entry in measurements if entry.throttling), None) or job.call(measure.other_work)
+def _measure(job: Job, case: Case, effort: Effort) -> Measurement | None:
+    found = job.call(measure.measure, case, effort)
+    if isinstance(found, Measurement):
+        return found
+    if found.findings:
+        report(job, [Step(case, found)], "")
+    job.result.not_checked.append(f"the time of {case.label}: {found.reason}")
+    return None
 
 
-def _gate(job: Job, measured: dict[Case, Measurement]) -> None:
+def _look_around(job: Job, measurements: Iterable[Measurement], quiet_seconds: float) -> None:
+    """Put what NVML sees besides the engine, if anything, in the result's environment."""
+    known = job.result.environment.get(DISTURBANCE)
+    throttling = next((entry.throttling for entry in measurements if entry.throttling), None)
+    if disturbance := known or throttling or job.call(measure.other_work, quiet_seconds):
+        job.result.environment[DISTURBANCE] = disturbance
+
+
+def _record(job: Job) -> None:
+    result, environment = job.result, job.description.environment
+    if disturbance := result.environment.get(DISTURBANCE):
+        raise Failed(
+            f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept."
+        )
+    baseline = Baseline(
+        job.target.name, environment["gpu"], dict(environment), result.engine_bytes or 0,
+        result.device_memory_bytes or 0, tuple(result.timings),
+    )  # fmt: skip
+    job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
+    result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
+    _note_unsteady(job, result.timings)
+
+
+def _note_unsteady(job: Job, baselines: Iterable[Timing]) -> None:
+    if unsteady := [timing for timing in baselines if not timing.steady and timing.method != "blocking"]:
+        job.result.notes.append(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
+
+
+def _baselines(job: Job) -> dict[Key, Timing]:
+    """Those of the timings that were measured."""
     root, gpu, result = job.options.places.golden, job.description.environment["gpu"], job.result
     baseline = timings.read(root, job.target.name, gpu)
     recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
     result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
+    advice = f"Record one: {job.command_with('--trt-update-timings')}"
     if not result.baselines:
-        others = "" if baseline else ", ".join(timings.other_gpus(root, job.target.name))
-        record = job.command_with("--trt-update-timings")
-        raise Wanting(
-            f"No timing baseline for {gpu}{f'; one from {others} is no gate' if others else ''}. Record one: {record}"
+        others = ", ".join(timings.other_gpus(root, job.target.name))
+        why = f"; one from {others} is no gate" if others else ""
+        raise Wanting(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
+    if new := [timing for timing in result.timings if timing.key not in recorded]:
+        result.not_checked.append(f"the time of {_names(new)}: there is no baseline. {advice}")
+    _note_unsteady(job, result.baselines)
+    return {timing.key: timing for timing in result.baselines}
+
+
+def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
+    result, recorded, threshold = job.result, _baselines(job), job.target.settings.timing_threshold
+
+    def is_over(timing: Timing) -> bool:
+        return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
+
+    # Whatever disturbs a measurement adds time, so a single one within the threshold clears a suspect.
+    suspects = {timing.key: [timing] for timing in result.timings if is_over(timing)}
+    for _ in range(_REPEATS):
+        if not suspects or DISTURBANCE in result.environment:
+            break
+        cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
+        repeats = [again for case in cases if (again := _measure(job, case, _CAREFUL))]
+        for timing in (timing for again in repeats for timing in again.timings if timing.key in suspects):
+            result.timings = [timing if old.key == timing.key else old for old in result.timings]
+            suspects[timing.key].append(timing)
+        suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
+        if suspects:
+            _look_around(job, repeats, _QUIET_SECONDS)
+    lines = "".join(f"\n  {_versus(runs[-1], recorded[key])}" for key, runs in suspects.items())
+    doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
+    if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
+        raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.{lines}")
+    if suspects:
+        raise Failed(
+            f"slower than its baseline by over {threshold:.0%}{lines}\n"
+            "  It held on further contexts. If that is meant, record again with --trt-update-timings."
         )
-    threshold = job.target.settings.timing_threshold
-
-    def slower(measurement: Measurement) -> dict[str, Timing]:
-        known = (timing for timing in measurement.timings if timing.key in recorded)
-        return {timing.method: timing for timing in known if timing.is_slower(recorded[timing.key], threshold)}
-
-    held: list[Timing] = []
-    repeats = []
-    for case, measurement in measured.items():
-        suspects = slower(measurement)
-        if suspects and isinstance(again := job.call(measure.measure, case, _CAREFUL), Measurement):
-            repeats.append(again)
-            suspects = {method: timing for method, timing in slower(again).items() if method in suspects}
-            latest = {timing.key: timing for timing in again.timings}
-            result.timings = [latest.get(timing.key, timing) for timing in result.timings]
-        held += suspects.values()
-    if not held:
-        return
-    lines = "".join(f"\n  {_versus(timing, recorded[timing.key])}" for timing in held)
-    doubts = [doubt_about(timing, recorded[timing.key], threshold) for timing in held]
-    if doubt := _disturbance(job, repeats) or (all(doubts) and doubts[0]):
-        raise Inconclusive(f"Slower, but inconclusive: {doubt}.{lines}")
-    raise Failed(
-        f"slower than its baseline by over {threshold:.0%}{lines}\n"
-        "  It held on a second context. If that is meant, record again with --trt-update-timings."
-    )
 
 
-def doubt_about(timing: Timing, baseline: Timing, threshold: float) -> str | None:
-    """Why this slowdown cannot be put down to the engine, if it cannot."""
-    now, then = timing.clock_mhz, baseline.clock_mhz
-    if now and then and timing.median * now / then <= baseline.median * (1 + threshold):
-        return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
-    now, then = timing.power_limit_w, baseline.power_limit_w
-    if now and then and now < then:
-        return f"the GPU is limited to {now} W, and had {then} W for the baseline"
-    if timing.method == "blocking":
-        return "this engine waits for the host within a call, so its time depends on the host"
-    return None if timing.steady else "the time never became steady"
+def _doubt(runs: Sequence[Timing], baseline: Timing, threshold: float) -> str | None:
+    """None if two of the measurements leave no doubt."""
+    doubts = [timing.doubt(baseline, threshold) for timing in runs]
+    return None if doubts.count(None) >= 2 else next(filter(None, doubts), "it could not be measured again")
+
+
+def _names(listed: Iterable[Timing]) -> str:
+    return ", ".join(f"{timing.corner} ({timing.method})" for timing in listed)
 
 
 def _versus(timing: Timing, baseline: Timing) -> str:
+    change = f" ({timing.median / baseline.median - 1:+.1%})" if baseline.median else ""
     return (
         f"{timing.corner:<8} {timing.call}   {timing.method} {timing.median:.3f} ms, "
-        f"baseline {baseline.median:.3f} ms ({timing.median / baseline.median - 1:+.1%})"
+        f"baseline {baseline.median:.3f} ms{change}"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from trtcheck.records.storage import Format, NewerFormat
 
 FORMAT = Format("timings", 1)
 ROUNDS = 5
+# The key, in a result's environment, of what NVML saw besides the engine. `diff` gates on no such result.
+DISTURBANCE = "disturbance"
 _NOISE_FACTOR = 3
 
 
@@ -49,9 +52,27 @@ class Timing:
         medians = [statistics.median(self.samples[start : start + size]) for start in range(0, len(self.samples), size)]
         return statistics.pstdev(medians) if medians else 0.0
 
+    def is_over(self, baseline: Timing, threshold: float) -> bool:
+        return self.median > (1 + threshold) * baseline.median
+
     def is_slower(self, baseline: Timing, threshold: float) -> bool:
-        gain = self.median - baseline.median
-        return gain > threshold * baseline.median and gain > _NOISE_FACTOR * (self.noise**2 + baseline.noise**2) ** 0.5
+        """By more than both the threshold and the noise."""
+        noise = math.hypot(self.noise, baseline.noise)
+        return self.is_over(baseline, threshold) and self.median - baseline.median > _NOISE_FACTOR * noise
+
+    def doubt(self, baseline: Timing, threshold: float) -> str | None:
+        """Why this slowdown cannot be put down to the engine, if it cannot."""
+        now, then = self.clock_mhz, baseline.clock_mhz
+        if now and then and self.median * now / then <= baseline.median * (1 + threshold):
+            return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
+        now, then = self.power_limit_w, baseline.power_limit_w
+        if now and then and now < then:
+            return f"the GPU is limited to {now} W, and had {then} W for the baseline"
+        if self.method == "blocking":
+            return "this engine waits for the host within a call, so its time depends on the host"
+        if not self.steady:
+            return "the time never became steady"
+        return None if self.is_slower(baseline, threshold) else "the times are too noisy to tell"
 
 
 @dataclass(frozen=True)
@@ -79,7 +100,7 @@ def other_gpus(root: Path, engine: str) -> list[str]:
 
 def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
     """Replace the timings of the profiles in `new`, and keep those of the engine's other `profiles`."""
-    with storage.locked(golden.folder_of(root, new.engine)):
+    with storage.locked(root):
         try:
             old = read(root, new.engine, new.gpu)
         except NewerFormat:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from trtcheck.records.results import GROWTH, NEGLIGIBLE, Report, Result, by_subject
-from trtcheck.records.timings import Timing
+from trtcheck.records.timings import DISTURBANCE, Timing
 from trtcheck.report.text import size
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
@@ -20,10 +20,12 @@ class Change:
     cells: tuple[str, str, str, str]
     regressions: tuple[str, ...]
     remarks: tuple[str, ...] = ()
+    otherwise: str = "ok"
+    """The verdict where nothing has regressed: "FAIL" if a check failed before too, "unsure" of a slowdown."""
 
     @property
     def row(self) -> list[str]:
-        return [self.subject, "REGRESSION" if self.regressions else "ok", *self.cells]
+        return [self.subject, "REGRESSION" if self.regressions else self.otherwise, *self.cells]
 
 
 def environment(report: Report) -> dict[str, str]:
@@ -88,14 +90,18 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
         if errors[1][name] > max(GROWTH * errors[0][name], NEGLIGIBLE):
             regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
     first, second = (results.get("timing", blank) for results in (old, new))
-    pairs = [(before, after) for before in first.timings for after in second.timings if before.key == after.key]
-    gates = first.environment.get("gpu") == second.environment.get("gpu") and "inconclusive" not in (
-        first.outcome,
-        second.outcome,
-    )
-    (regressions if gates else remarks).extend(
-        _slower(pairs, threshold, "" if gates else ", but on another or a disturbed GPU")
-    )
+    # By shapes and method, so that a profile that has been widened is still compared where it overlaps.
+    pairs = [
+        (before, after)
+        for before in first.timings
+        for after in second.timings
+        if (before.call, before.method) == (after.call, after.method)
+    ]
+    slowdowns = list(_slowdowns(first, second, pairs, threshold))
+    regressions += [text for text, doubt in slowdowns if not doubt]
+    remarks += [f"{text}, but {doubt}" for text, doubt in slowdowns if doubt]
+    if first.timings and second.timings and not pairs:
+        remarks.append("latency was not compared, since no shape was timed by the same method in both runs")
     memory = first.device_memory_bytes, second.device_memory_bytes
     if memory[0] is not None and memory[1] and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK):
         regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
@@ -108,10 +114,21 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
         _arrow(*(None if count is None else size(count) for count in memory)),
         _arrow(*(result.engine_bytes and size(result.engine_bytes) for result in (first, second))),
     )
-    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks))
+    is_failing = any(result.outcome == "failed" for result in new.values())
+    otherwise = "FAIL" if is_failing else "unsure" if slowdowns else "ok"
+    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks), otherwise)
 
 
-def _slower(pairs: list[tuple[Timing, Timing]], threshold: float, caveat: str) -> Iterator[str]:
+def _slowdowns(
+    first: Result, second: Result, pairs: list[tuple[Timing, Timing]], threshold: float
+) -> Iterator[tuple[str, str | None]]:
+    """Each with the reason, if there is one, that it cannot be put down to the engine."""
+    doubt = second.environment.get(DISTURBANCE)
+    if first.environment.get("gpu") != second.environment.get("gpu"):
+        doubt = "on another GPU model"
+    elif not doubt and second.outcome == "inconclusive":
+        doubt = "the timing check was inconclusive"
     for before, after in pairs:
-        if after.method in ("queued", "graph") and after.steady and after.is_slower(before, threshold):
-            yield f"{after.corner} ({after.method}) slowed from {before.median:.3f} to {after.median:.3f} ms{caveat}"
+        if after.method != "cpu" and after.is_over(before, threshold):
+            text = f"{after.corner} ({after.method}) slowed from {before.median:.3f} to {after.median:.3f} ms"
+            yield text, doubt or after.doubt(before, threshold)

@@ -62,11 +62,16 @@ def throttling(uuid: str) -> str | None:
     return next((f"the GPU is throttled by {why}" for bit, why in _THROTTLES.items() if reasons & bit), None)
 
 
-def other_work(uuid: str) -> str | None:
-    """Call it while idle."""
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    while (rates := _ask("nvmlDeviceGetUtilizationRates", uuid)) and rates.gpu > _IDLE_PERCENT:
-        if time.monotonic() > deadline:
-            return f"another process keeps the GPU {rates.gpu}% busy"
+def other_work(uuid: str, quiet_seconds: float = 0.0) -> str | None:
+    """Call it while idle. A process that works in bursts shows only to a wait for `quiet_seconds` on end."""
+    start = last_busy = time.monotonic()
+    while rates := _ask("nvmlDeviceGetUtilizationRates", uuid):
+        now = time.monotonic()
+        if rates.gpu > _IDLE_PERCENT:
+            if now >= start + _SETTLE_SECONDS:
+                return f"another process keeps the GPU {rates.gpu}% busy"
+            last_busy = now
+        elif now >= last_busy + quiet_seconds:
+            break
         time.sleep(0.05)
     return None

@@ -127,8 +127,8 @@ def _warm_up(watch: Any, least_ms: float) -> tuple[bool, float]:
             return steady, medians[-1]
 
 
-def other_work(station: Station) -> str | None:
-    return monitor.other_work(station.gpu.uuid) if station.gpu else None
+def other_work(station: Station, quiet_seconds: float = 0.0) -> str | None:
+    return monitor.other_work(station.gpu.uuid, quiet_seconds) if station.gpu else None
 
 
 def device_memory(station: Station, profile: int) -> int | None:
