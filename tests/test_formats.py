@@ -1,9 +1,12 @@
 """What users stored with a release opens in every later one. The files in tests/frozen never change."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 
+from tests import models
+from trtcheck.cli import bench
 from trtcheck.records import bundle, golden, tensors, timings
 from trtcheck.records.results import read_report
 
@@ -44,3 +47,24 @@ def test_bundle():
 def test_report():
     accuracy, timing = read_report(V1 / "report.json").results
     assert (accuracy.outcome, accuracy.error_map.tensor, timing.baselines[0].median) == ("failed", "y", 50)
+
+
+def test_the_golden_and_the_baseline_still_judge_an_engine(plan, check, tmp_path):
+    shutil.copytree(V1 / "golden", tmp_path / "golden")
+    for fault, outcome in (("milliseconds = 50", "passed"), ("milliseconds = 60\ny *= 1.1", "failed")):
+        plan("m", models.doubler(), models.ROWS, fault=fault, reference=None)
+        assert check("golden").outcome == check("timing").outcome == outcome
+
+
+def test_diff_takes_the_report(cli):
+    done = cli("diff", V1, V1)
+    assert done.code == 0 and "accuracy still fails" in done.text and "50.000 -> 50.000" in done.text
+
+
+def test_bench_still_writes_every_field(plan, cli, tmp_path):
+    path = plan("m", models.doubler(), models.ROWS, fault="milliseconds = 50")
+    assert cli("bench", path, "--shape", "x=4x8", "--iterations", 3, "--json", "bench.json").code == 0
+    old, new = (bench.FORMAT.read(bench.Bench, folder / "bench.json") for folder in (V1, tmp_path))
+    assert [entry["method"] for entry in old.measurements] == ["queued", "graph"]
+    for then, now in zip(old.measurements, new.measurements, strict=True):
+        assert {key: now[key] for key in then} == {**then, "enqueue": now["enqueue"]}

@@ -139,6 +139,7 @@ def changed(check, **fields):
         (changed("accuracy", typical_error={"y": 5e-4}), 1, "the error of 'y' grew"),
         (changed("accuracy", outcome="skipped"), 1, "passed, and now is skipped"),
         (changed("timing", timings=[timing(1.04)]), 0, "1.000 -> 1.040 (+4.0%)"),
+        (changed("timing", timings=[timing(0.0156)]), 0, "1.000 -> 0.0156"),
         (changed("timing", timings=[timing(1.1)]), 1, "slowed from 1.000 to 1.100 ms"),
         (changed("timing", timings=[timing(2)], environment={"gpu": "B"}), 0, "gpu: A -> A, B"),
         (

@@ -120,11 +120,12 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
     assert check("timing").environment[timings.DISTURBANCE] == f"the GPU is {why}"
 
 
-def test_a_neighbour_that_only_a_longer_look_shows_makes_a_slowdown_inconclusive(baseline, plan, check, monkeypatch):
+@pytest.mark.parametrize("pause", [0.5, 4])
+def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, check, monkeypatch, pause):
     real = Job.call
 
     def call(job, function, *args):
-        return "the GPU is busy" if function is measure.other_work and any(args) else real(job, function, *args)
+        return "the GPU is busy" if function is measure.other_work and args[0] > pause else real(job, function, *args)
 
     monkeypatch.setattr(Job, "call", call)
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))

@@ -11,13 +11,15 @@ from trtcheck.checks.failure import report
 from trtcheck.checks.job import Failed, Inconclusive, Job, Wanting
 from trtcheck.records import delivery, timings
 from trtcheck.records.timings import DISTURBANCE, Baseline, Timing
+from trtcheck.report.text import milliseconds
 from trtcheck.worker import measure
 from trtcheck.worker.measure import Effort, Measurement
 
 _CAREFUL = Effort(warm_up_ms=200)
-# A neighbour's bursts of work can hit two measurements in a row and pause whenever NVML is asked. So a slowdown is
-# measured twice more, and each time the GPU must then stay idle for a while.
-_REPEATS, _QUIET_SECONDS = 2, 1.0
+# A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown
+# is measured twice more, and after each the GPU must stay idle for this many seconds: longest before an alarm.
+_QUIET_AFTER_REPEATS = (1.0, 5.0)
+_QUIET_AFTER_RECORDING = 1.0
 Key = tuple[str, str, str]
 
 
@@ -41,7 +43,7 @@ def run(job: Job) -> None:
         return
     if busy:
         result.environment[DISTURBANCE] = busy
-    _look_around(job, measured.values(), _QUIET_SECONDS if recording else 0.0)
+    _look_around(job, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
     if recording:
         _record(job)
     else:
@@ -111,7 +113,7 @@ def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
 
     # Whatever disturbs a measurement adds time, so a single one within the threshold clears a suspect.
     suspects = {timing.key: [timing] for timing in result.timings if is_over(timing)}
-    for _ in range(_REPEATS):
+    for quiet_seconds in _QUIET_AFTER_REPEATS:
         if not suspects or DISTURBANCE in result.environment:
             break
         cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
@@ -121,7 +123,7 @@ def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
             suspects[timing.key].append(timing)
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
-            _look_around(job, repeats, _QUIET_SECONDS)
+            _look_around(job, repeats, quiet_seconds)
     lines = "".join(f"\n  {_versus(runs[-1], recorded[key])}" for key, runs in suspects.items())
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
@@ -146,6 +148,6 @@ def _names(listed: Iterable[Timing]) -> str:
 def _versus(timing: Timing, baseline: Timing) -> str:
     change = f" ({timing.median / baseline.median - 1:+.1%})" if baseline.median else ""
     return (
-        f"{timing.corner:<8} {timing.call}   {timing.method} {timing.median:.3f} ms, "
-        f"baseline {baseline.median:.3f} ms{change}"
+        f"{timing.corner:<8} {timing.call}   {timing.method} {milliseconds(timing.median)} ms, "
+        f"baseline {milliseconds(baseline.median)} ms{change}"
     )

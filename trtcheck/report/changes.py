@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trtcheck.records.results import GROWTH, NEGLIGIBLE, Report, Result, by_subject
 from trtcheck.records.timings import DISTURBANCE, Timing
-from trtcheck.report.text import size
+from trtcheck.report.text import milliseconds, size
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
@@ -71,6 +71,10 @@ def _arrow(old: object, new: object) -> str:
     return f"{old or '-'} -> {new or '-'}" if old or new else "-"
 
 
+def _latency(old: Timing, new: Timing) -> str:
+    return f"{milliseconds(old.median)} -> {milliseconds(new.median)} ({new.median / old.median - 1:+.1%})"
+
+
 def _change(old: Results, new: Results, threshold: float) -> Change:
     regressions: list[str] = []
     remarks = [] if old else ["it is new"]
@@ -108,9 +112,7 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
     shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
     cells = (
         _arrow(*(f"{max(error.values()):.1e}" if error else None for error in errors)),
-        f"{shown[0].median:.3f} -> {shown[1].median:.3f} ({shown[1].median / shown[0].median - 1:+.1%})"
-        if shown and shown[0].median
-        else "-",
+        _latency(*shown) if shown and shown[0].median else "-",
         _arrow(*(None if count is None else size(count) for count in memory)),
         _arrow(*(result.engine_bytes and size(result.engine_bytes) for result in (first, second))),
     )
@@ -123,12 +125,10 @@ def _slowdowns(
     first: Result, second: Result, pairs: list[tuple[Timing, Timing]], threshold: float
 ) -> Iterator[tuple[str, str | None]]:
     """Each with the reason, if there is one, that it cannot be put down to the engine."""
-    doubt = second.environment.get(DISTURBANCE)
-    if first.environment.get("gpu") != second.environment.get("gpu"):
-        doubt = "on another GPU model"
-    elif not doubt and second.outcome == "inconclusive":
-        doubt = "the timing check was inconclusive"
+    is_same_gpu = first.environment.get("gpu") == second.environment.get("gpu")
+    outside = second.environment.get(DISTURBANCE) if is_same_gpu else "on another GPU model"
+    unsure = "the timing check was inconclusive" if second.outcome == "inconclusive" else None
     for before, after in pairs:
         if after.method != "cpu" and after.is_over(before, threshold):
-            text = f"{after.corner} ({after.method}) slowed from {before.median:.3f} to {after.median:.3f} ms"
-            yield text, doubt or after.doubt(before, threshold)
+            times = f"from {milliseconds(before.median)} to {milliseconds(after.median)} ms"
+            yield f"{after.corner} ({after.method}) slowed {times}", outside or after.doubt(before, threshold) or unsure

@@ -44,6 +44,7 @@ def report_page(report: Report) -> bytes:
         overview=overview,
         charts=charts,
         size=text.size,
+        ms=text.milliseconds,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtcheck.checks import CHECKS
 from trtcheck.records.results import Report, Result
-from trtcheck.report.text import counted
+from trtcheck.report.text import counted, milliseconds
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
 
@@ -31,7 +31,7 @@ def row(results: Mapping[str, Result], checks: Sequence[str]) -> list[str]:
         next((result.precision.partition(" ")[0] for result in every if result.precision), "-"),
         str(sum(result.counts.get("ok", 0) for result in every)),
         f"{closest.error:.0e}/{closest.allowed:.0e}" if closest else "-",
-        f"{timing.median:.3f}" if timing else "-",
+        milliseconds(timing.median) if timing else "-",
     ]
 
 

@@ -47,5 +47,10 @@ def size(count: float) -> str:
     return f"{count / 2**20:.1f} MB" if count >= 2**19 else f"{count / 2**10:.0f} kB"
 
 
+def milliseconds(value: float) -> str:
+    """With digits enough to show a few percent of a call that takes microseconds."""
+    return f"{value:.3f}" if value >= 0.1 else f"{value:.4f}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
