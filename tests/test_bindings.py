@@ -168,18 +168,22 @@ def test_build_carries_on_past_failures_and_leaves_a_ready_folder(build, plan, c
     for name in ("from_golden", "sub/configured", "half_fp16", "converted", "unknown", "calibrated_int8"):
         plan(name, models.dense(), models.ROWS, models.MORE_ROWS)
     check("golden", "from_golden", update_golden=True)
+    plan("deleted", models.dense(), models.ROWS)
+    check("golden", "deleted", update_golden=True)
+    (engines / "deleted.engine").unlink()
     onnx.save(narrowed(models.dense(), "float16"), engines / "as half.onnx")
     np.save(engines / "real.npy", np.zeros((2, 8), "float32"))
     profiles = "profiles = [{ x = { min = [1, 8], opt = [2, 8], max = [3, 8] } }]"
     (engines / "trtcheck.toml").write_text(
         "".join(f"[engines.{name}]\n{profiles}\n" for name in ("half_fp16", "calibrated_int8"))
+        + "[engines.deleted]\nengine = 'deleted.engine'\n"
         + f"[engines.configured]\n{profiles}\nsamples = '*.npy'\n"
         + f"[engines.converted]\n{profiles}\nprecision = 'fp16'\nbuild_from = 'as half.onnx'\n"
     )
     before = snapshot(engines)
     for _ in range(2):
         done = build()
-        assert done.returncode == 1 and "Built 3 of 6" in done.stdout, done.stdout + done.stderr
+        assert done.returncode == 1 and "Built 4 of 7" in done.stdout, done.stdout + done.stderr
     for words in (
         "profiles from the golden",
         "has no fp16 flag",
@@ -193,8 +197,9 @@ def test_build_carries_on_past_failures_and_leaves_a_ready_folder(build, plan, c
         "from_golden",
         "configured",
         "converted",
+        "deleted",
     }
-    assert len(targets) == 6 and all(
+    assert len(targets) == 7 and all(
         target.onnx.is_relative_to(tmp_path / "new") and target.onnx.exists() for target in targets.values()
     )
     assert [profile["x"].max for profile in targets["from_golden"].settings.profiles] == [(16, 8), (64, 8)]

@@ -85,3 +85,9 @@ def test_build_hands_its_golden_folder_on_to_the_next_command(engines, configure
         "--trt-golden-dir=my goldens",
         "--trt-strict",
     ]
+
+
+def test_build_names_an_engine_that_has_a_golden_and_no_plan(recorded, engines, configure, cli):
+    (engines / "m.engine").unlink()
+    configure("engine = 'm.onnx'", "other")
+    assert "Not built: m, which has a golden but no plan in engines" in cli("build", "engines", "--out", "new").text

@@ -6,11 +6,13 @@ import argparse
 import time
 from pathlib import Path
 
+from trtcheck.catalog.config import CONFIG_NAME
 from trtcheck.catalog.discover import absolute, discover
+from trtcheck.checks.vanished import vanished
 from trtcheck.cli import common
 from trtcheck.cli.common import say
 from trtcheck.errors import TrtcheckError
-from trtcheck.report.text import command, nearby
+from trtcheck.report.text import command, nearby, one_line
 from trtcheck.tools.rebuild import Rebuilder, check_destination
 from trtcheck.worker.client import Worker
 
@@ -26,11 +28,12 @@ def run(args: argparse.Namespace) -> int:
     old, new = absolute(args.folder), absolute(args.out)
     targets = discover([old], args.config)
     check_destination(old, new)
-    if args.golden_dir and not args.golden_dir.is_dir():
-        say(f"Note: there is no folder {args.golden_dir}, so no profile or precision comes from a golden.")
+    golden_dir = args.golden_dir or Path("golden")
+    if args.golden_dir and not golden_dir.is_dir():
+        say(f"Note: there is no folder {golden_dir}, so no profile or precision comes from a golden.")
     failed = []
     with Worker() as worker:
-        rebuilder = Rebuilder(old, new, args.golden_dir or Path("golden"), worker)
+        rebuilder = Rebuilder(old, new, golden_dir, worker)
         rebuilder.begin(targets)
         for number, target in enumerate(targets, 1):
             say(f"[{number}/{len(targets)}] {target.name}")
@@ -43,6 +46,11 @@ def run(args: argparse.Namespace) -> int:
             else:
                 say(f"  done in {time.monotonic() - start:.1f} s: {story}")
     say(f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}.")
+    for name in vanished(golden_dir, {target.name: target for target in targets}, [old]):
+        say(
+            f"Not built: {one_line(name)}, which has a golden but no plan in {nearby(old)}. "
+            f"To build it from its ONNX file, name the plan as `engine` in {CONFIG_NAME}; the file need not exist."
+        )
     goldens = [f"--trt-golden-dir={nearby(absolute(args.golden_dir))}"] if args.golden_dir else []
     say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', *goldens, '--trt-strict')}")
     return int(bool(failed))
