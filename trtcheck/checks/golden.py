@@ -23,12 +23,11 @@ from trtcheck.compare.norms import norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, Pooled
 from trtcheck.compare.verdict import Verdict
 from trtcheck.dtypes import Tensors
-from trtcheck.errors import RecordError, TrtcheckError
+from trtcheck.errors import TrtcheckError
 from trtcheck.records import delivery, storage
 from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredCase, StoredProfile
-from trtcheck.records.results import GROWTH, NEGLIGIBLE
-from trtcheck.records.storage import NewerFormat
+from trtcheck.records.results import has_grown
 from trtcheck.report.text import counted
 from trtcheck.worker.station import Station
 
@@ -64,12 +63,7 @@ def _update(job: Job) -> None:
 
 
 def _record(job: Job) -> tuple[Golden, str]:
-    try:
-        old = goldens.read(job.options.places.golden, job.target.name)
-    except NewerFormat:
-        raise
-    except RecordError:
-        old = None
+    old = storage.unless_damaged(lambda: goldens.read(job.options.places.golden, job.target.name))
     new, files = recording.make_golden(job)
     if old and recording.same_subject(old[0], new):
         scratch = dataclasses.replace(
@@ -104,7 +98,7 @@ def _compare(job: Job, golden: Golden, files: Mapping[str, bytes], profile: Prof
             ours.append(stored)
     if not ours:
         raise Wanting("The golden has no cases for this profile. Record again with --trt-update-golden.")
-    digest = recording.onnx_digest(job.target)
+    digest = recording.onnx_digest(job)
     changed = bool(digest and golden.onnx_sha256 and digest != golden.onnx_sha256)
     remark = f"The ONNX file {job.target.onnx} has changed since the golden was recorded." if changed else ""
     job.result.notes += [remark] if changed else []
@@ -176,7 +170,7 @@ def _replay(job: Job, folder: Path, stored: StoredProfile, profile: int, same_on
             now.setdefault(name, []).append(verdict.true_errors[name])
     for name in now:
         old, new = statistics.median(then[name]), statistics.median(now[name])
-        if new > max(GROWTH * old, NEGLIGIBLE):
+        if has_grown(old, new):
             raise Failed(
                 f"the error of {name!r} has grown, although it is within tolerance\n"
                 f"  median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}\n"

@@ -12,7 +12,6 @@ from trtcheck.cases import corners
 from trtcheck.cases.case import Case
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.catalog import files as model_files
-from trtcheck.catalog.config import Target
 from trtcheck.checks.accuracy import sample_cases
 from trtcheck.checks.driver import Step
 from trtcheck.checks.failure import describe
@@ -32,8 +31,11 @@ _GENERATED = 6
 _KEPT = "The old golden, if there is one, is kept."
 
 
-def onnx_digest(target: Target) -> str | None:
-    return model_files.digest(models.model_files(target.onnx)) if target.onnx else None
+def onnx_digest(job: Job) -> str | None:
+    """Taken once for all of an engine's profiles, since it reads every weight."""
+    if job.target.onnx and "onnx_digest" not in job.memo:
+        job.memo["onnx_digest"] = model_files.digest(models.model_files(job.target.onnx))
+    return job.memo.get("onnx_digest")
 
 
 def make_golden(job: Job) -> tuple[Golden, dict[str, bytes]]:
@@ -64,7 +66,7 @@ def make_golden(job: Job) -> tuple[Golden, dict[str, bytes]]:
         profiles.append(StoredProfile(dict(profile.bounds), *blobs, cases, left_out))
     signature = description.signature
     return Golden(
-        target.name, target.folder.name, model_files.digest([target.engine]), onnx_digest(target),
+        target.name, target.folder.name, model_files.digest([target.engine]), onnx_digest(job),
         job.setup().precision.partition(" ")[0], dict(description.environment),
         {name: str(spec) for name, spec in signature.inputs.items()},
         {name: str(spec) for name, spec in signature.outputs.items()},

@@ -61,8 +61,8 @@ class Reporter:
         self._report.results.append(result)
 
     def _deliver(self, entry: delivery.Delivery) -> None:
-        if entry["kind"] == "example" and not (ignore := self._options.places.examples.parent / ".gitignore").exists():
-            storage.write_file(ignore, b"*\n")
+        if entry["kind"] == "example":
+            storage.hide_from_git(self._options.places.examples.parent)
         delivery.deliver(entry, self._options.places)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:

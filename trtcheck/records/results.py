@@ -13,8 +13,12 @@ from trtcheck.records.timings import Timing
 
 FORMAT = Format("report", 1)
 Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
-# Error that is this many times larger has grown, unless it is still no more than float32's own noise.
-GROWTH, NEGLIGIBLE = 4.0, 1e-5
+_GROWTH, _NEGLIGIBLE = 4.0, 1e-5
+
+
+def has_grown(old_error: float, new_error: float) -> bool:
+    """Whether it is several times larger, and more than float32's own noise."""
+    return new_error > max(_GROWTH * old_error, _NEGLIGIBLE)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,15 +60,19 @@ def write_file(path: Path, data: bytes) -> None:
         ) from None
 
 
+def hide_from_git(folder: Path) -> None:
+    if not (ignore := folder / ".gitignore").exists():
+        write_file(ignore, b"*\n")
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other writers out of `folder`.
 
     The lock lies in the folder, which is all that two containers or hosts are sure to share, and hides from git.
     """
-    if not (ignore := folder / _LOCK_FOLDER / ".gitignore").exists():
-        write_file(ignore, b"*\n")
-    lock = FileLock(ignore.with_name("writer"), timeout=_LOCK_PATIENCE, mode=0o666)
+    hide_from_git(folder / _LOCK_FOLDER)
+    lock = FileLock(folder / _LOCK_FOLDER / "writer", timeout=_LOCK_PATIENCE, mode=0o666)
     try:
         lock.acquire()
     except Timeout:
@@ -120,6 +124,16 @@ class Format:
 
 class NewerFormat(RecordError):
     """Unlike a damaged file, this one is never recorded over."""
+
+
+def unless_damaged(read: Callable[[], T]) -> T | None:
+    """What a recording is about to replace. None if it is damaged, since recording mends that."""
+    try:
+        return read()
+    except NewerFormat:
+        raise
+    except RecordError:
+        return None
 
 
 def damaged(path: Path, how: str) -> RecordError:

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.errors import RecordError
 from trtcheck.records import golden, storage
-from trtcheck.records.storage import Format, NewerFormat
+from trtcheck.records.storage import Format
 
 FORMAT = Format("timings", 1)
 ROUNDS = 5
@@ -55,13 +54,8 @@ class Timing:
     def is_over(self, baseline: Timing, threshold: float) -> bool:
         return self.median > (1 + threshold) * baseline.median
 
-    def is_slower(self, baseline: Timing, threshold: float) -> bool:
-        """By more than both the threshold and the noise."""
-        noise = math.hypot(self.noise, baseline.noise)
-        return self.is_over(baseline, threshold) and self.median - baseline.median > _NOISE_FACTOR * noise
-
     def doubt(self, baseline: Timing, threshold: float) -> str | None:
-        """Why this slowdown cannot be put down to the engine, if it cannot."""
+        """Why a timing that `is_over` its baseline cannot be put down to the engine, if it cannot."""
         now, then = self.clock_mhz, baseline.clock_mhz
         if now and then and self.median * now / then <= baseline.median * (1 + threshold):
             return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
@@ -72,7 +66,8 @@ class Timing:
             return "this engine waits for the host within a call, so its time depends on the host"
         if not self.steady:
             return "the time never became steady"
-        return None if self.is_slower(baseline, threshold) else "the times are too noisy to tell"
+        noise = math.hypot(self.noise, baseline.noise)
+        return None if self.median - baseline.median > _NOISE_FACTOR * noise else "the times are too noisy to tell"
 
 
 @dataclass(frozen=True)
@@ -101,12 +96,7 @@ def other_gpus(root: Path, engine: str) -> list[str]:
 def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
     """Replace the timings of the profiles in `new`, and keep those of the engine's other `profiles`."""
     with storage.locked(root):
-        try:
-            old = read(root, new.engine, new.gpu)
-        except NewerFormat:
-            raise
-        except RecordError:
-            old = None
+        old = storage.unless_damaged(lambda: read(root, new.engine, new.gpu))
         others = set(profiles) - {timing.profile for timing in new.timings}
         timings = [
             *(timing for timing in (old.timings if old else ()) if timing.profile in others),

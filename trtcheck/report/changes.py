@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from trtcheck.records.results import GROWTH, NEGLIGIBLE, Report, Result, by_subject
+from trtcheck.records.results import Report, Result, by_subject, has_grown
 from trtcheck.records.timings import DISTURBANCE, Timing
 from trtcheck.report.text import milliseconds, size
 
@@ -91,7 +91,7 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
     blank = Result("", 0, "")
     errors = [results.get("accuracy", blank).typical_error for results in (old, new)]
     for name in errors[0].keys() & errors[1].keys():
-        if errors[1][name] > max(GROWTH * errors[0][name], NEGLIGIBLE):
+        if has_grown(errors[0][name], errors[1][name]):
             regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
     first, second = (results.get("timing", blank) for results in (old, new))
     # By shapes and method, so that a profile that has been widened is still compared where it overlaps.

@@ -17,7 +17,7 @@ from trtcheck.report.text import one_line
 _COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_000, colour: bool = False) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]], colour: bool = False) -> str:
     """Cells are Text, so that brackets in a name are no markup."""
     grid = Table(
         *head,
@@ -34,7 +34,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]], width: int = 10_00
         grid.add_row(*(Text(one_line(cell), _COLOURS.get(cell, "")) for cell in row))
     console = Console(
         file=(text := io.StringIO()),
-        width=width,
+        width=10_000,
         force_terminal=colour,
         color_system="standard" if colour else None,
     )
