@@ -28,7 +28,7 @@ def pytest_configure(config):
     if config.getoption("engine_dir", None):
         return
     if config.getoption("gpu"):
-        from trtcheck.errors import LoadError
+        from trtcheck.core.errors import LoadError
         from trtcheck.runtimes.tensorrt.engine import open_gpu
         from trtcheck.runtimes.tensorrt.library import library
 

@@ -37,7 +37,7 @@ def polygraphy_reds(engines, name, seed, corner, tolerances):
     from polygraphy.logger import G_LOGGER
 
     from trtcheck import Engine
-    from trtcheck.dtypes import DTYPES
+    from trtcheck.core.dtypes import DTYPES
     from trtcheck.graph.model import load
     from trtcheck.graph.widen import widen
 

@@ -15,7 +15,7 @@ import onnx
 
 from benchmarks import published
 from benchmarks.running import run_pytest
-from trtcheck.demo.text import narrowed
+from trtcheck.commands.demo.text import narrowed
 from trtcheck.runtimes.tensorrt.build import build_plan
 
 

@@ -13,9 +13,9 @@ import onnx
 
 from benchmarks.running import run_one
 from tests import models
-from trtcheck.catalog.config import Settings, Target
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import narrowed
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import narrowed
+from trtcheck.config.settings import Settings, Target
 from trtcheck.records.delivery import Places
 from trtcheck.runtimes.tensorrt.build import build_plan
 from trtcheck.worker.client import Worker

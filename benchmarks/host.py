@@ -16,7 +16,8 @@ import numpy as np
 
 from benchmarks.parts import median_seconds
 from trtcheck import assert_matches
-from trtcheck.records import golden, tensors
+from trtcheck.core import tensors
+from trtcheck.records import golden
 
 
 def storage(folder):

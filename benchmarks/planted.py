@@ -13,9 +13,9 @@ import onnx
 
 from tests import models
 from tests.plans import bounds, double_plan
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model, narrowed, weights
-from trtcheck.dtypes import DTYPES
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.core.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def faults():
 
 _TORCH = """
 import torch
-from trtcheck.demo.text import weights
+from trtcheck.commands.demo.text import weights
 def t(array): return torch.from_numpy(np.array(array)).to(torch.{dtype})
 def tf32(array): return ((np.array(array, np.float32).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 """

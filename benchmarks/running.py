@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
-from trtcheck.checks.job import Options, standalone
-from trtcheck.checks.runner import run_check
+from trtcheck.harness.job import Options, standalone
+from trtcheck.harness.runner import run_check
 from trtcheck.records.delivery import deliver
 
 

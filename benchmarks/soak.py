@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx
 
 from benchmarks.running import run_pytest
-from trtcheck.demo.text import make_model, weights
+from trtcheck.commands.demo.text import make_model, weights
 from trtcheck.runtimes.tensorrt.build import build_plan
 
 WATCH = """

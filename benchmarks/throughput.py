@@ -22,11 +22,11 @@ from tests import models
 from tests.plans import bounds
 from trtcheck import Engine
 from trtcheck.cases.values import make_inputs
-from trtcheck.catalog.config import InputRule, Settings, Target
-from trtcheck.checks.job import Options, standalone
-from trtcheck.checks.runner import run_check
-from trtcheck.demo.text import make_model, weights
-from trtcheck.dtypes import DTYPES
+from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.config.settings import InputRule, Settings, Target
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.harness.job import Options, standalone
+from trtcheck.harness.runner import run_check
 from trtcheck.runtimes import ort
 from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
 from trtcheck.worker.client import Worker

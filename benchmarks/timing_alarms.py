@@ -13,8 +13,8 @@ import onnx
 
 from benchmarks.running import run_one
 from tests.neighbour import neighbour
-from trtcheck.catalog.config import Target
-from trtcheck.demo.text import make_model, narrowed, weights
+from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.config.settings import Target
 from trtcheck.records.delivery import Places
 from trtcheck.runtimes.tensorrt.build import build_plan
 from trtcheck.worker.client import Worker

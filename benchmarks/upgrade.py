@@ -15,7 +15,7 @@ from pathlib import Path
 BUILD = """
 import pathlib, onnx
 from tests import models, plans
-from trtcheck.demo import models as demo, text
+from trtcheck.commands.demo import models as demo, text
 (folder := pathlib.Path("engines")).mkdir()
 for name, model, profile in (
     ("encoder", text.narrowed(demo.encoder(), "float16"), models.TOKENS),

@@ -9,10 +9,10 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
-from trtcheck.catalog.discover import discover
-from trtcheck.checks.job import Options, standalone
-from trtcheck.checks.runner import run_check
-from trtcheck.cli import main
+from trtcheck.commands import main
+from trtcheck.config.discover import discover
+from trtcheck.harness.job import Options, standalone
+from trtcheck.harness.runner import run_check
 from trtcheck.records.delivery import Places, deliver
 from trtcheck.records.results import read_report
 from trtcheck.worker.client import Worker

@@ -1,7 +1,7 @@
 """Small graphs that many tests share."""
 
 from tests.plans import bounds
-from trtcheck.demo.text import make_model, weights
+from trtcheck.commands.demo.text import make_model, weights
 
 ROWS = {"x": bounds([1, 8], [4, 8], [16, 8])}
 MORE_ROWS = {"x": bounds([8, 8], [32, 8], [64, 8])}

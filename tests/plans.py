@@ -2,7 +2,7 @@
 
 import json
 
-from trtcheck.catalog.spec import Bounds
+from trtcheck.core.specs import Bounds
 
 
 def bounds(low, opt=None, high=None):

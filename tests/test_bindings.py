@@ -19,9 +19,9 @@ import pytest
 import trtcheck
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.catalog.discover import discover
-from trtcheck.demo.text import narrowed
-from trtcheck.dtypes import DTYPES
+from trtcheck.commands.demo.text import narrowed
+from trtcheck.config.discover import discover
+from trtcheck.core.dtypes import DTYPES
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 
 pytestmark = pytest.mark.bindings

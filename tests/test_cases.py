@@ -7,15 +7,15 @@ from hypothesis import given
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.cases import corners, strategies
+from trtcheck.cases import corners, polygraphy, strategies
 from trtcheck.cases.values import make_inputs
-from trtcheck.catalog.discover import discover
-from trtcheck.catalog.spec import sizes_of
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model, weights
-from trtcheck.errors import ConfigError
-from trtcheck.records import polygraphy, tensors
-from trtcheck.worker.station import Station
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.config.discover import discover
+from trtcheck.core import tensors
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.specs import sizes_of
+from trtcheck.execution.station import Station
 
 TABLE = {"table": weights(0, 30, 4)}
 SIZES = bounds([1, 1], [2, 8], [4, 20])

@@ -9,8 +9,8 @@ import pytest
 from tests import models
 from tests.plans import bounds
 from trtcheck.checks import CHECKS
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model
 
 
 def calls(result):

@@ -13,8 +13,8 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.checks.job import Options
-from trtcheck.demo import models as demo
+from trtcheck.commands.demo import models as demo
+from trtcheck.harness.job import Options
 from trtcheck.plugin.cluster import Node
 
 

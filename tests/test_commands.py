@@ -10,9 +10,9 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.cli import COMMANDS
-from trtcheck.demo import folder as demo_folder
-from trtcheck.demo import models as demo
+from trtcheck.commands import COMMANDS
+from trtcheck.commands.demo import folder as demo_folder
+from trtcheck.commands.demo import models as demo
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

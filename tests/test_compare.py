@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests import models
 from trtcheck import Reference, TrtcheckError, assert_matches
+from trtcheck.commands.demo.text import make_model, weights
 from trtcheck.compare.discrete import unmatched
 from trtcheck.compare.norms import norms
-from trtcheck.demo.text import make_model, weights
-from trtcheck.runtimes.reference import Opinions
+from trtcheck.references.onnx import Opinions
 
 X = np.random.RandomState(0).standard_normal((16, 8)).astype(np.float32)
 

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import planted
 from trtcheck import Reference, assert_matches
-from trtcheck.demo.text import weights
+from trtcheck.commands.demo.text import weights
 
 ALL = planted.faults()
 # It moves the output by about 0.2%, which is the edge of what TF32 rounding explains: few cases show it.

@@ -2,9 +2,9 @@
 
 import pytest
 
-from trtcheck.catalog import emit
-from trtcheck.catalog.discover import discover
-from trtcheck.errors import ConfigError
+from trtcheck.config import emit
+from trtcheck.config.discover import discover
+from trtcheck.core.errors import ConfigError
 
 
 def touch(folder, names):

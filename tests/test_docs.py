@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.catalog import config
-from trtcheck.catalog.toml import read_config
+from trtcheck.config import settings as config
+from trtcheck.config.toml import read_config
 from trtcheck.plugin import options
 
 ROOT = Path(__file__).parents[1]

@@ -13,10 +13,10 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model, narrowed, weights
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.core import tensors
 from trtcheck.records import bundle as bundles
-from trtcheck.records import tensors
 
 HISTORY = "if history and len(history[0].inputs['x']) == 1 and len(x) > 2: y *= 1.06"
 

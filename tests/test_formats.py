@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tests import models
-from trtcheck.cli import bench
-from trtcheck.records import bundle, golden, tensors, timings
+from trtcheck.commands import bench
+from trtcheck.core import tensors
+from trtcheck.records import bundle, golden, timings
 from trtcheck.records.results import read_report
 
 V1 = Path(__file__).parent / "frozen" / "v1"

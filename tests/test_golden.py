@@ -8,10 +8,10 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import bounds
-from trtcheck.catalog.discover import discover
-from trtcheck.checks.vanished import vanished
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model
+from trtcheck.config.discover import discover
+from trtcheck.records.vanished import vanished
 
 
 def test_no_golden_is_a_skip_with_the_command_and_fails_when_strict(plan, check):

@@ -13,11 +13,12 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.checks.job import Job
-from trtcheck.dtypes import DTYPES
-from trtcheck.errors import RecordError
+from trtcheck.core import tensors
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.errors import RecordError
+from trtcheck.harness.job import Job
 from trtcheck.records import golden as goldens
-from trtcheck.records import storage, tensors
+from trtcheck.records import storage
 
 
 @pytest.mark.parametrize("name", ["../up", "/etc/passwd", "..", "a\\b", "con", "x" * 300, "", "-rf"])

@@ -8,7 +8,7 @@ import pytest
 
 from tests import models
 from trtcheck import Engine, Reference, TrtcheckError
-from trtcheck.demo.text import make_model, narrowed
+from trtcheck.commands.demo.text import make_model, narrowed
 
 
 @pytest.mark.parametrize(

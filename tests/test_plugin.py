@@ -8,7 +8,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from tests import models
-from trtcheck.demo import models as demo
+from trtcheck.commands.demo import models as demo
 
 
 def test_an_idle_plugin_imports_nothing_heavy(run_pytest, tmp_path):

@@ -11,10 +11,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import CHECKS
-from trtcheck.compare.verdict import Score
+from trtcheck.core import text
+from trtcheck.core.verdict import Score
 from trtcheck.records.results import ErrorMap, Report, Result, Trial, read_report
 from trtcheck.records.timings import Timing
-from trtcheck.report import changes, files, html, markdown, terminal, text
+from trtcheck.report import changes, files, html, markdown, terminal
 
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests import models
-from trtcheck.catalog.discover import discover
+from trtcheck.config.discover import discover
+from trtcheck.execution.station import Station
 from trtcheck.records.results import read_report
 from trtcheck.worker.client import Worker
-from trtcheck.worker.station import Station
 
 CUDA_FAULT = """
 import tensorrt.host
@@ -39,7 +39,7 @@ def test_each_fault_gets_its_own_message_and_the_next_engine_passes(plan, run_py
         plan(name, models.dense(), models.ROWS, **header)
         plan(f"{name}_next", models.dense(), models.ROWS)
     # Each replay of a crash costs a new worker, and only the first fault has anything to shrink.
-    (tmp_path / "conftest.py").write_text("from trtcheck.checks import shrink\nshrink._REPEATS = 1\n")
+    (tmp_path / "conftest.py").write_text("from trtcheck.harness import shrink\nshrink._REPEATS = 1\n")
     done = run_pytest("-k", "accuracy", "--trt-timeout=1")
     assert done.code == 1
     for name, (_, words) in FAULTS.items():
@@ -49,7 +49,7 @@ def test_each_fault_gets_its_own_message_and_the_next_engine_passes(plan, run_py
 
 
 def test_shrinking_stops_at_its_time_limit(plan, check, monkeypatch):
-    monkeypatch.setattr("trtcheck.checks.shrink.SECONDS", 0)
+    monkeypatch.setattr("trtcheck.harness.shrink.SECONDS", 0)
     plan("m", models.dense(), models.ROWS, fault="if len(x) > 2: y += 1")
     assert "Shrinking ran out of time." in check("accuracy").message
 

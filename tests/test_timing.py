@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.checks.job import Job
-from trtcheck.demo import models as demo
+from trtcheck.commands.demo import models as demo
+from trtcheck.devices import monitor
+from trtcheck.execution import measure
+from trtcheck.harness.job import Job
 from trtcheck.records import timings
-from trtcheck.runtimes import monitor
-from trtcheck.worker import measure
 
 STEADY = "milliseconds = {} * (1 + len(x) / 100)"
 

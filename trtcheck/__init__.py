@@ -8,11 +8,11 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trtcheck.errors import TrtcheckError
+from trtcheck.core.errors import TrtcheckError
 
 if TYPE_CHECKING:
-    from trtcheck.catalog.spec import Profile
-    from trtcheck.runtimes.reference import Reference
+    from trtcheck.core.specs import Profile
+    from trtcheck.references.onnx import Reference
     from trtcheck.runtimes.tensorrt.engine import Engine
     from trtcheck.testing import assert_matches, inputs
 
@@ -22,8 +22,8 @@ __all__ = ["Engine", "Profile", "Reference", "TrtcheckError", "assert_matches", 
 # pytest imports this package at every start, so the heavy modules wait until they are named.
 _HOMES = {
     "Engine": "runtimes.tensorrt.engine",
-    "Profile": "catalog.spec",
-    "Reference": "runtimes.reference",
+    "Profile": "core.specs",
+    "Reference": "references.onnx",
     "assert_matches": "testing",
     "inputs": "testing",
 }

@@ -1,5 +1,5 @@
 import sys
 
-from trtcheck.cli import main
+from trtcheck.commands import main
 
 sys.exit(main())

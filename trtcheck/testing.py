@@ -9,20 +9,20 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from trtcheck import dtypes
-from trtcheck import precision as precisions
 from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
-from trtcheck.catalog.spec import Profile
 from trtcheck.compare.judge import Judge
-from trtcheck.dtypes import Array
-from trtcheck.errors import InputError, suggest
-from trtcheck.report.text import printable
-from trtcheck.runtimes.loading import space_of
-from trtcheck.worker.survey import Survey
+from trtcheck.core import dtypes
+from trtcheck.core import precision as precisions
+from trtcheck.core.dtypes import Array
+from trtcheck.core.errors import InputError, suggest
+from trtcheck.core.specs import Profile
+from trtcheck.core.text import printable
+from trtcheck.execution.loading import space_of
+from trtcheck.execution.survey import Survey
 
 if TYPE_CHECKING:
-    from trtcheck.runtimes.reference import Reference
+    from trtcheck.references.onnx import Reference
 
 
 def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStrategy[dict[str, Array]]:

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 from tests import models
 from tests.plans import bounds
 from trtcheck import Engine, TrtcheckError
-from trtcheck.demo.text import make_model
-from trtcheck.dtypes import DTYPES
+from trtcheck.commands.demo.text import make_model
+from trtcheck.core.dtypes import DTYPES
 from trtcheck.runtimes.tensorrt import memory
 
 pytestmark = pytest.mark.contract

@@ -12,8 +12,8 @@ from tests import models
 from tests.neighbour import neighbour
 from tests.plans import bounds
 from trtcheck import Reference
-from trtcheck.demo import models as demo
-from trtcheck.demo.text import make_model, narrowed
+from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model, narrowed
 
 pytestmark = pytest.mark.gpu
 SCATTER = make_model(
@@ -59,7 +59,7 @@ def test_a_kernels_stray_write_and_illegal_address_are_caught_and_the_run_goes_o
     damage(plan("a_stray", SCATTER), b"__v9 + 8")
     damage(plan("b_illegal", SCATTER), b"(__v9+9)<<36")
     plan("c_honest", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text("from trtcheck.checks import shrink\nshrink._REPEATS = 1\n")
+    (tmp_path / "conftest.py").write_text("from trtcheck.harness import shrink\nshrink._REPEATS = 1\n")
     done = run_pytest("-k", "accuracy")
     print(done.text)
     assert "wrote out of bounds of 'y'" in done.failures()["accuracy[a_stray-p0]"]

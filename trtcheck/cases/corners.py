@@ -6,9 +6,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from trtcheck.cases.case import Case
 from trtcheck.cases.space import Dim, Sizes, Space
-from trtcheck.catalog.spec import CORNERS
+from trtcheck.core.case import Case
+from trtcheck.core.specs import CORNERS
 
 TILES = (8, 16, 32, 64, 128)
 

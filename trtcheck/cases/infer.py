@@ -9,10 +9,10 @@ from pathlib import Path
 
 from trtcheck.cases import formula, values
 from trtcheck.cases.space import Dim, Feed, Space, in_order
-from trtcheck.catalog.config import DimRule, InputRule, Target
-from trtcheck.catalog.spec import Profile, Signature, TensorSpec
-from trtcheck.dtypes import DTYPES
-from trtcheck.errors import ConfigError, LoadError, suggest
+from trtcheck.config.settings import DimRule, InputRule, Target
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.errors import ConfigError, LoadError, suggest
+from trtcheck.core.specs import Profile, Signature, TensorSpec
 from trtcheck.graph.inputs import InputFact, fact_from_name
 
 CONFIGURED = "configured"

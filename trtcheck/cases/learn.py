@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from trtcheck.cases.space import Dim, Sizes, Space
-from trtcheck.catalog.spec import CORNERS
+from trtcheck.core.specs import CORNERS
 
 LEARNED = "the reference rejects other sizes"
 _STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 64, 128)

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck import dtypes
-from trtcheck.catalog import files
-from trtcheck.catalog.spec import Signature
-from trtcheck.dtypes import DTYPES, Array
-from trtcheck.errors import ConfigError, InputError, LoadError, RecordError
-from trtcheck.records import tensors
+from trtcheck.core import dtypes, files, tensors
+from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core.errors import ConfigError, InputError, LoadError, RecordError
+from trtcheck.core.specs import Signature
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
 
@@ -68,7 +66,7 @@ def _read(path: Path, signature: Signature) -> list[dict[str, Array]]:
         stored = tensors.decode(path.read_bytes(), path)
         return tensors.split(stored) if tensors.is_joined(stored) and set(stored) != set(signature.inputs) else [stored]
     if suffix == ".json":
-        from trtcheck.records.polygraphy import read_inputs
+        from trtcheck.cases.polygraphy import read_inputs
 
         return read_inputs(path)
     raise InputError(f"samples end in {', '.join(SUFFIXES)}. Convert the file, or narrow the pattern.")

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trtcheck.cases import formula
-from trtcheck.cases.case import Case
-from trtcheck.catalog.spec import Shape
-from trtcheck.dtypes import DTYPES
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.specs import Shape
 
 Sizes = dict[str, int]
 

@@ -11,9 +11,9 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis import strategies as st
 
-from trtcheck.cases.case import Case
 from trtcheck.cases.corners import TILES
 from trtcheck.cases.space import Dim, Sizes, Space
+from trtcheck.core.case import Case
 
 _BASE = 64
 

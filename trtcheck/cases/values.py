@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from trtcheck.cases.case import Case
 from trtcheck.cases.space import Feed, Space, spell
-from trtcheck.catalog.spec import Shape
-from trtcheck.dtypes import DTYPES, Array
-from trtcheck.errors import ConfigError
-from trtcheck.usercode import import_code
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.specs import Shape
+from trtcheck.core.usercode import import_code
 
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1

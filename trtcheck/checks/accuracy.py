@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trtcheck.cases import corners
-from trtcheck.cases.case import Case
 from trtcheck.cases.samples import find_samples
 from trtcheck.cases.strategies import derive_seed, draw_cases
-from trtcheck.catalog.spec import sizes_of, tightest
-from trtcheck.checks.driver import Driver, Step
-from trtcheck.checks.failure import fail, report, try_known_failures
-from trtcheck.checks.job import Failed, Job
-from trtcheck.compare.verdict import Finding, Verdict
-from trtcheck.errors import ConfigError, InputError
-from trtcheck.worker.station import Station
+from trtcheck.core.case import Case
+from trtcheck.core.errors import ConfigError, InputError
+from trtcheck.core.specs import sizes_of, tightest
+from trtcheck.core.verdict import Finding, Verdict
+from trtcheck.execution.station import Station
+from trtcheck.harness.driver import Driver, Step
+from trtcheck.harness.failure import fail, report, try_known_failures
+from trtcheck.harness.job import Failed, Job
 
 _BISECTIONS = 16
 _LONGEST_HISTORY = 2000

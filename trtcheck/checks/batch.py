@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trtcheck import dtypes
 from trtcheck.cases import corners
-from trtcheck.cases.case import Case
 from trtcheck.cases.space import Space
-from trtcheck.checks.experiment import conduct
-from trtcheck.checks.job import Job, Skipped
 from trtcheck.compare.norms import norms
-from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import Array, Tensors
-from trtcheck.errors import RunError
-from trtcheck.worker.station import Station
-from trtcheck.worker.trials import agreement
+from trtcheck.core import dtypes
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core.errors import RunError
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution.station import Station
+from trtcheck.execution.trials import agreement
+from trtcheck.harness.experiment import conduct
+from trtcheck.harness.job import Job, Skipped
 
 CIRCUMSTANCE = "when its rows are moved or get other neighbours"
 _SAME = 1e-4

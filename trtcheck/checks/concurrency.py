@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trtcheck.cases.case import Case
 from trtcheck.cases.strategies import draw_cases
-from trtcheck.checks.experiment import conduct
-from trtcheck.checks.job import Job, Skipped
-from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import Array, Tensors
-from trtcheck.errors import InputError, RunError
-from trtcheck.worker import guarded
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution import guarded
+from trtcheck.execution.station import Station
+from trtcheck.execution.trials import agreement, identical
+from trtcheck.harness.experiment import conduct
+from trtcheck.harness.job import Job, Skipped
 from trtcheck.worker.messages import CREATING, REFERENCE, Stage
-from trtcheck.worker.station import Station
-from trtcheck.worker.trials import agreement, identical
 
 CIRCUMSTANCE = "when contexts run at the same time"
 _THREADS, _ROUNDS = 4, 8

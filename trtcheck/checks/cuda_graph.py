@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtcheck.cases import corners
-from trtcheck.cases.case import Case
-from trtcheck.checks.experiment import conduct
-from trtcheck.checks.job import Job, Skipped
-from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import Tensors
-from trtcheck.errors import RunError
-from trtcheck.worker import guarded
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.errors import RunError
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution import guarded
+from trtcheck.execution.station import Station
+from trtcheck.execution.trials import agreement
+from trtcheck.harness.experiment import conduct
+from trtcheck.harness.job import Job, Skipped
 from trtcheck.worker.messages import REFERENCE, Stage
-from trtcheck.worker.station import Station
-from trtcheck.worker.trials import agreement
 
 CIRCUMSTANCE = "when a CUDA graph is replayed"
 _REPLAYS = 3

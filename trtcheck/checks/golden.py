@@ -11,25 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck import dtypes
-from trtcheck.cases.case import Case
-from trtcheck.catalog.spec import Profile, show_bounds, sizes_of
-from trtcheck.checks import recording
-from trtcheck.checks.driver import Step
-from trtcheck.checks.failure import report
-from trtcheck.checks.job import Failed, Job, Wanting
 from trtcheck.compare import explain, tolerance
 from trtcheck.compare.norms import norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, Pooled
-from trtcheck.compare.verdict import Verdict
-from trtcheck.dtypes import Tensors
-from trtcheck.errors import TrtcheckError
+from trtcheck.core import dtypes
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.specs import Profile, show_bounds, sizes_of
+from trtcheck.core.text import counted
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution.station import Station
+from trtcheck.harness import recording
+from trtcheck.harness.driver import Step
+from trtcheck.harness.failure import report
+from trtcheck.harness.job import Failed, Job, Wanting
 from trtcheck.records import delivery, storage
 from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredCase, StoredProfile
 from trtcheck.records.results import has_grown
-from trtcheck.report.text import counted
-from trtcheck.worker.station import Station
 
 _AGAIN = "If that is meant, record again with --trt-update-golden."
 

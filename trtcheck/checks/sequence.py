@@ -17,12 +17,12 @@ from hypothesis.stateful import (
 )
 
 from trtcheck.cases import corners, strategies
-from trtcheck.cases.case import Case
 from trtcheck.cases.space import Sizes, Space
-from trtcheck.checks.driver import Driver
-from trtcheck.checks.failure import fail, try_known_failures
-from trtcheck.checks.job import Failed, Job
-from trtcheck.errors import TrtcheckError
+from trtcheck.core.case import Case
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.harness.driver import Driver
+from trtcheck.harness.failure import fail, try_known_failures
+from trtcheck.harness.job import Failed, Job
 
 _STEPS = 6
 

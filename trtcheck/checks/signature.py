@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trtcheck.catalog.spec import Bounds, Profile, Signature, TensorSpec
-from trtcheck.checks.job import Failed, Job
-from trtcheck.dtypes import DTYPES
-from trtcheck.errors import suggest
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.errors import suggest
+from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec
+from trtcheck.execution.station import Station
 from trtcheck.graph import model as models
-from trtcheck.worker.station import Station
+from trtcheck.harness.job import Failed, Job
 
 
 def run(job: Job) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from trtcheck.cases import corners
-from trtcheck.cases.case import Case
-from trtcheck.checks.driver import Step
-from trtcheck.checks.failure import report
-from trtcheck.checks.job import Failed, Inconclusive, Job, Wanting
+from trtcheck.core.case import Case
+from trtcheck.core.text import milliseconds
+from trtcheck.execution import measure
+from trtcheck.execution.measure import Effort, Measurement
+from trtcheck.harness.driver import Step
+from trtcheck.harness.failure import report
+from trtcheck.harness.job import Failed, Inconclusive, Job, Wanting
 from trtcheck.records import delivery, timings
 from trtcheck.records.timings import DISTURBANCE, Baseline, Timing
-from trtcheck.report.text import milliseconds
-from trtcheck.worker import measure
-from trtcheck.worker.measure import Effort, Measurement
 
 _CAREFUL = Effort(warm_up_ms=200)
 # A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown

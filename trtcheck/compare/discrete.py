@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trtcheck.compare.facts import Ranking
-from trtcheck.dtypes import Array
+from trtcheck.core.dtypes import Array
+from trtcheck.core.facts import Ranking
 
 
 def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:

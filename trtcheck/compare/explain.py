@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck import dtypes
-from trtcheck.catalog.spec import show_shape
 from trtcheck.compare.norms import blocks, norms
-from trtcheck.compare.verdict import Finding
-from trtcheck.dtypes import Array
-from trtcheck.precision import ROUNDOFF
+from trtcheck.core import dtypes
+from trtcheck.core.dtypes import Array
+from trtcheck.core.precision import ROUNDOFF
+from trtcheck.core.specs import show_shape
+from trtcheck.core.verdict import Finding
 
 
 def gaps(actual: Array, expected: Array) -> Array:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from trtcheck import dtypes
-from trtcheck.catalog.config import OutputRule
-from trtcheck.compare.facts import OutputFact
 from trtcheck.compare.output import Comparison, OutOfRange
 from trtcheck.compare.tolerance import Evidence, Opinions, Pooled, pool
-from trtcheck.compare.verdict import Finding, Verdict
-from trtcheck.dtypes import Tensors
-from trtcheck.precision import ROUNDOFF
+from trtcheck.config.settings import OutputRule
+from trtcheck.core import dtypes
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.facts import OutputFact
+from trtcheck.core.precision import ROUNDOFF
+from trtcheck.core.verdict import Finding, Verdict
 
 
 class Judge:

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck import dtypes
-from trtcheck.catalog.config import OutputRule
-from trtcheck.catalog.spec import show_shape
 from trtcheck.compare import discrete, explain, tolerance
-from trtcheck.compare.facts import OutputFact
 from trtcheck.compare.norms import Ruler, norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR, Evidence, Pooled
-from trtcheck.compare.verdict import Finding, Score
-from trtcheck.dtypes import Array
-from trtcheck.errors import ConfigError
-from trtcheck.precision import DEFAULT
+from trtcheck.config.settings import OutputRule
+from trtcheck.core import dtypes
+from trtcheck.core.dtypes import Array
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.facts import OutputFact
+from trtcheck.core.precision import DEFAULT
+from trtcheck.core.specs import show_shape
+from trtcheck.core.verdict import Finding, Score
 
 _PROBES, _JUMP_PROBES = 16, 32
 _SMALL = 64  # With fewer elements, a norm is mostly luck.

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import Ruler, norms
-from trtcheck.dtypes import Array, Tensors
+from trtcheck.core.dtypes import Array, Tensors
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.catalog.spec import TensorSpec
-from trtcheck.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.specs import TensorSpec
 from trtcheck.graph import model as models
 from trtcheck.graph.rounding import FLOAT16_MAX
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 from onnx import ModelProto, NodeProto
 
-from trtcheck.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES
 from trtcheck.graph import model as models
 
 Passes = Callable[[NodeProto, int], bool]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from trtcheck.catalog.spec import TensorSpec
-from trtcheck.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.specs import TensorSpec
 from trtcheck.graph.flow import COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.model import attribute
 

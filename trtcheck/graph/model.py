@@ -12,11 +12,10 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from trtcheck import dtypes
-from trtcheck.catalog import files
-from trtcheck.catalog.spec import Shape, Signature, TensorSpec
-from trtcheck.dtypes import Tensors
-from trtcheck.errors import LoadError
+from trtcheck.core import dtypes, files
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.errors import LoadError
+from trtcheck.core.specs import Shape, Signature, TensorSpec
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
 _PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-from trtcheck.compare.facts import OutputFact, Ranking
-from trtcheck.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.facts import OutputFact, Ranking
 from trtcheck.graph.flow import COMPARISONS, RESHAPES, Flow, sets_size
 from trtcheck.graph.model import attribute
 

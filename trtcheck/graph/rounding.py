@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from trtcheck.core.precision import ROUNDOFF
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import COMPARISONS, MOVES, SIZE_SLOTS, Flow
 from trtcheck.graph.outputs import QUANTIZERS, SELECTIONS
-from trtcheck.precision import ROUNDOFF
 
 GAIN, SALT, CEILING = "~gain", "~salt", "~ceiling"
 FLOAT16_MAX = 65504.0

@@ -12,20 +12,20 @@ from typing import Any
 
 import pytest
 
-from trtcheck.catalog.config import Target
-from trtcheck.catalog.spec import Description
 from trtcheck.checks import SEARCHES
-from trtcheck.checks.job import Job
-from trtcheck.checks.runner import run_check
-from trtcheck.checks.vanished import vanished
-from trtcheck.errors import ConfigError, TrtcheckError, suggest
+from trtcheck.config.settings import Target
+from trtcheck.core.errors import ConfigError, TrtcheckError, suggest
+from trtcheck.core.specs import Description
+from trtcheck.core.text import one_line, titled
+from trtcheck.execution.station import Station
+from trtcheck.harness.job import Job
+from trtcheck.harness.runner import run_check
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.items import NAME, Check, Checks
 from trtcheck.records.delivery import Delivery
 from trtcheck.records.results import Result
-from trtcheck.report.text import one_line, titled
+from trtcheck.records.vanished import vanished
 from trtcheck.worker.client import Worker
-from trtcheck.worker.station import Station
 
 CHECKER = pytest.StashKey["Checker"]()
 PROGRESS_SECONDS = 15.0

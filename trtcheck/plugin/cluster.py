@@ -19,10 +19,10 @@ from typing import Any
 import pytest
 from filelock import FileLock
 
-from trtcheck.checks.job import Options
+from trtcheck.core.text import nearby
+from trtcheck.devices import monitor
+from trtcheck.harness.job import Options
 from trtcheck.records.delivery import Places
-from trtcheck.report.text import nearby
-from trtcheck.runtimes import monitor
 
 _KEY = "trtcheck"
 

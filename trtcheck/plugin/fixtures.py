@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from trtcheck.catalog.spec import Profile
+    from trtcheck.core.protocols import Context, Runtime
+    from trtcheck.core.specs import Profile
     from trtcheck.plugin.loaded import Loaded
-    from trtcheck.runtimes.protocol import Context, Runtime
 
 
 @pytest.fixture(scope="module")

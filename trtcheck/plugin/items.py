@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from trtcheck.checks import CHECKS
-from trtcheck.errors import TrtcheckError
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.text import one_line, printable
 from trtcheck.records.delivery import Delivery
 from trtcheck.records.results import Result
-from trtcheck.report.text import one_line, printable
 
 if TYPE_CHECKING:
     from trtcheck.plugin.checks import Checker

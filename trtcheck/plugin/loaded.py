@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from trtcheck.catalog.spec import Description, Profile
-from trtcheck.errors import TrtcheckError
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.protocols import Closing
+from trtcheck.core.specs import Description, Profile
+from trtcheck.core.text import printable
+from trtcheck.execution.station import Station
 from trtcheck.plugin.checks import CHECKER
-from trtcheck.report.text import printable
-from trtcheck.runtimes.protocol import Closing
-from trtcheck.runtimes.reference import Reference
-from trtcheck.worker.station import Station
+from trtcheck.references.onnx import Reference
 
 
 @contextmanager

@@ -12,13 +12,13 @@ import pytest
 
 import trtcheck
 from trtcheck.checks import CHECKS
-from trtcheck.checks.job import Options
-from trtcheck.errors import RecordError
+from trtcheck.core.errors import RecordError
+from trtcheck.core.schema import parse
+from trtcheck.core.text import nearby, printable, titled
+from trtcheck.harness.job import Options
 from trtcheck.records import delivery, storage
 from trtcheck.records.results import Report, Result
 from trtcheck.report import files, terminal
-from trtcheck.report.text import nearby, printable, titled
-from trtcheck.schema import parse
 
 
 def _restore_sigterm() -> None:

@@ -7,14 +7,14 @@ import random
 
 import pytest
 
-from trtcheck.catalog.discover import absolute, discover
-from trtcheck.checks.job import Options
-from trtcheck.errors import ConfigError
+from trtcheck.config.discover import absolute, discover
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.text import nearby, printable
+from trtcheck.harness.job import Options
 from trtcheck.plugin import cluster, options
 from trtcheck.plugin.checks import CHECKER, Checker
 from trtcheck.plugin.reporter import Reporter
 from trtcheck.records.delivery import Places
-from trtcheck.report.text import nearby, printable
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 STATE = ".trtcheck"

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.catalog.config import Precision, Settings
-from trtcheck.catalog.spec import Bounds
-from trtcheck.compare.verdict import Finding, Score
-from trtcheck.errors import RecordError
+from trtcheck.config.settings import Precision, Settings
+from trtcheck.core.errors import RecordError
+from trtcheck.core.specs import Bounds
+from trtcheck.core.verdict import Finding, Score
 from trtcheck.records import storage
 from trtcheck.records.golden import StoredCase
 from trtcheck.records.storage import Blob, Format

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trtcheck.core.schema import parse
 from trtcheck.records import bundle as bundles
 from trtcheck.records import examples, timings
 from trtcheck.records import golden as goldens
-from trtcheck.schema import parse
 
 Delivery = dict[str, Any]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from trtcheck.cases.case import Case
-from trtcheck.schema import SchemaError, parse
+from trtcheck.core.case import Case
+from trtcheck.core.schema import SchemaError, parse
 
 
 def _key(test: str) -> bytes:

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtcheck.catalog.spec import Bounds
-from trtcheck.compare.verdict import Score
-from trtcheck.errors import RecordError
-from trtcheck.records import storage, tensors
+from trtcheck.core import tensors
+from trtcheck.core.errors import RecordError
+from trtcheck.core.specs import Bounds
+from trtcheck.core.verdict import Score
+from trtcheck.records import storage
 from trtcheck.records.storage import Blob, Format
 
 FORMAT = Format("golden", 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trtcheck.compare.verdict import Score
+from trtcheck.core.verdict import Score
 from trtcheck.records.storage import Format
 from trtcheck.records.timings import Timing
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from trtcheck.catalog.files import LFS_POINTER
-from trtcheck.errors import RecordError
-from trtcheck.schema import SchemaError, parse
+from trtcheck.core.errors import RecordError
+from trtcheck.core.files import LFS_POINTER
+from trtcheck.core.schema import SchemaError, parse
 
 T = TypeVar("T")
 PARTIAL = ".partial"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from trtcheck.core.text import milliseconds, size
 from trtcheck.records.results import Report, Result, by_subject, has_grown
 from trtcheck.records.timings import DISTURBANCE, Timing
-from trtcheck.report.text import milliseconds, size
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20

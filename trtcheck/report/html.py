@@ -12,8 +12,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from trtcheck.core import text
 from trtcheck.records.results import Report, by_subject
-from trtcheck.report import changes, charts, overview, text
+from trtcheck.report import changes, charts, overview
 
 
 @functools.cache

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from trtcheck.core.text import one_line, printable
 from trtcheck.records.results import Report, by_subject
 from trtcheck.report import overview
-from trtcheck.report.text import one_line, printable
 
 # GitHub takes 65,536 characters in a comment.
 _ROWS, _FAILURES, _REMARKS, _MESSAGE = 100, 15, 30, 1500

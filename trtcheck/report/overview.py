@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtcheck.checks import CHECKS
+from trtcheck.core.text import counted, milliseconds
 from trtcheck.records.results import Report, Result
-from trtcheck.report.text import counted, milliseconds
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
 

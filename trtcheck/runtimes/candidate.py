@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck import dtypes
-from trtcheck.catalog.config import ShapeRange
-from trtcheck.catalog.profiles import declared_profiles
-from trtcheck.catalog.spec import Profile, Signature, pick_profile, sizes_of
-from trtcheck.dtypes import DTYPES, Array
-from trtcheck.errors import LoadError
+from trtcheck.config.profiles import declared_profiles
+from trtcheck.config.settings import ShapeRange
+from trtcheck.core import dtypes
+from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core.errors import LoadError
+from trtcheck.core.protocols import Closing
+from trtcheck.core.specs import Profile, Signature, pick_profile, sizes_of
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.outputs import graph_precisions
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort
-from trtcheck.runtimes.protocol import Closing
 
 
 def engine_signature(flow: Flow, path: Path) -> Signature:

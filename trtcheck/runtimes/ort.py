@@ -17,9 +17,9 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
-from trtcheck import dtypes
-from trtcheck.dtypes import Array
-from trtcheck.errors import LoadError, RunError
+from trtcheck.core import dtypes
+from trtcheck.core.dtypes import Array
+from trtcheck.core.errors import LoadError, RunError
 from trtcheck.graph import model as models
 from trtcheck.graph.widen import expose_as_float32
 

@@ -17,13 +17,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from trtcheck.catalog.config import Target
-from trtcheck.errors import TrtcheckError
-from trtcheck.runtimes.protocol import Closing
+from trtcheck.config.settings import Target
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.protocols import Closing
 from trtcheck.worker.messages import Board, Stage
 
 if TYPE_CHECKING:
-    from trtcheck.worker.station import Station
+    from trtcheck.execution.station import Station
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,12 +12,12 @@ import sys
 import traceback
 from typing import IO, TYPE_CHECKING, Any
 
-from trtcheck.errors import TrtcheckError
+from trtcheck.core.errors import TrtcheckError
 from trtcheck.worker import heap
 from trtcheck.worker.messages import BUILDING, STARTING, Board, Fatal
 
 if TYPE_CHECKING:
-    from trtcheck.worker.station import Station
+    from trtcheck.execution.station import Station
 
 _PR_SET_PDEATHSIG = 1
 
@@ -62,7 +62,7 @@ class _Server:
 
     def _answer(self, target: Any, function: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
         try:
-            from trtcheck.worker.station import Station
+            from trtcheck.execution.station import Station
 
             if self._station and self._station.target != target:
                 self._release()

@@ -9,7 +9,7 @@ import enum
 import json
 import os
 
-from trtcheck.runtimes.tensorrt import gpu
+from trtcheck.devices import gpu
 
 from .api import ICudaEngine, IExecutionContext, ILogger, IOutputAllocator
 from .host import HostGpu

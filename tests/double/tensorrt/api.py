@@ -16,8 +16,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from trtcheck.dtypes import DTYPES
-from trtcheck.errors import RunError
+from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.errors import RunError
 from trtcheck.graph.outputs import output_facts
 from trtcheck.runtimes.candidate import Candidate
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trtcheck.catalog.spec import Shape, show_shape
-from trtcheck.errors import InputError, RunError
+from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.specs import Shape, show_shape
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
 from trtcheck.runtimes.tensorrt.tensors import torch_dtype

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcheck.catalog.spec import Bounds
-from trtcheck.errors import LoadError
+from trtcheck.core.errors import LoadError
+from trtcheck.core.specs import Bounds
 from trtcheck.runtimes.tensorrt.library import library
 
 

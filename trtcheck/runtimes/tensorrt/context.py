@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from trtcheck.catalog.spec import Profile, pick_profile, show_shape, sizes_of
-from trtcheck.errors import InputError, RunError
-from trtcheck.runtimes.protocol import Closing
+from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.protocols import Closing
+from trtcheck.core.specs import Profile, pick_profile, show_shape, sizes_of
 from trtcheck.runtimes.tensorrt import lane
 from trtcheck.runtimes.tensorrt.binding import Binding
 from trtcheck.runtimes.tensorrt.memory import GrowingOutput

@@ -11,12 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtcheck import dtypes
-from trtcheck.catalog import files
-from trtcheck.catalog.config import SPECIALIZATIONS
-from trtcheck.catalog.spec import Bounds, Profile, Signature, TensorSpec, tightest
-from trtcheck.errors import InputError, LoadError, RunError, suggest
-from trtcheck.runtimes.protocol import Closing
+from trtcheck.config.settings import SPECIALIZATIONS
+from trtcheck.core import dtypes, files
+from trtcheck.core.errors import InputError, LoadError, RunError, suggest
+from trtcheck.core.protocols import Closing
+from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec, tightest
 from trtcheck.runtimes.tensorrt.library import library
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ _LAYER_PRECISIONS = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp1
 
 def open_gpu(index: int | None) -> Any:
     try:
-        from trtcheck.runtimes.tensorrt import gpu
+        from trtcheck.devices import gpu
     except ImportError as error:
         raise LoadError(
             f"Running a plan needs torch, which cannot be imported ({error}). Run `pip install torch`."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trtcheck.dtypes import DTYPES, Array
+from trtcheck.core.dtypes import DTYPES, Array
 from trtcheck.runtimes.tensorrt.binding import Binding
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trtcheck.catalog.spec import Shape
+from trtcheck.core.specs import Shape
 from trtcheck.runtimes.tensorrt.tensors import BITS
 
 

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.errors import LoadError, TrtcheckError
-from trtcheck.usercode import import_code
+from trtcheck.core.errors import LoadError, TrtcheckError
+from trtcheck.core.usercode import import_code
 
 MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 CHOICE = "TRTCHECK_TENSORRT"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trtcheck.catalog.spec import Shape
+from trtcheck.core.specs import Shape
 
 ALIGNMENT = 256
 GUARD = 4096

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from trtcheck.catalog.spec import Profile, sizes_of
-from trtcheck.errors import InputError, RunError
-from trtcheck.runtimes.protocol import Closing
+from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.protocols import Closing
+from trtcheck.core.specs import Profile, sizes_of
 from trtcheck.runtimes.tensorrt.context import Context, Output, convert
 
 if TYPE_CHECKING:

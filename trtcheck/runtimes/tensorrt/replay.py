@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from trtcheck.dtypes import Array
-from trtcheck.errors import RunError
+from trtcheck.core.dtypes import Array
+from trtcheck.core.errors import RunError
 from trtcheck.runtimes.tensorrt.binding import Binding
 from trtcheck.runtimes.tensorrt.context import Call, Context, convert
 

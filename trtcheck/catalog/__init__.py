@@ -1,1 +1,0 @@
-"""Engines, their configuration, and their tensors and profiles as frozen values."""

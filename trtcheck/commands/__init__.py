@@ -1,0 +1,59 @@
+"""The `trtcheck` command. Each subcommand is a module with `arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import trtcheck
+from trtcheck.core.text import printable
+
+USAGE_ERROR = 4
+COMMANDS = {
+    "demo": "make a few small models and check them",
+    "doctor": "show what is installed and usable",
+    "inspect": "show engines' tensors, profiles and inferred inputs",
+    "init": "write a commented trtcheck.toml from what is inferred",
+    "build": "rebuild engines from their ONNX files with the installed TensorRT",
+    "bench": "time one engine",
+    "diff": "compare two runs' reports",
+    "replay": "run a failure bundle again",
+    "locate": "find the smallest piece of the graph that shows a bundle's failure",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(USAGE_ERROR, f"{self.prog}: {message}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    parser = _Parser(prog="trtcheck", description="To check engines, run: pytest --engine-dir=DIR")
+    parser.add_argument("--version", action="version", version=f"trtcheck {trtcheck.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, text in COMMANDS.items():
+            command = commands.add_parser(
+                name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+            )
+            if words[:1] == [name]:  # Only the chosen one pays for its imports.
+                module = import_module(f"trtcheck.commands.{name}")
+                module.arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(words)
+        return int(args.run(args))
+    except trtcheck.TrtcheckError as error:
+        print(f"trtcheck: {printable(str(error))}", file=sys.stderr)
+    except OSError as error:
+        print(f"trtcheck: {printable(str(error))}. Check the path and its permissions.", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 2
+    return USAGE_ERROR

@@ -1,0 +1,144 @@
+"""trtcheck bench"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from trtcheck.cases import corners
+from trtcheck.cases.space import spell
+from trtcheck.commands import common
+from trtcheck.commands.common import say
+from trtcheck.config.discover import targets_at
+from trtcheck.core.case import Case
+from trtcheck.core.errors import ConfigError, RunError
+from trtcheck.core.specs import Shape, pick_profile, show_shape, tightest
+from trtcheck.core.text import size
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution import measure
+from trtcheck.harness.job import Job, standalone
+from trtcheck.records import storage
+from trtcheck.report.terminal import table
+from trtcheck.worker.client import Worker
+
+FORMAT = storage.Format("bench", 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    engine: str
+    environment: dict[str, str]
+    engine_bytes: int
+    measurements: list[dict[str, Any]]
+
+
+def _shape(text: str) -> tuple[str, Shape]:
+    if not (match := re.fullmatch(r"(.+)[=:](\d+(?:[x,]\d+)*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} does not look like input=1x3x224x224")
+    return match[1], tuple(map(int, re.split("[x,]", match[2])))
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("engine", type=Path, metavar="ENGINE")
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1x3x224x224",
+        help="repeatable; default: each profile's min, opt and max",
+    )
+    parser.add_argument("--profile", type=int, metavar="N", help="default: every profile, or the tightest for --shape")
+    parser.add_argument(
+        "--warm-up",
+        type=common.positive(float),
+        default=200,
+        metavar="MS",
+        help="the shortest warm-up (default: 200)",
+    )
+    parser.add_argument(
+        "--iterations", type=common.positive(int), metavar="N", help="default: 100, fewer for a slow engine"
+    )
+    parser.add_argument(
+        "--cuda-graph",
+        action=argparse.BooleanOptionalAction,
+        help="only by graph replay, or never; default: both ways",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    common.add_config(parser)
+    common.add_loading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.engine.is_dir():
+        raise ConfigError(f"{args.engine} is a folder. Pass one engine, or run `pytest --engine-dir=DIR -k timing`.")
+    target = common.with_loading(targets_at(args.engine, args.config)[0], args)
+    methods = {None: ("queued", "graph"), True: ("graph",), False: ("queued",)}[args.cuda_graph]
+    rows, entries = [], []
+    with Worker(args.timeout) as worker:
+        job = standalone(target, "timing", worker)
+        specs = {**job.description.signature.inputs, **job.description.signature.outputs}
+        remarks = [job.call(measure.other_work)]
+        for case in _cases(job, dict(args.shape), args.profile):
+            found = job.call(measure.measure, case, measure.Effort(args.warm_up, args.iterations, methods))
+            if isinstance(found, Verdict):
+                reason = found.reason or f"{found.findings[0].headline}: {found.findings[0].summary}"
+                raise RunError(f"{target.engine}: {case.label} cannot be timed: {reason}")
+            if not found.timings:
+                raise RunError(f"{target.engine}: cannot be captured: {found.not_captured} Leave out --cuda-graph.")
+            remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
+            memory = job.call(measure.device_memory, case.profile)
+            for timing in found.timings:
+                spread = {
+                    "mean": statistics.fmean(timing.samples),
+                    "min": min(timing.samples),
+                    "max": max(timing.samples),
+                }
+                tensors = {name: {"shape": shape, "dtype": specs[name].dtype} for name, shape in found.shapes.items()}
+                entries.append(
+                    {
+                        **dataclasses.asdict(timing),
+                        **spread,
+                        "device_memory_bytes": memory,
+                        "tensors": tensors,
+                    }
+                )
+                figures = (timing.median, *spread.values(), timing.p99, timing.enqueue)
+                rows.append(
+                    [
+                        f"p{case.profile} {case.label}",
+                        timing.call,
+                        timing.method,
+                        *(f"{ms:.4f}" for ms in figures),
+                    ]
+                )
+    engine_bytes = target.engine.stat().st_size
+    say(f"{target.name}, {size(engine_bytes)}, on {job.description.runtime}. Times in ms.")
+    say(table(["case", "inputs", "method", "median", "mean", "min", "max", "p99", "enqueue"], rows).rstrip())
+    for remark in dict.fromkeys(filter(None, remarks)):
+        say(f"Note: {remark}")
+    if args.json:
+        storage.write_file(
+            args.json,
+            FORMAT.encode(Bench(target.name, dict(job.description.environment), engine_bytes, entries)),
+        )
+    return 0
+
+
+def _cases(job: Job, shapes: dict[str, Shape], index: int | None) -> list[Case]:
+    profiles = job.description.profiles if index is None else (pick_profile(job.description.profiles, index),)
+    if not shapes:
+        return [case for profile in profiles for case in corners.bounds(job.space(profile.index), 0)]
+    space = job.space(tightest(profiles, shapes).index)
+    pairs = (zip(space.feeds[name].sizes, shape, strict=True) for name, shape in shapes.items())
+    wanted = {dim: length for pair in pairs for dim, length in pair if isinstance(dim, str)}
+    sizes = space.corner("opt", **{dim.name: wanted[dim.name] for dim in space.free if dim.name in wanted})
+    for name, shape in shapes.items():
+        if spell(space.feeds[name].sizes, space.resolve(sizes)) != shape:
+            rules = "; ".join(map(str, space.dims.values()))
+            raise ConfigError(f"{name} cannot be {show_shape(shape)} here. Valid sizes: {rules}.")
+    return [space.case(sizes, 0, "given")]

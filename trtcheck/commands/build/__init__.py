@@ -1,0 +1,56 @@
+"""trtcheck build"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+
+from trtcheck.commands import common
+from trtcheck.commands.build.rebuild import Rebuilder, check_destination
+from trtcheck.commands.common import say
+from trtcheck.config.discover import absolute, discover
+from trtcheck.config.settings import CONFIG_NAME
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.text import command, nearby, one_line
+from trtcheck.records.vanished import vanished
+from trtcheck.worker.client import Worker
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the old engines and their ONNX files")
+    parser.add_argument("--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines")
+    parser.add_argument("--golden-dir", type=Path, metavar="DIR", help="default: golden/")
+    common.add_config(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    old, new = absolute(args.folder), absolute(args.out)
+    targets = discover([old], args.config)
+    check_destination(old, new)
+    golden_dir = args.golden_dir or Path("golden")
+    if args.golden_dir and not golden_dir.is_dir():
+        say(f"Note: there is no folder {golden_dir}, so no profile or precision comes from a golden.")
+    failed = []
+    with Worker() as worker:
+        rebuilder = Rebuilder(old, new, golden_dir, worker)
+        rebuilder.begin(targets)
+        for number, target in enumerate(targets, 1):
+            say(f"[{number}/{len(targets)}] {target.name}")
+            start = time.monotonic()
+            try:
+                story = rebuilder.rebuild(target)
+            except (TrtcheckError, OSError) as error:
+                failed.append(target.name)
+                say(f"  failed: {error}")
+            else:
+                say(f"  done in {time.monotonic() - start:.1f} s: {story}")
+    say(f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}.")
+    for name in vanished(golden_dir, {target.name: target for target in targets}, [old]):
+        say(
+            f"Not built: {one_line(name)}, which has a golden but no plan in {nearby(old)}. "
+            f"To build it from its ONNX file, name the plan as `engine` in {CONFIG_NAME}; the file need not exist."
+        )
+    goldens = [f"--trt-golden-dir={nearby(absolute(args.golden_dir))}"] if args.golden_dir else []
+    say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', *goldens, '--trt-strict')}")
+    return int(bool(failed))

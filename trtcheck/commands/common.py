@@ -1,0 +1,55 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from trtcheck.config.discover import absolute
+from trtcheck.config.settings import Target
+from trtcheck.core.text import printable
+from trtcheck.worker.client import DEFAULT_TIMEOUT
+
+
+def say(*lines: str) -> None:
+    print(printable("\n".join(lines)))
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not over 0")
+        return value
+
+    return number
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: trtcheck.toml in the engine folder")
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="LIB", help="a plugin library or module; repeatable"
+    )
+    parser.add_argument("--allow-host-code", action="store_true", help="let the plan run the code that it carries")
+    parser.add_argument(
+        "--timeout",
+        type=positive(float),
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="the limit on one call",
+    )
+
+
+def with_loading(target: Target, args: argparse.Namespace) -> Target:
+    plugins = (str(absolute(plugin)) if Path(plugin).is_file() else plugin for plugin in args.plugin)
+    settings = dataclasses.replace(
+        target.settings,
+        plugins=(*target.settings.plugins, *plugins),
+        allow_host_code=target.settings.allow_host_code or args.allow_host_code,
+    )
+    return dataclasses.replace(target, settings=settings)

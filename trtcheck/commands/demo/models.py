@@ -1,0 +1,76 @@
+"""The demo's models."""
+
+from __future__ import annotations
+
+from onnx import ModelProto
+
+from trtcheck.commands.demo.text import make_model, weights
+
+
+def classifier(damage: float = 0.0) -> ModelProto:
+    """A small convolutional network. `damage` is added to the filter of one channel."""
+    second = weights(2, 16, 8, 3, 3)
+    second[5] += damage
+    return make_model(
+        """(float[batch,3,height,width] image) => (float[batch,10] logits) {
+            a = Conv <pads = [1,1,1,1]> (image, first)
+            b = Relu(a)
+            c = Conv <pads = [1,1,1,1], strides = [2,2]> (b, second)
+            d = Relu(c)
+            e = GlobalAveragePool(d)
+            f = Flatten(e)
+            logits = Gemm(f, head, bias)
+        }""",
+        first=weights(1, 8, 3, 3, 3),
+        second=second,
+        head=weights(3, 16, 10),
+        bias=weights(4, 10),
+    )
+
+
+def encoder() -> ModelProto:
+    """One layer of attention over tokens, with a mask."""
+    return make_model(
+        """(int64[batch,sequence] input_ids, int64[batch,sequence] attention_mask)
+            => (float[batch,sequence,16] hidden) {
+            x = Gather(embedding, input_ids)
+            q = MatMul(x, query)
+            k = MatMul(x, key)
+            kt = Transpose <perm = [0,2,1]> (k)
+            scores = MatMul(q, kt)
+            seen = Cast <to = 1> (attention_mask)
+            unseen = Sub(one, seen)
+            penalty = Mul(unseen, lowest)
+            row = Unsqueeze(penalty, middle)
+            masked = Add(scores, row)
+            attention = Softmax <axis = -1> (masked)
+            mixed = MatMul(attention, x)
+            summed = Add(mixed, x)
+            hidden = LayerNormalization(summed, scale, shift)
+        }""",
+        embedding=weights(5, 100, 16, fan_in=2),
+        query=weights(6, 16, 16, fan_in=128),
+        key=weights(7, 16, 16, fan_in=32),
+        scale=1 + weights(8, 16),
+        shift=weights(9, 16),
+        one=1.0,
+        lowest=-1e4,
+        middle=[1],
+    )
+
+
+def detector() -> ModelProto:
+    """As many boxes as there are scores over a threshold: sometimes none."""
+    return make_model(
+        """(float[anchors,8] features) => (float[found,4] boxes) {
+            logits = ReduceMean <axes = [1], keepdims = 0> (features)
+            over = Greater(logits, threshold)
+            votes = Cast <to = 7> (over)
+            count = ReduceSum <keepdims = 1> (votes)
+            every = MatMul(features, regression)
+            boxes = Slice(every, zero, count, zero)
+        }""",
+        regression=weights(10, 8, 4),
+        threshold=0.3,
+        zero=[0],
+    )

@@ -1,0 +1,55 @@
+"""Models written in ONNX's text syntax, with random weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.graph import model as models
+
+
+def make_model(graph: str, opset: int = 17, **constants: Any) -> ModelProto:
+    """`graph` starts at its list of inputs. Python floats become float32 and Python ints int64."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {graph}')
+    for name, value in constants.items():
+        array = np.asarray(value)
+        model.graph.initializer.append(
+            numpy_helper.from_array(array.astype(np.float32) if array.dtype == np.float64 else array, name)
+        )
+    return model
+
+
+def weights(seed: int, *shape: int, fan_in: int | None = None) -> Array:
+    """Scaled to keep activations near 1. RandomState's stream is frozen, so they never change."""
+    fan_in = fan_in or (shape[0] if len(shape) == 2 else math.prod(shape[1:]) if shape[1:] else 16)
+    return (np.random.RandomState(seed).standard_normal(shape) * math.sqrt(2 / fan_in)).astype(np.float32)
+
+
+def narrowed(model: ModelProto, dtype: str) -> ModelProto:
+    """A copy that computes in float16 or bfloat16, with float32 inputs and outputs."""
+    model, row = models.copy_of(model), DTYPES[dtype]
+    graph = model.graph
+    del graph.value_info[:]
+    for _, tensor in models.constants(graph):
+        if tensor.data_type == TensorProto.FLOAT:
+            values = np.asarray(np.clip(numpy_helper.to_array(tensor), *row.limits))
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(row.numpy), tensor.name))
+    edges = [value for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type == TensorProto.FLOAT]
+    inner = {value.name: f"{value.name}_{dtype}" for value in edges}
+    for node in graph.node:
+        node.input[:] = [inner.get(name, name) for name in node.input]
+        node.output[:] = [inner.get(name, name) for name in node.output]
+        for attribute in node.attribute:
+            if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
+                attribute.i = row.onnx
+    for value in edges:
+        if value in graph.input:
+            graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [inner[value.name]], to=row.onnx))
+        else:
+            graph.node.append(onnx.helper.make_node("Cast", [inner[value.name]], [value.name], to=TensorProto.FLOAT))
+    return model

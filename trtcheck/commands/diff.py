@@ -1,0 +1,51 @@
+"""trtcheck diff"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from trtcheck.commands import common
+from trtcheck.commands.common import say
+from trtcheck.config.settings import Defaults
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.text import counted, one_line
+from trtcheck.records import storage
+from trtcheck.records.results import read_report
+from trtcheck.report import changes, html
+from trtcheck.report.terminal import table
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD", help="a report.json, or its folder")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument(
+        "--threshold",
+        type=common.positive(float),
+        default=Defaults.timing_threshold,
+        help="the slowdown that is a regression (default: 0.05)",
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write the comparison as a page too")
+
+
+def run(args: argparse.Namespace) -> int:
+    old, new = read_report(args.old), read_report(args.new)
+    for path, report in ((args.old, old), (args.new, new)):
+        if not report.results:
+            raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
+        if report.interrupted:
+            say(f"{path}: that run stopped early.")
+    found, surroundings = changes.changes(old, new, args.threshold), changes.environment_changes(old, new)
+    say(
+        *(surroundings or ["The environment is the same."]),
+        "",
+        table(changes.HEAD, [change.row for change in found]),
+    )
+    for change in found:
+        for text in (*change.regressions, *change.remarks):
+            say(one_line(f"{change.subject}: {text}"))
+    count = sum(bool(change.regressions) for change in found)
+    say(f"Regressions in {count} of {counted(len(found), 'profile')}." if count else "No regression.")
+    if args.html:
+        storage.write_file(args.html, html.diff_page(found, surroundings))
+    return int(bool(count))

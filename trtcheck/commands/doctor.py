@@ -1,0 +1,68 @@
+"""trtcheck doctor"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import trtcheck
+from trtcheck.commands.common import say
+from trtcheck.core.errors import LoadError
+from trtcheck.devices import monitor
+from trtcheck.runtimes.tensorrt.engine import open_gpu
+from trtcheck.runtimes.tensorrt.library import library
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def _installed(*packages: str) -> list[str]:
+    found = []
+    for package in packages:
+        try:
+            found.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _reference() -> str:
+    from trtcheck.runtimes import ort
+
+    return ort.label(ort.CUDA if ort.cuda_works() else ort.CPU)
+
+
+def run(args: argparse.Namespace) -> int:
+    libraries = _installed("pytest", "hypothesis", "pytest-xdist", "numpy", "onnx", "polygraphy", "torch")
+    say(
+        f"{'trtcheck':<10} {trtcheck.__version__}, on Python {platform.python_version()}",
+        f"{'libraries':<10} {', '.join(libraries)}",
+    )
+    probes: dict[str, Callable[[], str]] = {
+        "TensorRT": lambda: library().version,
+        "GPU": lambda: ", ".join(
+            [open_gpu(None).name, *(f"{name} {version}" for name, version in monitor.versions().items())]
+        ),
+        "reference": _reference,
+    }
+    unusable = set()
+    for name, probe in probes.items():
+        try:
+            say(f"{name:<10} {probe()}")
+        except LoadError as error:
+            unusable.add(name)
+            say(f"{name:<10} not usable: {error}")
+    if len(_installed("onnxruntime", "onnxruntime-gpu")) > 1:
+        say("onnxruntime and onnxruntime-gpu overwrite each other's files. Uninstall both, then install one.")
+    if "reference" in unusable:
+        say("Nothing can be checked against an ONNX file here.")
+    else:
+        say(
+            "Only ONNX candidates can be checked here."
+            if unusable
+            else "Plans and ONNX candidates can be checked here."
+        )
+    return int("reference" in unusable)

@@ -1,0 +1,84 @@
+"""trtcheck init"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtcheck.commands.common import say
+from trtcheck.config import emit
+from trtcheck.config.discover import absolute, discover
+from trtcheck.config.settings import CONFIG_NAME, DimRule, InputRule, Settings, Target
+from trtcheck.core.errors import ConfigError, TrtcheckError
+from trtcheck.core.text import nearby, one_line
+from trtcheck.harness.job import standalone
+from trtcheck.worker.client import Worker
+
+_HEAD = """\
+## Settings for `pytest --engine-dir`. Paths are relative to this file.
+## A line after one # shows what was inferred. To overrule it, remove the # and change the value.
+
+[defaults]
+# examples = 50
+"""
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="the engine folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = absolute(args.folder)
+    path = folder / CONFIG_NAME
+    exists = ConfigError(f"{path} exists, and is left as it is. Move it away to write a new one.")
+    if path.exists() or path.is_symlink():
+        raise exists
+    with Worker() as worker:
+        tables = ["\n".join(_table(target, folder, worker)) for target in discover([folder])]
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write("\n".join([_HEAD, *(f"{table}\n" for table in tables)]))
+    except FileExistsError:
+        raise exists from None
+    say(f"Wrote {nearby(path)}.")
+    return 0
+
+
+def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
+    paths = Settings(
+        engine=emit.relative(target.engine, folder),
+        onnx=emit.relative(target.onnx, folder) if target.onnx else None,
+    )
+    yield from emit.table(target.name, paths)
+    if not target.onnx:
+        yield '## No ONNX file was paired with this engine. Name one as onnx = "FILE".'
+    try:
+        yield from _inferred(target, worker)
+    except TrtcheckError as error:
+        say(f"{target.name}: nothing could be inferred. {error}")
+        yield "## Nothing could be inferred: run `trtcheck inspect` for the reason."
+
+
+def _inferred(target: Target, worker: Worker) -> Iterator[str]:
+    job = standalone(target, "accuracy", worker)
+    precision, _, source = job.setup().precision.partition(" ")
+    yield f"# {emit.line(precision, 'precision')}  ## {source.strip('()')}"
+    yield "## The plan's profiles, for `trtcheck build` once the plan no longer loads."
+    profiles = [{name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in job.description.profiles]
+    yield emit.line(profiles, "profiles")
+    space = job.space()
+    for dim in space.dims.values():
+        yield f"## {one_line(str(dim))}"
+        if dim.formula:
+            yield f"# {emit.line(dim.formula, 'dims', dim.name)}"
+        elif dim.reason and dim.min % dim.step == 0:
+            rule = DimRule(multiple_of=dim.step) if dim.step > 1 else DimRule(min=dim.min, max=dim.max)
+            yield f"# {emit.line(rule, 'dims', dim.name)}"
+    for feed in space.feeds.values():
+        yield f"## {one_line(str(feed))}"
+        if feed.kind == "mask" or (feed.kind == "length" and isinstance(feed.limit, str)):
+            inferred = InputRule(kind="mask") if feed.kind == "mask" else InputRule(length_of=str(feed.limit))
+            yield f"# {emit.line(inferred, 'inputs', feed.name)}"
+        elif feed.range:
+            yield f"# {emit.line(InputRule(range=feed.range), 'inputs', feed.name)}"

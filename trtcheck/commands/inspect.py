@@ -1,0 +1,61 @@
+"""trtcheck inspect"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from trtcheck.commands import common
+from trtcheck.commands.common import say
+from trtcheck.config.discover import targets_at
+from trtcheck.config.settings import Target
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.text import nearby
+from trtcheck.harness.job import standalone
+from trtcheck.worker.client import Worker
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="PATH", help="an engine, an ONNX file or a folder of engines")
+    common.add_config(parser)
+    common.add_loading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    failed = False
+    with Worker(args.timeout) as worker:
+        for target in targets_at(args.path, args.config):
+            say(f"{target.name}: {nearby(target.engine)}")
+            try:
+                _show(common.with_loading(target, args), worker)
+            except TrtcheckError as error:
+                failed = True
+                say(f"  {error}")
+    return int(failed)
+
+
+def _show(target: Target, worker: Worker) -> None:
+    job = standalone(target, "accuracy", worker)
+    signature = job.description.signature
+    say(
+        f"  runtime    {job.description.runtime}",
+        f"  reference  {nearby(target.onnx) if target.onnx else target.no_reference}",
+    )
+    for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        say(
+            *(
+                f"  {side:<10} {name} {spec}{', a shape tensor' if spec.is_shape else ''}"
+                for name, spec in specs.items()
+            )
+        )
+    for profile in job.description.profiles:
+        say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
+        setup = job.setup(profile.index)
+        say(*(f"    inferred: {line}" for line in setup.space.describe()))
+        for line in (
+            *(f"its {which} cannot run: {why}" for which, why in setup.refusals.items()),
+            *setup.notes,
+            *setup.not_checked,
+        ):
+            say(f"    {line}")
+    say(f"  precision  {job.setup().precision}")

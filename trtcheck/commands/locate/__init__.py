@@ -1,0 +1,131 @@
+"""trtcheck locate"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+
+from trtcheck.commands.common import say
+from trtcheck.commands.locate.bisection import Locator, Piece
+from trtcheck.commands.locate.pieces import Cutter
+from trtcheck.commands.replay import add_bundle, open_bundle
+from trtcheck.config.discover import absolute
+from trtcheck.core.errors import ConfigError
+from trtcheck.core.text import counted, nearby
+from trtcheck.graph import cut
+from trtcheck.harness.driver import Driver
+from trtcheck.harness.evidence import cases_of
+from trtcheck.harness.failure import report
+from trtcheck.harness.job import Failed, Job, Options, standalone
+from trtcheck.harness.replay import EXPERIMENTS, PIECE
+from trtcheck.records import delivery
+from trtcheck.records.bundle import Bundle
+from trtcheck.records.storage import is_occupied
+from trtcheck.worker.client import Worker
+
+_LISTED = 12
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle(parser)
+    parser.add_argument(
+        "--source",
+        type=absolute,
+        metavar="FILE",
+        help="the ONNX that the engine was built from, if it is not the reference",
+    )
+    parser.add_argument("--out", type=absolute, metavar="DIR", help="default: located/ in the bundle")
+
+
+def run(args: argparse.Namespace) -> int:
+    bundle, target = open_bundle(args)
+    if not target.onnx:
+        raise ConfigError(f"{args.bundle}: there is no graph to cut. Pass --onnx FILE.")
+    if bundle.check in EXPERIMENTS:
+        raise ConfigError(
+            f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
+        )
+    out = args.out or args.bundle / "located"
+    if is_occupied(out):
+        raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
+    source = args.source or (target.engine if target.is_candidate else Path(bundle.settings.build_from or target.onnx))
+    target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))
+    with Worker(args.timeout) as worker, tempfile.TemporaryDirectory(prefix="trtcheck-") as scratch:
+        job = standalone(target, PIECE, worker, Options(seed=bundle.seed, places=delivery.Places(failures=out)))
+        cutter = Cutter(job, source, job.call(cases_of, args.bundle, bundle))
+        for profile in job.description.profiles:
+            job.setup(profile.index)
+        if _is_overflow(bundle, cutter):
+            return 0
+        locator = Locator(job, cutter, Path(scratch), say)
+        if not (piece := locator.locate()):
+            say(
+                f"A rebuild of {nearby(source)} does not show the failure, so it lies in that one plan: it was built "
+                "from another file, with other flags or by another TensorRT, or got other kernels. "
+                "If it came from another ONNX file, pass that as --source."
+            )
+            return 1
+        _explain(piece, cutter, locator)
+        _keep(piece, job, out)
+    return 0
+
+
+def _is_overflow(bundle: Bundle, cutter: Cutter) -> bool:
+    kinds = {finding.kind for call in bundle.calls for finding in call.findings}
+    could_be = kinds & {"nan", "infinity", "unchecked"} and bundle.precision not in ("fp32", "bf16")
+    if not could_be or not (found := cutter.first_overflow()):
+        return False
+    node, name, peak = found
+    say(
+        f"The first tensor to leave float16's range is {name!r}: it reaches {peak:.3g}, and float16 ends at 65504.",
+        f"It comes from {cut.label(node)}.",
+        "If the engine computes in FP16, keep that node in float32, or give the inputs' real range in trtcheck.toml.",
+    )
+    return True
+
+
+def _explain(piece: Piece, cutter: Cutter, locator: Locator) -> None:
+    members = cutter.members(piece.start, piece.outputs)
+    say(
+        "",
+        f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
+        f"has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
+    )
+    say(*(f"  {cut.label(node)}" for node in members[-_LISTED:]))
+    if len(members) > _LISTED:
+        say(f"  and {len(members) - _LISTED} before these")
+    if len(members) > 1:
+        say(
+            "Cutting further hides the fault: it needs these nodes together, "
+            "as one in a fusion or in a choice of kernel does."
+        )
+    if locator.unbuilt:
+        say(f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too.")
+
+
+def _keep(piece: Piece, whole: Job, out: Path) -> None:
+    """Move the piece out of the scratch folder, and give it a bundle that points at its new place."""
+    old = piece.job.target
+    assert old.onnx
+    shutil.copytree(old.folder, out, dirs_exist_ok=True)
+    settings = dataclasses.replace(
+        old.settings, build_from=old.settings.build_from and str(out / Path(old.settings.build_from).name)
+    )
+    target = dataclasses.replace(
+        old, engine=out / old.engine.name, onnx=out / old.onnx.name, folder=out, settings=settings
+    )
+    job = standalone(target, PIECE, whole.worker, whole.options)
+    job.result.profile = piece.job.result.profile
+    # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
+    drivers = (Driver(job) for _ in range(12))
+    steps = next((driver.steps for driver in drivers if driver.fails(step.case for step in piece.steps)), piece.steps)
+    say(f"It is in {nearby(out / old.onnx.name)}.", "")
+    try:
+        report(job, steps, "")
+    except Failed as failure:
+        say(str(failure))
+    for entry in job.deliveries:
+        delivery.deliver(entry, job.options.places)

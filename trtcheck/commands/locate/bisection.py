@@ -1,0 +1,83 @@
+"""Bisecting a graph for the smallest piece that still fails: first its end, then its start."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcheck.commands.locate.pieces import Cutter
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.text import counted
+from trtcheck.graph import cut
+from trtcheck.harness.driver import Driver, Step
+from trtcheck.harness.job import Job, standalone
+from trtcheck.harness.replay import PIECE
+
+_TRIES_WITH_HISTORY = 8
+
+
+@dataclass(frozen=True)
+class Piece:
+    start: int
+    outputs: tuple[str, ...]
+    job: Job
+    steps: list[Step]
+
+
+class Locator:
+    def __init__(self, job: Job, cutter: Cutter, scratch: Path, say: Callable[[str], None]) -> None:
+        self._job, self._cutter, self._scratch, self._say = job, cutter, scratch, say
+        self.builds = self.unbuilt = 0
+        self.best: Piece | None = None
+
+    def locate(self) -> Piece | None:
+        """None if not even the whole graph fails when it is rebuilt."""
+        cutter = self._cutter
+        if not self._fails(0, cutter.outputs):
+            return None
+        end = self._first(0, len(cutter.nodes), lambda end: self._fails(0, cutter.frontier(end)))
+        assert self.best
+        blamed = [found.tensor for found in self.best.steps[-1].verdict.findings if found.tensor in self.best.outputs]
+        if blamed and len(self.best.outputs) > 1:
+            self._fails(0, blamed[-1:])
+        outputs = self.best.outputs
+        # Most faults lie in one node, so that is tried before the bisection.
+        if end > 1 and not self._fails(end - 1, outputs):
+            self._first(0, end - 1, lambda start: not self._fails(start, outputs))
+        return self.best
+
+    @staticmethod
+    def _first(low: int, high: int, holds: Callable[[int], bool]) -> int:
+        """The least value at which `holds` does, given that it does at `high` and not at `low`."""
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if holds(middle) else (middle, high)
+        return high
+
+    def _fails(self, start: int, outputs: Sequence[str]) -> bool:
+        members = self._cutter.members(start, outputs)
+        if not members:
+            return False
+        self.builds += 1
+        folder, outcome = self._scratch / str(self.builds), "passes"
+        try:
+            target, cases = self._cutter.make(start, outputs, folder)
+            job = standalone(target, PIECE, self._job.worker, self._job.options)
+            job.result.profile = cases[-1].profile
+            for _ in range(_TRIES_WITH_HISTORY if len(cases) > 1 else 1):
+                if (driver := Driver(job)).fails(cases):
+                    folder = self.best.job.target.folder if self.best else self._scratch / "none"
+                    self.best, outcome = Piece(start, tuple(outputs), job, driver.steps), "fails"
+                    break
+                if not driver.steps or driver.steps[-1].verdict.unchecked:
+                    outcome = "cannot be judged"
+        except TrtcheckError as error:
+            if not self.best:
+                raise
+            outcome = f"cannot be built or run: {str(error).splitlines()[0]}"
+        self.unbuilt += outcome.startswith("cannot")
+        shutil.rmtree(folder, ignore_errors=True)
+        self._say(f"build {self.builds}: {counted(len(members), 'node')}, up to {cut.label(members[-1])}: {outcome}")
+        return outcome == "fails"

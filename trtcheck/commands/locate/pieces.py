@@ -1,0 +1,154 @@
+"""Making a piece of a failing engine's graph into an engine of its own, with the calls to try on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import NodeProto
+
+from trtcheck.commands.build import rebuild
+from trtcheck.config.profiles import ranges
+from trtcheck.config.settings import Target
+from trtcheck.core import tensors
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import DTYPES, Tensors
+from trtcheck.core.errors import RunError
+from trtcheck.core.specs import CORNERS, Bounds, Shape, TensorSpec
+from trtcheck.execution.station import Station
+from trtcheck.graph import cut
+from trtcheck.graph import model as models
+from trtcheck.graph.flow import Flow
+from trtcheck.graph.rounding import FLOAT16_MAX
+from trtcheck.graph.widen import widen
+from trtcheck.harness.job import Job
+from trtcheck.runtimes.ort import Session
+
+
+class Cutter:
+    """Cuts the reference and the engine's source at the same tensors. `nodes` are those that data flows through."""
+
+    def __init__(self, job: Job, source: Path, cases: Sequence[Case]) -> None:
+        assert job.target.onnx
+        self._job, self._cases, self._path = job, cases, job.target.onnx
+        self._reference, self._source = models.load(job.target.onnx), models.load(source)
+        self._flow, self._source_flow = Flow(self._reference), Flow(self._source)
+        self._wide = models.copy_of(self._reference)
+        widen(self._wide)
+        self._calls = [job.call(Station.inputs, case) for case in cases]
+        self.outputs = list(self._flow.signature.outputs)
+        live = cut.needed(self._reference, self.outputs, ())[0]
+        self.nodes = [node for node in live if self._flow.data & set(node.output)]
+        theirs = self._source_flow.specs
+        self._cuttable = [
+            name
+            for node in self.nodes
+            for name in node.output
+            if all(name in specs and specs[name].dtype in DTYPES for specs in (self._flow.specs, theirs))
+        ]
+        self._shapes: list[list[dict[str, Shape]]] = []
+
+    def first_overflow(self) -> tuple[NodeProto, str, float] | None:
+        """The first tensor that the failing calls take beyond float16's range."""
+        makers = {name: node for node in self.nodes for name in node.output if self._flow.is_float(name)}
+        session = self._session(list(makers), "peaks")
+        for inputs in self._calls:
+            for name, peak in session.run(inputs).items():
+                if 1.01 * FLOAT16_MAX < peak.max(initial=0) < np.inf:
+                    return makers[name], name, float(peak.max())
+        return None
+
+    def frontier(self, end: int) -> list[str]:
+        """All that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
+        later = set(self.outputs).union(*map(cut.reads, self.nodes[end:]))
+        return [name for node in self.nodes[:end] for name in node.output if name in later and name in self._cuttable]
+
+    def members(self, start: int, outputs: Sequence[str]) -> list[NodeProto]:
+        nodes = cut.needed(self._reference, outputs, self._given(start))[0]
+        return [node for node in nodes if self._flow.data & set(node.output)]
+
+    def make(self, start: int, outputs: Sequence[str], folder: Path) -> tuple[Target, list[Case]]:
+        """Write and build the piece from node `start` to `outputs`."""
+        job, original = self._job, self._job.description.signature.inputs
+        read = set().union(
+            *(cut.needed(model, outputs, self._given(start))[1] for model in (self._reference, self._source))
+        )
+        inner = [name for name in self._cuttable if name in read and name in self._given(start)]
+        kept = [name for name in original if name in read]
+        profiles = [{name: profile.bounds[name] for name in kept} for profile in job.description.profiles]
+        shapes = {}
+        for name in inner:
+            for bounds, seen in zip(profiles, self._seen_shapes(), strict=True):
+                rows = np.array([entry[name] for entry in seen], np.int64).reshape(len(seen), -1)
+                bounds[name] = Bounds(*(tuple(row.tolist()) for row in (rows.min(0), rows[0], rows.max(0))))
+            sizes = zip(
+                *(corner for bounds in profiles for corner in (bounds[name].min, bounds[name].max)),
+                strict=True,
+            )
+            shapes[name] = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes)
+        folder.mkdir(parents=True, exist_ok=True)
+        reference, source = folder / "piece.onnx", folder / "piece.source.onnx"
+        for model, flow, path in (
+            (self._reference, self._flow, reference),
+            (self._source, self._source_flow, source),
+        ):
+            inputs = {name: flow.signature.inputs[name] for name in kept}
+            inputs |= {name: TensorSpec(name, flow.specs[name].dtype, shapes[name]) for name in inner}
+            onnx.save(
+                cut.piece(model, inputs, {name: TensorSpec(name, flow.specs[name].dtype, None) for name in outputs}),
+                path,
+            )
+        session = self._session(inner, "values") if inner else None
+        calls: list[Tensors] = []
+        for call in self._calls:
+            values = {**{name: call[name] for name in kept}, **(session.run(call) if session else {})}
+            with np.errstate(over="ignore"):
+                calls.append(
+                    {
+                        name: value.astype(DTYPES[self._source_flow.specs[name].dtype].numpy)
+                        for name, value in values.items()
+                    }
+                )
+        (stored := folder / "piece-inputs.safetensors").write_bytes(tensors.encode(tensors.join(calls)))
+        rules = {name: rule for name, rule in job.target.settings.outputs.items() if name in outputs}
+        settings = dataclasses.replace(
+            job.target.settings,
+            profiles=ranges(profiles),
+            inputs={},
+            dims={},
+            outputs=rules,
+            build_from=None,
+            reference_device="cpu",
+        )
+        engine = source
+        if not job.target.is_candidate:
+            engine = folder / "piece.engine"
+            engine.write_bytes(job.worker.build(source, rebuild.build_from, source, settings, "the piece"))
+            settings = dataclasses.replace(settings, build_from=str(source))
+        target = Target(job.target.name, engine, reference, settings, folder=folder, is_piece=True)
+        return target, [dataclasses.replace(case, sample=str(stored), label="") for case in self._cases]
+
+    def _given(self, start: int) -> set[str]:
+        return {name for node in self.nodes[:start] for name in node.output}.intersection(self._cuttable)
+
+    def _session(self, names: Sequence[str], view: str) -> Session:
+        return Session(cut.exposing(self._wide, names, view), self._path, optimize=False, names=names)
+
+    def _seen_shapes(self) -> list[list[dict[str, Shape]]]:
+        """By profile, every tensor's shape at opt, min and max and in the failing calls."""
+        if not self._shapes:
+            session = self._session(self._cuttable, "shapes")
+            for profile in self._job.description.profiles:
+                space, seen = self._job.space(profile.index), []
+                corners = [space.case(space.corner(which)) for which in sorted(CORNERS, key="opt".__ne__)]
+                for case in [*corners, *(case for case in self._cases if case.profile == profile.index)]:
+                    try:
+                        found = session.run(self._job.call(Station.inputs, case))
+                    except RunError:
+                        continue
+                    seen.append({name: tuple(shape.tolist()) for name, shape in found.items()})
+                self._shapes.append(seen)
+        return self._shapes

@@ -1,0 +1,160 @@
+"""Tensors and optimization profiles, as frozen values that cross processes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from trtcheck.core.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from trtcheck.cases.space import Space
+
+Shape = tuple[int, ...]
+CORNERS = ("min", "opt", "max")
+
+
+def show_shape(shape: Iterable[Any]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: Shape | None
+    """-1 marks a dynamic size. None when an ONNX file does not give the rank."""
+    dim_names: tuple[str, ...] = ()
+    """The name of each axis, or "" where it has none."""
+    is_shape: bool = False
+    """An input whose values decide shapes, so that a profile bounds its values."""
+
+    def dim_name(self, axis: int) -> str:
+        return self.dim_names[axis] if axis < len(self.dim_names) else ""
+
+    def wrong_dtype(self, given: str) -> InputError:
+        return InputError(
+            f"Input {self.name!r} is {given}, but the engine takes {self.dtype}. Convert it, or pass cast=True."
+        )
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        sizes = (size if size >= 0 else self.dim_name(axis) or "?" for axis, size in enumerate(self.shape))
+        return self.dtype + show_shape(sizes)
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+
+    def check_names(self, given: Iterable[str]) -> None:
+        names = list(given)
+        for name in names:
+            if name not in self.inputs:
+                raise InputError(f"There is no input {name!r}. {suggest(name, self.inputs)}")
+        for name, spec in self.inputs.items():
+            if name not in names:
+                raise InputError(f"Input {name!r} ({spec}) is missing. Pass every input.")
+
+
+def sizes_of(signature: Signature, tensors: Mapping[str, Any]) -> dict[str, Shape]:
+    """What a profile bounds: each input's shape, or its values if it is a shape tensor."""
+    return {
+        name: tuple(tensor.reshape(-1).tolist() if signature.inputs[name].is_shape else tensor.shape)
+        for name, tensor in tensors.items()
+    }
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The limits of one input: of its shape, or of its values if it is a shape tensor."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def admits(self, sizes: Sequence[int]) -> bool:
+        return len(sizes) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, sizes, self.max, strict=True)
+        )
+
+    def __str__(self) -> str:
+        if self.min == self.max:
+            return show_shape(self.min)
+        return " / ".join(show_shape(getattr(self, corner)) for corner in CORNERS)
+
+
+def show_bounds(bounds: Mapping[str, Bounds]) -> str:
+    return "; ".join(f"{name} {bounds[name]}" for name in sorted(bounds))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An optimization profile. `bounds` has an entry for every input."""
+
+    index: int
+    bounds: Mapping[str, Bounds]
+    _signature: Signature = field(repr=False, compare=False)
+    _space: Space | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def key(self) -> str:
+        """The bounds as text, which stays the same when profiles are reordered."""
+        return show_bounds(self.bounds)
+
+    def refusal(self, sizes: Mapping[str, Sequence[int]]) -> str | None:
+        """Why these shapes (for shape tensors, values) are outside the profile, if they are."""
+        for name, given in sizes.items():
+            if name not in self.bounds:
+                raise InputError(f"There is no input {name!r}. {suggest(name, self.bounds)}")
+            bounds = self.bounds[name]
+            if not bounds.admits(given):
+                what = "values" if self._signature.inputs[name].is_shape else "shape"
+                allowed = show_shape(bounds.min)
+                if bounds.min != bounds.max:
+                    allowed += f" to {show_shape(bounds.max)}"
+                return f"{name!r} has {what} {show_shape(given)}; profile {self.index} takes {allowed}"
+        return None
+
+    def require(self, sizes: Mapping[str, Sequence[int]]) -> None:
+        if refusal := self.refusal(sizes):
+            raise InputError(f"Input {refusal}. Use another profile, or rebuild with a wider one.")
+
+
+def tightest(profiles: Sequence[Profile], sizes: Mapping[str, Sequence[int]]) -> Profile:
+    """Of the profiles that admit `sizes`, the one that admits the fewest other shapes."""
+    refusals = [profile.refusal(sizes) for profile in profiles]
+    fitting = [profile for profile, refusal in zip(profiles, refusals, strict=True) if not refusal]
+    if not fitting:
+        raise InputError(
+            f"No profile takes these inputs: {'; '.join(filter(None, refusals))}. "
+            "Rebuild the engine with a wider profile."
+        )
+
+    def volume(profile: Profile) -> int:
+        spans = (zip(bounds.min, bounds.max, strict=True) for bounds in profile.bounds.values())
+        return math.prod(high - low + 1 for span in spans for low, high in span)
+
+    return min(fitting, key=volume)
+
+
+def pick_profile(profiles: Sequence[Profile], profile: int | Profile) -> Profile:
+    index = profile.index if isinstance(profile, Profile) else profile
+    if not 0 <= index < len(profiles):
+        raise InputError(f"There is no profile {index}. Choose from 0 to {len(profiles) - 1}.")
+    return profiles[index]
+
+
+@dataclass(frozen=True)
+class Description:
+    """What loading an engine tells about it."""
+
+    runtime: str
+    signature: Signature
+    profiles: tuple[Profile, ...]
+    environment: Mapping[str, str]
+    """The versions of the libraries, and the GPU."""

@@ -1,0 +1,76 @@
+"""The outcome of one call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trtcheck.core.specs import Shape
+
+Status = Literal["ok", "failed", "out of range", "rejected", "over budget"]
+# How a headline says each kind of finding, given the tensor's name.
+HEADLINES = {
+    "value": "{} is wrong",
+    "nan": "{} has NaN",
+    "infinity": "{} has infinity",
+    "shape": "{} has the wrong shape",
+    "missing": "{} is missing",
+    "unwritten": "{} has elements that were never written",
+    "out_of_bounds": "the engine wrote out of bounds of {}",
+    "input_modified": "the engine modified its input {}",
+    "nondeterministic": "{} changes between equal calls",
+    "unchecked": "too few cases could be checked",
+    "refused": "the engine refused a valid input",
+    "crash": "the engine crashed",
+    "hang": "the engine hung",
+    "cuda_error": "the engine caused a CUDA error",
+    "out_of_memory": "the engine ran out of memory",
+}
+FATAL = ("crash", "hang", "cuda_error", "out_of_memory")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    tensor: str
+    summary: str
+    worst: str = ""
+    hint: str = ""
+    log: tuple[str, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        return HEADLINES[self.kind].format(repr(self.tensor))
+
+
+@dataclass(frozen=True)
+class Score:
+    """How far a float output was from the reference, and how far it could have been."""
+
+    error: float
+    """Relative, in the L2 norm, as is `allowed`."""
+    allowed: float
+    allowed_peak: float
+    """The largest difference that one element could have had."""
+
+    @property
+    def used(self) -> float:
+        return self.error / self.allowed if self.allowed else 0.0
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: Status | None = None
+    reason: str = ""
+    """Why the case is neither a pass nor a failure."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    true_errors: dict[str, float] = field(default_factory=dict)
+    """When `scores` are against a golden: each output's error against the reference, or the least it can be."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    call: str = ""
+    """The inputs, for people to read."""
+
+    @property
+    def status(self) -> Status:
+        return "failed" if self.findings else self.unchecked or "ok"

@@ -1,1 +1,0 @@
-"""A few small models to try trtcheck on."""

@@ -1,0 +1,1 @@
+"""The GPU: its memory, streams and events, and what NVML says of it."""

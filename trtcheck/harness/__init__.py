@@ -1,0 +1,1 @@
+"""pytest's side of a check: its run, its tally, shrinking and bundles."""

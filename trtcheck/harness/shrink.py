@@ -1,0 +1,149 @@
+"""From a failure at the end of a context's history to the least that still shows it.
+
+Hypothesis's shrinker does not serve here: it cannot start from a corner case, gives up on a failure
+that comes and goes, and has no limit on the contexts and worker restarts that it spends.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtcheck.cases.space import Dim
+from trtcheck.core.case import Case
+from trtcheck.harness.driver import Driver, Step
+from trtcheck.harness.job import Job
+
+SECONDS = 45.0
+_TRIES, _REPEATS = 3, 5
+# Enough for a failure that shows on two fresh contexts in five, as a known one does.
+_PAIR_TRIES = 12
+
+
+@dataclass(frozen=True)
+class Failure:
+    steps: tuple[Step, ...]
+    reproduced: int = 0
+    attempts: int = 0
+    right_when_fresh: bool = False
+    cut_short: bool = False
+
+
+def investigate(job: Job, steps: Sequence[Step]) -> Failure:
+    return _Shrinker(job, steps).investigate()
+
+
+class _Shrinker:
+    def __init__(self, job: Job, steps: Sequence[Step]) -> None:
+        self._job, self._best = job, tuple(steps)
+        self._deadline = time.monotonic() + SECONDS
+        self._tried: set[tuple[Case, ...]] = set()
+        self._tries = 1
+        self._cut_short = False
+
+    @property
+    def _cases(self) -> list[Case]:
+        return [step.case for step in self._best]
+
+    def investigate(self) -> Failure:
+        whole = self._cases
+        # Most faults need no history, and most of the rest only the first call or the one before.
+        guesses = [
+            (whole[-1:], _TRIES),
+            ([whole[0], whole[-1]], _PAIR_TRIES),
+            (whole[-2:], _TRIES),
+            (whole, _TRIES),
+        ]
+        if len(whole) == 1:
+            guesses = [(whole, _PAIR_TRIES)]
+        if seen_again := any(self._fails(guess, tries, always=True) for guess, tries in guesses):
+            self._drop_calls()
+            self._simplify()
+        cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
+        alone: list[bool] = []
+        while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
+            alone.append(Driver(self._job, counted=False).run(cases[-1]).status == "ok")
+        outcomes: list[bool] = []
+        while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
+            if outcomes and not self._has_time:
+                break
+            driver = Driver(self._job, counted=False)
+            outcomes.append(driver.fails(cases))
+            if outcomes[-1] and len(driver.steps) == len(cases):
+                self._best = tuple(driver.steps)
+        right_when_fresh = bool(alone) and all(alone) and any(outcomes)
+        return Failure(self._best, sum(outcomes), len(outcomes), right_when_fresh, self._cut_short)
+
+    @property
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._deadline
+
+    def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
+        """Replay on a fresh context, and keep the sequence if it fails. `always` grants one try out of time."""
+        if tuple(cases) in self._tried:
+            return False
+        self._tried.add(tuple(cases))
+        for attempt in range(tries or self._tries):
+            if not self._has_time and (attempt or not always):
+                self._cut_short = True
+                break
+            self._job.progress("shrinking a failure")
+            driver = Driver(self._job, counted=False)
+            if driver.fails(cases):
+                self._best = tuple(driver.steps)
+                self._tries = 2 if attempt else self._tries
+                return True
+        return False
+
+    def _drop_calls(self) -> None:
+        chunk = len(self._best) // 2
+        while chunk:
+            start = 0
+            while start + chunk < len(self._best):
+                cases = self._cases
+                if not self._fails(cases[:start] + cases[start + chunk :]):
+                    start += chunk
+            chunk //= 2
+
+    def _replace(self, index: int, case: Case) -> bool:
+        cases = self._cases
+        return index < len(cases) and case != cases[index] and self._fails([*cases[:index], case, *cases[index + 1 :]])
+
+    def _simplify(self) -> None:
+        for index in reversed(range(len(self._best))):
+            if index >= len(self._best) or self._cases[index].sample:
+                continue
+            case = self._cases[index]
+            space = self._job.space(case.profile)
+            if not self._replace(index, dataclasses.replace(case, values=(), offset=0.0)):
+                for choice in case.values if len(case.values) > 1 else ():
+                    now = self._at(index)
+                    self._replace(index, dataclasses.replace(now, values=tuple(v for v in now.values if v != choice)))
+            if not self._replace(index, self._at(index).resized(space.corner("min"))):
+                for dim in space.free:
+                    self._lower(index, dim)
+
+    def _at(self, index: int) -> Case:
+        """A replay that fails early shortens the sequence."""
+        return self._cases[min(index, len(self._best) - 1)]
+
+    def _lower(self, index: int, dim: Dim) -> None:
+        """The smallest few sizes first, since a fault may go by parity; then bisection."""
+
+        def position() -> int:
+            return (dict(self._at(index).sizes).get(dim.name, dim.min) - dim.min) // dim.step
+
+        def fails_at(nth: int) -> bool:
+            case = self._at(index)
+            sizes = {**dict(case.sizes), dim.name: dim.nth(nth)}
+            return self._job.space(case.profile).admits(sizes) and self._replace(index, case.resized(sizes))
+
+        if any(fails_at(nth) for nth in range(min(3, position()))):
+            return
+        good = 2
+        while (bad := position()) - good > 1:
+            middle = (good + bad) // 2
+            if not fails_at(middle):
+                good = middle

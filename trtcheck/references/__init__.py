@@ -1,0 +1,1 @@
+"""Where expected outputs come from. A reference judges nothing."""

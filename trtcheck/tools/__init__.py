@@ -1,1 +1,0 @@
-"""The work behind the commands that do more than show something."""
