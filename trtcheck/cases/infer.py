@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import graphlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,7 +35,8 @@ def infer_space(
 ) -> Space:
     """`gentle` leaves out the extreme values, for when nothing could tell their honest error."""
     target = target or Target("engine", Path())
-    dims, sizes = _dimensions(profile, graph, target)
+    dims, sizes = _dimensions(profile, graph)
+    dims = _with_rules(dims, target)
     feeds = {}
     for name, spec in profile._signature.inputs.items():
         fact = fact_from_name(spec) if facts is None else facts.get(name)
@@ -50,9 +52,7 @@ def infer_space(
     return space
 
 
-def _dimensions(
-    profile: Profile, graph: Signature | None, target: Target
-) -> tuple[dict[str, Dim], dict[str, tuple[int | str, ...]]]:
+def _dimensions(profile: Profile, graph: Signature | None) -> tuple[dict[str, Dim], dict[str, tuple[int | str, ...]]]:
     dims: dict[str, Dim] = {}
     sizes: dict[str, tuple[int | str, ...]] = {}
     formulas: dict[str, str] = {}
@@ -77,15 +77,21 @@ def _dimensions(
     for name, text in formulas.items():
         if (formula.names_in(text) or set()) <= set(dims) - set(formulas):
             dims[name] = dataclasses.replace(dims[name], formula=text, reason="named so in the ONNX")
+    return dims, sizes
+
+
+def _with_rules(inferred: Mapping[str, Dim], target: Target) -> dict[str, Dim]:
+    dims = dict(inferred)
     for key, rule in target.settings.dims.items():
         name = formula.identifier(key)
         if name not in dims:
             raise ConfigError(f"{target.where('dims')} has no dimension {key!r}. {suggest(key, dims)}")
         dims[name] = _configured(dims[name], rule, dims, target.where("dims", key))
-    if len(ordered := in_order(dims)) < len(dims):
-        cycle = ", ".join(sorted(set(dims) - set(ordered)))
-        raise ConfigError(f"{target.where('dims')}: {cycle} depend on each other. Leave one of them free.")
-    return ordered, sizes
+    try:
+        return in_order(dims)
+    except graphlib.CycleError as error:
+        cycle = ", ".join(sorted(set(error.args[1])))
+        raise ConfigError(f"{target.where('dims')}: {cycle} depend on each other. Leave one of them free.") from None
 
 
 def _tie_by_bounds(dim: Dim, axis: int, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim]) -> Dim:
@@ -151,14 +157,18 @@ def _feed(
             feed = dataclasses.replace(feed, kind="values", range=(1, 8), reason="a length of nothing known")
     if feed.range:
         feed = dataclasses.replace(feed, range=_representable(feed, rule, where))
+    return dataclasses.replace(feed, distributions=_distributions(feed, rule, where, gentle))
+
+
+def _distributions(feed: Feed, rule: InputRule, where: str, gentle: bool) -> tuple[str, ...]:
     offered = values.distributions(feed)
     for name in rule.distributions or ():
         if name not in offered:
             raise ConfigError(f"{where} has no distribution {name!r}. {suggest(name, offered)}")
     chosen = rule.distributions or tuple(name for name in offered if not gentle or name not in values.EXTREME)
-    if rule.non_finite and not DTYPES[spec.dtype].is_float:
-        raise ConfigError(f"{where} is {spec.dtype}, which has no NaN or infinity. Remove `non_finite`.")
-    return dataclasses.replace(feed, distributions=(*chosen, *(values.NON_FINITE if rule.non_finite else ())))
+    if rule.non_finite and not DTYPES[feed.dtype].is_float:
+        raise ConfigError(f"{where} is {feed.dtype}, which has no NaN or infinity. Remove `non_finite`.")
+    return (*chosen, *(values.NON_FINITE if rule.non_finite else ()))
 
 
 def _length_limit(

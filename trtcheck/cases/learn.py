@@ -113,7 +113,7 @@ class _Learner:
         for text, part in texts[:8]:
             space = self._space.with_dims(dataclasses.replace(dim, formula=text, reason=LEARNED))
             twins = [other for other in space.free if _corners(other) == _corners(part)]
-            if len(space.dims) == len(self._space.dims) and (self._step([part], space) or self._step(twins, space)):
+            if self._step([part], space) or self._step(twins, space):
                 self._space = space
                 return
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import graphlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -165,12 +166,8 @@ def spell(sizes: tuple[int | str, ...], dims: Mapping[str, int]) -> Shape:
 
 
 def in_order(dims: Mapping[str, Dim]) -> dict[str, Dim]:
-    """Each dimension after those that its formula uses. Dimensions in a cycle are left out."""
-    ordered: dict[str, Dim] = {}
-    for _ in dims:
-        for name, dim in dims.items():
-            if name not in ordered and (not dim.formula or (formula.names_in(dim.formula) or set()) <= set(ordered)):
-                ordered[name] = dim
-        if len(ordered) == len(dims):
-            break
-    return ordered
+    """The free dimensions as they came, then each other after those that it uses. Raises graphlib's CycleError."""
+    sorter = graphlib.TopologicalSorter[str](dict.fromkeys(dims, ()))
+    for name, dim in dims.items():
+        sorter.add(name, *sorted(formula.names_in(dim.formula or "") or ()))
+    return {name: dims[name] for name in sorter.static_order()}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import tomlkit
+from tomlkit.items import Item
 
 from trtcheck.config.settings import Settings, table_name
 
@@ -25,18 +27,24 @@ def _changed(record: Any) -> dict[str, Any]:
     return {field.name: value for field, value in values.items() if value != field.default and value != {}}
 
 
-def value_text(value: Any) -> str:
+def _inline(value: Any) -> Item:
+    """Left to itself, tomlkit would give each table a heading."""
     if dataclasses.is_dataclass(value):
         value = _changed(value)
     if isinstance(value, dict):
-        return f"{{ {', '.join(line(item, key) for key, item in value.items())} }}"
+        table = tomlkit.inline_table()
+        table.update({key: _inline(item) for key, item in value.items()})
+        return table
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(value_text, value))}]"
-    return json.dumps(value, ensure_ascii=False)
+        array = tomlkit.array()
+        array.extend(map(_inline, value))
+        return array
+    scalar: Item = tomlkit.item(value)
+    return scalar
 
 
 def line(value: Any, *keys: str) -> str:
-    return f"{table_name(*keys)} = {value_text(value)}"
+    return f"{table_name(*keys)} = {_inline(value).as_string()}"
 
 
 def table(name: str, settings: Settings) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
+
+import tomlkit
+
+from trtcheck.core.schema import Strings, at_least
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 Specialization = Literal["lazy", "eager", "none"]
@@ -14,32 +16,29 @@ SPECIALIZATIONS: tuple[str, ...] = get_args(Specialization)
 CONFIG_NAME = "trtcheck.toml"
 
 
-def _at_least(lowest: float) -> dict[str, float]:
-    return {"lowest": lowest}
-
-
 @dataclass(frozen=True)
 class InputRule:
     kind: Literal["values", "mask", "length"] | None = None
-    range: tuple[float, float] | None = None
+    range: tuple[float | int, float | int] | None = None
+    """Whole numbers stay whole: a range of int64 values would not survive as floats."""
     length_of: str | None = None
-    distributions: tuple[str, ...] | None = None
+    distributions: Strings | None = None
     non_finite: bool = False
 
 
 @dataclass(frozen=True)
 class DimRule:
-    multiple_of: int | None = field(default=None, metadata=_at_least(1))
-    min: int | None = field(default=None, metadata=_at_least(0))
-    max: int | None = field(default=None, metadata=_at_least(0))
+    multiple_of: int | None = field(default=None, metadata=at_least(1))
+    min: int | None = field(default=None, metadata=at_least(0))
+    max: int | None = field(default=None, metadata=at_least(0))
 
 
 @dataclass(frozen=True)
 class OutputRule:
     compare: Literal["ordered", "unordered"] = "ordered"
     axis: int | None = None
-    atol: float | None = field(default=None, metadata=_at_least(0))
-    rtol: float | None = field(default=None, metadata=_at_least(0))
+    atol: float | None = field(default=None, metadata=at_least(0))
+    rtol: float | None = field(default=None, metadata=at_least(0))
     ignore: bool = False
     non_finite: bool = False
 
@@ -55,15 +54,15 @@ class ShapeRange:
 class Defaults:
     """What `[defaults]` can set for every engine."""
 
-    examples: int = field(default=50, metadata=_at_least(0))
+    examples: int = field(default=50, metadata=at_least(0))
     precision: Precision | None = None
-    plugins: tuple[str, ...] = ()
+    plugins: Strings = ()
     allow_host_code: bool = False
     kernel_specialization: Specialization | None = None
     reference_device: Literal["auto", "cpu"] = "auto"
-    memory_budget_mb: float = field(default=4096, metadata=_at_least(0))
-    golden_budget_mb: float = field(default=8, metadata=_at_least(0))
-    timing_threshold: float = field(default=0.05, metadata=_at_least(0))
+    memory_budget_mb: float = field(default=4096, metadata=at_least(0))
+    golden_budget_mb: float = field(default=8, metadata=at_least(0))
+    timing_threshold: float = field(default=0.05, metadata=at_least(0))
     independent_rows: bool | None = None
 
 
@@ -74,7 +73,7 @@ class Settings(Defaults):
     engine: str | None = None
     onnx: str | None = None
     build_from: str | None = None
-    samples: tuple[str, ...] = ()
+    samples: Strings = ()
     adjust: str | None = None
     profiles: tuple[dict[str, ShapeRange], ...] = ()
     inputs: dict[str, InputRule] = field(default_factory=dict)
@@ -115,5 +114,4 @@ class Target:
 
 def table_name(*keys: str) -> str:
     """Dotted keys as TOML spells them."""
-    spelt = (key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else json.dumps(key, ensure_ascii=False) for key in keys)
-    return ".".join(spelt)
+    return tomlkit.key(keys).as_string() if keys else ""

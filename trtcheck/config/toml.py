@@ -41,8 +41,8 @@ def read_config(path: Path) -> Config:
             if key not in ("defaults", "engines"):
                 raise SchemaError((), f"has no table {key!r}. {suggest(key, ['defaults', 'engines'])}")
         defaults = document.get("defaults", {})
-        parse(Defaults, defaults, "defaults")
-        tables = parse(dict[str, dict[str, Any]], document.get("engines", {}), "engines")
+        parse(Defaults, defaults, "defaults", strict=True)
+        tables = parse(dict[str, dict[str, Any]], document.get("engines", {}), "engines", strict=True)
         engines = {name: _settings({**defaults, **table}, path, "engines", name) for name, table in tables.items()}
         return Config(path, _settings(defaults, path, "defaults"), engines)
     except SchemaError as error:
@@ -50,7 +50,7 @@ def read_config(path: Path) -> Config:
 
 
 def _settings(table: dict[str, Any], config: Path, *keys: str) -> Settings:
-    settings = parse(Settings, table, *keys)
+    settings = parse(Settings, table, *keys, strict=True)
     _check_values(settings, keys)
 
     def located(text: str) -> str:

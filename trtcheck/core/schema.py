@@ -1,18 +1,29 @@
-"""Parsed TOML or JSON into dataclasses, with an error that names the key that is wrong."""
+"""Parsed TOML or JSON into dataclasses, with an error that names the key that is wrong.
+
+pydantic does the work. It is imported on first use, since a worker never parses anything.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
+import json
 import types
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from trtcheck.core.errors import suggest
 
 T = TypeVar("T")
-_NOUNS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
+# By the first word of pydantic's name for the error.
+_NOUNS = {
+    **dict.fromkeys(("tuple", "list"), "a list"),
+    **dict.fromkeys(("dict", "dataclass"), "a table"),
+    "int": "a whole number",
+    "float": "a number",
+    "string": "a string",
+    "bool": "true or false",
+}
 
 
 class SchemaError(Exception):
@@ -21,66 +32,76 @@ class SchemaError(Exception):
         self.keys, self.problem = keys, problem
 
 
-def parse(kind: type[T], value: Any, *keys: str) -> T:
-    return cast(T, _parse(kind, value, keys))
+class _OneOrMany:
+    def __get_pydantic_core_schema__(self, kind: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        def as_tuple(value: object) -> object:
+            return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
+
+        return core_schema.no_info_before_validator_function(as_tuple, handler(kind))
+
+
+Strings = Annotated[tuple[str, ...], _OneOrMany()]
+"""A list of strings, or one string by itself."""
+
+
+def at_least(lowest: int) -> dict[str, float]:
+    """The metadata of a field that holds a finite number."""
+    return {"ge": lowest, "allow_inf_nan": False}
+
+
+def parse(kind: type[T], value: Any, *keys: str, strict: bool = False) -> T:
+    """`keys` lead to `value` in its file. `strict` is for what people write: it takes no "1" or true for a number."""
+    from pydantic import ValidationError
+
+    adapter = _adapter(cast(Any, kind))
+    try:
+        if strict:  # Only in JSON does strict pydantic take a list for a tuple, and a table for a dataclass.
+            return cast(T, adapter.validate_json(json.dumps([value], default=str), strict=True)[0])
+        return cast(T, adapter.validate_python([value])[0])
+    except ValidationError as invalid:
+        # A misspelt key is also a missing one, and of a union's members the one that got furthest was meant.
+        error = max(invalid.errors(), key=lambda error: (error["type"].startswith("unexpected"), len(error["loc"])))
+        inner, problem = _explain(kind, error)
+        raise SchemaError((*keys, *inner), problem) from None
 
 
 @functools.cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind)
+def _adapter(kind: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    # A plain dataclass takes its configuration from what holds it.
+    return TypeAdapter(list[kind], config=ConfigDict(extra="forbid"))
 
 
-def _parse(kind: Any, value: Any, keys: tuple[str, ...]) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (Union, types.UnionType):
-        if value is None and type(None) in arguments:
-            return None
-        options = [option for option in arguments if option is not type(None)]
-        tables = [option for option in options if dataclasses.is_dataclass(option)]
-        return _parse(tables[0] if tables and isinstance(value, dict) else options[0], value, keys)
-    if origin is Literal:
-        if value not in arguments:
-            raise SchemaError(keys, f"cannot be {value!r}. {suggest(str(value), arguments)}")
-        return value
-    if origin in (tuple, list):
-        return origin(_parse_list(arguments if origin is tuple else (*arguments, ...), value, keys))
-    if origin in (dict, Mapping) or dataclasses.is_dataclass(kind):
-        if not isinstance(value, dict):
-            raise SchemaError(keys, f"must be a table, not {value!r}.")
-        if origin:
-            return {key: _parse(arguments[1], item, (*keys, key)) for key, item in value.items()}
-        return _parse_table(kind, value, keys)
-    # An int stands for a float unconverted: a range of int64 values would not survive conversion.
-    if type(value) is not kind and not (kind is float and type(value) is int):
-        raise SchemaError(keys, f"must be {_NOUNS[kind]}, not {value!r}.")
-    return value
+def _explain(root: Any, error: Mapping[str, Any]) -> tuple[list[str], str]:
+    code, value, place = error["type"], error["input"], error["loc"][1:]
+    is_about_a_key = code in ("missing", "unexpected_keyword_argument")
+    keys, kind = _follow(root, place[:-1] if is_about_a_key else place)
+    if code in ("missing", "too_long") and get_origin(kind) is tuple:
+        return keys, f"must have {len(get_args(kind))} entries, not {len(value)}."
+    if code == "missing":
+        return keys, f"needs the key {place[-1]!r}."
+    if is_about_a_key:
+        return keys, f"has no key {place[-1]!r}. {suggest(place[-1], get_type_hints(kind))}"
+    if code == "literal_error":
+        return keys, f"cannot be {value!r}. {suggest(str(value), get_args(kind))}"
+    if code == "greater_than_equal":
+        return keys, f"must be {error['ctx']['ge']:g} or more, not {value}."
+    return keys, f"must be {_NOUNS.get(code.partition('_')[0], 'a finite number')}, not {value!r}."
 
 
-def _parse_list(kinds: tuple[Any, ...], value: Any, keys: tuple[str, ...]) -> list[Any]:
-    if kinds == (str, ...) and isinstance(value, str):
-        value = [value]
-    if not isinstance(value, list | tuple):
-        raise SchemaError(keys, f"must be a list, not {value!r}.")
-    if kinds[-1] is ...:
-        kinds = kinds[:1] * len(value)
-    if len(value) != len(kinds):
-        raise SchemaError(keys, f"must have {len(kinds)} entries, not {len(value)}.")
-    return [_parse(kind, item, keys) for kind, item in zip(kinds, value, strict=True)]
-
-
-def _parse_table(kind: Any, table: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    values = {}
-    for key, item in table.items():
-        if key not in fields:
-            raise SchemaError(keys, f"has no key {key!r}. {suggest(key, fields)}")
-        value = values[key] = _parse(_hints(kind)[key], item, (*keys, key))
-        lowest = fields[key].metadata.get("lowest")
-        if lowest is not None and value is not None and not lowest <= value < math.inf:
-            raise SchemaError((*keys, key), f"must be {lowest} or more, not {value}.")
-    for name, field in fields.items():
-        if name not in values and field.default is field.default_factory:  # Both are MISSING.
-            raise SchemaError(keys, f"needs the key {name!r}.")
-    return kind(**values)
+def _follow(kind: Any, place: Sequence[Any]) -> tuple[list[str], Any]:
+    """The keys in pydantic's place of an error, which also has indices and members of unions, and the type there."""
+    keys = []
+    for step in place:
+        arguments = get_args(kind)
+        if dataclasses.is_dataclass(kind) or get_origin(kind) is dict:
+            keys.append(step)
+            kind = arguments[1] if arguments else get_type_hints(kind)[step]
+        else:
+            kind = next((member for member in arguments if getattr(member, "__name__", "") == step), arguments[0])
+        if get_origin(kind) in (Union, types.UnionType) and get_args(kind)[1:] == (type(None),):
+            kind = get_args(kind)[0]
+    return keys, kind
