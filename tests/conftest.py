@@ -14,7 +14,7 @@ from trtcheck.config.discover import discover
 from trtcheck.harness.job import Options, standalone
 from trtcheck.harness.runner import run_check
 from trtcheck.records.delivery import Places, deliver
-from trtcheck.records.results import read_report
+from trtcheck.records.report import read_report
 from trtcheck.worker.client import Worker
 
 

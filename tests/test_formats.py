@@ -1,15 +1,15 @@
 """What users stored with a release opens in every later one. The files in tests/frozen never change."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 
 from tests import models
-from trtcheck.commands import bench
 from trtcheck.core import tensors
 from trtcheck.records import bundle, golden, timings
-from trtcheck.records.results import read_report
+from trtcheck.records.report import read_report
 
 V1 = Path(__file__).parent / "frozen" / "v1"
 
@@ -65,7 +65,7 @@ def test_diff_takes_the_report(cli):
 def test_bench_still_writes_every_field(plan, cli, tmp_path):
     path = plan("m", models.doubler(), models.ROWS, fault="milliseconds = 50")
     assert cli("bench", path, "--shape", "x=4x8", "--iterations", 3, "--json", "bench.json").code == 0
-    old, new = (bench.FORMAT.read(bench.Bench, folder / "bench.json") for folder in (V1, tmp_path))
-    assert [entry["method"] for entry in old.measurements] == ["queued", "graph"]
-    for then, now in zip(old.measurements, new.measurements, strict=True):
+    old, new = (json.loads((folder / "bench.json").read_text()) for folder in (V1, tmp_path))
+    assert [entry["method"] for entry in old["measurements"]] == ["queued", "graph"]
+    for then, now in zip(old["measurements"], new["measurements"], strict=True):
         assert {key: now[key] for key in then} == {**then, "enqueue": now["enqueue"]}

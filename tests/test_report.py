@@ -12,9 +12,10 @@ from markdown_it import MarkdownIt
 
 from trtcheck.checks import CHECKS
 from trtcheck.core import text
+from trtcheck.core.result import ErrorMap, Report, Result, Trial
+from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
-from trtcheck.records.results import ErrorMap, Report, Result, Trial, read_report
-from trtcheck.records.timings import Timing
+from trtcheck.records.report import read_report
 from trtcheck.report import changes, files, html, markdown, terminal
 
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
@@ -39,7 +40,7 @@ def results(name, failed=False):
     found["timing"].timings, found["timing"].baselines = [timing(1.0)], [timing(0.98)]
     found["timing"].device_memory_bytes, found["timing"].engine_bytes = 50 << 20, 1 << 20
     if failed:
-        accuracy.outcome, accuracy.message = "failed", f"{name}, profile 0: 'y' is wrong\n```\n{name}"
+        accuracy.fail("'y' is wrong", f"\n```\n{name}")
         accuracy.trials.append(Trial({"n": 9, name: 9}, "failed"))
         accuracy.error_map = ErrorMap(name, (2, 2), ((0.0, 1.0), (0.5, 0.0)))
     return list(found.values())

@@ -12,7 +12,7 @@ import pytest
 from tests import models
 from trtcheck.config.discover import discover
 from trtcheck.execution.station import Station
-from trtcheck.records.results import read_report
+from trtcheck.records.report import read_report
 from trtcheck.worker.client import Worker
 
 CUDA_FAULT = """

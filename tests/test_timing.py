@@ -9,6 +9,7 @@ import pytest
 
 from tests import models
 from trtcheck.commands.demo import models as demo
+from trtcheck.core.timing import DISTURBANCE, Timing
 from trtcheck.devices import monitor
 from trtcheck.execution import measure
 from trtcheck.harness.job import Job
@@ -25,7 +26,7 @@ def baseline(plan, check, tmp_path):
 
 
 def test_a_baseline_holds_each_corner_by_each_method(baseline):
-    stored = timings.FORMAT.read(timings.Baseline, baseline)
+    stored = timings.FORMAT.read(baseline)
     assert [(entry.corner, entry.method) for entry in stored.timings] == [
         (c, m) for c in ("min", "opt", "max") for m in ("queued", "graph")
     ]
@@ -65,7 +66,7 @@ def test_a_slowdown_within_the_noise_is_no_alarm_and_no_pass(baseline, plan, che
 
 
 def test_what_has_no_baseline_or_an_unsteady_one_is_shown(baseline, plan, check):
-    stored = timings.FORMAT.read(timings.Baseline, baseline)
+    stored = timings.FORMAT.read(baseline)
     kept = (dataclasses.replace(stored.timings[0], steady=False), *stored.timings[1:-1])
     baseline.write_bytes(timings.FORMAT.encode(dataclasses.replace(stored, timings=kept)))
     result = check("timing")
@@ -117,7 +118,7 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
     assert "no baseline was recorded" in check("timing", update_timings=True).message
     assert baseline.read_bytes() == before
     baseline.unlink()
-    assert check("timing").environment[timings.DISTURBANCE] == f"the GPU is {why}"
+    assert check("timing").environment[DISTURBANCE] == f"the GPU is {why}"
 
 
 @pytest.mark.parametrize("pause", [0.5, 4])
@@ -163,7 +164,7 @@ def test_other_work_is_told_from_our_own(monkeypatch, is_busy, quick, patient):
     ],
 )
 def test_a_slower_clock_excuses_only_the_slowdown_that_it_explains(now, doubt):
-    then = timings.Timing("opt", "", "", "queued", 1, 1, 1, 1, 0, (1,), True, 2000, 700)
+    then = Timing("opt", "", "", "queued", 1, 1, 1, 1, 0, (1,), True, 2000, 700)
     found = dataclasses.replace(then, median=1.1, **now).doubt(then, 0.05)
     assert doubt in found if doubt else found is None
 

@@ -9,6 +9,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
+from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
@@ -33,7 +34,9 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
     """
     if not isinstance(profile, Profile):
         raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
-    space = profile._space or Survey(space_of(None, profile, reference), reference, float("inf")).space
+    space = profile.space
+    if not isinstance(space, Space):
+        space = Survey(space_of(None, profile, reference), reference, float("inf")).space
     return cases(space).map(lambda case: {name: array.copy() for name, array in make_inputs(space, case).items()})
 
 

@@ -38,26 +38,38 @@ def bounds(space: Space, seed: int) -> list[Case]:
 
 def corners(space: Space, seed: int) -> list[Case]:
     """min, opt and max come first."""
-    shapes = [space.case(sizes, seed + number, label) for number, (label, sizes) in enumerate(_shapes(space), 1)]
+    shapes = [case for case, _ in _shaped(space, seed)]
     return _distinct(space, [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed)])
 
 
-def _shapes(space: Space) -> Iterator[tuple[str, Sizes]]:
+def openers(space: Space, seed: int) -> list[Case]:
+    """The corners that are worth a context's first call: opt, and each dimension at its min and at 1."""
+    wanted = {space.case(space.corner("opt"), seed), *(case for case, is_least in _shaped(space, seed) if is_least)}
+    return [case for case in corners(space, seed) if case in wanted]
+
+
+def _shaped(space: Space, seed: int) -> Iterator[tuple[Case, bool]]:
+    for number, (label, sizes, is_least) in enumerate(_shapes(space), 1):
+        yield space.case(sizes, seed + number, label), is_least
+
+
+def _shapes(space: Space) -> Iterator[tuple[str, Sizes, bool]]:
+    """A label, the sizes, and whether they have a dimension at its min or at 1."""
     varying = [dim for dim in space.free if dim.count > 1]
     small = odd_sizes(space)
-    yield "odd sizes", small
+    yield "odd sizes", small, False
     for dim in varying:
-        yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min})
-        yield f"{dim.name} at its max", space.fit({**small, dim.name: dim.max}, {dim.name})
-        yield f"{dim.name} just under its max", space.fit({**small, dim.name: dim.max - dim.step}, {dim.name})
+        yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min}), True
+        for words, size in (("at its max", dim.max), ("just under its max", dim.max - dim.step)):
+            yield f"{dim.name} {words}", space.fit({**small, dim.name: size}, {dim.name}), False
         for size in (1, 2):
             if dim.snap(size) == size:
-                yield f"{dim.name} {size}", space.fit({**small, dim.name: size}, {dim.name})
+                yield f"{dim.name} {size}", space.fit({**small, dim.name: size}, {dim.name}), size == 1
     # All dimensions walk their edges at once, each from another start, so the shapes are not square.
     edges = {dim.name: sizes for dim in varying if (sizes := tile_edges(dim))}
     for step in range(max(map(len, edges.values()), default=0)):
         walked = {name: sizes[(step + 4 * place) % len(sizes)] for place, (name, sizes) in enumerate(edges.items())}
-        yield "tile edges", space.fit({**small, **walked})
+        yield "tile edges", space.fit({**small, **walked}), False
 
 
 def each_distribution(space: Space, sizes: Sizes, seed: int) -> Iterator[Case]:

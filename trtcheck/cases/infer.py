@@ -13,8 +13,9 @@ from trtcheck.cases.space import Dim, Feed, Space, in_order
 from trtcheck.config.settings import DimRule, InputRule, Target
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import ConfigError, LoadError, suggest
+from trtcheck.core.facts import InputFact
 from trtcheck.core.specs import Profile, Signature, TensorSpec
-from trtcheck.graph.inputs import InputFact, fact_from_name
+from trtcheck.graph.inputs import fact_from_name
 
 CONFIGURED = "configured"
 
@@ -38,7 +39,7 @@ def infer_space(
     dims, sizes = _dimensions(profile, graph)
     dims = _with_rules(dims, target)
     feeds = {}
-    for name, spec in profile._signature.inputs.items():
+    for name, spec in profile.signature.inputs.items():
         fact = fact_from_name(spec) if facts is None else facts.get(name)
         if facts is None and not fact and spec.dtype in ("int32", "int64"):
             fact = InputFact("safe as an index, with no graph to tell", range=(0, 1))
@@ -56,7 +57,7 @@ def _dimensions(profile: Profile, graph: Signature | None) -> tuple[dict[str, Di
     dims: dict[str, Dim] = {}
     sizes: dict[str, tuple[int | str, ...]] = {}
     formulas: dict[str, str] = {}
-    for name, spec in profile._signature.inputs.items():
+    for name, spec in profile.signature.inputs.items():
         bounds, names = profile.bounds[name], graph.inputs.get(name, spec) if graph else spec
         row: list[int | str] = []
         for axis, corners in enumerate(zip(bounds.min, bounds.opt, bounds.max, strict=True)):

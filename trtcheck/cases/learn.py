@@ -15,7 +15,7 @@ _STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 64, 128)
 
 
 @dataclasses.dataclass(frozen=True)
-class Lesson:
+class LearnedSpace:
     space: Space
     refusals: dict[str, str]
     """Why the reference rejects the profile's own min, opt or max."""
@@ -23,7 +23,7 @@ class Lesson:
     """The share of the profile's shapes that the rules leave."""
 
 
-def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> Lesson:
+def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> LearnedSpace:
     """`refusal` runs the reference on ordinary values of the given sizes."""
     ask = functools.cache(lambda sizes: refusal(space, dict(sizes)))
     refusals = {which: reason for which in CORNERS if (reason := ask(tuple(space.corner(which).items())))}
@@ -36,9 +36,9 @@ def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> Lesson
     above_one = space.fit({name: max(size, 3) for name, size in opt.items()})
     base = next(filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None)
     if base is None:
-        return Lesson(space, refusals, 0.0)
+        return LearnedSpace(space, refusals, 0.0)
     learned = _Learner(space, base, runs, look_for_limits=bool(refusals)).learn()
-    return Lesson(learned, refusals, learned.shape_count / space.shape_count)
+    return LearnedSpace(learned, refusals, learned.shape_count / space.shape_count)
 
 
 def _round_sizes(space: Space) -> Iterable[Sizes]:

@@ -38,11 +38,10 @@ def run(job: Job) -> None:
         )
     if setup.refusals:
         raise Failed(
-            f"the profile's {' and '.join(setup.refusals)} cannot run\n"
-            + "".join(f"  {which:<8} {_sizes(job, which)}   {reason}\n" for which, reason in setup.refusals.items())
-            + "".join(f"  usable   {dim}\n" for dim in setup.space.dims.values() if dim.reason)
-            + "  The reference rejects that input. "
-            + f"Narrow the profile, or state valid inputs under {job.target.where()}."
+            f"the profile's {' and '.join(setup.refusals)} cannot run",
+            *(f"{which:<8} {_sizes(job, which)}   {reason}" for which, reason in setup.refusals.items()),
+            *(f"usable   {dim}" for dim in setup.space.dims.values() if dim.reason),
+            f"The reference rejects that input. Narrow the profile, or state valid inputs under {job.target.where()}.",
         )
     try_known_failures(job)
     search = _Search(job)

@@ -18,6 +18,7 @@ from trtcheck.core import dtypes
 from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.result import has_grown
 from trtcheck.core.specs import Profile, show_bounds, sizes_of
 from trtcheck.core.text import counted
 from trtcheck.core.verdict import Verdict
@@ -29,7 +30,6 @@ from trtcheck.harness.job import Failed, Job, Wanting
 from trtcheck.records import delivery, storage
 from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredCase, StoredProfile
-from trtcheck.records.results import has_grown
 
 _AGAIN = "If that is meant, record again with --trt-update-golden."
 
@@ -52,7 +52,7 @@ def _update(job: Job) -> None:
         try:
             job.memo["golden"] = _record(job)
         except TrtcheckError as error:
-            job.memo["golden"] = Failed(str(error)) if isinstance(error, Failed) else TrtcheckError(str(error))
+            job.memo["golden"] = (Failed if isinstance(error, Failed) else TrtcheckError)(*error.args)
     if isinstance(outcome := job.memo["golden"], Exception):
         raise outcome
     golden, verb = outcome
@@ -84,15 +84,16 @@ def _record(job: Job) -> tuple[Golden, str]:
 
 def _compare(job: Job, golden: Golden, files: Mapping[str, bytes], profile: Profile) -> None:
     if changes := list(_signature_changes(job, golden)):
-        raise Failed("\n  ".join(["the signature has changed since the golden", *changes, _AGAIN]))
+        raise Failed("the signature has changed since the golden", *changes, _AGAIN)
     ours = []
     for index, stored in enumerate(golden.profiles):
         heir = _heir(stored, job.description.profiles)
         if heir is None and min(index, len(job.description.profiles) - 1) == profile.index:
             raise Failed(
-                f"a profile has been narrowed or lost since the golden\n  recorded {show_bounds(stored.bounds)}\n"
-                + "".join(f"  now      {other.key}\n" for other in job.description.profiles)
-                + f"  {_AGAIN}"
+                "a profile has been narrowed or lost since the golden",
+                f"recorded {show_bounds(stored.bounds)}",
+                *(f"now      {other.key}" for other in job.description.profiles),
+                _AGAIN,
             )
         if heir is not None and heir.bounds == profile.bounds:
             ours.append(stored)
@@ -102,7 +103,8 @@ def _compare(job: Job, golden: Golden, files: Mapping[str, bytes], profile: Prof
     changed = bool(digest and golden.onnx_sha256 and digest != golden.onnx_sha256)
     remark = f"The ONNX file {job.target.onnx} has changed since the golden was recorded." if changed else ""
     job.result.notes += [remark] if changed else []
-    job.result.precision = job.result.precision or f"{golden.precision} (recorded)"
+    if not job.result.precision:
+        job.result.set_precision(golden.precision, "recorded")
     was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
     remark = f"{remark} Recorded with {was}. {_AGAIN}".strip()
     for stored in ours:
@@ -172,9 +174,9 @@ def _replay(job: Job, folder: Path, stored: StoredProfile, profile: int, same_on
         old, new = statistics.median(then[name]), statistics.median(now[name])
         if has_grown(old, new):
             raise Failed(
-                f"the error of {name!r} has grown, although it is within tolerance\n"
-                f"  median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}\n"
-                f"  {remark}"
+                f"the error of {name!r} has grown, although it is within tolerance",
+                f"median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}",
+                remark,
             )
 
 

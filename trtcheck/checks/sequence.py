@@ -45,8 +45,9 @@ def run(job: Job) -> None:
                 fail(job, driver.steps)
             if verdict.status == "rejected" and case.label and not job.target.onnx:
                 raise Failed(
-                    f"the profile's {case.label} cannot run\n  {verdict.call}   {verdict.reason}\n"
-                    f"  Name its ONNX, or state valid inputs, under {job.target.where()}."
+                    f"the profile's {case.label} cannot run",
+                    f"{verdict.call}   {verdict.reason}",
+                    f"Name its ONNX, or state valid inputs, under {job.target.where()}.",
                 )
     for batch in itertools.count() if job.is_open_ended else range(1 if job.examples else 0):
         if job.is_overdue:
@@ -79,7 +80,7 @@ def _explore(job: Job, seed: int) -> None:
     space = job.space()
     contexts = max(2, job.examples // _STEPS)
     # Engines specialize on their first call, so each context starts on another shape.
-    edges = [case for case in corners.corners(space, seed) if case.label.endswith((" min", " 1", "opt"))]
+    edges = corners.openers(space, seed)
     drawn = strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
     others = [job.space(profile.index) for profile in job.description.profiles if profile.index != space.profile]

@@ -22,8 +22,8 @@ def run(job: Job) -> None:
         job.target.settings.precision,
         ignored,
     )
-    if lines := "".join(f"  {line}\n" for line in found):
-        raise Failed(f"the engine and its ONNX disagree\n{lines}  Was it built from {job.target.onnx}?")
+    if lines := list(found):
+        raise Failed("the engine and its ONNX disagree", *lines, f"Was it built from {job.target.onnx}?")
 
 
 def _graph_signature(station: Station) -> Signature:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from trtcheck.cases import corners
 from trtcheck.core.case import Case
 from trtcheck.core.text import milliseconds
+from trtcheck.core.timing import DISTURBANCE, Timing
 from trtcheck.execution import measure
 from trtcheck.execution.measure import Effort, Measurement
 from trtcheck.harness.driver import Step
 from trtcheck.harness.failure import report
 from trtcheck.harness.job import Failed, Inconclusive, Job, Wanting
 from trtcheck.records import delivery, timings
-from trtcheck.records.timings import DISTURBANCE, Baseline, Timing
+from trtcheck.records.timings import Baseline
 
 _CAREFUL = Effort(warm_up_ms=200)
 # A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown
@@ -35,7 +36,7 @@ def run(job: Job) -> None:
             measured[case] = measurement
             result.timings += measurement.timings
     if not measured:
-        raise Failed("no case could be timed\n  " + "\n  ".join(result.not_checked))
+        raise Failed("no case could be timed", *result.not_checked)
     if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
         result.not_checked.append(f"the time as a CUDA graph: {reason}")
     if job.target.is_candidate:
@@ -72,12 +73,16 @@ def _record(job: Job) -> None:
     result, environment = job.result, job.description.environment
     if disturbance := result.environment.get(DISTURBANCE):
         raise Failed(
-            f"no baseline was recorded, since {disturbance}\n  Record on an idle, cool GPU. The old baseline is kept."
+            f"no baseline was recorded, since {disturbance}", "Record on an idle, cool GPU. The old baseline is kept."
         )
     baseline = Baseline(
-        job.target.name, environment["gpu"], dict(environment), result.engine_bytes or 0,
-        result.device_memory_bytes or 0, tuple(result.timings),
-    )  # fmt: skip
+        engine=job.target.name,
+        gpu=environment["gpu"],
+        environment=dict(environment),
+        engine_bytes=result.engine_bytes or 0,
+        device_memory_bytes=result.device_memory_bytes or 0,
+        timings=tuple(result.timings),
+    )
     job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
     result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
     _note_unsteady(job, result.timings)
@@ -124,14 +129,15 @@ def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
             _look_around(job, repeats, quiet_seconds)
-    lines = "".join(f"\n  {_versus(runs[-1], recorded[key])}" for key, runs in suspects.items())
+    lines = [_versus(runs[-1], recorded[key]) for key, runs in suspects.items()]
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
-        raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.{lines}")
+        raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.", *lines)
     if suspects:
         raise Failed(
-            f"slower than its baseline by over {threshold:.0%}{lines}\n"
-            "  It held on further contexts. If that is meant, record again with --trt-update-timings."
+            f"slower than its baseline by over {threshold:.0%}",
+            *lines,
+            "It held on further contexts. If that is meant, record again with --trt-update-timings.",
         )
 
 

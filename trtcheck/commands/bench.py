@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import re
 import statistics
 from pathlib import Path
-from typing import Any
 
 from trtcheck.cases import corners
 from trtcheck.cases.space import spell
@@ -22,18 +20,9 @@ from trtcheck.core.verdict import Verdict
 from trtcheck.execution import measure
 from trtcheck.harness.job import Job, standalone
 from trtcheck.records import storage
+from trtcheck.records.bench import FORMAT, Bench, BenchTensor, BenchTiming
 from trtcheck.report.terminal import table
 from trtcheck.worker.client import Worker
-
-FORMAT = storage.Format("bench", 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Bench:
-    engine: str
-    environment: dict[str, str]
-    engine_bytes: int
-    measurements: list[dict[str, Any]]
 
 
 def _shape(text: str) -> tuple[str, Shape]:
@@ -92,29 +81,20 @@ def run(args: argparse.Namespace) -> int:
                 raise RunError(f"{target.engine}: cannot be captured: {found.not_captured} Leave out --cuda-graph.")
             remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
             memory = job.call(measure.device_memory, case.profile)
+            tensors = {name: BenchTensor(shape, specs[name].dtype) for name, shape in found.shapes.items()}
             for timing in found.timings:
-                spread = {
-                    "mean": statistics.fmean(timing.samples),
-                    "min": min(timing.samples),
-                    "max": max(timing.samples),
-                }
-                tensors = {name: {"shape": shape, "dtype": specs[name].dtype} for name, shape in found.shapes.items()}
-                entries.append(
-                    {
-                        **dataclasses.asdict(timing),
-                        **spread,
-                        "device_memory_bytes": memory,
-                        "tensors": tensors,
-                    }
+                entry = BenchTiming(
+                    **vars(timing),
+                    mean=statistics.fmean(timing.samples),
+                    min=min(timing.samples),
+                    max=max(timing.samples),
+                    device_memory_bytes=memory,
+                    tensors=tensors,
                 )
-                figures = (timing.median, *spread.values(), timing.p99, timing.enqueue)
+                entries.append(entry)
+                figures = (entry.median, entry.mean, entry.min, entry.max, entry.p99, entry.enqueue)
                 rows.append(
-                    [
-                        f"p{case.profile} {case.label}",
-                        timing.call,
-                        timing.method,
-                        *(f"{ms:.4f}" for ms in figures),
-                    ]
+                    [f"p{case.profile} {case.label}", entry.call, entry.method, *(f"{ms:.4f}" for ms in figures)]
                 )
     engine_bytes = target.engine.stat().st_size
     say(f"{target.name}, {size(engine_bytes)}, on {job.description.runtime}. Times in ms.")

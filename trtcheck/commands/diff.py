@@ -11,7 +11,7 @@ from trtcheck.config.settings import Defaults
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, one_line
 from trtcheck.records import storage
-from trtcheck.records.results import read_report
+from trtcheck.records.report import read_report
 from trtcheck.report import changes, html
 from trtcheck.report.terminal import table
 

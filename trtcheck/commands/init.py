@@ -62,8 +62,8 @@ def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
 
 def _inferred(target: Target, worker: Worker) -> Iterator[str]:
     job = standalone(target, "accuracy", worker)
-    precision, _, source = job.setup().precision.partition(" ")
-    yield f"# {emit.line(precision, 'precision')}  ## {source.strip('()')}"
+    setup = job.setup()
+    yield f"# {emit.line(setup.precision, 'precision')}  ## {setup.precision_source}"
     yield "## The plan's profiles, for `trtcheck build` once the plan no longer loads."
     profiles = [{name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in job.description.profiles]
     yield emit.line(profiles, "profiles")

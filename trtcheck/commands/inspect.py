@@ -58,4 +58,4 @@ def _show(target: Target, worker: Worker) -> None:
             *setup.not_checked,
         ):
             say(f"    {line}")
-    say(f"  precision  {job.setup().precision}")
+    say(f"  precision  {job.result.precision}")

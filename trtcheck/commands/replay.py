@@ -11,7 +11,7 @@ from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
 from trtcheck.core import files
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.text import nearby, titled
+from trtcheck.core.text import nearby
 from trtcheck.harness import replay
 from trtcheck.harness.evidence import cases_of
 from trtcheck.harness.failure import describe
@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
         for attempt in range(1, _TRIES + 1):
             steps = replay.replay_once(job, args.bundle, bundle, cases)
             if any(step.verdict.findings for step in steps):
-                say(titled(job.result, "\n".join(describe(steps, remark=f"It still fails, on try {attempt}."))))
+                job.result.fail(*describe(steps, remark=f"It still fails, on try {attempt}."))
+                say(job.result.message)
                 return 1
             for number, (step, call) in enumerate(zip(steps, bundle.calls, strict=True), 1):
                 if call.findings and step.verdict.unchecked:

@@ -5,8 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
+def indented(first: str, *rest: str) -> str:
+    return "\n  ".join([first, *rest])
+
+
 class TrtcheckError(Exception):
-    """Base of every error that trtcheck raises on purpose."""
+    """Base of every error that trtcheck raises on purpose. Its arguments are a summary, then lines of detail."""
+
+    @property
+    def summary(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+    @property
+    def details(self) -> tuple[str, ...]:
+        return tuple(map(str, self.args[1:]))
+
+    def __str__(self) -> str:
+        return indented(self.summary, *self.details)
 
 
 class ConfigError(TrtcheckError):
@@ -23,6 +38,14 @@ class InputError(TrtcheckError, ValueError):
 
 class RunError(TrtcheckError):
     """A runtime refused or failed a call."""
+
+
+class DeviceMemoryError(RunError):
+    """The GPU had no room for a call."""
+
+
+class DeviceError(RunError):
+    """The GPU is in a state in which no later call of this process can be trusted."""
 
 
 class RecordError(TrtcheckError):

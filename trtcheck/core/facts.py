@@ -1,8 +1,17 @@
-"""What a comparison needs to know about an output."""
+"""What a reference knows of its inputs and outputs, which making cases and comparing need."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class InputFact:
+    reason: str
+    kind: str = "values"
+    range: tuple[float, float] | None = None
+    limit: tuple[str, int] | None = None
+    """The input and axis that this input indexes, or is a length along."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trtcheck.core.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from trtcheck.cases.space import Space
 
 Shape = tuple[int, ...]
 CORNERS = ("min", "opt", "max")
@@ -98,8 +95,9 @@ class Profile:
 
     index: int
     bounds: Mapping[str, Bounds]
-    _signature: Signature = field(repr=False, compare=False)
-    _space: Space | None = field(default=None, repr=False, compare=False)
+    signature: Signature = field(repr=False, compare=False)
+    space: object = field(default=None, repr=False, compare=False)
+    """On the profile that a fixture gives: its valid inputs, for `trtcheck.inputs`."""
 
     @property
     def key(self) -> str:
@@ -113,7 +111,7 @@ class Profile:
                 raise InputError(f"There is no input {name!r}. {suggest(name, self.bounds)}")
             bounds = self.bounds[name]
             if not bounds.admits(given):
-                what = "values" if self._signature.inputs[name].is_shape else "shape"
+                what = "values" if self.signature.inputs[name].is_shape else "shape"
                 allowed = show_shape(bounds.min)
                 if bounds.min != bounds.max:
                     allowed += f" to {show_shape(bounds.max)}"
@@ -154,6 +152,7 @@ class Description:
     """What loading an engine tells about it."""
 
     runtime: str
+    library: str
     signature: Signature
     profiles: tuple[Profile, ...]
     environment: Mapping[str, str]

@@ -7,10 +7,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from trtcheck.records.results import Result
 
 
 def printable(text: str) -> str:
@@ -31,16 +27,6 @@ def nearby(path: Path) -> str:
 def command(*words: str | Path) -> str:
     texts = [nearby(word) if isinstance(word, Path) else word for word in words]
     return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
-
-
-def titled(result: Result, text: str) -> str:
-    """A failure's text under its engine and profile, with the runtime on the first line."""
-    headline, newline, rest = text.partition("\n")
-    return (
-        f"{one_line(result.engine)}, profile {result.profile}: {headline}      {result.runtime}".rstrip()
-        + newline
-        + rest
-    )
 
 
 def size(count: float) -> str:

@@ -15,10 +15,10 @@ from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import RunError
 from trtcheck.core.specs import Shape, show_shape, sizes_of
+from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Verdict
 from trtcheck.devices import monitor
 from trtcheck.execution import guarded
-from trtcheck.records.timings import Timing
 from trtcheck.worker.messages import Stage
 
 if TYPE_CHECKING:

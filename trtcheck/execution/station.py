@@ -78,7 +78,7 @@ class Station:
             environment |= monitor.versions()
         else:
             environment["candidate"] = self.runtime.runtime
-        return Description(self.runtime.runtime, self.runtime.signature, self.runtime.profiles, environment)
+        return Description(self.runtime.runtime, "", self.runtime.signature, self.runtime.profiles, environment)
 
     def survey(self, profile: int) -> Survey:
         if profile not in self._surveys:
@@ -109,7 +109,7 @@ class Station:
                 )
         return Setup(
             survey.space,
-            "{} ({})".format(*self.precision),
+            *self.precision,
             reference.runtime if reference else "",
             refusals,
             survey.lesson.usable,

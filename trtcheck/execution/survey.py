@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trtcheck.cases import corners
-from trtcheck.cases.learn import Lesson, learn
+from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Sizes, Space, spell
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.tolerance import Pooled
@@ -28,7 +28,7 @@ class Survey:
     def __init__(self, space: Space, reference: Reference | None, budget_mb: float) -> None:
         self._reference, self._budget = reference, budget_mb * 2**20
         self._declared = space
-        self.lesson = learn(space, self._refusal) if reference else Lesson(space, {})
+        self.lesson = learn(space, self._refusal) if reference else LearnedSpace(space, {})
         self.space = self.lesson.space
 
     def over_budget(self, case: Case, space: Space | None = None) -> str | None:

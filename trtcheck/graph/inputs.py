@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
 
 from onnx import NodeProto
 
 from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.facts import InputFact
 from trtcheck.core.specs import TensorSpec
 from trtcheck.graph.flow import COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.model import attribute
 
 _LENGTH_SLOTS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
-
-
-@dataclass(frozen=True)
-class InputFact:
-    reason: str
-    kind: str = "values"
-    range: tuple[float, float] | None = None
-    limit: tuple[str, int] | None = None
-    """The input and axis that this input indexes, or is a length along."""
 
 
 def input_facts(flow: Flow) -> dict[str, InputFact]:

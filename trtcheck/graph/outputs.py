@@ -36,7 +36,8 @@ _STEPS = COMPARISONS | {
 def output_facts(flow: Flow) -> dict[str, OutputFact]:
     def after(nodes: list[NodeProto]) -> set[str]:
         # TopK's values do not jump when two of them trade places; only its indices do.
-        return flow.downstream(out for node in nodes for out in node.output[node.op_type == "TopK" :])
+        results = (node.output[1:] if node.op_type == "TopK" else node.output for node in nodes)
+        return flow.downstream(name for names in results for name in names)
 
     on_floats = [
         node for node in flow.nodes if any(flow.is_float(name) and name in flow.data for name in node.input[:2])

@@ -137,35 +137,38 @@ class _Rewriter:
     def _rewrite(self, graph: GraphProto, outer: Mapping[str, str]) -> None:
         enclosing, self._nodes = self._nodes, []
         ready = dict(outer)
-
-        def operand(name: str) -> str:
-            """Inputs and weights are rounded when first needed, results as they are made."""
-            if name in self._floats and name not in ready:
-                ready[name] = self._stored(name)
-            return ready.get(name, name)
-
-        for original in graph.node:
-            node = NodeProto()
-            node.CopyFrom(original)
-            exact = node.op_type == "Constant" or bool(self._structural & set(node.output))
-            # Rounding the rows that were looked up is the same as rounding the whole table.
-            looks_up = node.op_type == "Gather" and node.input[0] in self._flow.constants
-            for slot, name in enumerate(original.input):
-                if not (exact or looks_up or slot in _SETTINGS.get(node.op_type, ())):
-                    node.input[slot] = self._prepare(original, slot, operand(name)) if name in self._floats else name
-            for body in models.subgraphs(node):
-                self._rewrite(body, ready)
-            self._nodes.append(node)
-            for name in node.output:
-                if not exact and not looks_up and name in self._floats:
-                    is_exact = node.op_type in _EXACT or models.subgraphs(node)
-                    ready[name] = self._stored(name, bool(is_exact))
+        for node in graph.node:
+            self._rewrite_node(node, ready)
         for value in graph.output:
             if value.name in self._floats:
-                value.name = self._emit("Identity", self._uncalibrated(value.name, operand(value.name)))
+                value.name = self._emit("Identity", self._uncalibrated(value.name, self._operand(value.name, ready)))
         del graph.node[:]
         graph.node.extend(self._nodes)
         self._nodes = enclosing
+
+    def _rewrite_node(self, original: NodeProto, ready: dict[str, str]) -> None:
+        """`ready` has the rounded tensors that this scope can read, by their old names."""
+        node = NodeProto()
+        node.CopyFrom(original)
+        exact = node.op_type == "Constant" or bool(self._structural & set(node.output))
+        # Rounding the rows that were looked up is the same as rounding the whole table.
+        looks_up = node.op_type == "Gather" and node.input[0] in self._flow.constants
+        for slot, name in enumerate(original.input):
+            if name in self._floats and not (exact or looks_up or slot in _SETTINGS.get(node.op_type, ())):
+                node.input[slot] = self._prepare(original, slot, self._operand(name, ready))
+        for body in models.subgraphs(node):
+            self._rewrite(body, ready)
+        self._nodes.append(node)
+        for name in node.output:
+            if not exact and not looks_up and name in self._floats:
+                is_exact = node.op_type in _EXACT or models.subgraphs(node)
+                ready[name] = self._stored(name, bool(is_exact))
+
+    def _operand(self, name: str, ready: dict[str, str]) -> str:
+        """Inputs and weights are rounded when first needed, results as they are made."""
+        if name not in ready:
+            ready[name] = self._stored(name)
+        return ready[name]
 
     def _stored(self, name: str, is_exact: bool = False) -> str:
         """The tensor as the engine holds it."""

@@ -13,14 +13,9 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision
 
 def widen(model: ModelProto) -> None:
     """Turn every float16 and bfloat16 into float32, in place."""
-
-    def widen_tensor(tensor: TensorProto) -> None:
-        if tensor.data_type in _HALVES:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
-
     for graph in models.graphs(model.graph):
         for tensor in graph.initializer:
-            widen_tensor(tensor)
+            _widen_tensor(tensor)
         for value in (*graph.input, *graph.value_info, *graph.output):
             for kind in (value.type, value.type.sequence_type.elem_type):
                 if kind.tensor_type.elem_type in _HALVES:
@@ -28,9 +23,14 @@ def widen(model: ModelProto) -> None:
         for node in graph.node:
             for attribute in node.attribute:
                 if attribute.HasField("t"):
-                    widen_tensor(attribute.t)
+                    _widen_tensor(attribute.t)
                 elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
                     attribute.i = TensorProto.FLOAT
+
+
+def _widen_tensor(tensor: TensorProto) -> None:
+    if tensor.data_type in _HALVES:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
 
 def expose_as_float32(model: ModelProto) -> dict[str, str]:

@@ -19,6 +19,7 @@ from trtcheck.core import files as model_files
 from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.errors import InputError, RecordError, RunError
+from trtcheck.core.result import ErrorMap
 from trtcheck.core.specs import Profile, sizes_of, tightest
 from trtcheck.core.text import command
 from trtcheck.core.verdict import FATAL, Finding
@@ -29,7 +30,6 @@ from trtcheck.records import bundle as bundles
 from trtcheck.records import storage
 from trtcheck.records.bundle import Bundle, StoredCall
 from trtcheck.records.golden import StoredCase
-from trtcheck.records.results import ErrorMap
 from trtcheck.records.storage import Blob
 from trtcheck.runtimes.tensorrt.library import is_shared_library
 
@@ -57,13 +57,24 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
         for step in steps
     )
     bundle = Bundle(
-        target.name, job.result.check, str(target.engine), str(target.onnx) if target.onnx else None,
-        str(target.folder),
-        model_files.digest([target.engine]), dict(job.description.environment), job.options.seed,
-        job.call(_precision), bundles.without_code(target.settings),
-        tuple(dict(profile.bounds) for profile in job.description.profiles), calls, verdict,
-        inputs, outputs, expected, stored,
-    )  # fmt: skip
+        engine=target.name,
+        check=job.result.check,
+        engine_path=str(target.engine),
+        onnx_path=str(target.onnx) if target.onnx else None,
+        engine_folder=str(target.folder),
+        engine_sha256=model_files.digest([target.engine]),
+        environment=dict(job.description.environment),
+        seed=job.options.seed,
+        precision=job.call(_precision),
+        settings=bundles.without_code(target.settings),
+        profiles=tuple(dict(profile.bounds) for profile in job.description.profiles),
+        calls=calls,
+        verdict=verdict,
+        inputs=inputs,
+        outputs=outputs,
+        expected=expected,
+        golden=stored,
+    )
     lines = [verdict, "", "In this folder:", "  trtcheck replay ."]
     if not target.is_candidate:
         files["repro.py"] = (Path(bundles.__file__).parent / "repro.py").read_bytes()
@@ -71,7 +82,7 @@ def gather(job: Job, steps: Sequence[Step], verdict: str, stored: StoredCase | N
     if _POLYGRAPHY_INPUTS in files and len({call.profile for call in calls}) == 1:
         lines.append(f"  {_polygraphy_command(job, calls[failing], finding, peak)}")
     readme = "\n".join([*lines, ""]).encode(errors="backslashreplace")
-    return {**files, "README.txt": readme, bundles.MANIFEST: bundles.FORMAT.encode(bundle)}
+    return {**files, "README.txt": readme, bundles.MANIFEST: bundles.FORMAT.encode(bundle, 1)}
 
 
 def _precision(station: Station) -> Precision:
@@ -173,7 +184,7 @@ def pinned(job: Job) -> list[tuple[Case, ...]]:
     """The calls of each pinned bundle of this engine whose last call is on this profile."""
     found = []
     for manifest in sorted(job.target.pinned.glob(f"*/{bundles.MANIFEST}")):
-        if bundles.FORMAT.read(Bundle, manifest).engine == job.target.name:
+        if bundles.FORMAT.read(manifest).engine == job.target.name:
             cases = job.call(cases_of, manifest.parent, bundles.read(manifest.parent))
             if cases[-1].profile == job.result.profile:
                 found.append(tuple(cases))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from trtcheck.core.case import Case
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
 from trtcheck.harness import evidence
 from trtcheck.harness.driver import Driver, Step
@@ -81,17 +81,17 @@ def report(
     lines = list(describe(steps, circumstance, remark))
     name = bundle.folder_name(job.result.subject, job.result.check)
     try:
-        files = evidence.gather(job, steps, "\n".join(lines), stored)
+        files = evidence.gather(job, steps, indented(*lines), stored)
     except TrtcheckError as error:
-        lines.append(f"  No bundle could be made: {str(error).splitlines()[0]}")
+        lines.append(f"No bundle could be made: {error.summary}")
     else:
         job.deliveries.append(delivery.bundle(name, files))
         job.result.bundle = f"failures/{name}"
         settings = job.target.settings
         trust = [*itertools.chain(*(("--plugin", plugin) for plugin in settings.plugins))]
         trust += ["--allow-host-code"] if settings.allow_host_code else []
-        lines.append(f"  replay:  {command('trtcheck', 'replay', job.options.places.failures / name, *trust)}")
-    raise Failed("\n".join(lines))
+        lines.append(f"replay:  {command('trtcheck', 'replay', job.options.places.failures / name, *trust)}")
+    raise Failed(*lines)
 
 
 def describe(steps: Sequence[Step], circumstance: str = "", remark: str = "") -> Iterator[str]:
@@ -102,13 +102,13 @@ def describe(steps: Sequence[Step], circumstance: str = "", remark: str = "") ->
     shown = [number for number in range(len(steps)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing]
     for before, number in zip([-1, *shown], shown, strict=False):
         if number > before + 1:
-            yield f"  ...      {number - before - 1} more calls"
+            yield f"...      {number - before - 1} more calls"
         case, verdict = steps[number].case, steps[number].verdict
         profile = f"profile {case.profile}, " if several_profiles else ""
         outcome = first.summary if number == failing else verdict.status
-        yield f"  {f'call {number + 1}':<8} {profile}{verdict.call}   {outcome}"
+        yield f"{f'call {number + 1}':<8} {profile}{verdict.call}   {outcome}"
     if first.worst:
-        yield f"  {'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
-    yield from (f"  log      {line}" for line in first.log)
-    yield from (f"  also     {finding.headline}: {finding.summary}" for finding in others)
-    yield from (f"  {line}" for line in (remark, first.hint if not circumstance else "") if line)
+        yield f"{'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
+    yield from (f"log      {line}" for line in first.log)
+    yield from (f"also     {finding.headline}: {finding.summary}" for finding in others)
+    yield from (f"{line}" for line in (remark, first.hint if not circumstance else "") if line)

@@ -14,12 +14,12 @@ from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Target
 from trtcheck.core.case import Case
 from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.result import Result, Trial
 from trtcheck.core.specs import Description, Profile
 from trtcheck.core.text import command, counted, nearby
 from trtcheck.core.verdict import HEADLINES, Finding, Verdict
 from trtcheck.execution.station import Station
 from trtcheck.records.delivery import Delivery, Places
-from trtcheck.records.results import Result, Trial
 from trtcheck.worker.client import SLOW, Crash, Worker
 from trtcheck.worker.messages import Setup
 
@@ -44,7 +44,7 @@ class Failed(TrtcheckError):
     """The check found a fault."""
 
 
-class Skipped(Exception):
+class Skipped(TrtcheckError):
     """The check does not apply."""
 
 
@@ -119,11 +119,8 @@ class Job:
             setup = self._setups[index] = self.call(Station.setup, index)
             if index == self.result.profile:
                 result = self.result
-                result.reference, result.precision, result.inferred = (
-                    setup.reference,
-                    setup.precision,
-                    setup.space.describe(),
-                )
+                result.reference, result.inferred = setup.reference, setup.space.describe()
+                result.set_precision(setup.precision, setup.precision_source)
                 result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
         return self._setups[index]
 
@@ -167,7 +164,7 @@ class Job:
     def require_a_check(self) -> None:
         if not self.checked_enough:
             self.summarize()
-            raise Failed("\n  ".join([HEADLINES["unchecked"], *self.result.not_checked, self.advice]))
+            raise Failed(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
 
 
 def standalone(target: Target, check: str, worker: Worker, options: Options | None = None) -> Job:

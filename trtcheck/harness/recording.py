@@ -40,37 +40,42 @@ def onnx_digest(job: Job) -> str | None:
 def make_golden(job: Job) -> tuple[Golden, dict[str, bytes]]:
     target, description = job.target, job.description
     if failed := job.memo.get("failed"):
-        raise Failed(f"not recorded, since the engine fails {failed}\n  {_KEPT}")
+        raise Failed(f"not recorded, since the engine fails {failed}", _KEPT)
     budget = target.settings.golden_budget_mb * 2**20 / len(description.profiles)
     profiles = []
     files: dict[str, bytes] = {}
     for profile in description.profiles:
         if (setup := job.setup(profile.index)).refusals:
             raise Failed(
-                f"not recorded, since the {' and '.join(setup.refusals)} of profile {profile.index} cannot run\n"
-                f"  {_KEPT}"
+                f"not recorded, since the {' and '.join(setup.refusals)} of profile {profile.index} cannot run", _KEPT
             )
         recording = job.call(_record, _cases(job, profile.index), budget)
         if isinstance(recording, list):
             headline, *rest = describe(recording)
-            raise Failed("\n".join([f"not recorded, since on profile {profile.index} {headline}", *rest, f"  {_KEPT}"]))
+            raise Failed(f"not recorded, since on profile {profile.index} {headline}", *rest, _KEPT)
         inputs, outputs, cases, left_out = recording
         if not cases:
             raise Failed(
-                f"not recorded, since no case of profile {profile.index} could be stored\n  {left_out[0]}\n"
-                f"  Raise golden_budget_mb or give valid inputs under {target.where()}. {_KEPT}"
+                f"not recorded, since no case of profile {profile.index} could be stored",
+                left_out[0],
+                f"Raise golden_budget_mb or give valid inputs under {target.where()}. {_KEPT}",
             )
         blobs = goldens.blob_for("inputs", inputs), goldens.blob_for("outputs", outputs)
         files |= {blobs[0].file: inputs, blobs[1].file: outputs}
         profiles.append(StoredProfile(dict(profile.bounds), *blobs, cases, left_out))
     signature = description.signature
-    return Golden(
-        target.name, target.folder.name, model_files.digest([target.engine]), onnx_digest(job),
-        job.setup().precision.partition(" ")[0], dict(description.environment),
-        {name: str(spec) for name, spec in signature.inputs.items()},
-        {name: str(spec) for name, spec in signature.outputs.items()},
-        tuple(profiles),
-    ), files  # fmt: skip
+    golden = Golden(
+        engine=target.name,
+        folder=target.folder.name,
+        engine_sha256=model_files.digest([target.engine]),
+        onnx_sha256=onnx_digest(job),
+        precision=job.setup().precision,
+        environment=dict(description.environment),
+        inputs={name: str(spec) for name, spec in signature.inputs.items()},
+        outputs={name: str(spec) for name, spec in signature.outputs.items()},
+        profiles=tuple(profiles),
+    )
+    return golden, files
 
 
 def same_subject(old: Golden, new: Golden) -> bool:

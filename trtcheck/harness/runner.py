@@ -6,7 +6,6 @@ import time
 from importlib import import_module
 
 from trtcheck.core.errors import ConfigError, TrtcheckError
-from trtcheck.core.text import titled
 from trtcheck.harness.job import Failed, Inconclusive, Job, Skipped, Wanting
 
 # A fault in one of these keeps an engine's outputs out of the goldens.
@@ -29,20 +28,17 @@ def run_check(job: Job, is_last: bool = False) -> bool:
             str(skip),
         )
         if isinstance(skip, Wanting) and job.options.strict:
-            result.outcome, result.message = (
-                "failed",
-                titled(result, f"not checked, under --trt-strict\n  {skip}"),
-            )
+            result.fail("not checked, under --trt-strict", str(skip))
+    except Failed as failure:
+        result.fail(*failure.args)
     except TrtcheckError as error:
         misconfigured = isinstance(error, ConfigError)
-        text = str(error) if isinstance(error, Failed) else f"{result.check} cannot run\n  {error}"
-        result.outcome, result.message = "failed", titled(result, text)
+        result.fail(f"{result.check} cannot run", *error.args)
     try:
         if is_last:
             job.worker.release(job.target)
     except TrtcheckError as error:
-        earlier = result.message if result.outcome == "failed" else titled(result, "the engine cannot be freed")
-        result.outcome, result.message = "failed", f"{earlier}\n  {error}"
+        result.fail("the engine cannot be freed", *error.args)
     job.summarize()
     if result.outcome == "failed" and result.check in _AGAINST_REFERENCE and job.target.onnx:
         job.memo.setdefault("failed", f"test_{result.check}[{result.subject}]")

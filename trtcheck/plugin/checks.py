@@ -15,15 +15,15 @@ import pytest
 from trtcheck.checks import SEARCHES
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import ConfigError, TrtcheckError, suggest
+from trtcheck.core.result import Result
 from trtcheck.core.specs import Description
-from trtcheck.core.text import one_line, titled
+from trtcheck.core.text import one_line
 from trtcheck.execution.station import Station
 from trtcheck.harness.job import Job
 from trtcheck.harness.runner import run_check
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.items import NAME, Check, Checks
 from trtcheck.records.delivery import Delivery
-from trtcheck.records.results import Result
 from trtcheck.records.vanished import vanished
 from trtcheck.worker.client import Worker
 
@@ -74,7 +74,7 @@ class Checker:
         result = copy.deepcopy(item.blank)
         if item.problem:
             headline = "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
-            result.outcome, result.message = "failed", titled(result, f"{headline}\n  {item.problem}")
+            result.fail(headline, *item.problem.args)
             return result, [], isinstance(item.problem, ConfigError)
         target = self.targets[result.engine]
         description = self.describe(target)

@@ -11,9 +11,9 @@ import pytest
 
 from trtcheck.checks import CHECKS
 from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.result import Result
 from trtcheck.core.text import one_line, printable
 from trtcheck.records.delivery import Delivery
-from trtcheck.records.results import Result
 
 if TYPE_CHECKING:
     from trtcheck.plugin.checks import Checker

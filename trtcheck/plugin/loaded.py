@@ -38,7 +38,7 @@ class Loaded(Closing):
 
     def profile(self, index: int) -> Profile:
         with _plainly():
-            return dataclasses.replace(self.runtime.profiles[index], _space=self._station.survey(index).space)
+            return dataclasses.replace(self.runtime.profiles[index], space=self._station.survey(index).space)
 
     def reference_for(self, index: int) -> Reference:
         with _plainly():

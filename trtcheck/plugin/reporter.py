@@ -13,11 +13,11 @@ import pytest
 import trtcheck
 from trtcheck.checks import CHECKS
 from trtcheck.core.errors import RecordError
+from trtcheck.core.result import Report, Result
 from trtcheck.core.schema import parse
-from trtcheck.core.text import nearby, printable, titled
+from trtcheck.core.text import nearby, printable
 from trtcheck.harness.job import Options
 from trtcheck.records import delivery, storage
-from trtcheck.records.results import Report, Result
 from trtcheck.report import files, terminal
 
 
@@ -54,9 +54,8 @@ class Reporter:
             try:
                 self._deliver(entry)
             except RecordError as error:
-                failed = result.outcome == "failed"
-                result.message = f"{result.message}\n  {error}" if failed else titled(result, f"not stored\n  {error}")
-                result.outcome, result.notes = "failed", []
+                result.fail("not stored", *error.args)
+                result.notes = []
                 report.outcome, report.longrepr = "failed", printable(result.message)
         self._report.results.append(result)
 

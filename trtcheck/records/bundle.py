@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.config.settings import Precision, Settings
+from trtcheck.config.settings import DimRule, InputRule, OutputRule, Precision, Settings, ShapeRange
 from trtcheck.core.errors import RecordError
 from trtcheck.core.specs import Bounds
 from trtcheck.core.verdict import Finding, Score
 from trtcheck.records import storage
+from trtcheck.records.formats import Document, Format
 from trtcheck.records.golden import StoredCase
-from trtcheck.records.storage import Blob, Format
+from trtcheck.records.storage import Blob
 
-FORMAT = Format("bundle", 1)
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
 
@@ -32,7 +32,7 @@ class StoredCall:
     findings: tuple[Finding, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Bundle:
     engine: str
     check: str
@@ -53,21 +53,51 @@ class Bundle:
     golden: StoredCase | None = None
 
 
+def _to_version_2(bundle: Document) -> None:
+    """Version 2 has the same fields, and may name a check or a metric from another package."""
+
+
+FORMAT = Format(
+    "bundle",
+    Bundle,
+    {
+        Bundle: "engine check engine_path onnx_path engine_folder engine_sha256 environment seed precision settings "
+        "profiles calls verdict inputs outputs expected golden",
+        Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
+        "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
+        "outputs",
+        InputRule: "kind range length_of distributions non_finite",
+        DimRule: "multiple_of min max",
+        OutputRule: "compare axis atol rtol ignore non_finite",
+        ShapeRange: "min max opt",
+        Bounds: "min opt max",
+        StoredCall: "profile inputs status scores findings",
+        Finding: "kind tensor summary worst hint log",
+        StoredCase: "label scores unstable",
+        Score: "error allowed allowed_peak",
+        Blob: "file sha256",
+    },
+    migrations=[_to_version_2],
+)
+_HARMLESS_SETTINGS = (
+    "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
+    "independent_rows build_from profiles inputs dims outputs"
+)
+
+
 def folder_name(subject: str, check: str) -> str:
     return storage.safe_name(f"{subject}-{check}")
 
 
 def without_code(settings: Settings) -> Settings:
-    """A bundle may come from anyone, so it never decides what code is loaded."""
-    return dataclasses.replace(
-        settings, plugins=(), allow_host_code=False, adjust=None, samples=(), engine=None, onnx=None
-    )
+    """A bundle may come from anyone, so it never decides what code is loaded. A new setting is left out."""
+    return Settings(**{name: getattr(settings, name) for name in _HARMLESS_SETTINGS.split()})
 
 
 def read(folder: Path) -> Bundle:
     if not (folder / MANIFEST).is_file():
         raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
-    bundle = FORMAT.read(Bundle, folder / MANIFEST)
+    bundle = FORMAT.read(folder / MANIFEST)
     for blob in (bundle.inputs, bundle.outputs, bundle.expected):
         blob.read(folder)
     if not bundle.calls or any(not 0 <= call.profile < len(bundle.profiles) for call in bundle.calls):

@@ -16,9 +16,9 @@ from trtcheck.core.errors import RecordError
 from trtcheck.core.specs import Bounds
 from trtcheck.core.verdict import Score
 from trtcheck.records import storage
-from trtcheck.records.storage import Blob, Format
+from trtcheck.records.formats import Format
+from trtcheck.records.storage import Blob
 
-FORMAT = Format("golden", 1)
 MANIFEST = "manifest.json"
 _OURS = re.compile(rf"(inputs|outputs)-[0-9a-f]{{16}}\.safetensors|\.[0-9a-f]{{32}}\{storage.PARTIAL}")
 
@@ -59,6 +59,20 @@ class Golden:
         return [blob for profile in self.profiles for blob in (profile.inputs, profile.outputs)]
 
 
+FORMAT = Format(
+    "golden",
+    Golden,
+    {
+        Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles",
+        StoredProfile: "bounds inputs outputs cases left_out",
+        StoredCase: "label scores unstable",
+        Score: "error allowed allowed_peak",
+        Bounds: "min opt max",
+        Blob: "file sha256",
+    },
+)
+
+
 def blob_for(kind: str, data: bytes) -> Blob:
     checksum = storage.sha256(data)
     return Blob(f"{kind}-{checksum[:16]}.safetensors", checksum)
@@ -69,7 +83,7 @@ def folder_of(root: Path, engine: str) -> Path:
 
 
 def _manifest_at(path: Path) -> Golden:
-    golden = FORMAT.read(Golden, path)
+    golden = FORMAT.read(path)
     if not golden.profiles:
         raise storage.damaged(path, "it has no profile")
     for profile in golden.profiles:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import json
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
 from trtcheck.core.errors import RecordError
 from trtcheck.core.files import LFS_POINTER
-from trtcheck.core.schema import SchemaError, parse
 
 T = TypeVar("T")
 PARTIAL = ".partial"
@@ -83,43 +81,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-@dataclasses.dataclass(frozen=True)
-class Format:
-    """A kind of JSON file. Its fields are those of a dataclass, after `format` and `version`."""
-
-    name: str
-    version: int
-
-    def encode(self, value: Any) -> bytes:
-        document = {"format": f"trtcheck-{self.name}", "version": self.version, **dataclasses.asdict(value)}
-        text = json.dumps(document, indent=1)
-        # A list of numbers on one line, so that shapes can be read and diffs stay short.
-        text = re.sub(r"\[\n[-+.,\deE\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
-        return f"{text}\n".encode()
-
-    def read(self, kind: type[T], path: Path) -> T:
-        try:
-            document = json.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise RecordError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-        except ValueError as error:
-            raise damaged(path, str(error)) from None
-        if not isinstance(document, dict) or document.pop("format", None) != f"trtcheck-{self.name}":
-            raise RecordError(f"{path}: this is not a trtcheck {self.name} file. Check the path.")
-        version = document.pop("version", None)
-        if type(version) is not int or version < 1:
-            raise damaged(path, "it has no version")
-        if version > self.version:
-            raise NewerFormat(
-                f"{path}: has {self.name} format {version}, and this trtcheck reads up to {self.version}. "
-                "Upgrade trtcheck."
-            )
-        try:
-            return parse(kind, document)
-        except SchemaError as error:
-            raise damaged(path, str(error).rstrip(".")) from None
 
 
 class NewerFormat(RecordError):

@@ -17,12 +17,13 @@ from trtcheck.config.settings import OutputRule
 from trtcheck.core import dtypes
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.errors import InputError, LoadError, RunError, suggest
+from trtcheck.core.facts import InputFact
 from trtcheck.core.precision import DEFAULT, QUANTIZED, ROUNDOFF, coarsest
 from trtcheck.core.verdict import Verdict
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.inputs import InputFact, input_facts
+from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import QUANTIZERS, graph_precisions, output_facts
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from trtcheck.core.result import Report, Result, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
-from trtcheck.records.results import Report, Result, by_subject, has_grown
-from trtcheck.records.timings import DISTURBANCE, Timing
+from trtcheck.core.timing import DISTURBANCE, Timing
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
@@ -81,9 +81,8 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
     for check in {**old, **new}:
         was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
         if now == "failed":
-            headline = new[check].message.partition("\n")[0].partition(": ")[2].partition("      ")[0]
             (remarks if was == "failed" else regressions).append(
-                f"{check} {'still ' if was == 'failed' else ''}fails: {headline}"
+                f"{check} {'still ' if was == 'failed' else ''}fails: {new[check].headline}"
             )
         elif was == "passed" and now != "passed":
             # A recording run passes checks that a later run can only skip, such as timing on another GPU.

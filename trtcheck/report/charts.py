@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trtcheck.records.results import Result
+from trtcheck.core.result import Result
 
 _MOST_POINTS = 120
 _RANKS = {"ok": 0, "failed": 2}

@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from trtcheck.core import text
-from trtcheck.records.results import Report, by_subject
+from trtcheck.core.result import Report, by_subject
 from trtcheck.report import changes, charts, overview
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from trtcheck.core.result import Report, by_subject
 from trtcheck.core.text import one_line, printable
-from trtcheck.records.results import Report, by_subject
 from trtcheck.report import overview
 
 # GitHub takes 65,536 characters in a comment.

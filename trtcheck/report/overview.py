@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trtcheck.checks import CHECKS
+from trtcheck.core.result import Report, Result
 from trtcheck.core.text import counted, milliseconds
-from trtcheck.records.results import Report, Result
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
 
@@ -28,7 +28,7 @@ def row(results: Mapping[str, Result], checks: Sequence[str]) -> list[str]:
     return [
         every[0].subject,
         *(MARKS[results[check].outcome] if check in results else "-" for check in checks),
-        next((result.precision.partition(" ")[0] for result in every if result.precision), "-"),
+        next((result.precision_name for result in every if result.precision), "-"),
         str(sum(result.counts.get("ok", 0) for result in every)),
         f"{closest.error:.0e}/{closest.allowed:.0e}" if closest else "-",
         milliseconds(timing.median) if timing else "-",

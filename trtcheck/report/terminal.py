@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trtcheck.core.result import Report, by_subject
 from trtcheck.core.text import one_line
-from trtcheck.records.results import Report, by_subject
 from trtcheck.report import overview
 
 _COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}

@@ -78,6 +78,7 @@ class Setup:
 
     space: Space
     precision: str
+    precision_source: str
     reference: str
     refusals: dict[str, str]
     usable: float

@@ -76,7 +76,7 @@ class Locator:
         except TrtcheckError as error:
             if not self.best:
                 raise
-            outcome = f"cannot be built or run: {str(error).splitlines()[0]}"
+            outcome = f"cannot be built or run: {error.summary}"
         self.unbuilt += outcome.startswith("cannot")
         shutil.rmtree(folder, ignore_errors=True)
         self._say(f"build {self.builds}: {counted(len(members), 'node')}, up to {cut.label(members[-1])}: {outcome}")

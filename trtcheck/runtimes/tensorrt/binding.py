@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
 from trtcheck.core.specs import Shape, show_shape
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
@@ -56,7 +56,7 @@ class Binding:
         done = self._handle.execute_async_v3(stream.cuda_stream)
         for name, output in self.growing.items():
             if output.error:
-                raise RunError(f"There is no memory for the output {name!r}: {output.error}") from output.error
+                raise DeviceMemoryError(f"There is no memory for the output {name!r}: {output.error}") from output.error
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
 

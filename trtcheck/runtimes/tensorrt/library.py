@@ -68,7 +68,7 @@ class Library:
             yield
         except TrtcheckError as error:
             lines = dict.fromkeys(line for number, line in list(self._lines) if number > start)
-            error.args = ("\n".join([str(error), *(f"  TensorRT: {line}" for line in lines)][:9]),)
+            error.args = (*error.args, *(f"TensorRT: {line}" for line in lines))[:9]
             raise
 
     def load_plugin(self, plugin: str) -> None:

@@ -1,17 +1,16 @@
-"""The one result type, and report.json."""
+"""What a check found, and a run's results together."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
+from trtcheck.core.errors import indented
+from trtcheck.core.text import one_line
+from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
-from trtcheck.records.storage import Format
-from trtcheck.records.timings import Timing
 
-FORMAT = Format("report", 1)
 Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
 _GROWTH, _NEGLIGIBLE = 4.0, 1e-5
 
@@ -44,10 +43,14 @@ class Result:
     profile: int
     check: str
     outcome: Outcome = "passed"
+    headline: str = ""
+    """Of a failure: what is wrong, in one line."""
     message: str = ""
     runtime: str = ""
     reference: str = ""
     precision: str = ""
+    """With where it came from."""
+    precision_name: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     bounds: str = ""
     seconds: float = 0.0
@@ -77,6 +80,25 @@ class Result:
     def closest(self) -> Score | None:
         return max(self.worst.values(), key=lambda score: (score.used, score.allowed), default=None)
 
+    def set_precision(self, name: str, source: str) -> None:
+        self.precision, self.precision_name = f"{name} ({source})", name
+
+    def fail(self, headline: str, *details: str) -> None:
+        """A second failure is added under the first."""
+        if self.outcome == "failed":
+            self.message = indented(self.message, headline, *details)
+            return
+        title = f"{one_line(self.engine)}, profile {self.profile}: {headline}      {self.runtime}".rstrip()
+        self.outcome, self.headline, self.message = "failed", headline, indented(title, *details)
+
+
+class CheckTraits(Protocol):
+    """What the views of a run need to know of a check. `Check` explains each."""
+
+    needs_reference: bool
+    searches: bool
+    plain_calls: bool
+
 
 @dataclass
 class Report:
@@ -85,10 +107,6 @@ class Report:
     seed: int
     interrupted: bool
     results: list[Result]
-
-
-def read_report(path: Path) -> Report:
-    return FORMAT.read(Report, path / "report.json" if path.is_dir() else path)
 
 
 def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Result]]:

@@ -1,0 +1,63 @@
+"""One measured time, and whether it is slower than another."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+
+ROUNDS = 5
+# The key, in a result's environment, of what NVML saw besides the engine. `diff` gates on no such result.
+DISTURBANCE = "disturbance"
+_NOISE_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times are in milliseconds."""
+
+    corner: str
+    call: str
+    """The inputs' dtypes and shapes."""
+    profile: str
+    """The profile's bounds, which stay the same when profiles are reordered."""
+    method: str
+    """queued, graph, blocking or cpu."""
+    median: float
+    p5: float
+    p95: float
+    p99: float
+    enqueue: float
+    samples: tuple[float, ...]
+    steady: bool = True
+    clock_mhz: int | None = None
+    power_limit_w: int | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.profile, self.call, self.method
+
+    @property
+    def noise(self) -> float:
+        """How much the median moves from one stretch of the measurement to the next."""
+        size = max(len(self.samples) // ROUNDS, 1)
+        medians = [statistics.median(self.samples[start : start + size]) for start in range(0, len(self.samples), size)]
+        return statistics.pstdev(medians) if medians else 0.0
+
+    def is_over(self, baseline: Timing, threshold: float) -> bool:
+        return self.median > (1 + threshold) * baseline.median
+
+    def doubt(self, baseline: Timing, threshold: float) -> str | None:
+        """Why a timing that `is_over` its baseline cannot be put down to the engine, if it cannot."""
+        now, then = self.clock_mhz, baseline.clock_mhz
+        if now and then and self.median * now / then <= baseline.median * (1 + threshold):
+            return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
+        now, then = self.power_limit_w, baseline.power_limit_w
+        if now and then and now < then:
+            return f"the GPU is limited to {now} W, and had {then} W for the baseline"
+        if self.method == "blocking":
+            return "this engine waits for the host within a call, so its time depends on the host"
+        if not self.steady:
+            return "the time never became steady"
+        noise = math.hypot(self.noise, baseline.noise)
+        return None if self.median - baseline.median > _NOISE_FACTOR * noise else "the times are too noisy to tell"

@@ -1,0 +1,77 @@
+"""Versioned JSON files.
+
+A format lists the fields that it stores of each class, so a field that a class gains changes no file. To store a
+new one, list it, add a migration and freeze a sample in tests/frozen/.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from trtcheck.core.errors import RecordError
+from trtcheck.core.schema import SchemaError, parse
+from trtcheck.records.storage import NewerFormat, damaged
+
+T = TypeVar("T")
+Document = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format(Generic[T]):
+    name: str
+    kind: type[T]
+    fields: Mapping[type, str]
+    """The names that are stored of each class, in order and separated by spaces."""
+    migrations: Sequence[Callable[[Document], None]] = ()
+    """Each turns a document of one version into one of the next, in place. The first takes version 1."""
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def encode(self, value: T, version: int | None = None) -> bytes:
+        """Pass an older `version` if the value needs nothing that came after it."""
+        document = {"format": f"trtcheck-{self.name}", "version": version or self.version, **self._stored(value)}
+        text = json.dumps(document, indent=1, default=self._stored)
+        # A list of numbers on one line, so that shapes can be read and diffs stay short.
+        text = re.sub(r"\[\n[-+.,\deE\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+        return f"{text}\n".encode()
+
+    def read(self, path: Path) -> T:
+        document, version = self._open(path)
+        try:
+            for migrate in self.migrations[version - 1 :]:
+                migrate(document)
+        except (KeyError, TypeError, AttributeError):
+            raise damaged(path, f"it lacks part of version {version}") from None
+        try:
+            return parse(self.kind, document)
+        except SchemaError as error:
+            raise damaged(path, str(error).rstrip(".")) from None
+
+    def _stored(self, value: object) -> Document:
+        return {name: getattr(value, name) for name in self.fields[type(value)].split()}
+
+    def _open(self, path: Path) -> tuple[Document, int]:
+        try:
+            document = json.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise RecordError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+        except ValueError as error:
+            raise damaged(path, str(error)) from None
+        if not isinstance(document, dict) or document.pop("format", None) != f"trtcheck-{self.name}":
+            raise RecordError(f"{path}: this is not a trtcheck {self.name} file. Check the path.")
+        version = document.pop("version", None)
+        if type(version) is not int or version < 1:
+            raise damaged(path, "it has no version")
+        if version > self.version:
+            raise NewerFormat(
+                f"{path}: has {self.name} format {version}, and this trtcheck reads up to {self.version}. "
+                "Upgrade trtcheck."
+            )
+        return document, version

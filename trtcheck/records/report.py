@@ -1,0 +1,43 @@
+"""report.json."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trtcheck.core.result import ErrorMap, Report, Result, Trial
+from trtcheck.core.timing import Timing
+from trtcheck.core.verdict import Score
+from trtcheck.records.formats import Document, Format
+from trtcheck.records.timings import TIMING_FIELDS
+
+NAME = "report.json"
+
+
+def _to_version_2(report: Document) -> None:
+    """Version 1 had a failure's headline and the precision's name only inside longer texts."""
+    for result in report["results"]:
+        result["precision_name"] = result.get("precision", "").partition(" ")[0]
+        if result.get("outcome") == "failed":
+            title = result.get("message", "").partition("\n")[0].removesuffix(result.get("runtime", ""))
+            result["headline"] = title.split(f", profile {result['profile']}: ", 1)[-1].rstrip()
+
+
+FORMAT = Format(
+    "report",
+    Report,
+    {
+        Report: "trtcheck started seed interrupted results",
+        Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
+        "bounds seconds counts worst typical_error dims trials inferred notes not_checked timings baselines "
+        "engine_bytes device_memory_bytes bundle error_map",
+        Score: "error allowed allowed_peak",
+        Trial: "sizes status used",
+        Timing: TIMING_FIELDS,
+        ErrorMap: "tensor shape cells",
+    },
+    migrations=[_to_version_2],
+)
+
+
+def read_report(path: Path) -> Report:
+    return FORMAT.read(path / NAME if path.is_dir() else path)
