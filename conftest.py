@@ -29,7 +29,7 @@ def pytest_configure(config):
         return
     if config.getoption("gpu"):
         from trtcheck.core.errors import LoadError
-        from trtcheck.runtimes.tensorrt.engine import open_gpu
+        from trtcheck.devices import open_gpu
         from trtcheck.runtimes.tensorrt.library import library
 
         try:

@@ -101,7 +101,7 @@ def time_polygraphy(plan, model, shapes, inputs, cases, tuned):
 
 def bare_engine(engine, inputs):
     """TensorRT's own calls on buffers that are bound once: copy in, run, copy out."""
-    context, stream = engine._handle.create_execution_context(), torch.cuda.Stream()
+    context, stream = engine._plan.handle.create_execution_context(), torch.cuda.Stream()
     buffers = {name: torch.from_numpy(value).cuda() for name, value in inputs.items()}
     for name, value in inputs.items():
         context.set_input_shape(name, value.shape)
@@ -136,7 +136,7 @@ def measure(name, model, shapes, examples, scratch, worker):
     engine = Engine(plan)
     with (
         engine.context() as context,
-        polygraphy_backend().TrtRunner(engine._handle) as runner,
+        polygraphy_backend().TrtRunner(engine._plan.handle) as runner,
     ):
         call = bare_engine(engine, inputs)
         bare = median_seconds(lambda: (call(), session.run(None, inputs)), repeats)

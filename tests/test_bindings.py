@@ -137,11 +137,11 @@ def test_the_lists_above_hold_all_that_the_source_uses():
         "__init__",
         "split",
     }
-    holders = r"(.*\.)?(trt(\.\w+)*|_handle|_runtime|inspector|registry)"
+    holders = r"(.*\.)?(trt(\.\w+)*|_?handle|_runtime|inspector|registry)"
     used = set()
     for path in [*PACKAGE.glob("runtimes/tensorrt/*.py"), PACKAGE / "records/repro.py"]:
         # These two hold TensorRT's own objects under the names that the others use for ours.
-        pattern = holders + {"engine.py": "|engine", "repro.py": "|engine|context|runtime"}.get(path.name, "")
+        pattern = holders + {"plan.py": "|engine", "repro.py": "|engine|context|runtime"}.get(path.name, "")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.fullmatch(pattern, ast.unparse(node.value)):
                 used.add(node.attr)

@@ -16,6 +16,7 @@ from trtcheck.core.dtypes import DTYPES
 from trtcheck.runtimes.tensorrt import memory
 
 pytestmark = pytest.mark.contract
+LONG = 1_000_000_000  # Cycles: about half a second.
 ONNX_NAMES = {"float32": "float", "fp8": "float8e4m3fn"}
 
 
@@ -36,7 +37,7 @@ def context(engine):
 
 @pytest.fixture
 def device(engine):
-    return engine._gpu.device
+    return engine.gpu.device
 
 
 def on_device(array, device, offset=0):
@@ -118,7 +119,7 @@ class OnlyDLPack:
 def test_device_inputs_are_not_copied(context, device, wrap):
     tensor = on_device(rows(4), device)
     result = context.run({"x": wrap(tensor)}, output="torch")["y"]
-    assert context._handle.get_tensor_address("x") == tensor.data_ptr()
+    assert context._native.handle.get_tensor_address("x") == tensor.data_ptr()
     assert result.device == device
     assert torch.equal(result, tensor * 2)
 
@@ -134,7 +135,7 @@ def test_a_raw_device_pointer_can_be_wrapped(context, device):
             }  # fmt: skip
 
     assert_array_equal(context.run({"x": Pointer()})["y"], rows(4) * 2)
-    assert context._handle.get_tensor_address("x") == tensor.data_ptr()
+    assert context._native.handle.get_tensor_address("x") == tensor.data_ptr()
 
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])
@@ -153,14 +154,14 @@ def test_a_loop_of_equal_shapes_can_be_interrupted_by_anything(context):
     ):
         for start in range(3):
             assert_array_equal(context.run({"x": rows(8, start)[::-1]})["y"], rows(8, start)[::-1] * 2, strict=True)
-        assert context._lane
+        assert context._fast_path
         interruption()
 
 
 def test_enqueue_then_wait_on_the_callers_streams(engine, context):
-    first, second = engine._gpu.new_stream(), engine._gpu.new_stream()
-    with engine._gpu.on(first):
-        engine._gpu.delay(50_000_000)
+    first, second = engine.gpu.new_stream(), engine.gpu.new_stream()
+    with engine.gpu.on(first):
+        engine.gpu.delay(50_000_000)
     streams = [first, second.cuda_stream, None, first]
     calls = [context.enqueue({"x": rows(2 + n, n)}, stream=stream) for n, stream in enumerate(streams)]
     for n, call in reversed(list(enumerate(calls))):
@@ -170,9 +171,34 @@ def test_enqueue_then_wait_on_the_callers_streams(engine, context):
 def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, device):
     tensor = on_device(rows(4), device)
     context.run({"x": tensor})
-    engine._gpu.delay(100_000_000)
-    tensor += 1
+    with engine.gpu.on(engine.gpu.current_stream()):
+        engine.gpu.delay(LONG)
+        tensor.add_(1)
     assert_array_equal(context.run({"x": tensor})["y"], rows(4, 1) * 2)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda context, inputs: context.run(inputs),
+        lambda context, inputs: context.set_profile(1),
+        lambda context, inputs: context.close(),
+    ],
+    ids=["a call on another stream", "a change of profile", "closing"],
+)
+def test_a_call_in_flight_is_waited_for(engine, context, device, step):
+    gpu, inputs = engine.gpu, {"x": on_device(rows(8), device)}
+    stream, ended = gpu.new_stream(), gpu.new_event()
+    for earlier in (stream, None):  # A first call on a stream allocates, which may wait for the whole GPU.
+        context.enqueue(inputs, stream=earlier).wait()
+    with gpu.on(stream):
+        gpu.delay(LONG)
+    call = context.enqueue(inputs, stream=stream)
+    ended.record(stream)
+    assert not ended.query()
+    step(context, inputs)
+    assert ended.query()
+    assert_array_equal(call.wait()["y"], rows(8) * 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -215,7 +241,7 @@ def test_empty_tensors(plan):
     )
     with Engine(plan("m", model, {"past": bounds([0, 8], [2, 8], [4, 8]), **models.ROWS})) as engine:
         context = engine.context()
-        for past in (rows(0), rows(2), torch.zeros(0, 8, device=engine._gpu.device)):
+        for past in (rows(0), rows(2), torch.zeros(0, 8, device=engine.gpu.device)):
             outputs = context.run({"past": past, "x": rows(1, 50)})
             assert outputs["y"].tolist() == past.tolist() + rows(1, 50).tolist()
             assert outputs["z"].shape == tuple(past.shape)
@@ -227,7 +253,7 @@ def test_shape_tensors(plan):
         assert engine.signature.inputs["size"].is_shape
         assert engine.profiles[0].bounds["size"] == limits
         context, x = engine.context(), np.float32([[2]])
-        for size in (np.array([5, 7]), np.array([1, 2]), torch.tensor([3, 3], device=engine._gpu.device)):
+        for size in (np.array([5, 7]), np.array([1, 2]), torch.tensor([3, 3], device=engine.gpu.device)):
             assert_array_equal(context.run({"x": x, "size": size})["y"], np.full(size.tolist(), 4))
         with pytest.raises(TrtcheckError, match=r"'size' has values \[6,1\]"):
             context.run({"x": x, "size": np.array([6, 1])})
@@ -248,7 +274,7 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
     )
     with Engine(plan("m", model)) as engine:
         context, host = engine.context(), np.zeros((1, 2, 6, 4), np.float32)
-        cache = on_device(host, engine._gpu.device)
+        cache = on_device(host, engine.gpu.device)
         new = np.ones((1, 2, 1, 4), np.float32)
         first, second = (
             context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"] for at in (1, 4)
@@ -275,7 +301,7 @@ def test_vectorized_layouts(plan, layout, edge):
     model = make_model(f"({tensor} x) => ({tensor} y) {{ {body} }}", one=1.0, zero=np.int8(0))
     value = (np.arange(np.prod(shape)) % modulus).reshape(shape).astype(dtype)
     with Engine(plan("m", model, formats={edge: layout})) as engine:
-        assert engine._handle.get_tensor_format(edge, 0).name == layout
+        assert engine._plan.handle.get_tensor_format(edge, 0).name == layout
         assert_array_equal(engine.context().run({"x": value})["y"], -value, strict=True)
 
 
@@ -289,7 +315,7 @@ def test_data_dependent_outputs_grow_shrink_and_vanish(plan, dtype):
         for count in counts:
             scores = np.where(np.arange(900) < count, 1, -1).astype(np.float32)
             results.append(context.run({"x": x, "scores": scores})["y"])
-            addresses.append(context._growing["y"].buffer.address)
+            addresses.append(context._native.growing["y"].buffer.address)
         for count, result in zip(counts, results, strict=True):
             assert_array_equal(result, x[:count], strict=True)
         assert len(set(addresses[2:])) == 1
@@ -347,7 +373,7 @@ def test_an_ultralytics_prefix_is_skipped(plan):
     path.write_bytes(len(metadata).to_bytes(4, "little") + metadata + path.read_bytes())
     with Engine(path) as engine:
         assert_array_equal(engine.context().run({"x": rows(1)})["y"], rows(1) * 2)
-        assert engine._precisions() == {"fp16"}
+        assert engine.precisions() == {"fp16"}
 
 
 @pytest.mark.parametrize(

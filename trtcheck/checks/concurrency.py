@@ -12,6 +12,7 @@ from trtcheck.cases.strategies import draw_cases
 from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.errors import InputError, RunError
+from trtcheck.core.protocols import Guarded
 from trtcheck.core.verdict import Verdict
 from trtcheck.execution import guarded
 from trtcheck.execution.station import Station
@@ -45,7 +46,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     verdicts: dict[int, Verdict] = {}
     work: dict[int, tuple[Any, dict[str, Array], dict[str, Array]]] = {}
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(station.runtime.pool(len(cases))) if hasattr(station.runtime, "pool") else None
+        pool = stack.enter_context(station.runtime.pool(len(cases)))
         for index, case in enumerate(cases):
             inputs, _, refused = station.prepare(case)
             if refused:
@@ -53,9 +54,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
                 continue
             station.announce(CREATING)
             try:
-                context = stack.enter_context(
-                    pool.context(case.profile) if pool else station.runtime.context(case.profile)
-                )
+                context = stack.enter_context(pool.context(case.profile))
             except RunError as error:
                 verdicts[index] = Verdict(unchecked="over budget", reason=f"no room for another context: {error}")
                 continue
@@ -80,16 +79,14 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict]:
     return [verdicts[index] for index in range(len(cases))]
 
 
-def _hammer(
-    station: Station, start: threading.Barrier, context: Any, inputs: Tensors, alone: Tensors
-) -> list[guarded.Watched]:
+def _hammer(station: Station, start: threading.Barrier, context: Any, inputs: Tensors, alone: Tensors) -> list[Guarded]:
     """The results that differ from the serial one, or else the last."""
     odd = []
     for _ in range(_ROUNDS):
         with contextlib.suppress(threading.BrokenBarrierError):
             start.wait()
         try:
-            outputs, findings = guarded.watched_call(context, inputs)
+            outputs, findings = context.guarded_run(inputs)
         except BaseException as error:
             start.abort()
             if isinstance(error, InputError | RunError):

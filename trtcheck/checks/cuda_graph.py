@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from trtcheck.cases import corners
 from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import RunError
 from trtcheck.core.verdict import Verdict
 from trtcheck.execution import guarded
@@ -34,8 +32,6 @@ def run(job: Job) -> None:
 
 def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
     """Capture the first case, and replay with the values of each."""
-    from trtcheck.runtimes.tensorrt.replay import Captured
-
     prepared = [station.prepare(case) for case in cases]
     if refused := next((verdict for _, _, verdict in prepared if verdict), None):
         return [refused] * len(cases)
@@ -46,7 +42,7 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
             return [verdict for _, verdict in plain]
         station.announce(Stage("capturing a CUDA graph", 10, plain[0][1].call))
         try:
-            captured = Captured(context, prepared[0][0], guarded.POISONS[0])
+            captured = context.capture(prepared[0][0])
         except RunError as error:
             guarded.refusal(error, station.gpu)
             return str(error)
@@ -56,14 +52,10 @@ def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
                 continue
             station.announce(Stage("replaying a CUDA graph", 1, called.call))
             try:
-                outputs, called.findings = _watched_replay(captured, inputs)
+                outputs, called.findings = captured(inputs)
             except RunError as error:
                 outputs, called.findings = twin, [guarded.refusal(error, station.gpu)]
             station.announce(REFERENCE)
             judged = agreement(station, case, inputs, outputs, twin, "plain call")
             verdicts.append(station.conclude(case, called, judged, outputs, twin))
     return verdicts
-
-
-def _watched_replay(captured: Any, inputs: Tensors) -> guarded.Watched:
-    return guarded.watch(lambda poison: (captured.replay(inputs, poison), guarded.memory_findings(captured.binding)))

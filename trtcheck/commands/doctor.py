@@ -10,8 +10,7 @@ from importlib import metadata
 import trtcheck
 from trtcheck.commands.common import say
 from trtcheck.core.errors import LoadError
-from trtcheck.devices import monitor
-from trtcheck.runtimes.tensorrt.engine import open_gpu
+from trtcheck.devices import monitor, open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 
 

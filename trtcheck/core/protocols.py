@@ -1,38 +1,20 @@
-"""What the checks need from anything that runs a model."""
+"""What the checks ask of anything that runs a model: in the engine's place, or as its reference."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.specs import Profile, Signature
+from trtcheck.core.verdict import Finding
 
 _Self = TypeVar("_Self")
-
-
-class Context(Protocol):
-    """The state that a runtime keeps from one call to the next."""
-
-    @property
-    def profile(self) -> Profile: ...
-
-    def set_profile(self, profile: int | Profile) -> None: ...
-
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
-
-    def close(self) -> None: ...
-
-
-class Runtime(Protocol):
-    runtime: str
-    """The library, its version and the device, for people to read."""
-    signature: Signature
-    profiles: tuple[Profile, ...]
-
-    def context(self, profile: int | Profile = 0) -> Context: ...
-
-    def close(self) -> None: ...
+Guarded = tuple[dict[str, Array], list[Finding]]
+"""A call's outputs, and what it did to memory that it must not have."""
+Ranges = Mapping[str, tuple[float, float]]
 
 
 class Closing(ABC):
@@ -46,3 +28,87 @@ class Closing(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Gpu(Protocol):
+    uuid: str
+
+    def pinned(self, size: int) -> Any: ...
+
+    def synchronize(self) -> None: ...
+
+    def release_cache(self) -> None: ...
+
+
+class Stopwatch(Protocol):
+    """Times are in milliseconds."""
+
+    method: str
+
+    @property
+    def enqueue(self) -> float:
+        """The host's time for one launch."""
+
+    def batch(self) -> list[float]:
+        """The times of a few more calls."""
+
+
+class Context(Closing):
+    """The state that a runtime keeps from one call to the next."""
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def set_profile(self, profile: int | Profile) -> None: ...
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def guarded_run(self, inputs: Tensors) -> Guarded: ...
+
+    @abstractmethod
+    def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
+        """Record a call as a CUDA graph, to replay with other values. Raises RunError if that cannot be done."""
+
+    @abstractmethod
+    def stopwatch(self, inputs: Tensors, *, graph: bool) -> AbstractContextManager[Stopwatch]: ...
+
+
+class ContextLender(Protocol):
+    def context(self, profile: int | Profile = 0) -> AbstractContextManager[Context]: ...
+
+
+class Runtime(Closing):
+    """A loaded engine, or what stands in its place."""
+
+    runtime: str
+    """The library, its version and the device, for people to read."""
+    library: str
+    """The name of the Python module that runs it."""
+    environment: Mapping[str, str]
+    signature: Signature
+    profiles: tuple[Profile, ...]
+    profiles_are_guessed: bool = False
+    gpu: Gpu | None = None
+
+    @abstractmethod
+    def context(self, profile: int | Profile = 0, *, settled: bool = False) -> Context:
+        """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
+
+    @abstractmethod
+    def pool(self, size: int) -> AbstractContextManager[ContextLender]: ...
+
+    @abstractmethod
+    def precisions(self) -> set[str]:
+        """The reduced precisions that it shows."""
+
+    def calibrated_ranges(self) -> Ranges:
+        """What each quantized tensor can hold, where it shows that."""
+        return {}
+
+    def device_memory(self, profile: int) -> int | None:
+        """The bytes of scratch memory that a context needs."""
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -88,4 +89,5 @@ class Gpu:
         torch.cuda.synchronize(self.device)
 
     def release_cache(self) -> None:
+        gc.collect()
         torch.cuda.empty_cache()

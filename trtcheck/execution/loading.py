@@ -14,6 +14,7 @@ from trtcheck.config.settings import OutputRule, Target
 from trtcheck.core import precision as precisions
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import LoadError
+from trtcheck.core.protocols import Runtime
 from trtcheck.core.specs import Profile
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
@@ -22,14 +23,12 @@ from trtcheck.graph.rounding import calibrated_ranges
 
 if TYPE_CHECKING:
     from trtcheck.references.onnx import Reference
-    from trtcheck.runtimes.candidate import Candidate
-    from trtcheck.runtimes.tensorrt.engine import Engine
 
 
-def load_runtime(target: Target, about_to_load: Callable[[], None] = lambda: None) -> Engine | Candidate:
+def load_runtime(target: Target, about_to_load: Callable[[], None] = lambda: None) -> Runtime:
     """`about_to_load` is called once the libraries are imported, which is not the engine's time."""
     settings = target.settings
-    runtime: Engine | Candidate
+    runtime: Runtime
     if target.is_candidate:
         from trtcheck.runtimes.candidate import Candidate
 
@@ -50,7 +49,7 @@ def load_runtime(target: Target, about_to_load: Callable[[], None] = lambda: Non
     return runtime
 
 
-def output_rules(target: Target, runtime: Engine | Candidate) -> dict[str, OutputRule]:
+def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
     """NaN and infinity on the way in may come out anywhere."""
     rules = {name: target.settings.outputs.get(name, OutputRule()) for name in runtime.signature.outputs}
     if any(rule.non_finite for rule in target.settings.inputs.values()):
@@ -58,10 +57,10 @@ def output_rules(target: Target, runtime: Engine | Candidate) -> dict[str, Outpu
     return rules
 
 
-def _source_graph(target: Target, runtime: Engine | Candidate) -> Flow | None:
+def _source_graph(target: Target, runtime: Runtime) -> Flow | None:
     """The graph that the engine was made from, where that is not the reference."""
-    if hasattr(runtime, "_flow"):
-        return runtime._flow
+    if target.is_candidate:
+        return None
     source = target.settings.build_from
     return _flow_of(Path(source), Path(source).stat().st_mtime_ns) if source and Path(source).exists() else None
 
@@ -71,18 +70,18 @@ def _flow_of(path: Path, modified: int) -> Flow:
     return Flow(models.load(path))
 
 
-def _evidence(target: Target, runtime: Engine | Candidate, reference: Reference | None) -> dict[str, set[str]]:
+def _evidence(target: Target, runtime: Runtime, reference: Reference | None) -> dict[str, set[str]]:
     edges = (*runtime.signature.inputs.values(), *runtime.signature.outputs.values())
     halves = {DTYPES[spec.dtype].precision or "" for spec in edges if spec.dtype in ("float16", "bfloat16")}
     return {
-        "the engine": runtime._precisions() | halves,
+        "the engine": runtime.precisions() | halves,
         "build_from": graph_precisions(source) if (source := _source_graph(target, runtime)) else set(),
         "the ONNX": reference._own_precisions if reference else set(),
         "the file's name": set(filter(None, [precisions.from_file_name(target.engine.stem)])),
     }
 
 
-def precision_of(target: Target, runtime: Engine | Candidate, reference: Reference | None) -> tuple[str, str]:
+def precision_of(target: Target, runtime: Runtime, reference: Reference | None) -> tuple[str, str]:
     """The engine's compute precision, and what tells it."""
     if target.settings.precision:
         return target.settings.precision, "configured"
@@ -93,7 +92,7 @@ def precision_of(target: Target, runtime: Engine | Candidate, reference: Referen
     return found, next(f"from {source}" for source, seen in evidence.items() if found in seen)
 
 
-def load_reference(target: Target, runtime: Engine | Candidate) -> Reference:
+def load_reference(target: Target, runtime: Runtime) -> Reference:
     from trtcheck.references.onnx import Reference
 
     assert target.onnx
@@ -101,7 +100,7 @@ def load_reference(target: Target, runtime: Engine | Candidate) -> Reference:
     reference._expect(
         precision_of(target, runtime, reference)[0],
         frozenset().union(*_evidence(target, runtime, reference).values()),
-        calibrated_ranges(source) if (source := _source_graph(target, runtime)) else {},
+        calibrated_ranges(source) if (source := _source_graph(target, runtime)) else runtime.calibrated_ranges(),
         output_rules(target, runtime),
     )
     return reference

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -70,25 +68,9 @@ def measure(station: Station, case: Case, effort: Effort) -> Measurement | Verdi
     return Measurement(tuple(timings), shapes, not_captured, throttling)
 
 
-class _HostWatch:
-    method = "cpu"
-
-    def __init__(self, run: Callable[[], object]) -> None:
-        self._run, self.enqueue = run, 0.0
-
-    def batch(self) -> list[float]:
-        start = time.perf_counter()
-        self._run()
-        return [(time.perf_counter() - start) * 1e3]
-
-
 def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: str, effort: Effort) -> Timing:
-    with contextlib.ExitStack() as stack:
-        watch: Any = _HostWatch(lambda: context.run(inputs))
+    with context.stopwatch(inputs, graph=method == "graph") as watch:
         if station.gpu:
-            from trtcheck.runtimes.tensorrt.stopwatch import stopwatch
-
-            watch = stack.enter_context(stopwatch(context, inputs, graph=method == "graph"))
             steady, usual = _warm_up(watch, effort.warm_up_ms)
         else:
             steady, usual = True, watch.batch()[0]
@@ -132,4 +114,4 @@ def other_work(station: Station, quiet_seconds: float = 0.0) -> str | None:
 
 
 def device_memory(station: Station, profile: int) -> int | None:
-    return station.runtime._device_memory(profile) if hasattr(station.runtime, "_device_memory") else None
+    return station.runtime.device_memory(profile)

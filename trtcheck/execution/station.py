@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import trtcheck
 from trtcheck.cases.samples import read_samples
@@ -30,7 +30,6 @@ from trtcheck.worker.messages import Setup, Stage
 
 if TYPE_CHECKING:
     from trtcheck.references.onnx import Reference
-    from trtcheck.runtimes.tensorrt.engine import Engine
 
 # No input is to blame for these, and after one of them every case would look rejected.
 _GPU_TROUBLE = re.compile("illegal memory|device-side assert|out of memory|failed to allocate", re.IGNORECASE)
@@ -42,7 +41,7 @@ class Station:
         self.target, self.announce = target, announce
         self.runtime = loading.load_runtime(target, lambda: announce(messages.LOADING))
         announce(messages.STARTING)
-        self.gpu: Any = getattr(self.runtime, "_gpu", None)
+        self.gpu: Any = self.runtime.gpu
         if gpu := self.gpu:
             keep_pools_in(lambda size: gpu.pinned(size).numpy())
         self.rules = loading.output_rules(target, self.runtime)
@@ -73,12 +72,10 @@ class Station:
 
     def describe(self) -> Description:
         environment = {"trtcheck": trtcheck.__version__, "python": platform.python_version()}
-        if self.gpu:
-            environment |= {"tensorrt": self.runtime.runtime.partition(",")[0], "gpu": self.gpu.name}
-            environment |= monitor.versions()
-        else:
-            environment["candidate"] = self.runtime.runtime
-        return Description(self.runtime.runtime, "", self.runtime.signature, self.runtime.profiles, environment)
+        environment |= {**self.runtime.environment, **(monitor.versions() if self.gpu else {})}
+        return Description(
+            self.runtime.runtime, self.runtime.library, self.runtime.signature, self.runtime.profiles, environment
+        )
 
     def survey(self, profile: int) -> Survey:
         if profile not in self._surveys:
@@ -93,7 +90,7 @@ class Station:
         survey, reference = self.survey(profile), self.reference
         facts = reference._output_facts if reference else {}
         notes, not_checked, refusals = [], [], survey.lesson.refusals
-        if getattr(self.runtime, "assumed", False):
+        if self.runtime.profiles_are_guessed:
             notes.append(
                 f"No profile is configured, so the sizes are a guess. Set them under {self.target.where('profiles')}."
             )
@@ -147,11 +144,7 @@ class Station:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
         self.announce(messages.CREATING)
         try:
-            if settled and self.gpu:
-                from trtcheck.runtimes.tensorrt.context import Context
-
-                return Context(cast("Engine", self.runtime), profile, settled=True)
-            return self.runtime.context(profile)
+            return self.runtime.context(profile, settled=settled)
         except RunError as error:
             guarded.refusal(error, self.gpu)
             raise
@@ -173,7 +166,7 @@ class Station:
         outputs: dict[str, Array] = {}
         try:
             context.set_profile(case.profile)
-            outputs, verdict.findings = guarded.watched_call(context, inputs)
+            outputs, verdict.findings = context.guarded_run(inputs)
         except (InputError, RunError) as error:
             finding = guarded.refusal(error, self.gpu)
             # With no reference, only the engine knows which shapes go together.

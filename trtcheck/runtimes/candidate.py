@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
 from trtcheck.core import dtypes
-from trtcheck.core.dtypes import DTYPES, Array
-from trtcheck.core.errors import LoadError
-from trtcheck.core.protocols import Closing
+from trtcheck.core.dtypes import DTYPES, Array, Tensors
+from trtcheck.core.errors import LoadError, RunError
+from trtcheck.core.protocols import Context, Guarded, Ranges, Runtime
 from trtcheck.core.specs import Profile, Signature, pick_profile, sizes_of
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
@@ -34,40 +36,54 @@ def engine_signature(flow: Flow, path: Path) -> Signature:
     return Signature(marked, outputs)
 
 
-class Candidate(Closing):
+class Candidate(Runtime):
+    library = "onnxruntime"
+
     def __init__(self, path: Path, profiles: Sequence[Mapping[str, ShapeRange]], where: str) -> None:
         self.path = path
         model = models.load(path)
         self._flow = Flow(model)
         self.signature = engine_signature(self._flow, path)
-        self.profiles, self.assumed = declared_profiles(self.signature, profiles, where)
+        self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
         self.runtime = f"{ort.label(ort.CPU)} (candidate)"
-        if "bf16" in self._precisions():  # The CPU provider has no bfloat16 kernels.
+        if "bf16" in self.precisions():  # The CPU provider has no bfloat16 kernels.
             widen(model)
             rounding.rounded(model, self._flow, rounding.Rounding("bf16"), probe=False)
             self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
+        self.environment = {"candidate": self.runtime}
         self._session = ort.Session(model, path, names=list(self.signature.outputs))
 
-    def context(self, profile: int | Profile = 0) -> CandidateContext:
-        return CandidateContext(self, profile)
+    def context(self, profile: int | Profile = 0, *, settled: bool = False) -> CandidateContext:
+        return CandidateContext(self._session, self.profiles, profile)
+
+    def pool(self, size: int) -> AbstractContextManager[Candidate]:
+        """Its contexts cost nothing, so it lends a new one each time."""
+        return nullcontext(self)
+
+    def precisions(self) -> set[str]:
+        return graph_precisions(self._flow)
+
+    def calibrated_ranges(self) -> Ranges:
+        return rounding.calibrated_ranges(self._flow)
 
     def close(self) -> None:
         """Nothing outlives the last reference to the session."""
 
-    def _precisions(self) -> set[str]:
-        return graph_precisions(self._flow)
 
-
-class CandidateContext(Closing):
-    def __init__(self, candidate: Candidate, profile: int | Profile) -> None:
-        self._candidate = candidate
+class CandidateContext(Context):
+    def __init__(self, session: ort.Session, profiles: Sequence[Profile], profile: int | Profile) -> None:
+        self._session, self._profiles = session, profiles
         self.set_profile(profile)
 
+    @property
+    def profile(self) -> Profile:
+        return self._profile
+
     def set_profile(self, profile: int | Profile) -> None:
-        self.profile = pick_profile(self._candidate.profiles, profile)
+        self._profile = pick_profile(self._profiles, profile)
 
     def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Array]:
-        signature = self._candidate.signature
+        signature = self._profile.signature
         signature.check_names(inputs)
         arrays = {}
         for name, spec in signature.inputs.items():
@@ -75,11 +91,31 @@ class CandidateContext(Closing):
             if array.dtype != DTYPES[spec.dtype].numpy and not cast:
                 raise spec.wrong_dtype(dtypes.name_of(array))
             arrays[name] = array.astype(DTYPES[spec.dtype].numpy, copy=False)
-        self.profile.require(sizes_of(signature, arrays))
-        outputs = self._candidate._session.run(arrays)
+        self._profile.require(sizes_of(signature, arrays))
+        outputs = self._session.run(arrays)
         return {
             name: outputs[name].astype(DTYPES[spec.dtype].numpy, copy=False) for name, spec in signature.outputs.items()
         }
 
+    def guarded_run(self, inputs: Tensors) -> Guarded:
+        """ONNX Runtime owns a candidate's memory, so there is none to guard."""
+        return self.run(inputs), []
+
+    def capture(self, inputs: Tensors) -> NoReturn:
+        raise RunError("a candidate runs on the CPU.")
+
+    def stopwatch(self, inputs: Tensors, *, graph: bool) -> AbstractContextManager[_WallClock]:
+        return nullcontext(_WallClock(lambda: self.run(inputs)))
+
     def close(self) -> None:
         """A candidate keeps nothing between calls."""
+
+
+class _WallClock:
+    method, enqueue = "cpu", 0.0
+
+    def __init__(self, run: Callable[[], object]) -> None:
+        self._run = run
+
+    def batch(self) -> list[float]:
+        return [timeit.timeit(self._run, number=1) * 1e3]

@@ -21,7 +21,7 @@ from trtcheck.core.errors import RunError
 from trtcheck.graph.outputs import output_facts
 from trtcheck.runtimes.candidate import Candidate
 
-from .host import STATE, Clock
+from .host import STATE, STREAMS, Clock
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
@@ -184,9 +184,30 @@ class IExecutionContext:
             if engine._unknown:
                 return self._refuse("operation not permitted when stream is capturing")
             frozen = {name: self._read(name) for name in engine._inputs}
-            STATE.captured.append(lambda: self._compute(frozen))
+            STATE.captured.append(self._later(frozen))
             return True
-        return self._compute(None)
+        stream = STREAMS[stream_handle]
+        # A data-dependent shape makes TensorRT wait, and a refusal has to be known now. Stream 0 is ordered with
+        # all of torch's work, which here happens at once.
+        if engine._unknown or "refusal" in engine._header.get("fault", "") or not stream_handle:
+            stream.synchronize()
+            return self._compute(None)
+        stream.pending.append(self._later(None))
+        return True
+
+    def _later(self, captured):
+        """The computation, on the shapes and addresses that are set now."""
+        bound = dict(self._shapes), dict(self._addresses)
+
+        def work():
+            newer = self._shapes, self._addresses
+            self._shapes, self._addresses = bound
+            is_done = self._compute(captured)
+            self._shapes, self._addresses = newer
+            if not is_done:
+                raise RuntimeError("CUDA error: unspecified launch failure")
+
+        return work
 
     def _layout(self, name, shape):
         return offsets(self._engine.get_tensor_format(name, 0).name, shape)

@@ -13,8 +13,8 @@ from trtcheck.commands.common import say
 from trtcheck.commands.demo import folder as demo
 from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.text import command
+from trtcheck.devices import open_gpu
 from trtcheck.records.storage import is_occupied
-from trtcheck.runtimes.tensorrt.engine import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 
 

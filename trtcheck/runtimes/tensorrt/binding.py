@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
 from trtcheck.core.specs import Shape, show_shape
+from trtcheck.core.verdict import Finding
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
+from trtcheck.runtimes.tensorrt.native import NativeContext
 from trtcheck.runtimes.tensorrt.tensors import torch_dtype
-
-if TYPE_CHECKING:
-    from trtcheck.runtimes.tensorrt.context import Context
 
 _HOST = torch.device("cpu")
 
@@ -27,22 +26,22 @@ class Binding:
     """
 
     def __init__(
-        self, context: Context, tensors: Mapping[str, torch.Tensor], poison: int | None, own: bool = False
+        self, context: NativeContext, tensors: Mapping[str, torch.Tensor], *, poison: int | None, own: bool
     ) -> None:
-        self._context, self._engine = context, context._engine
-        self._profile = context.profile.index
+        self._context, self._plan = context, context.plan
+        self._profile = context.handle.active_optimization_profile
         self._poison, self._own = poison, own or poison is not None
         self._sources = tensors
-        self._memory: dict[str, torch.Tensor] = {}
+        self.memory: dict[str, torch.Tensor] = {}
         self._buffers: dict[str, Buffer] = {}
         self._originals: dict[str, torch.Tensor] = {}
         self._shapes: dict[str, Shape] = {}
         self.growing: dict[str, GrowingOutput] = {}
         for name, tensor in tensors.items():
             self._bind_input(name, tensor)
-        outputs = self._engine.signature.outputs
+        outputs = self._plan.signature.outputs
         # Shape inference writes the outputs that live on the host, so they need their address first.
-        on_host = [name for name in outputs if name in self._engine._on_host]
+        on_host = [name for name in outputs if name in self._plan.on_host]
         for name in on_host:
             self._bind_output(name)
         self._infer_shapes()
@@ -60,68 +59,79 @@ class Binding:
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
 
+    def capture(self, stream: Any) -> Any:
+        """The launch as a CUDA graph, which has `replay()`."""
+        if self.growing:
+            raise RunError(f"the shape of {', '.join(map(repr, self.growing))} depends on the data.")
+        self.launch(stream)  # The first call after a change of shape does work that a graph cannot hold.
+        stream.synchronize()
+        try:
+            return self._plan.gpu.capture(stream, lambda: self.launch(stream))
+        except RunError:
+            raise RunError("TensorRT needs the host in the middle of a call.") from None
+
     def refill(self, tensors: Mapping[str, torch.Tensor], poison: int) -> None:
         """Put new values of the same shapes at the same addresses, in a binding that was made with a poison."""
         for name, buffer in self._buffers.items():
             if name in tensors:
                 self._fill(name, buffer, self._layout(name).pack(tensors[name].to(buffer.bytes.device)))
-            elif name not in self._engine._on_host:
+            elif name not in self._plan.on_host:
                 buffer.reuse(buffer.capacity, poison)
 
     def outputs(self) -> dict[str, torch.Tensor]:
         """The results of the last launch, in memory that no later binding writes to."""
         results = {}
-        for name, spec in self._engine.signature.outputs.items():
+        for name, spec in self._plan.signature.outputs.items():
             layout, dtype = self._layout(name), torch_dtype(spec.dtype)
-            memory, shape = self._grown(name) if name in self.growing else (self._memory[name], self._shapes[name])
+            memory, shape = self._grown(name) if name in self.growing else (self.memory[name], self._shapes[name])
             needed = layout.elements(shape) * dtype.itemsize
             if needed > memory.numel():
                 raise RunError(
                     f"TensorRT gave {name!r} the shape {show_shape(shape)}, which takes {needed} bytes, "
                     f"but asked for {memory.numel()}."
                 )
-            is_reused = name in self.growing or name in self._engine._aliases
+            is_reused = name in self.growing or name in self._plan.aliases
             results[name] = layout.unpack(memory[:needed].clone() if is_reused else memory, shape, dtype)
         return results
 
-    def memory_faults(self) -> list[tuple[str, str, str]]:
-        """The kind, the tensor and the details of each thing that the finished call must not have done."""
+    def memory_faults(self) -> list[Finding]:
+        """Each thing that the finished call must not have done."""
         grown = {name: output.buffer for name, output in self.growing.items() if output.buffer}
         buffers = {**self._buffers, **grown}
-        kept = {name: data for name, data in self._originals.items() if name not in self._engine._aliases.values()}
+        kept = {name: data for name, data in self._originals.items() if name not in self._plan.aliases.values()}
         if self._is_clean(buffers, kept):
             return []
         faults = [
-            ("out_of_bounds", name, f"the engine wrote {place}")
+            Finding("out_of_bounds", name, f"the engine wrote {place}")
             for name, buffer in buffers.items()
             if (place := buffer.trespass())
         ]
         for name, original in kept.items():
-            if not torch.equal(original, self._memory[name]):
-                changed = int((original != self._memory[name]).sum())
-                faults.append(("input_modified", name, f"{changed} of its {original.numel()} bytes changed"))
+            if not torch.equal(original, self.memory[name]):
+                changed = int((original != self.memory[name]).sum())
+                faults.append(Finding("input_modified", name, f"{changed} of its {original.numel()} bytes changed"))
         return faults
 
     def _is_clean(self, buffers: Mapping[str, Buffer], inputs: Mapping[str, torch.Tensor]) -> bool:
         """The usual answer, for one wait on the GPU. False only means that each buffer needs a look."""
-        if self._engine._on_host or len({buffer.poison for buffer in buffers.values()}) != 1:
+        if self._plan.on_host or len({buffer.poison for buffer in buffers.values()}) != 1:
             return False
         poison = next(iter(buffers.values())).poison
         assert poison is not None
         flags = [(torch.cat([zone for buffer in buffers.values() for zone in buffer.guards()]) != poison).any()]
-        flags += [(original != self._memory[name]).any() for name, original in inputs.items()]
+        flags += [(original != self.memory[name]).any() for name, original in inputs.items()]
         return not torch.stack(flags).any()
 
     @property
     def _handle(self) -> Any:
         # Not kept, so that closing the context frees it even while a caller holds an old call.
-        return self._context._handle
+        return self._context.handle
 
     def _layout(self, name: str) -> Layout:
-        return self._engine._layouts[name, self._profile]
+        return self._plan.layouts[name, self._profile]
 
     def _device(self, name: str) -> torch.device:
-        return _HOST if name in self._engine._on_host else self._engine._gpu.device
+        return _HOST if name in self._plan.on_host else self._plan.gpu.device
 
     def _given(self) -> str:
         return ", ".join(f"{name} {show_shape(tensor.shape)}" for name, tensor in self._sources.items())
@@ -132,7 +142,7 @@ class Binding:
         return buffer
 
     def _place(self, name: str, memory: torch.Tensor, address: int) -> None:
-        self._memory[name] = memory
+        self.memory[name] = memory
         if not self._handle.set_tensor_address(name, address):
             raise RunError(f"TensorRT refused the address of {name!r}.")
 
@@ -149,7 +159,7 @@ class Binding:
         in_place = (
             not self._own
             and data.device == device
-            and name not in self._engine._on_host
+            and name not in self._plan.on_host
             and data.numel() > 0
             and data.data_ptr() % ALIGNMENT == 0
         )
@@ -169,14 +179,14 @@ class Binding:
 
     def _bind_output(self, name: str) -> None:
         shape = tuple(self._handle.get_tensor_shape(name))
-        if source := self._engine._aliases.get(name):
+        if source := self._plan.aliases.get(name):
             self._shapes[name] = shape
-            self._place(name, self._memory[source], self._handle.get_tensor_address(source))
-        elif -1 in shape or name in self._context._growing:
-            self.growing[name] = self._context._growing_output(name)
+            self._place(name, self.memory[source], self._handle.get_tensor_address(source))
+        elif -1 in shape or name in self._context.growing:
+            self.growing[name] = self._context.growing_output(name)
         else:
             self._shapes[name] = shape
-            itemsize = torch_dtype(self._engine.signature.outputs[name].dtype).itemsize
+            itemsize = torch_dtype(self._plan.signature.outputs[name].dtype).itemsize
             self._allocate(name, self._layout(name).elements(shape) * itemsize)
 
     def _grown(self, name: str) -> tuple[torch.Tensor, Shape]:

@@ -2,135 +2,167 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
+from trtcheck.core import protocols
+from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import InputError, RunError
-from trtcheck.core.protocols import Closing
+from trtcheck.core.protocols import Guarded
 from trtcheck.core.specs import Profile, pick_profile, show_shape, sizes_of
-from trtcheck.runtimes.tensorrt import lane
+from trtcheck.runtimes.tensorrt import fast_path
 from trtcheck.runtimes.tensorrt.binding import Binding
-from trtcheck.runtimes.tensorrt.memory import GrowingOutput
+from trtcheck.runtimes.tensorrt.native import NativeContext
+from trtcheck.runtimes.tensorrt.plan import Plan
+from trtcheck.runtimes.tensorrt.poison import POISONS, with_poison
+from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch
 from trtcheck.runtimes.tensorrt.tensors import to_numpy, to_torch
-
-if TYPE_CHECKING:
-    from trtcheck.runtimes.tensorrt.engine import Engine
 
 Output = Literal["numpy", "torch"]
 
 
-def convert(engine: Engine, inputs: Mapping[str, Any], cast: bool) -> dict[str, torch.Tensor]:
-    engine.signature.check_names(inputs)
+def convert(plan: Plan, inputs: Mapping[str, Any], *, cast: bool) -> dict[str, torch.Tensor]:
+    plan.signature.check_names(inputs)
     tensors = {}
-    for name, spec in engine.signature.inputs.items():
-        tensor = tensors[name] = to_torch(inputs[name], spec, cast, engine._gpu)
+    for name, spec in plan.signature.inputs.items():
+        tensor = tensors[name] = to_torch(inputs[name], spec, cast, plan.gpu)
         if spec.is_shape and tuple(tensor.shape) != spec.shape:
             raise InputError(f"Input {name!r} has shape {show_shape(tensor.shape)}; the engine takes {spec}.")
     return tensors
 
 
-class Call:
+class PendingCall:
     """Work that was enqueued. Its inputs must not change until `wait` returns."""
 
-    def __init__(self, context: Context, binding: Binding, stream: Any) -> None:
-        self._context, self._binding = context, binding
+    def __init__(self, plan: Plan, binding: Binding, stream: Any, on_finish: Callable[[], None]) -> None:
+        self._plan, self.binding, self._on_finish = plan, binding, on_finish
         self._outputs = binding.outputs()
-        self._finished = context._engine._gpu.new_event()
-        self._finished.record(stream)
+        self.finished = plan.gpu.new_event()
+        self.finished.record(stream)
 
     def wait(self, *, output: Output = "numpy") -> dict[str, Any]:
         """Block until the results are there. No later call overwrites them."""
         if output not in ("numpy", "torch"):
             raise InputError(f"output is {output!r}. Pass 'numpy' or 'torch'.")
-        engine = self._context._engine
-        with self._context._working():
-            self._finished.synchronize()
-            self._context._forget_finished()
+        with self._plan.working():
+            self.finished.synchronize()
+            self._on_finish()
             if output == "torch":
                 for tensor in self._outputs.values():
-                    engine._gpu.hand_over(tensor)
+                    self._plan.gpu.hand_over(tensor)
                 return dict(self._outputs)
-            specs = engine.signature.outputs
+            specs = self._plan.signature.outputs
             return {name: to_numpy(tensor, specs[name].dtype) for name, tensor in self._outputs.items()}
 
 
-class Context(Closing):
+class Context(protocols.Context):
     """Runs an engine, one call after the other. Get one from `Engine.context`."""
 
-    def __init__(self, engine: Engine, profile: int | Profile, settled: bool = False) -> None:
-        self._engine = engine
-        self._growing: dict[str, GrowingOutput] = {}
-        self._in_flight: deque[Call] = deque()
-        self._lane: lane.Lane | None = None
+    def __init__(self, plan: Plan, profile: int | Profile, settled: bool) -> None:
+        self._plan = plan
+        self._in_flight: deque[PendingCall] = deque()
+        self._fast_path: fast_path.FastPath | None = None
         self._last_key: object = None
-        self._profile = engine.profiles[0]
-        pick_profile(engine.profiles, profile)
-        with self._working():
-            self._handle, self._config = engine._new_handle(settled)
-            self.stream = self._last_stream = engine._gpu.new_stream()
-        engine._contexts.add(self)
+        self._profile = plan.profiles[0]
+        pick_profile(plan.profiles, profile)
+        with plan.working():
+            self._native = NativeContext(plan, settled)
+            self.stream = self._last_stream = plan.gpu.new_stream()
         self.set_profile(profile)
 
     @property
     def profile(self) -> Profile:
         return self._profile
 
+    @property
+    def is_closed(self) -> bool:
+        return self._native.handle is None
+
     def set_profile(self, profile: int | Profile) -> None:
         """Use another optimization profile from the next call on."""
-        wanted = pick_profile(self._engine.profiles, profile)
+        wanted = pick_profile(self._plan.profiles, profile)
         self._require_open()
-        if wanted.index == self._handle.active_optimization_profile:
+        if wanted.index == self._native.handle.active_optimization_profile:
             return
-        self._lane = self._last_key = None
-        with self._working():
+        self._fast_path = self._last_key = None
+        with self._plan.working():
             self._last_stream.synchronize()
-            if not self._handle.set_optimization_profile_async(wanted.index, self.stream.cuda_stream):
+            if not self._native.handle.set_optimization_profile_async(wanted.index, self.stream.cuda_stream):
                 raise RunError(f"TensorRT could not switch to profile {wanted.index}.")
             self._last_stream = self.stream
             self._profile = wanted
 
     def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Run the engine and wait for its outputs. `cast` converts inputs of another dtype."""
-        key = lane.key_of(inputs) if output == "numpy" else None
-        if key and key == self._last_key and not self._lane and lane.suits(self, inputs):
-            with self._bound(inputs, own=True) as (binding, _):
-                self._lane = lane.Lane(self, binding)
+        key = fast_path.key_of(inputs) if output == "numpy" else None
+        if key and key == self._last_key and not self._fast_path and fast_path.suits(self._native, inputs):
+            with self._bound(inputs, own=True) as (binding, stream):
+                self._fast_path = fast_path.FastPath(self._native, binding, stream)
             self._last_key = key
-        if self._lane and key == self._last_key:
-            return self._lane.run(inputs)
+        if self._fast_path and key == self._last_key:
+            return self._fast_path.run(inputs)
         outputs = self.enqueue(inputs, cast=cast).wait(output=output)
         self._last_key = key
         return outputs
 
-    def enqueue(self, inputs: Mapping[str, Any], *, stream: Any = None, cast: bool = False) -> Call:
+    def enqueue(self, inputs: Mapping[str, Any], *, stream: Any = None, cast: bool = False) -> PendingCall:
         """Start a call on `stream`, by default the context's own.
 
         It runs after this context's earlier calls, and after what torch's current stream holds now.
         """
-        return self._enqueue(inputs, stream, cast, poison=None)
+        return self._enqueue(inputs, stream=stream, cast=cast)
+
+    def guarded_run(self, inputs: Tensors) -> Guarded:
+        def call(poison: int) -> Guarded:
+            pending = self._enqueue(inputs, poison=poison)
+            return pending.wait(), pending.binding.memory_faults()
+
+        return with_poison(call)
+
+    def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
+        with self._bound(inputs, poison=POISONS[0]) as (binding, stream):
+            graph = binding.capture(stream)
+
+        def replay(values: Tensors, poison: int) -> Guarded:
+            with self._plan.working(), self._plan.gpu.on(stream):
+                binding.refill(convert(self._plan, values, cast=False), poison)
+                graph.replay()
+                pending = PendingCall(self._plan, binding, stream, self._forget_finished)
+            return {name: value.copy() for name, value in pending.wait().items()}, binding.memory_faults()
+
+        return lambda values: with_poison(functools.partial(replay, values))
+
+    @contextmanager
+    def stopwatch(self, inputs: Tensors, *, graph: bool) -> Iterator[Stopwatch]:
+        with self._bound(inputs) as (binding, stream):
+            binding.launch(stream)
+            stream.synchronize()
+            if graph:
+                yield Stopwatch(self._plan.gpu, stream, binding.capture(stream).replay, "graph")
+            else:
+                method = "blocking" if binding.growing else "queued"
+                yield Stopwatch(self._plan.gpu, stream, lambda: binding.launch(stream), method)
 
     def close(self) -> None:
-        if self._handle is None:
+        if self.is_closed:
             return
         # After a CUDA fault nothing is running any more, and the caller has had its error.
         with suppress(RuntimeError):
             self._last_stream.synchronize()
         self._in_flight.clear()
-        self._lane = self._last_key = None
-        self._handle = None
-        self._config = None
-        for output in self._growing.values():
-            output.close()
+        self._fast_path = self._last_key = None
+        self._native.close()
 
-    def _enqueue(self, inputs: Mapping[str, Any], stream: Any, cast: bool, poison: int | None) -> Call:
-        with self._bound(inputs, stream, cast, poison) as (binding, stream):
+    def _enqueue(self, inputs: Mapping[str, Any], **options: Any) -> PendingCall:
+        with self._bound(inputs, **options) as (binding, stream):
             try:
                 binding.launch(stream)
-                call = Call(self, binding, stream)
+                call = PendingCall(self._plan, binding, stream, self._forget_finished)
             except RunError:
                 stream.synchronize()  # Part of the work may be queued, and its buffers are about to go.
                 raise
@@ -142,6 +174,7 @@ class Context(Closing):
     def _bound(
         self,
         inputs: Mapping[str, Any],
+        *,
         stream: Any = None,
         cast: bool = False,
         poison: int | None = None,
@@ -149,43 +182,23 @@ class Context(Closing):
     ) -> Iterator[tuple[Binding, Any]]:
         """Bind the inputs, and make their stream current."""
         self._require_open()
-        self._lane = self._last_key = None
-        gpu = self._engine._gpu
-        with self._working():
-            tensors = convert(self._engine, inputs, cast)
+        self._fast_path = self._last_key = None
+        gpu = self._plan.gpu
+        with self._plan.working():
+            tensors = convert(self._plan, inputs, cast=cast)
             # TensorRT has been seen to accept a shape outside the profile.
-            self._profile.require(sizes_of(self._engine.signature, tensors))
+            self._profile.require(sizes_of(self._plan.signature, tensors))
             stream = self.stream if stream is None else gpu.as_stream(stream)
             for earlier in {self._last_stream, gpu.current_stream()} - {stream}:
                 stream.wait_stream(earlier)
             self._last_stream = stream
             with gpu.on(stream):
-                yield Binding(self, tensors, poison, own), stream
-
-    @contextmanager
-    def _working(self, mark: int | None = None) -> Iterator[None]:
-        with self._engine._library.explained(mark):
-            try:
-                with self._engine._gpu.current():
-                    yield
-            except RuntimeError as error:  # How torch reports CUDA's errors.
-                raise RunError(str(error).strip().partition("\n")[0]) from error
+                yield Binding(self._native, tensors, poison=poison, own=own), stream
 
     def _require_open(self) -> None:
-        if self._handle is None:
+        if self.is_closed:
             raise RunError("The context is closed. Get a new one from Engine.context().")
 
     def _forget_finished(self) -> None:
-        while self._in_flight and self._in_flight[0]._finished.query():
+        while self._in_flight and self._in_flight[0].finished.query():
             self._in_flight.popleft()
-
-    def _growing_output(self, name: str) -> GrowingOutput:
-        if name not in self._growing:
-            output = GrowingOutput(self._engine._library.trt, self._engine._gpu.device)
-            # An address left from a call with a known shape would be offered to the allocator as its own.
-            if not (
-                self._handle.set_tensor_address(name, 0) and self._handle.set_output_allocator(name, output.allocator)
-            ):
-                raise RunError(f"TensorRT refused an allocator for {name!r}.")
-            self._growing[name] = output
-        return self._growing[name]

@@ -18,6 +18,7 @@ from trtcheck.core.errors import LoadError, TrtcheckError
 from trtcheck.core.usercode import import_code
 
 MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
+RTX = "tensorrt_rtx"
 CHOICE = "TRTCHECK_TENSORRT"
 LOG = logging.getLogger("trtcheck.tensorrt")
 LOG.addHandler(logging.NullHandler())
@@ -30,7 +31,7 @@ class Library:
         self.trt: Any = importlib.import_module(name)
         if not getattr(self.trt, "__file__", None):  # A folder of that name, not the package.
             raise ModuleNotFoundError(name=name)
-        self.is_rtx = name == "tensorrt_rtx"
+        self.name, self.is_rtx = name, name == RTX
         self.version = f"{MODULES[name]} {self.trt.__version__}"
         if not self.is_rtx and int(self.trt.__version__.split(".")[0]) < 10:
             raise LoadError(f"{self.version} is too old. Install TensorRT 10 or later.")

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.core.protocols import Closing
-from trtcheck.core.specs import Profile, sizes_of
+from trtcheck.core.specs import Profile, sizes_of, tightest
 from trtcheck.runtimes.tensorrt.context import Context, Output, convert
-
-if TYPE_CHECKING:
-    from trtcheck.runtimes.tensorrt.engine import Engine
+from trtcheck.runtimes.tensorrt.plan import Plan
 
 
 class Pool(Closing):
     """Up to `size` contexts, each with its own stream, made as they are needed."""
 
-    def __init__(self, engine: Engine, size: int) -> None:
+    def __init__(self, plan: Plan, create: Callable[[int], Context], size: int) -> None:
         if size < 1:
             raise InputError(f"A pool of {size} contexts can run nothing. Pass a size of 1 or more.")
-        self._engine, self._size = engine, size
+        self._plan, self._create, self._size = plan, create, size
         self._permits = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._idle: list[Context] = []
@@ -45,8 +43,8 @@ class Pool(Closing):
 
     def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Run on a free context, with the tightest profile for these inputs."""
-        tensors = convert(self._engine, inputs, cast)
-        with self.context(self._engine.profile_for(sizes_of(self._engine.signature, tensors))) as context:
+        tensors = convert(self._plan, inputs, cast=cast)
+        with self.context(tightest(self._plan.profiles, sizes_of(self._plan.signature, tensors))) as context:
             return context.run(tensors, output=output)
 
     def close(self) -> None:
@@ -60,9 +58,9 @@ class Pool(Closing):
         with self._lock:
             if self._closed:
                 raise RunError("The pool is closed. Get a new one from Engine.pool().")
-            self._idle = [context for context in self._idle if context._handle is not None]
+            self._idle = [context for context in self._idle if not context.is_closed]
             if not self._idle:
-                return self._engine.context(profile)
+                return self._create(profile)
             # Switching profile is slow, so a context that is already there goes first.
             self._idle.sort(key=lambda context: context.profile.index == profile)
             return self._idle.pop()

@@ -5,12 +5,8 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-
-from trtcheck.runtimes.tensorrt.context import Context
-from trtcheck.runtimes.tensorrt.replay import capture
 
 _BATCH = 10
 _CYCLES_PER_MILLISECOND = 2_000_000
@@ -54,16 +50,3 @@ class Stopwatch:
                 self._batch //= 2
             else:
                 self.method = "blocking"
-
-
-@contextmanager
-def stopwatch(context: Context, inputs: Mapping[str, Any], graph: bool) -> Iterator[Stopwatch]:
-    """Raises RunError if `graph` is asked for and the engine cannot be captured."""
-    gpu = context._engine._gpu
-    with context._bound(inputs) as (binding, stream):
-        binding.launch(stream)
-        stream.synchronize()
-        if graph:
-            yield Stopwatch(gpu, stream, capture(context, binding, stream).replay, "graph")
-        else:
-            yield Stopwatch(gpu, stream, lambda: binding.launch(stream), "blocking" if binding.growing else "queued")

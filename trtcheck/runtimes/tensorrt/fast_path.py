@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from trtcheck.core.dtypes import DTYPES, Array
 from trtcheck.runtimes.tensorrt.binding import Binding
-
-if TYPE_CHECKING:
-    from trtcheck.runtimes.tensorrt.context import Context
+from trtcheck.runtimes.tensorrt.native import NativeContext
 
 _MOST_PINNED = 64 << 20
 _WORTH_THREADS = 1 << 20
@@ -25,41 +23,36 @@ def key_of(inputs: Mapping[str, Any]) -> object:
     return [(name, value.dtype, value.shape) for name, value in inputs.items()]
 
 
-def suits(context: Context, inputs: Mapping[str, Array]) -> bool:
+def suits(context: NativeContext, inputs: Mapping[str, Array]) -> bool:
     """Ask after one plain call with these shapes."""
-    engine = context._engine
-    if (
-        context._growing
-        or engine._on_host
-        or engine._aliases
-        or any(layout.spatial for layout in engine._layouts.values())
-    ):
+    plan = context.plan
+    if context.growing or plan.on_host or plan.aliases or any(layout.spatial for layout in plan.layouts.values()):
         return False
-    specs = {**engine.signature.inputs, **engine.signature.outputs}
+    specs = {**plan.signature.inputs, **plan.signature.outputs}
     sizes = (
-        np.prod(tuple(context._handle.get_tensor_shape(name))) * DTYPES[spec.dtype].numpy.itemsize
+        np.prod(tuple(context.handle.get_tensor_shape(name))) * DTYPES[spec.dtype].numpy.itemsize
         for name, spec in specs.items()
     )
     is_cast = any(value.dtype != DTYPES[specs[name].dtype].numpy for name, value in inputs.items())
     return not is_cast and all(0 < size <= _MOST_PINNED for size in sizes)
 
 
-class Lane:
-    def __init__(self, context: Context, binding: Binding) -> None:
-        self._context, self._binding, self._gpu = context, binding, context._engine._gpu
-        signature = context._engine.signature
+class FastPath:
+    def __init__(self, context: NativeContext, binding: Binding, stream: Any) -> None:
+        self._plan, self._binding, self._stream, self._gpu = context.plan, binding, stream, context.plan.gpu
+        signature = context.plan.signature
 
         def staged(name: str, dtype: str) -> tuple[str, torch.Tensor, torch.Tensor, Array]:
-            device = binding._memory[name]
+            device = binding.memory[name]
             host = self._gpu.pinned(device.numel())
-            shape = tuple(context._handle.get_tensor_shape(name))
+            shape = tuple(context.handle.get_tensor_shape(name))
             return name, device, host, host.numpy().view(DTYPES[dtype].numpy).reshape(shape)
 
         self._inputs = [staged(name, spec.dtype) for name, spec in signature.inputs.items()]
         self._outputs = [staged(name, spec.dtype) for name, spec in signature.outputs.items()]
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        stream, library = self._context.stream, self._context._engine._library
+        stream, library = self._stream, self._plan.library
         mark, before = library.mark(), self._gpu.enter(stream)
         try:
             for name, device, host, array in self._inputs:
@@ -74,7 +67,7 @@ class Lane:
                 host.copy_(device, non_blocking=True)
             stream.synchronize()
         except Exception:
-            with self._context._working(mark):
+            with self._plan.working(mark):
                 raise
         finally:
             self._gpu.leave(before)

@@ -1,0 +1,183 @@
+"""A deserialized plan: its tensors, their layouts and its profiles."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trtcheck.core import dtypes, files
+from trtcheck.core.errors import LoadError, RunError
+from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec
+from trtcheck.devices import open_gpu
+from trtcheck.runtimes.tensorrt.library import library
+
+_REBUILD = "Rebuild it here with `trtcheck build`."
+# The first pattern that TensorRT's log matches gives the cause and the next step.
+_CAUSES = {
+    r"host (executable )?code|HostCodeAllowed": (
+        "it holds host code, which would run on this machine. If you trust the file, set allow_host_code = true."
+    ),
+    r"plugin|creator": "it needs a plugin that is not loaded. List the library under `plugins`.",
+    r"out of memory|OutOfMemory": "the GPU is out of memory. Free some and try again.",
+    r"magic ?tag": (
+        f"it is not a plan for this runtime; TensorRT and TensorRT-RTX cannot load each other's. {_REBUILD}"
+    ),
+    r"compute \d|compute capabilit|incompatible device|SM ?\d\d|architecture": (
+        f"it was built for another GPU. {_REBUILD}"
+    ),
+    r"\bsize\b|truncat|end of (file|stream)": "it is truncated or damaged. Copy or build it again.",
+    r"version": f"it was built by another version of TensorRT. {_REBUILD}",
+}
+_LAYER_PRECISIONS = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp16": "Half|FP16"}
+
+
+class Plan:
+    """What the parts of the runner share. Users see `Engine`."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        plugins: Iterable[str],
+        allow_host_code: bool,
+        specialization: str | None,
+        device: int | None,
+    ) -> None:
+        self.path, self._specialization = path, specialization
+        self.library = library()
+        self.gpu = open_gpu(device)
+        self.runtime = f"{self.library.version}, {self.gpu.name}"
+        for plugin in plugins:
+            self.library.load_plugin(plugin)
+        with self.gpu.current():
+            self._load(allow_host_code)
+        self._describe()
+
+    def close(self) -> None:
+        self.handle: Any = None
+        self._runtime: Any = None
+
+    @contextmanager
+    def working(self, mark: int | None = None) -> Iterator[None]:
+        """Make the plan's GPU current, and explain an error with what TensorRT logged since `mark`."""
+        with self.library.explained(mark):
+            try:
+                with self.gpu.current():
+                    yield
+            except RuntimeError as error:  # How torch reports CUDA's errors.
+                raise RunError(str(error).strip().partition("\n")[0]) from error
+
+    def _load(self, allow_host_code: bool) -> None:
+        start, self._metadata = files.plan_prefix(self.path)
+        try:
+            with self.library.explained():
+                self._runtime = self.library.trt.Runtime(self.library.logger)
+                self._runtime.engine_host_code_allowed = allow_host_code
+                with (
+                    self.path.open("rb") as file,
+                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+                    memoryview(mapped)[start:] as plan,
+                ):
+                    self.handle = self._runtime.deserialize_cuda_engine(plan)
+                if self.handle is None:
+                    raise LoadError("")
+        except LoadError as error:
+            log = "\n".join(error.details)
+            causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, log, re.IGNORECASE))
+            cause = next(causes, f"it is damaged, or from another TensorRT version or GPU. {_REBUILD}")
+            raise LoadError(f"{self.runtime} cannot load this plan: {cause}", *error.details) from None
+        except TypeError as error:  # What the bindings raise when TensorRT returns no runtime.
+            raise LoadError(f"{self.library.version} cannot start ({error}). Check the driver.") from None
+
+    def _describe(self) -> None:
+        from trtcheck.runtimes.tensorrt.layout import LAYOUTS
+
+        trt, engine = self.library.trt, self.handle
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        indices = range(engine.num_optimization_profiles)
+        inputs: dict[str, TensorSpec] = {}
+        outputs: dict[str, TensorSpec] = {}
+        self.layouts = {}
+        for name in names:
+            declared = engine.get_tensor_dtype(name).name
+            if not (dtype := dtypes.find("tensorrt", declared)):
+                raise LoadError(
+                    f"{name!r} is {declared}, which trtcheck cannot pass in or out. "
+                    f"Rebuild with one of {dtypes.SUPPORTED} at the engine's edge."
+                )
+            is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+            is_shape = is_input and engine.is_shape_inference_io(name)
+            spec = TensorSpec(name, dtype.name, tuple(engine.get_tensor_shape(name)), is_shape=is_shape)
+            (inputs if is_input else outputs)[name] = spec
+            for index in indices:
+                layout = engine.get_tensor_format(name, index).name
+                if layout not in LAYOUTS:
+                    raise LoadError(
+                        f"{name!r} has the layout {layout}, which trtcheck cannot convert. "
+                        f"Rebuild with one of {', '.join(LAYOUTS)}."
+                    )
+                self.layouts[name, index] = LAYOUTS[layout]
+        self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
+        # Aliasing came with TensorRT 10.15.
+        can_alias = hasattr(engine, "get_aliased_input_tensor")
+        aliases = {name: engine.get_aliased_input_tensor(name) for name in outputs if can_alias}
+        self.aliases = {name: source for name, source in aliases.items() if source}
+        self.signature = Signature(inputs, outputs)
+        self.profiles = tuple(
+            Profile(index, {name: self._bounds(spec, index) for name, spec in inputs.items()}, self.signature)
+            for index in indices
+        )
+
+    def _bounds(self, spec: TensorSpec, index: int) -> Bounds:
+        # The two calls take their arguments in opposite orders, whatever the keywords say.
+        if spec.is_shape:
+            corners = self.handle.get_tensor_profile_values(index, spec.name)
+        elif spec.shape is not None and -1 not in spec.shape:
+            corners = [spec.shape] * 3
+        else:
+            corners = self.handle.get_tensor_profile_shape(spec.name, index)
+        if len(corners) != 3:
+            raise LoadError(f"profile {index} gives no bounds for {spec.name!r}. {_REBUILD}")
+        return Bounds(*(tuple(map(int, corner)) for corner in corners))
+
+    def create_context(self, settled: bool) -> tuple[Any, Any]:
+        """An execution context, and the runtime configuration that has to outlive it."""
+        if self.handle is None:
+            raise RunError(f"{self.path}: the engine is closed. Load it again.")
+        config = None
+        specialization = "eager" if settled and self._specialization != "none" else self._specialization
+        if specialization and self.library.is_rtx:
+            strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
+            config = self.handle.create_runtime_config()
+            strategy = getattr(strategies, specialization.upper())
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
+            handle = self.handle.create_execution_context(config)
+        else:
+            handle = self.handle.create_execution_context()
+        if handle is None:
+            raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
+        return handle, config
+
+    def precisions(self) -> set[str]:
+        """The reduced precisions that the plan shows. Layers tell only if built with detailed verbosity."""
+        trt = self.library.trt
+        exported = self._metadata.get("args")
+        flags = exported if isinstance(exported, dict) else {}
+        found = {precision for flag, precision in (("half", "fp16"), ("int8", "int8")) if flags.get(flag)}
+        if self.handle.profiling_verbosity == trt.ProfilingVerbosity.DETAILED:
+            inspector = self.handle.create_engine_inspector()
+            layers = inspector.get_engine_information(trt.LayerInformationFormat.JSON) or ""
+            for precision, words in _LAYER_PRECISIONS.items():
+                if re.search(rf'Datatype"\s*:\s*"[^"]*\b({words})\b', layers):
+                    found.add(precision)
+        return found
+
+    def device_memory(self, profile: int) -> int:
+        """The bytes of scratch memory that a context needs on this profile."""
+        if hasattr(self.handle, "get_device_memory_size_for_profile_v2"):  # From TensorRT 10.1.
+            return int(self.handle.get_device_memory_size_for_profile_v2(profile))
+        return int(self.handle.device_memory_size)
