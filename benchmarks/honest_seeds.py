@@ -16,9 +16,9 @@ from tests import models
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import narrowed
 from trtcheck.config.settings import Settings, Target
-from trtcheck.records.delivery import Places
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan
-from trtcheck.worker.client import Worker
 
 CHECKS = ("batch", "concurrency", "cuda_graph")
 
@@ -33,11 +33,11 @@ def main():
         "bfloat16, with no ONNX": (narrowed(models.dense(), "bfloat16"), [models.ROWS], False),
     }
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(9) as threads:
-        places = Places(*(Path(scratch, name) for name in ("golden", "examples", "failures")))
+        folders = Folders(*(Path(scratch, name) for name in ("golden", "examples", "failures")))
 
         def outcomes(target, check):
-            with Worker() as worker:
-                results = [run_one(worker, target, check, seed=seed, places=places) for seed in seeds]
+            with EngineWorker() as worker:
+                results = [run_one(worker, target, check, seed=seed, folders=folders) for seed in seeds]
             print(*(result.message + "\n" for result in results if result.outcome != "passed"), end="")
             return Counter(result.outcome for result in results)["passed"]
 

@@ -3,6 +3,8 @@
 import statistics
 import time
 
+from trtcheck.execution.trials import against_reference
+
 
 def median_seconds(call, count):
     times = []
@@ -13,19 +15,18 @@ def median_seconds(call, count):
     return statistics.median(times[2:])
 
 
-def nothing(station):
+def nothing(runner):
     pass
 
 
-def time_parts(station, count):
-    space = station.survey(0).space
+def time_parts(runner, count):
+    space = runner.engine.valid_inputs(0).space
     case = space.case(space.corner("opt"))
-    inputs, expected, _ = station.prepare(case)
-    outputs, _ = station.call(case, inputs)
+    call = runner.call(runner.prepare(case))
     parts = {
-        "inputs": lambda: station.inputs(case),
-        "reference": lambda: station.reference.run(inputs),
-        "guarded engine call": lambda: station.call(case, inputs),
-        "comparison": lambda: station.against_reference(case, inputs, outputs, expected),
+        "inputs": lambda: runner.inputs(case),
+        "reference": lambda: runner.engine.reference.run(call.inputs),
+        "guarded engine call": lambda: runner.call(call),
+        "comparison": lambda: against_reference(runner, call),
     }
-    return {name: median_seconds(call, count) for name, call in parts.items()}
+    return {name: median_seconds(part, count) for name, part in parts.items()}

@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from trtcheck.harness.job import Options, standalone
-from trtcheck.harness.runner import run_check
-from trtcheck.records.delivery import deliver
+from trtcheck.checks import registry
+from trtcheck.harness.suite import Options, Suite
+from trtcheck.records.writes import perform
 
 
 def run_pytest(home, engines, *words, **environment):
@@ -22,8 +22,8 @@ def run_pytest(home, engines, *words, **environment):
 
 def run_one(worker, target, check, **options):
     """One check in a worker that is already there, without pytest's start-up."""
-    job = standalone(target, check, worker, Options(**options))
-    run_check(job)
-    for entry in job.deliveries:
-        deliver(entry, job.options.places)
-    return job.result
+    checks = registry()
+    run = Suite(target, worker, Options(**options, checks=checks)).run(checks[check], 0)
+    for write in run.writes:
+        perform(write, run.options.folders)
+    return run.result

@@ -22,14 +22,14 @@ from tests import models
 from tests.plans import bounds
 from trtcheck import Engine
 from trtcheck.cases.values import make_inputs
+from trtcheck.checks.accuracy import Accuracy
 from trtcheck.commands.demo.text import make_model, weights
 from trtcheck.config.settings import InputRule, Settings, Target
 from trtcheck.core.dtypes import DTYPES
-from trtcheck.harness.job import Options, standalone
-from trtcheck.harness.runner import run_check
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Options, Suite
 from trtcheck.runtimes import ort
 from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
-from trtcheck.worker.client import Worker
 
 CUDA = [(ort.CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
 TOKENS = {"input_ids": (0, 30521), "attention_mask": (1, 1), "token_type_ids": (0, 1)}
@@ -54,12 +54,11 @@ def time_trtcheck(worker, plan, model, examples, device):
     rules = {"x": InputRule(distributions=("normal",))} if examples < 5 else {}
     start, stamps = time.perf_counter(), []
     target = Target("subject", plan, model, Settings(reference_device=device, inputs=rules))
-    job = standalone(target, "accuracy", worker, Options(examples=examples))
-    job.progress = lambda text: stamps.append(time.perf_counter())
-    run_check(job)
-    assert job.result.outcome == "passed", job.result.message
-    assert ("CUDA" in job.result.reference) == (device == "auto"), job.result.reference
-    return (stamps[-1] - stamps[0]) / (len(stamps) - 1), stamps[0] - start, len(stamps) - 1, job
+    suite = Suite(target, worker, Options(examples=examples))
+    checked = suite.run(Accuracy(), 0, progress=lambda text: stamps.append(time.perf_counter()))
+    assert checked.result.outcome == "passed", checked.result.message
+    assert ("CUDA" in checked.result.reference) == (device == "auto"), checked.result.reference
+    return (stamps[-1] - stamps[0]) / (len(stamps) - 1), stamps[0] - start, len(stamps) - 1, checked
 
 
 def time_polygraphy(plan, model, shapes, inputs, cases, tuned):
@@ -124,8 +123,8 @@ def bare_engine(engine, inputs):
 def measure(name, model, shapes, examples, scratch, worker):
     plan = scratch / f"{model.stem}.engine"
     plan.write_bytes(build_plan(model, [{tensor: bounds(shape) for tensor, shape in shapes.items()}]))
-    ours, our_start, cases, job = time_trtcheck(worker, plan, model, examples, "auto")
-    space, target = job.space(), job.target
+    ours, our_start, cases, checked = time_trtcheck(worker, plan, model, examples, "auto")
+    space, target = checked.space(), checked.target
     parts = worker.call(target, time_parts, 2 if examples < 5 else 30)
     parts["round trip to the worker"] = median_seconds(lambda: worker.call(target, nothing), 30)
     ours_cpu = time_trtcheck(worker, plan, model, examples, "cpu")[0]
@@ -168,7 +167,7 @@ def main():
         "vs infer", "trtcheck start-up", "Polygraphy start-up",
     ]  # fmt: skip
     print(f"| {' | '.join(head)} |\n|{'---|' * len(head)}")
-    with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
+    with tempfile.TemporaryDirectory() as scratch, EngineWorker() as worker:
         for name, subject in subjects(args.models, Path(scratch)).items():
             if not args.only or name in args.only:
                 measure(name, *subject, Path(scratch), worker)

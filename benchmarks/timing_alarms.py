@@ -15,9 +15,9 @@ from benchmarks.running import run_one
 from tests.neighbour import neighbour
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.settings import Target
-from trtcheck.records.delivery import Places
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan
-from trtcheck.worker.client import Worker
 
 
 def chain(layers, rows):
@@ -32,8 +32,8 @@ def build(layers, rows, folder):
     return Target("chain", plan)
 
 
-def compare(name, worker, target, places, count, expected):
-    results = [run_one(worker, target, "timing", places=places) for _ in range(count)]
+def compare(name, worker, target, folders, count, expected):
+    results = [run_one(worker, target, "timing", folders=folders) for _ in range(count)]
     if not results:
         return
     base = results[0].baselines[0].median
@@ -53,17 +53,17 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[24576, 393216], help="the sizes of the engines")
     args = parser.parse_args()
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
+    with tempfile.TemporaryDirectory() as scratch, EngineWorker() as worker:
         for rows in args.rows:
-            places = Places(golden=Path(scratch, f"golden{rows}"))
+            folders = Folders(golden=Path(scratch, f"golden{rows}"))
             same, slower = (build(layers, rows, Path(scratch)) for layers in (30, 33))
-            with Worker() as earlier:  # As at night, the baseline comes from another process.
-                recorded = run_one(earlier, same, "timing", update_timings=True, places=places)
+            with EngineWorker() as earlier:  # As at night, the baseline comes from another process.
+                recorded = run_one(earlier, same, "timing", update_timings=True, folders=folders)
             assert recorded.outcome == "passed", recorded.message
-            compare("unchanged", worker, same, places, args.unchanged, {"passed"})
-            compare("10% more layers", worker, slower, places, args.slower, {"failed"})
+            compare("unchanged", worker, same, folders, args.unchanged, {"passed"})
+            compare("10% more layers", worker, slower, folders, args.slower, {"failed"})
         with neighbour(longest_pause=1.5):
-            compare("unchanged, with a neighbour", worker, same, places, args.disturbed, {"passed", "inconclusive"})
+            compare("unchanged, with a neighbour", worker, same, folders, args.disturbed, {"passed", "inconclusive"})
     print(recorded.runtime)
 
 

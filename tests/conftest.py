@@ -9,13 +9,13 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
+from trtcheck.checks import registry
 from trtcheck.commands import main
 from trtcheck.config.discover import discover
-from trtcheck.harness.job import Options, standalone
-from trtcheck.harness.runner import run_check
-from trtcheck.records.delivery import Places, deliver
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Options, Suite
 from trtcheck.records.report import read_report
-from trtcheck.worker.client import Worker
+from trtcheck.records.writes import Folders, perform
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def plan(engines, pytestconfig):
 
 @pytest.fixture(scope="session")
 def worker():
-    with Worker() as worker:
+    with EngineWorker() as worker:
         yield worker
 
 
@@ -52,14 +52,13 @@ def check(engines, worker, tmp_path):
 
     def run(name, engine=None, profile=0, deadline=None, **options):
         (target,) = [target for target in discover([engines]) if engine in (None, target.name)]
-        places = Places(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures")
-        worker.release(target)  # The files may have changed under the engine that it holds.
-        job = standalone(target, name, worker, Options(**{"examples": 10, **options}, places=places))
-        job.result.profile, job.deadline = profile, deadline
-        run_check(job)
-        for entry in job.deliveries:
-            deliver(entry, places)
-        return job.result
+        folders, checks = Folders(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures"), registry()
+        worker.release(target.engine)  # The files may have changed under the engine that it holds.
+        suite = Suite(target, worker, Options(**{"examples": 10, **options}, folders=folders, checks=checks))
+        done = suite.run(checks[name], profile, deadline=deadline)
+        for write in done.writes:
+            perform(write, folders)
+        return done.result
 
     return run
 

@@ -200,7 +200,7 @@ def test_build_carries_on_past_failures_and_leaves_a_ready_folder(build, plan, c
         "deleted",
     }
     assert len(targets) == 7 and all(
-        target.onnx.is_relative_to(tmp_path / "new") and target.onnx.exists() for target in targets.values()
+        target.reference.is_relative_to(tmp_path / "new") and target.reference.exists() for target in targets.values()
     )
     assert [profile["x"].max for profile in targets["from_golden"].settings.profiles] == [(16, 8), (64, 8)]
     assert (

@@ -15,20 +15,20 @@ from trtcheck.config.discover import discover
 from trtcheck.core import tensors
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.specs import sizes_of
-from trtcheck.execution.station import Station
+from trtcheck.execution.loaded import LoadedEngine
 
 TABLE = {"table": weights(0, 30, 4)}
 SIZES = bounds([1, 1], [2, 8], [4, 20])
 
 
 @pytest.fixture
-def station(plan, engines, configure):
-    def load(model, profile, settings="", **options):
+def load(plan, engines, configure):
+    def make(model, profile, settings="", **options):
         plan("m", model, profile, **options)
         configure(settings)
-        return Station(discover([engines])[0], lambda stage: None)
+        return LoadedEngine(discover([engines])[0])
 
-    return load
+    return make
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def station(plan, engines, configure):
         ),
     ],
 )  # fmt: skip
-def test_values_are_inferred_from_the_graph(station, check, graph, constants, inferred):
+def test_values_are_inferred_from_the_graph(load, check, graph, constants, inferred):
     model = make_model(graph, **constants)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
     profile = {name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()}
-    assert any(line.startswith(inferred) for line in station(model, profile).survey(0).space.describe())
+    assert any(line.startswith(inferred) for line in load(model, profile).valid_inputs(0).space.describe())
     result = check("accuracy")
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
 
@@ -96,32 +96,32 @@ POSITIONS = (
         ),
     ],
 )
-def test_sizes_are_derived_or_learned(station, check, model, profile, rules):
-    space = station(model, profile).survey(0).space
+def test_sizes_are_derived_or_learned(load, check, model, profile, rules):
+    space = load(model, profile).valid_inputs(0).space
     assert [str(dim).partition(" (")[0] for dim in space.dims.values() if dim.reason] == rules
     result = check("accuracy", examples=30)
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
 
 
-def test_the_unusable_share_is_reported(station, check):
-    station(
+def test_the_unusable_share_is_reported(load, check):
+    load(
         make_model(HALVED, up=[1.0, 1.0, 8.0, 8.0]),
         {"x": bounds([1, 1, 8, 8], [1, 1, 8, 32], [1, 1, 8, 104])},
     )
     assert check("accuracy").not_checked[0].startswith("86.6% of the profile's shapes")  # 13 widths of 97.
 
 
-def test_a_profile_whose_max_cannot_run_fails_and_names_the_limit(station, check, configure):
-    station(make_model(POSITIONS, **TABLE, zero=[0]), {"x": bounds([1, 4], [8, 4], [50, 4])})
+def test_a_profile_whose_max_cannot_run_fails_and_names_the_limit(load, check, configure):
+    load(make_model(POSITIONS, **TABLE, zero=[0]), {"x": bounds([1, 4], [8, 4], [50, 4])})
     message = check("accuracy").message
     assert "the profile's max cannot run" in message and "s 1 to 30" in message
     configure("dims.s = { max = 30 }")
     assert check("accuracy").outcome == "passed"
 
 
-def test_generated_cases_are_valid_and_within_the_profile(station):
-    loaded = station(make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])})
-    space, runtime = loaded.survey(0).space, loaded.runtime
+def test_generated_cases_are_valid_and_within_the_profile(load):
+    loaded = load(make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])})
+    space, runtime = loaded.valid_inputs(0).space, loaded.runtime
 
     @given(strategies.cases(space))
     def valid(case):
@@ -132,9 +132,9 @@ def test_generated_cases_are_valid_and_within_the_profile(station):
     valid()
 
 
-def test_corners(station):
+def test_corners(load):
     profile = {"image": bounds([1, 3, 4, 4], [4, 3, 50, 50], [8, 3, 200, 200])}
-    space = station(demo.classifier(), profile).survey(0).space
+    space = load(demo.classifier(), profile).valid_inputs(0).space
     cases = corners.corners(space, 0)
     shapes = [space.shapes(case)["image"] for case in cases]
     assert shapes[:3] == list(vars(profile["image"]).values())
@@ -150,19 +150,19 @@ def test_corners(station):
     assert all(np.isfinite(array).all() for array in values.values())
 
 
-def test_integers_reach_both_ends_and_pass_what_float32_holds(station):
+def test_integers_reach_both_ends_and_pass_what_float32_holds(load):
     model = make_model(
         "(int64[n] a, uint8[n] b, bool[n] c) => (int64[n] x, uint8[n] y, bool[n] z) { x = Neg(a)  y = Identity(b)  z = Not(c) }"
     )
-    space = station(model, dict.fromkeys("abc", bounds([1], [4], [9]))).survey(0).space
+    space = load(model, dict.fromkeys("abc", bounds([1], [4], [9]))).valid_inputs(0).space
     inputs = [make_inputs(space, case) for case in corners.corners(space, 0)]
     a, b, c = (np.concatenate([case[name] for case in inputs]) for name in "abc")
     assert (a.astype(np.float32).astype(np.int64) != a).any() and a.min() < -(2**24)
     assert (b.min(), b.max(), c.min(), c.max()) == (0, 255, False, True)
 
 
-def test_a_mask_is_a_prefix_with_a_one(station):
-    space = station(demo.encoder(), models.TOKENS).survey(0).space
+def test_a_mask_is_a_prefix_with_a_one(load):
+    space = load(demo.encoder(), models.TOKENS).valid_inputs(0).space
 
     @given(strategies.cases(space))
     def valid(case):
@@ -172,16 +172,16 @@ def test_a_mask_is_a_prefix_with_a_one(station):
     valid()
 
 
-def test_large_tensors_differ_between_seeds_and_repeat_within_one(station):
-    space = station(models.doubler(), {"x": bounds([600_000, 8])}).survey(0).space
+def test_large_tensors_differ_between_seeds_and_repeat_within_one(load):
+    space = load(models.doubler(), {"x": bounds([600_000, 8])}).valid_inputs(0).space
     first, again, other = (make_inputs(space, space.case(space.corner("opt"), seed))["x"] for seed in (1, 1, 2))
     assert np.array_equal(first, again) and (first != other).mean() > 0.99
     assert abs(first.std() - 1) < 0.01
 
 
-def test_a_seed_repeats_and_another_explores_even_in_ci(station, monkeypatch):
+def test_a_seed_repeats_and_another_explores_even_in_ci(load, monkeypatch):
     monkeypatch.setenv("CI", "true")
-    space = station(demo.classifier(), models.IMAGES).survey(0).space
+    space = load(demo.classifier(), models.IMAGES).valid_inputs(0).space
     first, again, other = (strategies.draw_cases(space, 40, seed) for seed in (1, 1, 2))
     assert first == again and len(set(first)) == 40
     assert len(set(first) & set(other)) < 4
@@ -201,15 +201,15 @@ def test_a_seed_repeats_and_another_explores_even_in_ci(station, monkeypatch):
         ("inputs.image.distributions = ['normel']", "Did you mean 'normal'"),
     ],
 )
-def test_a_wrong_override(station, settings, message):
+def test_a_wrong_override(load, settings, message):
     with pytest.raises(ConfigError, match=message):
-        station(demo.classifier(), models.IMAGES, settings).survey(0)
+        load(demo.classifier(), models.IMAGES, settings).valid_inputs(0)
 
 
-def test_overrides_and_an_adjust_function(station, engines):
+def test_overrides_and_an_adjust_function(load, engines):
     (engines / "cases.py").write_text("def blank(inputs, rng):\n    inputs['image'][:, 0] = 0.25")
     settings = "adjust = 'cases.py:blank'\ninputs.image.range = [0, 1]\ndims.height = { multiple_of = 16 }\ndims.width = 'height // 2'"
-    space = station(demo.classifier(), models.IMAGES, settings).survey(0).space
+    space = load(demo.classifier(), models.IMAGES, settings).valid_inputs(0).space
     for case in corners.corners(space, 0):
         image = make_inputs(space, case)["image"]
         assert image.shape[2:] in ((16, 8), (32, 16))

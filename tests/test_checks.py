@@ -8,7 +8,7 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.checks import CHECKS
+from trtcheck.checks import registry
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import make_model
 
@@ -17,7 +17,7 @@ def calls(result):
     return re.findall(r"call \d+ +(?:profile \d, )?x float32\[(\d+),8\]", result.message)
 
 
-@pytest.mark.parametrize("name", CHECKS[:6])
+@pytest.mark.parametrize("name", list(registry())[:6])
 @pytest.mark.parametrize("profile", [0, 1])
 def test_an_honest_engine_passes(plan, check, name, profile):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS)
@@ -131,7 +131,7 @@ def test_data_dependent_outputs_are_steered_to_empty_single_and_largest(plan, ch
 WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
 
 
-@pytest.mark.parametrize("name", CHECKS[1:])
+@pytest.mark.parametrize("name", list(registry())[1:])
 @pytest.mark.parametrize(
     ("fault", "headline", "detail"),
     [

@@ -14,7 +14,7 @@ import pytest
 from tests import models
 from tests.goldens import snapshot
 from trtcheck.commands.demo import models as demo
-from trtcheck.harness.job import Options
+from trtcheck.harness.suite import Options
 from trtcheck.plugin.cluster import Node
 
 

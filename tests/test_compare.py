@@ -14,7 +14,6 @@ from trtcheck import Reference, TrtcheckError, assert_matches
 from trtcheck.commands.demo.text import make_model, weights
 from trtcheck.compare.discrete import unmatched
 from trtcheck.compare.norms import norms
-from trtcheck.references.onnx import Opinions
 
 X = np.random.RandomState(0).standard_normal((16, 8)).astype(np.float32)
 
@@ -26,6 +25,10 @@ def reference(tmp_path):
         return Reference(tmp_path / "m.onnx", precision=precision)
 
     return load
+
+
+def verdict_on(reference, outputs, inputs):
+    return reference.judge.compare(outputs, reference.run(inputs), inputs)
 
 
 def tf32(array):
@@ -51,7 +54,7 @@ BODIES = {
 def test_the_floor_rounds_inputs_weights_and_results(reference, precision, body):
     w, rounder, (text, opset) = weights(0, 8), ROUNDERS[precision], BODIES[body]
     model = make_model(f"(float[16,8] x) => (float[16,8] y) {{ {text} }}", opset, w=w, yes=True, once=1)
-    rounded = Opinions(reference(model, precision), {"x": X}).rounded()["y"]
+    rounded = reference(model, precision).judge.variants.rounded({"x": X})["y"]
     assert (rounded == rounder(rounder(X) * rounder(w))).mean() > 0.98  # Exact ties may fall either way.
 
 
@@ -64,8 +67,8 @@ def test_a_mask_constant_is_saturated_and_sizes_stay_exact(reference):
         lowest=-3.4e38,
     )
     inputs = {"x": np.zeros(2049, np.float32), "mask": (np.arange(2049) < 2).astype(np.float32)}
-    opinions = Opinions(reference(model, "fp16"), inputs)
-    for outputs in (opinions.rounded(), opinions.probe(0, 6)):
+    variants = reference(model, "fp16").judge.variants
+    for outputs in (variants.rounded(inputs), variants.probe(inputs, salt=0, gain=6)):
         assert outputs["y"][:3].tolist() == [0.5, 0.5, 0] and outputs["z"].shape == (2049,)
 
 
@@ -157,7 +160,7 @@ def test_nan_goes_in_only_on_request(plan, check, configure):
 def test_a_wrong_optimized_reference_fails_no_engine(reference):
     loaded = reference(models.dense())
     right = loaded.run({"x": X})
-    assert loaded._verdict(right, {"x": X}, expected={"y": right["y"] + 1}).status == "ok"
+    assert loaded.judge.compare(right, {"y": right["y"] + 1}, {"x": X}).status == "ok"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,7 @@ def test_a_wrong_optimized_reference_fails_no_engine(reference):
 )
 def test_top_k_may_differ_only_at_a_near_tie(reference, pick, is_right):
     loaded = reference(make_model("(float[4] x) => (int64[2] y) { v, y = TopK(x, k) }", k=[2]), "fp16")
-    verdict = loaded._verdict({"y": np.array(pick)}, {"x": np.float32([3.0001, 3.0002, 2.9, -1e4])})
+    verdict = verdict_on(loaded, {"y": np.array(pick)}, {"x": np.float32([3.0001, 3.0002, 2.9, -1e4])})
     assert verdict.status == ("ok" if is_right else "failed")
 
 
@@ -176,7 +179,7 @@ def test_a_count_may_differ_only_by_values_at_the_threshold(reference, count, is
         t=0.3,
     )
     loaded = reference(model, "fp16")
-    verdict = loaded._verdict({"y": np.array(count)}, {"x": np.float32([0.9, 0.30001, 0.1])})
+    verdict = verdict_on(loaded, {"y": np.array(count)}, {"x": np.float32([0.9, 0.30001, 0.1])})
     assert verdict.status == ("ok" if is_right else "failed")
 
 

@@ -43,14 +43,17 @@ def touch(folder, names):
 )
 def test_names_and_pairs(engines, files, pairs):
     touch(engines, files)
-    found = {target.name: target.onnx and target.onnx.relative_to(engines).as_posix() for target in discover([engines])}
+    found = {
+        target.name: target.reference and target.reference.relative_to(engines).as_posix()
+        for target in discover([engines])
+    }
     assert found == pairs
 
 
 def test_an_ambiguous_pair_is_not_guessed(engines):
     touch(engines, "m.engine old/m.onnx new/m.onnx")
     (target,) = discover([engines])
-    assert target.ambiguous and target.onnx is None
+    assert target.ambiguous and target.reference is None
     assert "old/m.onnx" in target.no_reference and "new/m.onnx" in target.no_reference
 
 
@@ -107,7 +110,7 @@ def test_a_full_configuration(engines, encode):
     (engines / "trtcheck.toml").write_bytes(encode(FULL))
     (target,) = discover([engines])
     settings = target.settings
-    assert (target.name, target.engine.name, target.onnx) == (
+    assert (target.name, target.engine.name, target.reference) == (
         "encoder",
         "modèle fp16.plan",
         engines / "sub/encoder.onnx",

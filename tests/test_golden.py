@@ -11,6 +11,8 @@ from tests.plans import bounds
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import make_model
 from trtcheck.config.discover import discover
+from trtcheck.core import tensors
+from trtcheck.records import golden as goldens
 from trtcheck.records.vanished import vanished
 
 
@@ -73,6 +75,21 @@ def test_a_changed_onnx_is_named(recorded, plan, check):
 
 def test_a_failing_engine_is_not_recorded(recorded, plan, check, golden):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="if profile == 1: y += 1")
+    message = check("golden", update_golden=True).message
+    assert "not recorded, since the engine fails test_accuracy[m-p1]: 'y' is wrong" in message
+    assert snapshot(golden) == recorded
+
+
+def test_a_fault_in_a_recorded_case_alone_is_not_recorded(recorded, plan, check, golden):
+    manifest, files = goldens.read(golden, "m")
+    secret = tensors.decode(files[manifest.profiles[1].inputs.file], golden)["1/x"][0, 0]
+    plan(
+        "m",
+        models.dense(),
+        models.ROWS,
+        models.MORE_ROWS,
+        fault=f"if profile and x[0, 0] == np.float32({secret}): y += 1",
+    )
     assert "not recorded, since on profile 1 'y' is wrong" in check("golden", update_golden=True).message
     assert snapshot(golden) == recorded
 

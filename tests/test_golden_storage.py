@@ -16,7 +16,7 @@ from tests.goldens import snapshot
 from trtcheck.core import tensors
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import RecordError
-from trtcheck.harness.job import Job
+from trtcheck.harness.run import CheckRun
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage
 
@@ -147,11 +147,11 @@ def test_a_check_keeps_to_the_golden_that_it_began_with(two_recordings, plan, ch
     manifest, files = two_recordings[1]
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS)
 
-    def overtaken(job, *args):
+    def overtaken(run, *args, **kwargs):
         monkeypatch.undo()
         goldens.write(golden, "m", goldens.FORMAT.encode(manifest), files)
-        return job.verdict(*args)
+        return run.attempt(*args, **kwargs)
 
-    monkeypatch.setattr(Job, "verdict", overtaken)
+    monkeypatch.setattr(CheckRun, "attempt", overtaken)
     assert check("golden").outcome == "passed"
     assert check("golden").outcome == "failed"

@@ -10,14 +10,16 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 
-from trtcheck.checks import CHECKS
+from trtcheck.checks import registry
 from trtcheck.core import text
 from trtcheck.core.result import ErrorMap, Report, Result, Trial
 from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
 from trtcheck.records.report import read_report
 from trtcheck.report import changes, files, html, markdown, terminal
+from trtcheck.report.overview import Overview
 
+CHECKS = registry()
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
 
 
@@ -47,7 +49,8 @@ def results(name, failed=False):
 
 
 def report(*groups):
-    return Report("0", "2026-01-01T00:00:00+00:00", 7, False, [result for group in groups for result in group])
+    every = [result for group in groups for result in group]
+    return Overview(Report("0", "2026-01-01T00:00:00+00:00", 7, False, every), CHECKS)
 
 
 def rendered(page, tmp_path, fragment=""):
@@ -71,7 +74,7 @@ def rendered(page, tmp_path, fragment=""):
 def test_the_report_folder_reads_back_whole(tmp_path):
     original = report(results("a"), results(HOSTILE, failed=True))
     files.write_report(original, tmp_path)
-    assert read_report(tmp_path) == original
+    assert read_report(tmp_path) == original.report
     assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "summary.md"}
 
 
@@ -101,7 +104,7 @@ def test_names_stay_text_on_the_pages(tmp_path):
     hostile = report(results(HOSTILE, failed=True))
     for page in (
         html.report_page(hostile),
-        html.diff_page(changes.changes(report(results("a")), hostile, 0.05), [HOSTILE]),
+        html.diff_page(changes.changes(report(results("a")).report, hostile.report, 0.05, CHECKS), [HOSTILE]),
     ):
         document = re.sub(r'="[^"]*"', "", rendered(page, tmp_path))
         assert "&lt;img src=x" in document and "<img" not in document and "\x1b" not in document
@@ -169,7 +172,8 @@ def test_diff(cli, tmp_path, new, code, words):
 
 
 def test_diff_never_calls_a_failing_engine_ok():
-    (change,) = changes.changes(report(results("m", failed=True)), report(results("m", failed=True)), 0.05)
+    failing = report(results("m", failed=True)).report
+    (change,) = changes.changes(failing, failing, 0.05, CHECKS)
     assert (change.row[1], change.regressions) == ("FAIL", ()) and "accuracy still fails" in change.remarks[0]
 
 

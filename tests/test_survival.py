@@ -11,9 +11,9 @@ import pytest
 
 from tests import models
 from trtcheck.config.discover import discover
-from trtcheck.execution.station import Station
+from trtcheck.execution.describing import describe
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.report import read_report
-from trtcheck.worker.client import Worker
 
 CUDA_FAULT = """
 import tensorrt.host
@@ -100,6 +100,6 @@ def test_a_worker_that_leaks_is_replaced_between_engines(plan, engines):
             models.ROWS,
             on_load="os.leak = (getattr(os, 'leak', None), b'x' * (20 << 20))",
         )
-    with Worker() as worker:
-        pids = [worker.call(target, Station.describe) and worker._process.pid for target in discover([engines])]
+    with EngineWorker() as worker:
+        pids = [worker.call(target, describe) and worker._process.pid for target in discover([engines])]
     assert len(set(pids)) == 2 and len(set(pids[:4])) == 1

@@ -12,7 +12,7 @@ from trtcheck.commands.demo import models as demo
 from trtcheck.core.timing import DISTURBANCE, Timing
 from trtcheck.devices import monitor
 from trtcheck.execution import measure
-from trtcheck.harness.job import Job
+from trtcheck.harness.run import CheckRun
 from trtcheck.records import timings
 
 STEADY = "milliseconds = {} * (1 + len(x) / 100)"
@@ -100,16 +100,16 @@ def test_profiles_are_recorded_one_by_one_and_may_be_reordered(plan, check):
 
 @pytest.mark.parametrize("why", ["busy", "throttled"])
 def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, check, monkeypatch, why):
-    real = Job.call
+    real = CheckRun.ask
 
-    def call(job, function, *args):
-        answer = real(job, function, *args)
+    def call(run, function, *args):
+        answer = real(run, function, *args)
         if why == "busy" and function is measure.other_work:
             return "the GPU is busy"
         is_throttled = why == "throttled" and function is measure.measure
         return dataclasses.replace(answer, throttling="the GPU is throttled") if is_throttled else answer
 
-    monkeypatch.setattr(Job, "call", call)
+    monkeypatch.setattr(CheckRun, "ask", call)
     unchanged = check("timing")
     assert unchanged.outcome == "inconclusive" and f"No slower, but inconclusive: the GPU is {why}" in unchanged.message
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
@@ -123,12 +123,12 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
 
 @pytest.mark.parametrize("pause", [0.5, 4])
 def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, check, monkeypatch, pause):
-    real = Job.call
+    real = CheckRun.ask
 
-    def call(job, function, *args):
-        return "the GPU is busy" if function is measure.other_work and args[0] > pause else real(job, function, *args)
+    def call(run, function, *args):
+        return "the GPU is busy" if function is measure.other_work and args[0] > pause else real(run, function, *args)
 
-    monkeypatch.setattr(Job, "call", call)
+    monkeypatch.setattr(CheckRun, "ask", call)
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
     assert "Slower, but inconclusive: the GPU is busy" in check("timing").message
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import hypothesis
 import numpy as np
@@ -13,17 +14,16 @@ from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
+from trtcheck.config.settings import Settings, Target
 from trtcheck.core import dtypes
 from trtcheck.core import precision as precisions
 from trtcheck.core.dtypes import Array
 from trtcheck.core.errors import InputError, suggest
+from trtcheck.core.reference import Variants
 from trtcheck.core.specs import Profile
 from trtcheck.core.text import printable
-from trtcheck.execution.loading import space_of
-from trtcheck.execution.survey import Survey
-
-if TYPE_CHECKING:
-    from trtcheck.references.onnx import Reference
+from trtcheck.execution.calibration import valid_inputs
+from trtcheck.execution.reference import Reference
 
 
 def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStrategy[dict[str, Array]]:
@@ -36,7 +36,9 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
         raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
     space = profile.space
     if not isinstance(space, Space):
-        space = Survey(space_of(None, profile, reference), reference, float("inf")).space
+        source, variants = (reference.source, reference.judge.variants) if reference else (None, Variants("fp32"))
+        target = Target("engine", Path(), settings=Settings(memory_budget_mb=float("inf")))
+        space = valid_inputs(profile, source, variants, target).space
     return cases(space).map(lambda case: {name: array.copy() for name, array in make_inputs(space, case).items()})
 
 
@@ -62,12 +64,13 @@ def assert_matches(
         seen = [precisions.DEFAULT, *(row.precision for row in rows if row and row.precision)]
         if not expected:
             raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
-        judge = Judge(precision or precisions.coarsest(seen) or precisions.DEFAULT, {}, {}, against="expected")
-        verdict = judge.compare(actual, _arrays(expected))
+        name = precision or precisions.coarsest(seen) or precisions.DEFAULT
+        verdict = Judge(name, Variants(name), against="expected").compare(actual, _arrays(expected), {})
     elif inputs is None or precision is not None:
         raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
     else:
-        verdict = expected._verdict(actual, _arrays(inputs))
+        arrays = _arrays(inputs)
+        verdict = expected.judge.compare(actual, expected.run(arrays), arrays)
     if verdict.findings:
         lines = (
             f"{found.headline}: {found.summary}\n  {found.worst}\n  {found.hint}".rstrip() for found in verdict.findings

@@ -6,7 +6,6 @@ import dataclasses
 import graphlib
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 from trtcheck.cases import formula, values
 from trtcheck.cases.space import Dim, Feed, Space, in_order
@@ -29,13 +28,13 @@ def check_tensor_names(target: Target, signature: Signature) -> None:
 
 def infer_space(
     profile: Profile,
+    target: Target,
+    *,
     graph: Signature | None = None,
     facts: Mapping[str, InputFact] | None = None,
-    target: Target | None = None,
     gentle: bool = False,
 ) -> Space:
     """`gentle` leaves out the extreme values, for when nothing could tell their honest error."""
-    target = target or Target("engine", Path())
     dims, sizes = _dimensions(profile, graph)
     dims = _with_rules(dims, target)
     feeds = {}

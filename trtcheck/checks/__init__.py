@@ -1,5 +1,25 @@
-"""One module for each check, with a function `run(job)`. The order here is the order of the tests."""
+"""One module for each check, and the registry of them."""
 
-CHECKS = ("signature", "accuracy", "sequence", "batch", "concurrency", "cuda_graph", "golden", "timing")
-# These search until their examples, or their share of the time budget, are used up.
-SEARCHES = ("accuracy", "sequence")
+from __future__ import annotations
+
+from trtcheck.checks.accuracy import Accuracy
+from trtcheck.checks.batch import Batch
+from trtcheck.checks.concurrency import Concurrency
+from trtcheck.checks.cuda_graph import CudaGraph
+from trtcheck.checks.golden import GoldenCheck
+from trtcheck.checks.sequence import SequenceCheck
+from trtcheck.checks.signature import SignatureCheck
+from trtcheck.checks.timing import TimingCheck
+from trtcheck.core import extensions
+from trtcheck.harness.check import Check
+
+_BUILT_IN = (SignatureCheck, Accuracy, SequenceCheck, Batch, Concurrency, CudaGraph, GoldenCheck, TimingCheck)
+
+
+def registry() -> dict[str, Check]:
+    """Every check by name, in the order of the tests. Those of other packages come last."""
+    checks: dict[str, Check] = {kind.name: kind() for kind in _BUILT_IN}
+    for name, entry in extensions.installed("trtcheck.checks", set(checks)).items():
+        checks[name] = extensions.create(entry, Check)
+        checks[name].name = name
+    return checks

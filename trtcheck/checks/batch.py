@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -12,43 +12,109 @@ from trtcheck.cases import corners
 from trtcheck.cases.space import Space
 from trtcheck.compare.norms import norms
 from trtcheck.core import dtypes
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.errors import RunError
-from trtcheck.core.verdict import Verdict
-from trtcheck.execution.station import Station
+from trtcheck.core.reference import ReferenceSource
+from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import agreement
-from trtcheck.harness.experiment import conduct
-from trtcheck.harness.job import Job, Skipped
+from trtcheck.harness.endings import Skipped
+from trtcheck.harness.kinds import Experiment
+from trtcheck.harness.run import CheckRun
 
-CIRCUMSTANCE = "when its rows are moved or get other neighbours"
 _SAME = 1e-4
 
 
-def run(job: Job) -> None:
-    told = job.target.settings.independent_rows
-    if told is False:
-        raise Skipped("independent_rows is false.")
-    if not job.target.onnx and not told:
-        raise Skipped(
-            f"With no reference, rows are not known to be independent. Set independent_rows under {job.target.where()}."
-        )
-    space = job.space()
-    batch = _batch(space)
-    if isinstance(batch, str) and space.dims[batch].max > 1 and not space.dims[batch].formula:
-        dim, small = space.dims[batch], corners.odd_sizes(space)
-        shapes = [space.fit({**small, batch: size}, {batch}) for size in (3, max(dim.opt, 2), dim.max)]
-    elif isinstance(batch, int) and batch > 1:
-        shapes = [space.corner("opt")]
-    else:
-        raise Skipped("The profile has no batch of two rows or more.")
-    reasons = []
-    for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in shapes):
-        cases = [space.case(dict(sizes), job.seed + number) for number in range(2)]
-        reasons.append(conduct(job, experiment, cases, CIRCUMSTANCE))
-    if all(reasons):
-        raise Skipped(reasons[0])
-    job.require_a_check()
+@dataclasses.dataclass(frozen=True)
+class _Variation:
+    """Both functions take the rows that matter, then a batch to fill the other places from."""
+
+    words: str
+    apply: Callable[[Array, Array], Array]
+    undo: Callable[[Array, Array], Array]
+
+
+def _even_rows(kept: Array, filler: Array) -> Array:
+    mixed = kept.copy()
+    mixed[1::2] = filler[1::2]
+    return mixed
+
+
+_VARIATIONS = (
+    _Variation("rows moved by one place", lambda rows, _: np.roll(rows, 1, 0), lambda rows, _: np.roll(rows, -1, 0)),
+    _Variation("odd rows replaced", _even_rows, _even_rows),
+)
+
+
+class Batch(Experiment):
+    name = "batch"
+    circumstance = "when its rows are moved or get other neighbours"
+
+    def run(self, run: CheckRun) -> None:
+        told = run.target.settings.independent_rows
+        if told is False:
+            run.skip("independent_rows is false.")
+        if not run.target.reference and not told:
+            run.skip(
+                "With no reference, rows are not known to be independent. "
+                f"Set independent_rows under {run.target.where()}."
+            )
+        space = run.space()
+        batch = _batch(space)
+        if isinstance(batch, str) and space.dims[batch].max > 1 and not space.dims[batch].formula:
+            dim, small = space.dims[batch], corners.odd_sizes(space)
+            shapes = [space.fit({**small, batch: size}, {batch}) for size in (3, max(dim.opt, 2), dim.max)]
+        elif isinstance(batch, int) and batch > 1:
+            shapes = [space.corner("opt")]
+        else:
+            run.skip("The profile has no batch of two rows or more.")
+        distinct, skips = dict.fromkeys(tuple(sizes.items()) for sizes in shapes), []
+        for sizes in distinct:
+            try:
+                self.conduct(run, [space.case(dict(sizes), run.seed + number) for number in range(2)])
+            except Skipped as skip:
+                skips.append(skip)
+        if len(skips) == len(distinct):
+            raise skips[0]
+        run.require_a_check()
+
+    def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
+        """The first case's rows, moved by one place; then its even rows among the second case's odd ones.
+
+        A failure gives the first call and the varied one. As cases, those two lead to the same variation again.
+        """
+        first, other = (runner.prepare(case) for case in cases)
+        if refused := next((call for call in (first, other) if not call.reached_engine), None):
+            return [call.with_verdict(refused.verdict) for call in (first, other)]
+        space = runner.engine.valid_inputs(first.case.profile).space
+        batch = _batch(space)
+        batched = [name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"]
+        rows = len(first.inputs[batched[0]]) if batched else 0
+        if rows < 2 or any(other.inputs[name].shape != first.inputs[name].shape for name in batched):
+            raise Skipped("There are no two batches of one shape to mix.")
+        varied = {
+            variation: _replaced(first.inputs, batched, variation.apply, other.inputs) for variation in _VARIATIONS
+        }
+        independent = set(runner.runtime.signature.outputs)
+        if (reference := runner.engine.reference) and not runner.engine.target.settings.independent_rows:
+            for variation, inputs in varied.items():
+                independent &= _unaffected(reference, variation, inputs, first.expected, rows)
+        with runner.new_context(first.case.profile) as context:
+            first = runner.call(first, context)
+            if first.status != "ok":
+                return [first, other]
+            if not (independent := {name for name in independent if first.outputs[name].shape[:1] == (rows,)}):
+                raise Skipped("No output has a row for each input row that depends on that row alone.")
+            calls = []
+            for variation, inputs in varied.items():
+                call = runner.call(
+                    Call(first.case, inputs, description=f"{first.description}; {variation.words}"), context
+                )
+                calls.append(_judged(runner, first, call, variation, independent) if call.outputs else call)
+                if calls[-1].failed:
+                    return [dataclasses.replace(first, expected=first.expected or first.outputs), calls[-1]]
+        return calls
 
 
 def _batch(space: Space) -> int | str | None:
@@ -57,69 +123,33 @@ def _batch(space: Space) -> int | str | None:
     return max(firsts, key=lambda size: (isinstance(size, str), firsts[size]), default=None)
 
 
-def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
-    """The first case's rows, moved by one place; then its even rows among the second case's odd ones."""
-    (inputs, expected, refused), (other, _, other_refused) = (station.prepare(case) for case in cases)
-    if verdict := refused or other_refused:
-        return [verdict, verdict]
-    space = station.survey(cases[0].profile).space
-    batch = _batch(space)
-    batched = [name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"]
-    rows = len(inputs[batched[0]]) if batched else 0
-    if rows < 2 or any(other[name].shape != inputs[name].shape for name in batched):
-        return "There are no two batches of one shape to mix."
+def _replaced(
+    tensors: Tensors, names: Collection[str], change: Callable[[Array, Array], Array], filler: Tensors
+) -> Tensors:
+    """Those of `names` that have the filler's shape are changed. Another shape is left for the comparison to name."""
+    fitting = [name for name in names if tensors[name].shape == filler[name].shape]
+    return {**tensors, **{name: change(tensors[name], filler[name]) for name in fitting}}
 
-    def mixed(even: Array, odd: Array) -> Array:
-        result = even.copy()
-        result[1::2] = odd[1::2]
-        return result
 
-    # Each variation has its inputs, and a way from its outputs and the first case's to what should equal the latter.
-    variations: list[tuple[Tensors, Callable[[Array, Array], Array]]] = [
-        (
-            {**inputs, **{name: np.roll(inputs[name], 1, 0) for name in batched}},
-            lambda new, old: np.roll(new, -1, 0),
-        ),
-        ({**inputs, **{name: mixed(inputs[name], other[name]) for name in batched}}, mixed),
-    ]
+def _unaffected(
+    reference: ReferenceSource, variation: _Variation, inputs: Tensors, before: Tensors, rows: int
+) -> set[str]:
+    """The outputs whose rows the variation leaves as they were in the reference."""
+    try:
+        after = reference.run(inputs)
+    except RunError:
+        return set()
+    by_row = [name for name, value in before.items() if value.shape[:1] == (rows,) and after[name].shape == value.shape]
+    return {name for name in by_row if _same(variation.undo(after[name], before[name]), before[name])}
 
-    def restored(new: Tensors, old: Tensors, undo: Callable[[Array, Array], Array]) -> dict[str, Array]:
-        fitting = (name for name, value in old.items() if value.shape[:1] == (rows,) and new[name].shape == value.shape)
-        return {name: undo(new[name], old[name]) for name in fitting}
 
-    independent = set(station.runtime.signature.outputs)
-    if station.reference and not station.target.settings.independent_rows:
-        for varied, undo in variations:
-            try:
-                again = restored(station.reference.run(varied), expected, undo)
-            except RunError:
-                again = {}
-            independent &= {name for name, value in again.items() if _same(value, expected[name])}
-    verdicts = []
-    with station.new_context(cases[0].profile) as context:
-        first, called = station.call(cases[0], inputs, context)
-        if called.findings or not first:
-            return [called, Verdict()]
-        if not (independent := {name for name in independent if first[name].shape[:1] == (rows,)}):
-            return "No output has a row for each input row that depends on that row alone."
-        for (varied, undo), how in zip(variations, ("rows moved by one place", "odd rows replaced"), strict=True):
-            outputs, called = station.call(cases[0], varied, context)
-            called = dataclasses.replace(called, call=f"{called.call}; {how}")
-            if outputs:
-                back = restored(outputs, first, undo)
-                outputs = {
-                    name: back.get(name, outputs[name]) if name in independent else value
-                    for name, value in first.items()
-                }
-                called = station.conclude(
-                    cases[0],
-                    called,
-                    agreement(station, cases[0], inputs, outputs, first, "first call"),
-                    outputs,
-                    first,
-                )
-            verdicts.append(called)
-    return verdicts
+def _judged(runner: Runner, first: Call, call: Call, variation: _Variation, independent: set[str]) -> Call:
+    """The verdict is on the rows put back in their places. The call keeps them as the engine gave them."""
+    ours = {name: call.outputs[name] for name in independent}
+    restored = {**first.outputs, **_replaced(ours, independent, variation.undo, first.outputs)}
+    verdict = agreement(runner, dataclasses.replace(first, outputs=restored), first.outputs, "first call")
+    theirs = {name: first.outputs[name] for name in independent}
+    return call.judged(verdict, {**call.outputs, **_replaced(theirs, independent, variation.apply, call.outputs)})
 
 
 def _same(first: Array, second: Array) -> bool:

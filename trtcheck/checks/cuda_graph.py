@@ -2,60 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trtcheck.cases import corners
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import RunError
+from trtcheck.core.protocols import Guarded
 from trtcheck.core.verdict import Verdict
-from trtcheck.execution import guarded
-from trtcheck.execution.station import Station
+from trtcheck.execution import stages
+from trtcheck.execution.runner import Runner, answered
 from trtcheck.execution.trials import agreement
-from trtcheck.harness.experiment import conduct
-from trtcheck.harness.job import Job, Skipped
-from trtcheck.worker.messages import REFERENCE, Stage
+from trtcheck.harness.endings import Skipped
+from trtcheck.harness.kinds import Experiment
+from trtcheck.harness.run import CheckRun
+from trtcheck.worker.status import Stage, announce
 
-CIRCUMSTANCE = "when a CUDA graph is replayed"
 _REPLAYS = 3
 
 
-def run(job: Job) -> None:
-    if job.target.is_candidate:
-        raise Skipped("A candidate runs on the CPU.")
-    for corner in corners.bounds(job.space(), job.seed):
-        cases = [job.space().case(dict(corner.sizes), job.seed + number) for number in range(1 + _REPLAYS)]
-        if reason := conduct(job, experiment, cases, CIRCUMSTANCE):
-            job.worker.close()  # A failed capture can leave CUDA's state in doubt.
-            raise Skipped(f"The engine cannot be captured: {reason}")
-    job.require_a_check()
+class CudaGraph(Experiment):
+    name = "cuda_graph"
+    needs_plan = True
+    circumstance = "when a CUDA graph is replayed"
 
+    def run(self, run: CheckRun) -> None:
+        space = run.space()
+        for corner in corners.bounds(space, run.seed):
+            self.conduct(run, [space.case(dict(corner.sizes), run.seed + number) for number in range(1 + _REPLAYS)])
+        run.require_a_check()
 
-def experiment(station: Station, cases: Sequence[Case]) -> list[Verdict] | str:
-    """Capture the first case, and replay with the values of each."""
-    prepared = [station.prepare(case) for case in cases]
-    if refused := next((verdict for _, _, verdict in prepared if verdict), None):
-        return [refused] * len(cases)
-    verdicts = []
-    with station.new_context(cases[0].profile) as context:
-        plain = [station.call(case, inputs, context) for case, (inputs, _, _) in zip(cases, prepared, strict=True)]
-        if any(verdict.findings or not outputs for outputs, verdict in plain):
-            return [verdict for _, verdict in plain]
-        station.announce(Stage("capturing a CUDA graph", 10, plain[0][1].call))
+    def replay(self, run: CheckRun, cases: Sequence[Case]) -> list[Call]:
         try:
-            captured = context.capture(prepared[0][0])
-        except RunError as error:
-            guarded.refusal(error, station.gpu)
-            return str(error)
-        for case, (inputs, _, _), (twin, called) in zip(cases, prepared, plain, strict=True):
-            if any(inputs[name].shape != value.shape for name, value in prepared[0][0].items()):
-                verdicts.append(Verdict(unchecked="rejected", reason="the adjust function changed its shape"))
-                continue
-            station.announce(Stage("replaying a CUDA graph", 1, called.call))
+            return super().replay(run, cases)
+        except Skipped:
+            run.suite.worker.close()  # A failed capture can leave CUDA's state in doubt.
+            raise
+
+    def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
+        """Capture the first case, and replay with the values of each."""
+        prepared = [runner.prepare(case) for case in cases]
+        if refused := next((call for call in prepared if not call.reached_engine), None):
+            return [call.with_verdict(refused.verdict) for call in prepared]
+        with runner.new_context(cases[0].profile) as context:
+            plain = [runner.call(call, context) for call in prepared]
+            if any(call.status != "ok" for call in plain):
+                return plain
+            announce(Stage("capturing a CUDA graph", 10, plain[0].description))
             try:
-                outputs, called.findings = captured(inputs)
+                graph = context.capture(plain[0].inputs)
             except RunError as error:
-                outputs, called.findings = twin, [guarded.refusal(error, station.gpu)]
-            station.announce(REFERENCE)
-            judged = agreement(station, case, inputs, outputs, twin, "plain call")
-            verdicts.append(station.conclude(case, called, judged, outputs, twin))
-    return verdicts
+                stages.refusal(error, runner.runtime.gpu)
+                raise Skipped(f"The engine cannot be captured: {error.summary}", *error.details) from None
+            return [_replayed(runner, graph, call, plain[0].inputs) for call in plain]
+
+
+def _replayed(runner: Runner, graph: Callable[[Tensors], Guarded], plain: Call, captured: Tensors) -> Call:
+    if any(plain.inputs[name].shape != value.shape for name, value in captured.items()):
+        return plain.with_verdict(Verdict(unchecked="rejected", reason="the adjust function changed its shape"))
+    announce(Stage("replaying a CUDA graph", 1, plain.description))
+    try:
+        call = answered(plain, graph(plain.inputs))
+    except RunError as error:
+        return runner.refused(plain, error).judged(Verdict(), plain.outputs)
+    announce(stages.REFERENCE)
+    return call.judged(agreement(runner, call, plain.outputs, "plain call"), plain.outputs)

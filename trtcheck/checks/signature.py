@@ -7,28 +7,28 @@ from collections.abc import Iterator
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import suggest
 from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec
-from trtcheck.execution.station import Station
-from trtcheck.graph import model as models
-from trtcheck.harness.job import Failed, Job
+from trtcheck.execution.describing import reference_signature
+from trtcheck.harness.endings import Failed
+from trtcheck.harness.kinds import PlainCheck
+from trtcheck.harness.run import CheckRun
 
 
-def run(job: Job) -> None:
-    job.need_reference()
-    ignored = {name for name, rule in job.target.settings.outputs.items() if rule.ignore}
-    found = differences(
-        job.description.signature,
-        job.call(_graph_signature),
-        job.profile,
-        job.target.settings.precision,
-        ignored,
-    )
-    if lines := list(found):
-        raise Failed("the engine and its ONNX disagree", *lines, f"Was it built from {job.target.onnx}?")
+class SignatureCheck(PlainCheck):
+    name = "signature"
+    needs_reference = gates_recording = True
 
-
-def _graph_signature(station: Station) -> Signature:
-    assert station.target.onnx
-    return models.signature_of(models.read(station.target.onnx))
+    def run(self, run: CheckRun) -> None:
+        assert run.target.reference
+        ignored = {name for name, rule in run.target.settings.outputs.items() if rule.ignore}
+        found = differences(
+            run.description.signature,
+            run.ask(reference_signature, run.target.reference),
+            run.profile,
+            run.target.settings.precision,
+            ignored,
+        )
+        if lines := list(found):
+            raise Failed("the engine and its ONNX disagree", *lines, f"Was it built from {run.target.reference}?")
 
 
 def differences(

@@ -10,10 +10,11 @@ from trtcheck.core.text import milliseconds
 from trtcheck.core.timing import DISTURBANCE, Timing
 from trtcheck.execution import measure
 from trtcheck.execution.measure import Effort, Measurement
-from trtcheck.harness.driver import Step
+from trtcheck.harness.endings import Failed, Inconclusive, Lacking
 from trtcheck.harness.failure import report
-from trtcheck.harness.job import Failed, Inconclusive, Job, Wanting
-from trtcheck.records import delivery, timings
+from trtcheck.harness.kinds import PlainCheck
+from trtcheck.harness.run import CheckRun
+from trtcheck.records import timings, writes
 from trtcheck.records.timings import Baseline
 
 _CAREFUL = Effort(warm_up_ms=200)
@@ -24,94 +25,98 @@ _QUIET_AFTER_RECORDING = 1.0
 Key = tuple[str, str, str]
 
 
-def run(job: Job) -> None:
-    result = job.result
-    recording = job.options.update_timings and not job.target.is_candidate
-    busy = job.call(measure.other_work) if recording else None
-    result.engine_bytes = job.target.engine.stat().st_size
-    result.device_memory_bytes = job.call(measure.device_memory, result.profile)
-    measured: dict[Case, Measurement] = {}
-    for case in corners.bounds(job.space(), 0):
-        if measurement := _measure(job, case, _CAREFUL if recording else Effort()):
-            measured[case] = measurement
-            result.timings += measurement.timings
-    if not measured:
-        raise Failed("no case could be timed", *result.not_checked)
-    if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
-        result.not_checked.append(f"the time as a CUDA graph: {reason}")
-    if job.target.is_candidate:
-        result.notes.append("A candidate's CPU times are shown, and never gate.")
-        return
-    if busy:
-        result.environment[DISTURBANCE] = busy
-    _look_around(job, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
-    if recording:
-        _record(job)
-    else:
-        _gate(job, measured)
+class TimingCheck(PlainCheck):
+    name = "timing"
+    needs_gpu_alone = True
+
+    def run(self, run: CheckRun) -> None:
+        result = run.result
+        recording = run.options.update_timings and not run.target.is_candidate
+        busy = run.ask(measure.other_work) if recording else None
+        result.engine_bytes = run.target.engine.stat().st_size
+        result.device_memory_bytes = run.ask(measure.device_memory, result.profile)
+        measured: dict[Case, Measurement] = {}
+        for case in corners.bounds(run.space(), 0):
+            if measurement := _measure(run, case, _CAREFUL if recording else Effort()):
+                measured[case] = measurement
+                result.timings += measurement.timings
+        if not measured:
+            raise Failed("no case could be timed", *result.not_checked)
+        if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
+            result.not_checked.append(f"the time as a CUDA graph: {reason}")
+        if run.target.is_candidate:
+            result.notes.append("A candidate's CPU times are shown, and never gate.")
+            return
+        if busy:
+            result.environment[DISTURBANCE] = busy
+        _look_around(run, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
+        if recording:
+            _record(run)
+        else:
+            _gate(run, measured)
 
 
-def _measure(job: Job, case: Case, effort: Effort) -> Measurement | None:
-    found = job.call(measure.measure, case, effort)
+def _measure(run: CheckRun, case: Case, effort: Effort) -> Measurement | None:
+    found = run.ask(measure.measure, case, effort)
     if isinstance(found, Measurement):
         return found
-    if found.findings:
-        report(job, [Step(case, found)], "")
-    job.result.not_checked.append(f"the time of {case.label}: {found.reason}")
+    if found.failed:
+        report(run, [found])
+    run.result.not_checked.append(f"the time of {case.label}: {found.verdict.reason}")
     return None
 
 
-def _look_around(job: Job, measurements: Iterable[Measurement], quiet_seconds: float) -> None:
+def _look_around(run: CheckRun, measurements: Iterable[Measurement], quiet_seconds: float) -> None:
     """Put what NVML sees besides the engine, if anything, in the result's environment."""
-    known = job.result.environment.get(DISTURBANCE)
+    known = run.result.environment.get(DISTURBANCE)
     throttling = next((entry.throttling for entry in measurements if entry.throttling), None)
-    if disturbance := known or throttling or job.call(measure.other_work, quiet_seconds):
-        job.result.environment[DISTURBANCE] = disturbance
+    if disturbance := known or throttling or run.ask(measure.other_work, quiet_seconds):
+        run.result.environment[DISTURBANCE] = disturbance
 
 
-def _record(job: Job) -> None:
-    result, environment = job.result, job.description.environment
+def _record(run: CheckRun) -> None:
+    result, environment = run.result, run.description.environment
     if disturbance := result.environment.get(DISTURBANCE):
         raise Failed(
             f"no baseline was recorded, since {disturbance}", "Record on an idle, cool GPU. The old baseline is kept."
         )
     baseline = Baseline(
-        engine=job.target.name,
+        engine=run.target.name,
         gpu=environment["gpu"],
         environment=dict(environment),
         engine_bytes=result.engine_bytes or 0,
         device_memory_bytes=result.device_memory_bytes or 0,
         timings=tuple(result.timings),
     )
-    job.deliveries.append(delivery.baseline(baseline, [profile.key for profile in job.description.profiles]))
+    run.writes.append(writes.baseline(baseline, [profile.key for profile in run.description.profiles]))
     result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
-    _note_unsteady(job, result.timings)
+    _note_unsteady(run, result.timings)
 
 
-def _note_unsteady(job: Job, baselines: Iterable[Timing]) -> None:
+def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
     if unsteady := [timing for timing in baselines if not timing.steady and timing.method != "blocking"]:
-        job.result.notes.append(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
+        run.result.notes.append(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
 
 
-def _baselines(job: Job) -> dict[Key, Timing]:
+def _baselines(run: CheckRun) -> dict[Key, Timing]:
     """Those of the timings that were measured."""
-    root, gpu, result = job.options.places.golden, job.description.environment["gpu"], job.result
-    baseline = timings.read(root, job.target.name, gpu)
+    root, gpu, result = run.options.folders.golden, run.description.environment["gpu"], run.result
+    baseline = timings.read(root, run.target.name, gpu)
     recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
     result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
-    advice = f"Record one: {job.command_with('--trt-update-timings')}"
+    advice = f"Record one: {run.command_with('--trt-update-timings')}"
     if not result.baselines:
-        others = ", ".join(timings.other_gpus(root, job.target.name))
+        others = ", ".join(timings.other_gpus(root, run.target.name))
         why = f"; one from {others} is no gate" if others else ""
-        raise Wanting(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
+        raise Lacking(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
     if new := [timing for timing in result.timings if timing.key not in recorded]:
         result.not_checked.append(f"the time of {_names(new)}: there is no baseline. {advice}")
-    _note_unsteady(job, result.baselines)
+    _note_unsteady(run, result.baselines)
     return {timing.key: timing for timing in result.baselines}
 
 
-def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
-    result, recorded, threshold = job.result, _baselines(job), job.target.settings.timing_threshold
+def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
+    result, recorded, threshold = run.result, _baselines(run), run.target.settings.timing_threshold
 
     def is_over(timing: Timing) -> bool:
         return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
@@ -122,13 +127,13 @@ def _gate(job: Job, measured: Mapping[Case, Measurement]) -> None:
         if not suspects or DISTURBANCE in result.environment:
             break
         cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
-        repeats = [again for case in cases if (again := _measure(job, case, _CAREFUL))]
+        repeats = [again for case in cases if (again := _measure(run, case, _CAREFUL))]
         for timing in (timing for again in repeats for timing in again.timings if timing.key in suspects):
             result.timings = [timing if old.key == timing.key else old for old in result.timings]
             suspects[timing.key].append(timing)
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
-            _look_around(job, repeats, quiet_seconds)
+            _look_around(run, repeats, quiet_seconds)
     lines = [_versus(runs[-1], recorded[key]) for key, runs in suspects.items()]
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-import trtcheck
+from trtcheck.core import __version__
+from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import printable
 
 USAGE_ERROR = 4
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     parser = _Parser(prog="trtcheck", description="To check engines, run: pytest --engine-dir=DIR")
-    parser.add_argument("--version", action="version", version=f"trtcheck {trtcheck.__version__}")
+    parser.add_argument("--version", action="version", version=f"trtcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, text in COMMANDS.items():
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.set_defaults(run=module.run)
         args = parser.parse_args(words)
         return int(args.run(args))
-    except trtcheck.TrtcheckError as error:
+    except TrtcheckError as error:
         print(f"trtcheck: {printable(str(error))}", file=sys.stderr)
     except OSError as error:
         print(f"trtcheck: {printable(str(error))}. Check the path and its permissions.", file=sys.stderr)

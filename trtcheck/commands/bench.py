@@ -12,17 +12,17 @@ from trtcheck.cases.space import spell
 from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.config.discover import targets_at
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
 from trtcheck.core.errors import ConfigError, RunError
 from trtcheck.core.specs import Shape, pick_profile, show_shape, tightest
 from trtcheck.core.text import size
-from trtcheck.core.verdict import Verdict
 from trtcheck.execution import measure
-from trtcheck.harness.job import Job, standalone
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.run import CheckRun
 from trtcheck.records import storage
 from trtcheck.records.bench import FORMAT, Bench, BenchTensor, BenchTiming
 from trtcheck.report.terminal import table
-from trtcheck.worker.client import Worker
 
 
 def _shape(text: str) -> tuple[str, Shape]:
@@ -68,19 +68,20 @@ def run(args: argparse.Namespace) -> int:
     target = common.with_loading(targets_at(args.engine, args.config)[0], args)
     methods = {None: ("queued", "graph"), True: ("graph",), False: ("queued",)}[args.cuda_graph]
     rows, entries = [], []
-    with Worker(args.timeout) as worker:
-        job = standalone(target, "timing", worker)
-        specs = {**job.description.signature.inputs, **job.description.signature.outputs}
-        remarks = [job.call(measure.other_work)]
-        for case in _cases(job, dict(args.shape), args.profile):
-            found = job.call(measure.measure, case, measure.Effort(args.warm_up, args.iterations, methods))
-            if isinstance(found, Verdict):
-                reason = found.reason or f"{found.findings[0].headline}: {found.findings[0].summary}"
+    with EngineWorker(args.timeout) as worker:
+        engine = common.look_at(target, worker)
+        specs = {**engine.description.signature.inputs, **engine.description.signature.outputs}
+        remarks = [engine.ask(measure.other_work)]
+        for case in _cases(engine, dict(args.shape), args.profile):
+            found = engine.ask(measure.measure, case, measure.Effort(args.warm_up, args.iterations, methods))
+            if isinstance(found, Call):
+                findings = found.verdict.findings
+                reason = f"{findings[0].headline}: {findings[0].summary}" if findings else found.verdict.reason
                 raise RunError(f"{target.engine}: {case.label} cannot be timed: {reason}")
             if not found.timings:
                 raise RunError(f"{target.engine}: cannot be captured: {found.not_captured} Leave out --cuda-graph.")
             remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
-            memory = job.call(measure.device_memory, case.profile)
+            memory = engine.ask(measure.device_memory, case.profile)
             tensors = {name: BenchTensor(shape, specs[name].dtype) for name, shape in found.shapes.items()}
             for timing in found.timings:
                 entry = BenchTiming(
@@ -97,23 +98,23 @@ def run(args: argparse.Namespace) -> int:
                     [f"p{case.profile} {case.label}", entry.call, entry.method, *(f"{ms:.4f}" for ms in figures)]
                 )
     engine_bytes = target.engine.stat().st_size
-    say(f"{target.name}, {size(engine_bytes)}, on {job.description.runtime}. Times in ms.")
+    say(f"{target.name}, {size(engine_bytes)}, on {engine.description.runtime}. Times in ms.")
     say(table(["case", "inputs", "method", "median", "mean", "min", "max", "p99", "enqueue"], rows).rstrip())
     for remark in dict.fromkeys(filter(None, remarks)):
         say(f"Note: {remark}")
     if args.json:
         storage.write_file(
             args.json,
-            FORMAT.encode(Bench(target.name, dict(job.description.environment), engine_bytes, entries)),
+            FORMAT.encode(Bench(target.name, dict(engine.description.environment), engine_bytes, entries)),
         )
     return 0
 
 
-def _cases(job: Job, shapes: dict[str, Shape], index: int | None) -> list[Case]:
-    profiles = job.description.profiles if index is None else (pick_profile(job.description.profiles, index),)
+def _cases(engine: CheckRun, shapes: dict[str, Shape], index: int | None) -> list[Case]:
+    profiles = engine.description.profiles if index is None else (pick_profile(engine.description.profiles, index),)
     if not shapes:
-        return [case for profile in profiles for case in corners.bounds(job.space(profile.index), 0)]
-    space = job.space(tightest(profiles, shapes).index)
+        return [case for profile in profiles for case in corners.bounds(engine.space(profile.index), 0)]
+    space = engine.space(tightest(profiles, shapes).index)
     pairs = (zip(space.feeds[name].sizes, shape, strict=True) for name, shape in shapes.items())
     wanted = {dim: length for pair in pairs for dim, length in pair if isinstance(dim, str)}
     sizes = space.corner("opt", **{dim.name: wanted[dim.name] for dim in space.free if dim.name in wanted})

@@ -11,6 +11,10 @@ from pathlib import Path
 from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
 from trtcheck.core.text import printable
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.kinds import PlainCheck
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.suite import Suite
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 
@@ -53,3 +57,8 @@ def with_loading(target: Target, args: argparse.Namespace) -> Target:
         allow_host_code=target.settings.allow_host_code or args.allow_host_code,
     )
     return dataclasses.replace(target, settings=settings)
+
+
+def look_at(target: Target, worker: EngineWorker) -> CheckRun:
+    """For a command that asks about an engine and checks nothing."""
+    return CheckRun(Suite(target, worker), PlainCheck(), 0)

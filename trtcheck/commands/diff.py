@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from trtcheck.checks import registry
 from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.config.settings import Defaults
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
         if report.interrupted:
             say(f"{path}: that run stopped early.")
-    found, surroundings = changes.changes(old, new, args.threshold), changes.environment_changes(old, new)
+    found, surroundings = changes.changes(old, new, args.threshold, registry()), changes.environment_changes(old, new)
     say(
         *(surroundings or ["The environment is the same."]),
         "",

@@ -7,8 +7,8 @@ import platform
 from collections.abc import Callable
 from importlib import metadata
 
-import trtcheck
 from trtcheck.commands.common import say
+from trtcheck.core import __version__
 from trtcheck.core.errors import LoadError
 from trtcheck.devices import monitor, open_gpu
 from trtcheck.runtimes.tensorrt.library import library
@@ -37,7 +37,7 @@ def _reference() -> str:
 def run(args: argparse.Namespace) -> int:
     libraries = _installed("pytest", "hypothesis", "pytest-xdist", "numpy", "onnx", "polygraphy", "torch")
     say(
-        f"{'trtcheck':<10} {trtcheck.__version__}, on Python {platform.python_version()}",
+        f"{'trtcheck':<10} {__version__}, on Python {platform.python_version()}",
         f"{'libraries':<10} {', '.join(libraries)}",
     )
     probes: dict[str, Callable[[], str]] = {

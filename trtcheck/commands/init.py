@@ -6,14 +6,14 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.config import emit
 from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME, DimRule, InputRule, Settings, Target
 from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.core.text import nearby, one_line
-from trtcheck.harness.job import standalone
-from trtcheck.worker.client import Worker
+from trtcheck.harness.engine_worker import EngineWorker
 
 _HEAD = """\
 ## Settings for `pytest --engine-dir`. Paths are relative to this file.
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     exists = ConfigError(f"{path} exists, and is left as it is. Move it away to write a new one.")
     if path.exists() or path.is_symlink():
         raise exists
-    with Worker() as worker:
+    with EngineWorker() as worker:
         tables = ["\n".join(_table(target, folder, worker)) for target in discover([folder])]
     try:
         with path.open("x", encoding="utf-8") as file:
@@ -45,13 +45,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
+def _table(target: Target, folder: Path, worker: EngineWorker) -> Iterator[str]:
     paths = Settings(
         engine=emit.relative(target.engine, folder),
-        onnx=emit.relative(target.onnx, folder) if target.onnx else None,
+        onnx=emit.relative(target.reference, folder) if target.reference else None,
     )
     yield from emit.table(target.name, paths)
-    if not target.onnx:
+    if not target.reference:
         yield '## No ONNX file was paired with this engine. Name one as onnx = "FILE".'
     try:
         yield from _inferred(target, worker)
@@ -60,14 +60,16 @@ def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
         yield "## Nothing could be inferred: run `trtcheck inspect` for the reason."
 
 
-def _inferred(target: Target, worker: Worker) -> Iterator[str]:
-    job = standalone(target, "accuracy", worker)
-    setup = job.setup()
-    yield f"# {emit.line(setup.precision, 'precision')}  ## {setup.precision_source}"
+def _inferred(target: Target, worker: EngineWorker) -> Iterator[str]:
+    engine = common.look_at(target, worker)
+    setup = engine.setup()
+    yield f"# {emit.line(setup.precision.name, 'precision')}  ## {setup.precision.source}"
     yield "## The plan's profiles, for `trtcheck build` once the plan no longer loads."
-    profiles = [{name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in job.description.profiles]
+    profiles = [
+        {name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in engine.description.profiles
+    ]
     yield emit.line(profiles, "profiles")
-    space = job.space()
+    space = engine.space()
     for dim in space.dims.values():
         yield f"## {one_line(str(dim))}"
         if dim.formula:

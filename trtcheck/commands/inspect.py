@@ -11,8 +11,7 @@ from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import nearby
-from trtcheck.harness.job import standalone
-from trtcheck.worker.client import Worker
+from trtcheck.harness.engine_worker import EngineWorker
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +22,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     failed = False
-    with Worker(args.timeout) as worker:
+    with EngineWorker(args.timeout) as worker:
         for target in targets_at(args.path, args.config):
             say(f"{target.name}: {nearby(target.engine)}")
             try:
@@ -34,12 +33,12 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _show(target: Target, worker: Worker) -> None:
-    job = standalone(target, "accuracy", worker)
-    signature = job.description.signature
+def _show(target: Target, worker: EngineWorker) -> None:
+    engine = common.look_at(target, worker)
+    signature = engine.description.signature
     say(
-        f"  runtime    {job.description.runtime}",
-        f"  reference  {nearby(target.onnx) if target.onnx else target.no_reference}",
+        f"  runtime    {engine.description.runtime}",
+        f"  reference  {nearby(target.reference) if target.reference else target.no_reference}",
     )
     for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
         say(
@@ -48,9 +47,9 @@ def _show(target: Target, worker: Worker) -> None:
                 for name, spec in specs.items()
             )
         )
-    for profile in job.description.profiles:
+    for profile in engine.description.profiles:
         say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
-        setup = job.setup(profile.index)
+        setup = engine.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))
         for line in (
             *(f"its {which} cannot run: {why}" for which, why in setup.refusals.items()),
@@ -58,4 +57,4 @@ def _show(target: Target, worker: Worker) -> None:
             *setup.not_checked,
         ):
             say(f"    {line}")
-    say(f"  precision  {job.result.precision}")
+    say(f"  precision  {engine.result.precision}")

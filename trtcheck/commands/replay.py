@@ -5,34 +5,25 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from trtcheck.commands import common
+from trtcheck.commands.bundles import add_bundle, check_of, target_of
 from trtcheck.commands.common import say
 from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
 from trtcheck.core import files
+from trtcheck.core.case import Case
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import nearby
 from trtcheck.harness import replay
-from trtcheck.harness.evidence import cases_of
+from trtcheck.harness.endings import Skipped
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import describe
-from trtcheck.harness.job import standalone
+from trtcheck.harness.kinds import Piece
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.suite import Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
-from trtcheck.worker.client import Worker
 
 _TRIES = 12
-
-
-def add_bundle(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=absolute, metavar="BUNDLE", help="a folder from failures/")
-    parser.add_argument("--engine", type=absolute, metavar="FILE", help="default: the engine that failed")
-    parser.add_argument("--onnx", type=absolute, metavar="FILE", help="default: the reference that it failed against")
-    common.add_loading(parser)
-
-
-def open_bundle(args: argparse.Namespace) -> tuple[Bundle, Target]:
-    bundle = bundles.read(args.bundle)
-    return bundle, common.with_loading(replay.target_of(bundle, args.engine, args.onnx), args)
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,38 +38,50 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    bundle = bundles.read(args.bundle)
+    check = check_of(bundle, args.bundle)
     if args.pin is not None:
-        return _pin(args.bundle, args.pin)
-    bundle, target = open_bundle(args)
-    with Worker(args.timeout) as worker:
-        job = standalone(target, bundle.check, worker)
+        return _pin(args.bundle, bundle, args.pin)
+    target = target_of(bundle, args)
+    if check.needs_reference and not check.plain_calls and not target.reference:
+        raise ConfigError(f"{args.bundle}: {check.name} needs the reference {bundle.onnx_path}. Pass --onnx FILE.")
+    with EngineWorker(args.timeout) as worker:
+        suite = Suite(target, worker)
+        cases = worker.call(target, replay.cases_of, args.bundle, bundle)
+        again = CheckRun(suite, check, replay.profile_of(check, cases))
         if not args.engine and files.digest([target.engine]) != bundle.engine_sha256:
             say(f"{nearby(target.engine)} has changed since the failure.")
-        if replay.uses_stored_outputs(bundle, target):
+        if replay.uses_stored_outputs(again, bundle):
             say("Comparing with the outputs that the bundle holds.")
-        cases = job.call(cases_of, args.bundle, bundle)
-        job.result.profile = cases[-1].profile
-        # A failure may come and go, so one good run clears nothing.
-        for attempt in range(1, _TRIES + 1):
-            steps = replay.replay_once(job, args.bundle, bundle, cases)
-            if any(step.verdict.findings for step in steps):
-                job.result.fail(*describe(steps, remark=f"It still fails, on try {attempt}."))
-                say(job.result.message)
-                return 1
-            for number, (step, call) in enumerate(zip(steps, bundle.calls, strict=True), 1):
-                if call.findings and step.verdict.unchecked:
-                    say(f"Call {number} is {step.verdict.unchecked}, so it does not pass: {step.verdict.reason}")
-                    return 1
-    say(f"{nearby(target.engine)} passed {_TRIES} times in {_TRIES}, on {job.description.runtime}.")
+        if _still_fails(again, args.bundle, bundle, cases):
+            return 1
+    say(f"{nearby(target.engine)} passed {_TRIES} times in {_TRIES}, on {suite.description.runtime}.")
     return 0
 
 
-def _pin(folder: Path, engine_folder: str) -> int:
-    bundle = bundles.read(folder)
+def _still_fails(again: CheckRun, folder: Path, bundle: Bundle, cases: list[Case]) -> bool:
+    """A failure may come and go, so one good try clears nothing."""
+    for attempt in range(1, _TRIES + 1):
+        try:
+            calls = replay.replay(again, folder, bundle, cases)
+        except Skipped as skip:
+            raise ConfigError(f"{again.path}: {bundle.check} does not apply to this engine: {skip}") from None
+        if any(call.failed for call in calls):
+            again.result.fail(*describe(calls, again.check.circumstance, f"It still fails, on try {attempt}."))
+            say(again.result.message)
+            return True
+        for number, (call, old) in enumerate(zip(calls, bundle.calls, strict=True), 1):
+            if old.findings and call.verdict.unchecked:
+                say(f"Call {number} is {call.status}, so it does not pass: {call.verdict.reason}")
+                return True
+    return False
+
+
+def _pin(folder: Path, bundle: Bundle, engine_folder: str) -> int:
     home = absolute(engine_folder or bundle.engine_folder)
     if not home.is_dir():
         raise ConfigError(f"The engine folder {home} is not here. Pass it as --pin DIR.")
-    if bundle.check == replay.PIECE:
+    if bundle.check == Piece.name:
         raise ConfigError(f"{folder} is for a piece of a graph, which no run checks. Pin the bundle that it came from.")
     name = bundles.folder_name(bundle.engine, f"{bundle.check}-{bundle.inputs.sha256[:8]}")
     destination = Target(bundle.engine, home, folder=home).pinned / name

@@ -42,20 +42,20 @@ class Envelope:
     """The lowest and the highest value that each element took under stronger rounding."""
 
     def __init__(self, expected: Array, jump: float) -> None:
-        self._low, self._high, self._jump = expected, expected, jump
+        self._low, self._high, self.jump = expected, expected, jump
 
     def add(self, other: Array) -> None:
         self._low, self._high = np.fmin(self._low, other), np.fmax(self._high, other)
 
     @property
     def unstable(self) -> Array:
-        return np.asarray(self._high - self._low > self._jump if self._jump else self._high != self._low)
+        return np.asarray(self._high - self._low > self.jump if self.jump else self._high != self._low)
 
     def excuses(self, actual: Array, any_value: bool) -> Array:
         """The elements that leap in the reference too, and as far as in `actual` unless `any_value`."""
         if any_value:
             return self.unstable
-        low, high = (self._low - self._jump, self._high + self._jump) if self._jump else (self._low, self._high)
+        low, high = (self._low - self.jump, self._high + self.jump) if self.jump else (self._low, self._high)
         return np.asarray(self.unstable & (low <= actual) & (actual <= high))
 
 

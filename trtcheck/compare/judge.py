@@ -2,73 +2,75 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from trtcheck.compare.output import Comparison, OutOfRange
-from trtcheck.compare.tolerance import Evidence, Opinions, Pooled, pool
+from trtcheck.compare.metric import OutputGroup
+from trtcheck.compare.metrics import metric_named
+from trtcheck.compare.reruns import Reruns
+from trtcheck.compare.tolerance import PooledFloor, pool
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import dtypes
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.facts import OutputFact
-from trtcheck.core.precision import ROUNDOFF
+from trtcheck.core.reference import Variants
 from trtcheck.core.verdict import Finding, Verdict
 
 
+@dataclass(frozen=True)
 class Judge:
-    """`against` is what messages call the expected outputs."""
+    """A profile's reference, rules and floors. It hands each group of outputs to its metric."""
 
-    def __init__(
-        self,
-        precision: str,
-        rules: Mapping[str, OutputRule],
-        facts: Mapping[str, OutputFact],
-        roundoff: float | None = None,
-        against: str = "reference",
-    ) -> None:
-        self.precision, self.rules, self.facts, self.against = precision, rules, facts, against
-        self.roundoff = roundoff or ROUNDOFF[precision]
-        self.pooled: dict[str, Pooled] = {}
+    precision: str
+    variants: Variants
+    rules: Mapping[str, OutputRule] = field(default_factory=dict)
+    facts: Mapping[str, OutputFact] = field(default_factory=dict)
+    floors: Mapping[str, PooledFloor] = field(default_factory=dict)
+    against: str = "reference"
+    """What messages call the expected outputs."""
 
-    def calibrate(self, runs: Sequence[tuple[Tensors, Tensors]]) -> dict[str, Pooled]:
-        """The pooled floors, from pairs of exact and rounded outputs."""
-        return {
+    def calibrated(self, runs: Sequence[tuple[Tensors, Tensors]]) -> Judge:
+        """With floors that are pooled over pairs of exact and rounded outputs."""
+        floors = {
             name: pool(
                 [(exact[name], rounded[name]) for exact, rounded in runs],
-                self.roundoff,
-                self._fact(name).can_jump,
+                self.variants.roundoff,
+                self.facts.get(name, OutputFact()).can_jump,
             )
             for name, value in (runs[0][0].items() if runs else ())
             if dtypes.is_float(value)
         }
+        return dataclasses.replace(self, floors=floors)
 
-    def compare(
-        self, actual: Tensors, expected: Tensors, opinions: Opinions | None = None, thorough: bool = False
-    ) -> Verdict:
+    def by_table(self, against: str, floors: Mapping[str, PooledFloor]) -> Judge:
+        """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""
+        return dataclasses.replace(self, variants=Variants(self.precision), floors=floors, against=against)
+
+    def compare(self, actual: Tensors, expected: Tensors, inputs: Tensors, *, thorough: bool = False) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
-        verdict = Verdict(shapes={name: value.shape for name, value in actual.items()})
-        evidence = Evidence(opinions)
-        for name in expected:
-            rule = self.rules.get(name, OutputRule())
-            if rule.ignore:
-                continue
-            if name not in actual:
-                verdict.findings.append(Finding("missing", name, f"the engine gave only {', '.join(actual)}"))
-                continue
-            comparison = Comparison(
-                name, actual[name], expected[name], rule, self._fact(name), self.pooled.get(name, Pooled()),
-                evidence, self.precision, self.roundoff, self.against, thorough,
-            )  # fmt: skip
-            try:
-                if finding := comparison.run():
-                    verdict.findings.append(finding)
-            except OutOfRange as reason:
-                verdict.unchecked, verdict.reason = "out of range", f"{name!r}: {reason}"
-            else:
-                if comparison.score:
-                    verdict.scores[name] = comparison.score
-        if all(self.rules.get(name, OutputRule()).ignore for name in expected):
-            verdict.unchecked, verdict.reason = "out of range", "no output is left to compare"
+        rules = {name: rule for name in expected if not (rule := self.rules.get(name, OutputRule())).ignore}
+        if not rules:
+            return Verdict(unchecked="out of range", reason="no output is left to compare")
+        given = f"the engine gave only {', '.join(actual)}"
+        verdict = Verdict([Finding("missing", name, given) for name in rules if name not in actual])
+        reruns = Reruns(self.variants, inputs)
+        for metric in dict.fromkeys(rule.compare for name, rule in rules.items() if name in actual):
+            names = [name for name, rule in rules.items() if rule.compare == metric and name in actual]
+            group = OutputGroup(
+                actual={name: actual[name] for name in names},
+                expected={name: expected[name] for name in names},
+                precision=self.precision,
+                against=self.against,
+                rules=rules,
+                facts=self.facts,
+                floors=self.floors,
+                reruns=reruns,
+                thorough=thorough,
+            )
+            part = metric_named(metric).compare(group) or Verdict()
+            verdict.findings += part.findings
+            verdict.scores |= part.scores
+            if part.unchecked:
+                verdict.unchecked, verdict.reason = part.unchecked, part.reason
         return verdict
-
-    def _fact(self, name: str) -> OutputFact:
-        return self.facts.get(name, OutputFact())

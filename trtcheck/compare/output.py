@@ -1,17 +1,19 @@
-"""Comparing one output. Costlier evidence is asked for only while the output looks wrong."""
+"""Comparing one output. Further runs of the reference are made only while the output looks wrong."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trtcheck.compare import discrete, explain, tolerance
+from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.norms import Ruler, norms
-from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR, Evidence, Pooled
-from trtcheck.config.settings import OutputRule
+from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR, PooledFloor
 from trtcheck.core import dtypes
 from trtcheck.core.dtypes import Array
 from trtcheck.core.errors import ConfigError
@@ -29,38 +31,44 @@ class OutOfRange(Exception):
     """The case can neither pass nor fail."""
 
 
-@dataclass
 class Comparison:
-    name: str
-    actual: Array
-    expected: Array
-    rule: OutputRule
-    fact: OutputFact
-    pooled: Pooled
-    evidence: Evidence
-    precision: str
-    roundoff: float
-    against: str
-    thorough: bool = False
-    score: Score | None = None
+    def __init__(self, group: OutputGroup, name: str) -> None:
+        self.name, self.actual, self.expected = name, group.actual[name], group.expected[name]
+        self.rule, self.fact = group.rules[name], group.facts.get(name, OutputFact())
+        self.pooled, self.reruns = group.floors.get(name, PooledFloor()), group.reruns
+        self.precision, self.roundoff = group.precision, group.reruns.variants.roundoff
+        self.against, self.thorough = group.against, group.thorough
+        self.score: Score | None = None
 
-    def run(self) -> Finding | None:
+    def run(self, compare_values: Callable[[], Finding | None]) -> Finding | None:
+        """`compare_values` is reached only with equal shapes and finite values."""
         if self.fact.random:
             return self._random()
         if not self.thorough and self._matches_at_once():
             return None
         # The fast reference has had faults of its own, so no failure rests on it.
-        if exact := self.evidence.exact():
+        if exact := self.reruns.exact:
             self.expected = exact[self.name]
-        is_float = dtypes.is_float(self.expected) or dtypes.is_float(self.actual)
-        if is_float and math.isinf(norms(self.expected)[0]) and not self.rule.non_finite:
-            raise OutOfRange(f"the {self.against} is not finite")
+        self._require_finite_expected()
         if self.actual.shape != self.expected.shape:
             return self._other_shape()
-        if is_float and (finding := self._non_finite()):
-            return finding
-        if self.rule.compare == "unordered":
-            return self._rows(self._row_axis())
+        return (self._is_float and self._non_finite()) or compare_values()
+
+    def screen(self) -> Finding | None:
+        """What is wrong by any metric: NaN or infinity, or another shape where the data does not decide it."""
+        self._require_finite_expected()
+        if self.actual.shape == self.expected.shape:
+            return self._non_finite() if self._is_float else None
+        if not self.fact.data_dependent or self.actual.ndim != self.expected.ndim:
+            return self._other_shape()
+        if self.rule.non_finite:
+            return None
+        return explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
+
+    def in_any_order(self) -> Finding | None:
+        return self._rows(self._row_axis())
+
+    def in_order(self) -> Finding | None:
         if self.rule.atol is not None or self.rule.rtol is not None:
             return self._by_rule()
         finding = self._floats() if dtypes.is_float(self.expected) and not self._is_coded else self._integers()
@@ -71,12 +79,20 @@ class Comparison:
         return finding
 
     @property
+    def _is_float(self) -> bool:
+        return dtypes.is_float(self.expected) or dtypes.is_float(self.actual)
+
+    def _require_finite_expected(self) -> None:
+        if self._is_float and math.isinf(norms(self.expected)[0]) and not self.rule.non_finite:
+            raise OutOfRange(f"the {self.against} is not finite")
+
+    @property
     def _is_coded(self) -> bool:
         """fp8 results of the reference itself are steps, like integers."""
         return dtypes.name_of(self.expected) == "fp8"
 
     def _probes(self, count: int) -> list[Array]:
-        return list(self.evidence.probes(self.name, count, both_ways=True))
+        return list(self.reruns.probes(self.name, count, both_ways=True))
 
     def _matches_at_once(self) -> bool:
         if self.actual.shape != self.expected.shape:
@@ -91,7 +107,7 @@ class Comparison:
             return False
         if self._within(ruler, error, allowed):
             return True
-        rounded = None if self.fact.can_jump else self.evidence.rounded()
+        rounded = None if self.fact.can_jump else self.reruns.rounded
         if not rounded or rounded[self.name].shape != self.expected.shape:
             return False
         floor = ruler.measure(rounded[self.name])
@@ -117,14 +133,14 @@ class Comparison:
         if math.isfinite(norms(self.actual, self.expected)[0]):
             return None
         finding = explain.non_finite(self.name, self.actual, self.expected, self.against)
-        if finding and (rounded := self.evidence.rounded()):
+        if finding and (rounded := self.reruns.rounded):
             other = rounded[self.name]
             if self.rule.non_finite:
                 overflows = other.shape == self.expected.shape and explain.non_finite(
                     self.name, other, self.expected, ""
                 )
             else:
-                overflows = math.isinf(norms(other)[0]) or self.evidence.overflows(self.name)
+                overflows = math.isinf(norms(other)[0]) or self.reruns.overflows(self.name)
             if overflows:
                 raise OutOfRange(f"honest {self.precision.upper()} rounding overflows")
         if finding and finding.kind != "value" and self.precision == DEFAULT:
@@ -164,58 +180,69 @@ class Comparison:
         error, allowed = ruler.measure(self.actual), self._least(ruler)
         if not self.thorough and self._within(ruler, error, allowed):
             return None
-        factors = ruler.weights(L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR)
         jump = tolerance.jump_size(self.expected, self.roundoff) if self.fact.can_jump else math.inf
-        envelope, actual = discrete.Envelope(self.expected, jump), self.actual
+        envelope, is_measured = discrete.Envelope(self.expected, jump), bool(self.reruns.rounded)
+        floor, basis = self._floor(ruler, envelope)
+        allowed = np.maximum(allowed, ruler.weights(L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR) * floor)
+        actual = self.actual
+        if is_measured:
+            actual, error, allowed = self._probed(ruler, envelope, error, allowed)
+        is_vacuous = is_measured and allowed[0] > tolerance.VACUOUS * ruler.size[0]
+        swamped = OutOfRange(f"honest {self.precision.upper()} rounding swamps it")
+        if not self._within(ruler, error, allowed):
+            if is_vacuous and (error <= 3 * allowed).all():
+                raise swamped
+            return self._float_finding(ruler, actual, error, allowed, basis, float(floor[0]) if is_measured else 0.0)
+        if self.fact.selected and 2 * np.count_nonzero(explain.gaps(actual, self.actual) > jump) > actual.size:
+            raise OutOfRange(_TIES)
+        # Next to a result that cancels to nothing, an error that is small on the usual scale is no news.
+        if is_vacuous and error[0] > L2_FACTOR * self.roundoff * self.pooled.usual * math.sqrt(actual.size):
+            raise swamped
+        return None
 
-        def steady_error(other: Array) -> Array:
-            """How far another run is off, apart from its leaps, which go into the envelope."""
-            if other.shape != self.expected.shape:
-                return np.zeros_like(allowed)
-            other = self._finite(other)
-            if math.isinf(norms(other)[0]):
-                raise OutOfRange(f"honest {self.precision.upper()} rounding overflows")
-            if self.fact.can_jump:
-                envelope.add(other)
-                other = tolerance.without_jumps(other, self.expected, jump)
-            return ruler.measure(other)
+    def _floor(self, ruler: Ruler, envelope: discrete.Envelope) -> tuple[Array, str]:
+        """This case's own, and a template for what a message calls the tolerance that comes of it."""
+        if rounded := self.reruns.rounded:
+            floor = self._steady_error(rounded[self.name], ruler, envelope)
+            return floor, f"{{factor:g}} x {self.precision.upper()} rounding"
+        if self.pooled.is_final:
+            return np.zeros_like(ruler.size), "as recorded"
+        usual = self.pooled.usual if self.expected.size < _SMALL else 0.0
+        floor = tolerance.TABLE_ROUNDINGS * self.roundoff * np.maximum(ruler.size, ruler.per_element(usual, 0))
+        return floor, f"the table for {self.precision.upper()}"
 
-        if rounded := self.evidence.rounded():
-            floor = steady_error(rounded[self.name])
-            basis = f"{L2_FACTOR:g} x {self.precision.upper()} rounding"
-        elif self.pooled.is_final:
-            floor, basis = np.zeros_like(allowed), "as recorded"
-        else:
-            usual = self.pooled.usual if self.expected.size < _SMALL else 0.0
-            floor = tolerance.TABLE_ROUNDINGS * self.roundoff * np.maximum(ruler.size, ruler.per_element(usual, 0))
-            basis = f"the table for {self.precision.upper()}"
-        allowed = np.maximum(allowed, factors * floor)
-        count = _JUMP_PROBES if self.fact.can_jump else _PROBES
-        probes = self.evidence.probes(self.name, count if rounded else 0, self.fact.can_jump)
-        for number in range(count + 1):
-            if self._within(ruler, error, allowed):
-                excused = np.count_nonzero(explain.gaps(actual, self.actual) > jump) if self.fact.selected else 0
-                if 2 * excused > actual.size:
-                    raise OutOfRange(_TIES)
-                # Next to a result that cancels to nothing, an error that is small on the usual scale is no news.
-                trifling = L2_FACTOR * self.roundoff * self.pooled.usual * math.sqrt(actual.size)
-                if rounded and allowed[0] > tolerance.VACUOUS * ruler.size[0] and error[0] > trifling:
-                    raise OutOfRange(f"honest {self.precision.upper()} rounding swamps it")
-                return None
-            gross = (3, 2) if self.expected.size >= _SMALL else (20, 4)
-            hopeless = number >= gross[1] and (error[:2] > gross[0] * allowed[:2]).any()
-            if (hopeless and not (self.fact.can_jump and envelope.unstable.any())) or (
-                probe := next(probes, None)
-            ) is None:
+    def _steady_error(self, other: Array, ruler: Ruler, envelope: discrete.Envelope) -> Array:
+        """How far another run is off, apart from its leaps, which go into the envelope."""
+        if other.shape != self.expected.shape:
+            return np.zeros_like(ruler.size)
+        other = self._finite(other)
+        if math.isinf(norms(other)[0]):
+            raise OutOfRange(f"honest {self.precision.upper()} rounding overflows")
+        if self.fact.can_jump:
+            envelope.add(other)
+            other = tolerance.without_jumps(other, self.expected, envelope.jump)
+        return ruler.measure(other)
+
+    def _probed(
+        self, ruler: Ruler, envelope: discrete.Envelope, error: Array, allowed: Array
+    ) -> tuple[Array, Array, Array]:
+        """The output with its excused leaps undone, its error and the tolerance, once probes can change no more."""
+        actual, can_jump = self.actual, self.fact.can_jump
+        factors = ruler.weights(L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR)
+        # An error this many times the tolerance, after this many probes, is beyond what further ones could excuse.
+        gross, patience = (3, 2) if self.expected.size >= _SMALL else (20, 4)
+        probes = self.reruns.probes(self.name, _JUMP_PROBES if can_jump else _PROBES, both_ways=can_jump)
+        for number in itertools.count():
+            is_gross = number >= patience and (error[:2] > gross * allowed[:2]).any()
+            is_hopeless = is_gross and not (can_jump and envelope.unstable.any())
+            if (error <= allowed).all() or is_hopeless or (probe := next(probes, None)) is None:
                 break
             if math.isfinite(norms(self._finite(probe))[0]):
-                allowed = np.maximum(allowed, factors / L2_FACTOR * steady_error(probe))
-            if self.fact.can_jump:
+                allowed = np.maximum(allowed, factors / L2_FACTOR * self._steady_error(probe, ruler, envelope))
+            if can_jump:
                 actual = np.where(envelope.excuses(self.actual, self.fact.selected), self.expected, self.actual)
                 error = ruler.measure(actual)
-        if rounded and allowed[0] > tolerance.VACUOUS * ruler.size[0] and (error <= 3 * allowed).all():
-            raise OutOfRange(f"honest {self.precision.upper()} rounding swamps it")
-        return self._float_finding(ruler, actual, error, allowed, basis, float(floor[0]) if rounded else 0.0)
+        return actual, error, allowed
 
     def _float_finding(
         self, ruler: Ruler, actual: Array, error: Array, allowed: Array, basis: str, floor: float
@@ -225,10 +252,10 @@ class Comparison:
         line = allowed[1] if error[1] > allowed[1] else allowed[0] / math.sqrt(distance.size)
         size = ruler.size[component]
         if component == 0 and size:
+            basis = basis.format(factor=L2_FACTOR)
             summary = f"relative error {error[0] / size:.1e}, allowed {allowed[0] / size:.1e} ({basis})"
         elif component <= 1:
-            basis = basis.replace(f"{L2_FACTOR:g} x", f"{PEAK_FACTOR:g} x")
-            summary = f"off by up to {error[1]:.1e}, allowed {allowed[1]:.1e} ({basis})"
+            summary = f"off by up to {error[1]:.1e}, allowed {allowed[1]:.1e} ({basis.format(factor=PEAK_FACTOR)})"
         else:
             axis, index = ruler.place(component)
             summary = (
@@ -246,19 +273,19 @@ class Comparison:
         )
         wrong = np.asarray(actual != expected)
         summary = "differs, and has to be exact"
-        ranking, exact = self.fact.ranking, self.evidence.exact()
+        ranking, exact = self.fact.ranking, self.reruns.exact
         if wrong.any() and ranking and exact:
             scores = exact[ranking.scores]
-            margin, rounded = 0.0, self.evidence.rounded() or exact
+            margin, rounded = 0.0, self.reruns.rounded or exact
             if dtypes.is_float(scores) and rounded[ranking.scores].shape == scores.shape:
                 floor = discrete.ranking_floor(scores, rounded[ranking.scores], expected, ranking, self.roundoff)
                 margin = PEAK_FACTOR * floor
             wrong = discrete.misranked(actual, expected, scores.astype(np.float64), ranking, margin)
             summary = f"picks an index twice, or one whose score is over {margin:.1e} from the right one's"
-        elif wrong.any() and self.fact.can_jump and self.evidence.rounded():
+        elif wrong.any() and self.fact.can_jump and self.reruns.rounded:
             envelope, differing = discrete.Envelope(expected, 0), wrong
             summary = "differs where no value is near a tie or a threshold"
-            for number, probe in enumerate(self.evidence.leaps(self.name, _JUMP_PROBES)):
+            for number, probe in enumerate(self.reruns.leaps(self.name, _JUMP_PROBES)):
                 if probe.shape == expected.shape:
                     envelope.add(probe.astype(expected.dtype))
                 wrong = np.asarray(differing & ~envelope.excuses(actual, self.fact.selected))
@@ -275,7 +302,7 @@ class Comparison:
         if len(axes) != 1 or not (self.fact.data_dependent and self.fact.can_jump):
             return finding
         axis, lengths = axes[0], [self.expected.shape[axes[0]]]
-        for number, probe in enumerate(self.evidence.leaps(self.name, _JUMP_PROBES)):
+        for number, probe in enumerate(self.reruns.leaps(self.name, _JUMP_PROBES)):
             lengths.append(probe.shape[axis])
             if min(lengths) <= self.actual.shape[axis] <= max(lengths):
                 return self._rows(axis)
@@ -303,7 +330,7 @@ class Comparison:
             atol = PEAK_FACTOR * floor * scale
         extra, missing = discrete.unmatched(got, wanted, atol, self.rule.rtol or 0)
         slack = np.zeros(2)
-        for probe in self.evidence.leaps(self.name, _JUMP_PROBES if self.fact.can_jump else 0):
+        for probe in self.reruns.leaps(self.name, _JUMP_PROBES if self.fact.can_jump else 0):
             if extra <= slack[0] and missing <= slack[1]:
                 break
             if set(_differing_axes(probe, self.expected)) <= {axis}:
@@ -322,17 +349,14 @@ class Comparison:
 
     def _random(self) -> Finding | None:
         """What holds for every draw: the rank, sizes that do not vary, finite values, the magnitude."""
-        draws = [self.expected]
-        for _ in range(3 if self.evidence.opinions else 0):
-            assert self.evidence.opinions
-            draws += [outputs[self.name]] if (outputs := self.evidence.opinions.exact()) else []
+        draws = [self.expected, *self.reruns.draws(self.name, 3)]
         if any(math.isinf(norms(draw)[0]) for draw in draws):
             raise OutOfRange(f"the {self.against} is not finite")
         fixed = not self.fact.data_dependent
         if self.actual.ndim != self.expected.ndim or (fixed and self.actual.shape != self.expected.shape):
             return self._other_shape()
         if math.isinf(norms(self.actual)[0]):
-            if self.evidence.overflows(self.name):
+            if self.reruns.overflows(self.name):
                 raise OutOfRange(f"honest {self.precision.upper()} rounding overflows")
             return explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
         if min(draw.size for draw in (*draws, self.actual)) < 4 * _SMALL:

@@ -35,7 +35,8 @@ class DimRule:
 
 @dataclass(frozen=True)
 class OutputRule:
-    compare: Literal["ordered", "unordered"] = "ordered"
+    compare: str = "ordered"
+    """The name of a metric."""
     axis: int | None = None
     atol: float | None = field(default=None, metadata=at_least(0))
     rtol: float | None = field(default=None, metadata=at_least(0))
@@ -87,13 +88,13 @@ class Target:
 
     name: str
     engine: Path
-    onnx: Path | None = None
+    reference: Path | None = None
     settings: Settings = field(default_factory=Settings)
     config: Path | None = None
     folder: Path = Path()
     """The engine folder in which it was found."""
     no_reference: str = ""
-    """Why there is no ONNX file, and how to name one."""
+    """Why there is no reference, and how to name one."""
     ambiguous: bool = False
     is_piece: bool = False
     """It was cut from a larger graph, so only stored inputs make sense for it."""

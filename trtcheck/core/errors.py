@@ -52,6 +52,13 @@ class RecordError(TrtcheckError):
     """A stored golden, timing, bundle or report cannot be read or written."""
 
 
+class Fatal(BaseException):
+    """The worker cannot go on: a CUDA fault poisons its process for good. No `except Exception` may hide that."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(kind, cause)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right one."""
     from difflib import get_close_matches

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 # The largest relative error of one rounding, from the finest precision to the coarsest.
 # fp32 counts as 18 bits, not 23: the rest is room for the order of long sums and for fast exp and erf.
@@ -18,6 +19,18 @@ ROUNDOFF = {
 QUANTIZED = ("int8", "fp8")
 DEFAULT = "tf32"
 _SPELLINGS = {"half": "fp16", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
+Ranges = Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class EnginePrecision:
+    name: str
+    source: str = ""
+    """What tells it, for people to read."""
+    seen: frozenset[str] = frozenset()
+    """Every reduced precision that the engine shows. An INT8 engine's floats have one too."""
+    ranges: Ranges = field(default_factory=dict)
+    """What each quantized tensor can hold, where its calibration is known."""
 
 
 def coarsest(precisions: Iterable[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""What the checks ask of anything that runs a model: in the engine's place, or as its reference."""
+"""What the checks ask of an engine, or of what stands in its place."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core.precision import Ranges
 from trtcheck.core.specs import Profile, Signature
 from trtcheck.core.verdict import Finding
 
 _Self = TypeVar("_Self")
 Guarded = tuple[dict[str, Array], list[Finding]]
 """A call's outputs, and what it did to memory that it must not have."""
-Ranges = Mapping[str, tuple[float, float]]
 
 
 class Closing(ABC):

@@ -45,6 +45,8 @@ class Result:
     outcome: Outcome = "passed"
     headline: str = ""
     """Of a failure: what is wrong, in one line."""
+    details: list[str] = field(default_factory=list, compare=False)
+    """The lines under the headline. They are stored only as part of `message`."""
     message: str = ""
     runtime: str = ""
     reference: str = ""
@@ -90,6 +92,7 @@ class Result:
             return
         title = f"{one_line(self.engine)}, profile {self.profile}: {headline}      {self.runtime}".rstrip()
         self.outcome, self.headline, self.message = "failed", headline, indented(title, *details)
+        self.details = list(details)
 
 
 class CheckTraits(Protocol):

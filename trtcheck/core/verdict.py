@@ -1,11 +1,9 @@
-"""The outcome of one call."""
+"""The verdict on one call."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
-
-from trtcheck.core.specs import Shape
 
 Status = Literal["ok", "failed", "out of range", "rejected", "over budget"]
 # How a headline says each kind of finding, given the tensor's name.
@@ -19,6 +17,7 @@ HEADLINES = {
     "out_of_bounds": "the engine wrote out of bounds of {}",
     "input_modified": "the engine modified its input {}",
     "nondeterministic": "{} changes between equal calls",
+    "assertion": "an assertion does not hold",
     "unchecked": "too few cases could be checked",
     "refused": "the engine refused a valid input",
     "crash": "the engine crashed",
@@ -60,6 +59,8 @@ class Score:
 
 @dataclass
 class Verdict:
+    """With no arguments, a pass."""
+
     findings: list[Finding] = field(default_factory=list)
     unchecked: Status | None = None
     reason: str = ""
@@ -67,9 +68,11 @@ class Verdict:
     scores: dict[str, Score] = field(default_factory=dict)
     true_errors: dict[str, float] = field(default_factory=dict)
     """When `scores` are against a golden: each output's error against the reference, or the least it can be."""
-    shapes: dict[str, Shape] = field(default_factory=dict)
-    call: str = ""
-    """The inputs, for people to read."""
+
+    @classmethod
+    def wrong(cls, output: str, why: str) -> Verdict:
+        """A failure of the output with this name."""
+        return cls([Finding("value", str(output), str(why))])
 
     @property
     def status(self) -> Status:

@@ -75,7 +75,7 @@ class Gpu:
 
     def delay(self, cycles: int) -> None:
         """Keep the current stream busy, so that the host can queue work ahead of the GPU."""
-        torch.cuda._sleep(cycles)
+        torch.cuda._sleep(cycles)  # noqa: SLF001  torch has no public kernel that only waits.
 
     def capture(self, stream: Any, launch: Any) -> Any:
         """Record what `launch` enqueues on `stream`, as an object with `replay()`."""

@@ -5,22 +5,19 @@ from __future__ import annotations
 import statistics
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
 from trtcheck.core.errors import RunError
+from trtcheck.core.protocols import Runtime, Stopwatch
 from trtcheck.core.specs import Shape, show_shape, sizes_of
 from trtcheck.core.timing import Timing
-from trtcheck.core.verdict import Verdict
 from trtcheck.devices import monitor
-from trtcheck.execution import guarded
-from trtcheck.worker.messages import Stage
-
-if TYPE_CHECKING:
-    from trtcheck.execution.station import Station
+from trtcheck.execution import stages
+from trtcheck.execution.runner import Runner
+from trtcheck.worker.status import Stage, announce
 
 _STEADY = 0.02
 _MOST_WARM_UP_MS = 3000.0
@@ -43,56 +40,60 @@ class Measurement:
     throttling: str | None = None
 
 
-def measure(station: Station, case: Case, effort: Effort) -> Measurement | Verdict:
-    """The timings, or the verdict on a case that cannot be run or that damages memory."""
-    if reason := station.survey(case.profile).over_budget(case):
-        return Verdict(unchecked="over budget", reason=reason)
-    inputs = station.inputs(case)
-    station.restart()
-    with station.new_context(case.profile, settled=True) as context:
-        outputs, verdict = station.call(case, inputs, context)
-        if verdict.status != "ok":
-            return verdict
+def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
+    """The timings, or else the call that cannot be run or that damages memory."""
+    gpu, call = runner.runtime.gpu, runner.prepare_inputs(case)
+    if not call.reached_engine:
+        return call.lightened()
+    runner.restart()
+    with runner.new_context(case.profile, settled=True) as context:
+        call = runner.call(call, context)
+        if call.status != "ok":
+            return call.lightened()
         timings, not_captured = [], ""
-        for method in effort.methods if station.gpu else ("cpu",):
-            station.announce(Stage("timing the engine", 100, verdict.call))
+        for method in effort.methods if gpu else ("cpu",):
+            announce(Stage("timing the engine", 100, call.description))
             try:
-                timings.append(_time(station, context, case, inputs, method, effort))
+                with context.stopwatch(call.inputs, graph=method == "graph") as watch:
+                    timings.append(_time(runner.runtime, watch, call, effort))
             except RunError as error:
-                guarded.refusal(error, station.gpu)
+                stages.refusal(error, gpu)
                 if method != "graph":
                     raise
-                not_captured = str(error).partition("\n")[0]
-        throttling = monitor.throttling(station.gpu.uuid) if station.gpu else None
-    shapes = {name: value.shape for name, value in (*inputs.items(), *outputs.items())}
+                not_captured = error.summary
+        throttling = monitor.throttling(gpu.uuid) if gpu else None
+    shapes = {name: value.shape for name, value in (*call.inputs.items(), *call.outputs.items())}
     return Measurement(tuple(timings), shapes, not_captured, throttling)
 
 
-def _time(station: Station, context: Any, case: Case, inputs: Tensors, method: str, effort: Effort) -> Timing:
-    with context.stopwatch(inputs, graph=method == "graph") as watch:
-        if station.gpu:
-            steady, usual = _warm_up(watch, effort.warm_up_ms)
-        else:
-            steady, usual = True, watch.batch()[0]
-        count = effort.iterations or (int(np.clip(250 / max(usual, 1e-3), 20, 100)) if station.gpu else 10)
-        samples: list[float] = []
-        while len(samples) < count:
-            samples += watch.batch()
-        uuid = station.gpu and station.gpu.uuid
-        clock, power = (monitor.clock_mhz(uuid), monitor.power_limit_w(uuid)) if uuid else (None, None)
-    signature = station.runtime.signature
-    call = ", ".join(
-        f"{name} {signature.inputs[name].dtype}{show_shape(sizes)}"
-        for name, sizes in sizes_of(signature, inputs).items()
-    )
+def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Timing:
+    gpu, signature = runtime.gpu, runtime.signature
+    steady, usual = _warm_up(watch, effort.warm_up_ms) if gpu else (True, watch.batch()[0])
+    count = effort.iterations or (int(np.clip(250 / max(usual, 1e-3), 20, 100)) if gpu else 10)
+    samples: list[float] = []
+    while len(samples) < count:
+        samples += watch.batch()
+    clock, power = (monitor.clock_mhz(gpu.uuid), monitor.power_limit_w(gpu.uuid)) if gpu else (None, None)
     median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
+    sizes = sizes_of(signature, call.inputs)
     return Timing(
-        case.label, call, station.runtime.profiles[case.profile].key, watch.method, median, p5, p95, p99,
-        round(watch.enqueue, 5), tuple(round(float(sample), 5) for sample in samples[:count]), steady, clock, power,
-    )  # fmt: skip
+        corner=call.case.label,
+        call=", ".join(f"{name} {signature.inputs[name].dtype}{show_shape(sizes[name])}" for name in sizes),
+        profile=runtime.profiles[call.case.profile].key,
+        method=watch.method,
+        median=median,
+        p5=p5,
+        p95=p95,
+        p99=p99,
+        enqueue=round(watch.enqueue, 5),
+        samples=tuple(round(float(sample), 5) for sample in samples[:count]),
+        steady=steady,
+        clock_mhz=clock,
+        power_limit_w=power,
+    )
 
 
-def _warm_up(watch: Any, least_ms: float) -> tuple[bool, float]:
+def _warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
     """Whether three batches in a row came to agree, and the time of a call."""
     medians: list[float] = []
     spent, start = 0.0, time.monotonic()
@@ -109,9 +110,9 @@ def _warm_up(watch: Any, least_ms: float) -> tuple[bool, float]:
             return steady, medians[-1]
 
 
-def other_work(station: Station, quiet_seconds: float = 0.0) -> str | None:
-    return monitor.other_work(station.gpu.uuid, quiet_seconds) if station.gpu else None
+def other_work(runner: Runner, quiet_seconds: float = 0.0) -> str | None:
+    return monitor.other_work(runner.runtime.gpu.uuid, quiet_seconds) if runner.runtime.gpu else None
 
 
-def device_memory(station: Station, profile: int) -> int | None:
-    return station.runtime.device_memory(profile)
+def device_memory(runner: Runner, profile: int) -> int | None:
+    return runner.runtime.device_memory(profile)

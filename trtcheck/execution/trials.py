@@ -4,64 +4,75 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
 from trtcheck.compare.norms import norms
-from trtcheck.compare.tolerance import Pooled
+from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.core import dtypes
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.verdict import Verdict
+from trtcheck.execution.runner import Runner
 
-if TYPE_CHECKING:
-    from trtcheck.execution.station import Station
+Assessment = Callable[[Runner, Call], Call]
+"""Adds a verdict on its values to a call that has outputs."""
 
 
-def trial(station: Station, case: Case, fresh: bool, upcoming: Case | None = None) -> Verdict:
-    """One more call on the context that is being driven, or the first on a `fresh` one."""
+def trial(runner: Runner, case: Case, assess: Assessment, *, fresh: bool, upcoming: Case | None = None) -> Call:
+    """One more call on the runner's context, or the first on a `fresh` one."""
     if fresh:
-        station.restart()
-    inputs, expected, refused = station.prepare(case)
+        runner.restart()
+    prepared = runner.prepare(case)
     if upcoming:
-        station.look_ahead(upcoming)
-    if refused:
-        return refused
-    outputs, called = station.call(case, inputs)
-    if not outputs:
-        return called
-    if station.reference:
-        return station.conclude(
-            case, called, station.against_reference(case, inputs, outputs, expected), outputs, expected
-        )
-    with station.new_context(case.profile) as context:
-        expected, first = station.call(case, inputs, context)
-        again, second = station.call(case, inputs, context) if expected else (expected, first)
-    if not again:
+        runner.look_ahead(upcoming)
+    call = runner.call(prepared)
+    return (assess(runner, call) if call.outputs else call).lightened()
+
+
+def remake(runner: Runner, case: Case, *, fresh: bool, with_engine: bool) -> Call:
+    """A call's tensors once more. With no reference, what the engine gives is what is expected."""
+    if fresh:
+        runner.restart()
+    call = runner.prepare(case)
+    if not call.inputs:  # It is over the memory budget, but a bundle has inputs for each of its calls.
+        return Call(case, runner.inputs(case))
+    call = runner.call(call) if with_engine else call
+    return dataclasses.replace(call, expected=call.expected or call.outputs)
+
+
+def assess_values(runner: Runner, call: Call) -> Call:
+    """Against the reference. With none, against a fresh context, which must also agree with itself."""
+    if runner.engine.reference:
+        return call.judged(against_reference(runner, call), call.expected)
+    with runner.new_context(call.case.profile) as context:
+        first = runner.call(call, context)
+        second = runner.call(call, context) if first.outputs else first
+    if not second.outputs:
         return second
-    judged = agreement(station, case, inputs, again, expected, "first call")
-    if judged.findings:
-        judged.findings = [dataclasses.replace(finding, kind="nondeterministic") for finding in judged.findings]
-        return station.conclude(case, called, judged, again, expected)
-    return station.conclude(
-        case, called, agreement(station, case, inputs, outputs, expected, "fresh context"), outputs, expected
-    )
+    repeated = agreement(runner, second, first.outputs, "first call")
+    if repeated.findings:
+        repeated.findings = [dataclasses.replace(finding, kind="nondeterministic") for finding in repeated.findings]
+        return dataclasses.replace(call, outputs=second.outputs).judged(repeated, first.outputs)
+    return call.judged(agreement(runner, call, first.outputs, "fresh context"), first.outputs)
 
 
-def agreement(station: Station, case: Case, inputs: Tensors, outputs: Tensors, twin: Tensors, against: str) -> Verdict:
-    """Whether two runs of the engine on the same inputs agree, up to rounding."""
-    judge = station.table_judge(against)
-    judge.pooled = _usual_sizes(station, case, twin)
-    direct = judge.compare(outputs, twin)
-    if not station.reference or identical(outputs, twin):
-        return direct
-    # The measured tolerance is sharper than the table, and knows of ties. Only it can call them different.
-    measured = station.against_reference(case, inputs, outputs)
-    if not measured.findings:
-        return measured
-    both_wrong = station.against_reference(case, inputs, twin).findings
-    return direct if both_wrong else measured
+def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
+    """For a call that `Runner.prepare` gave the reference's outputs."""
+    return runner.engine.judge(call.case.profile).compare(call.outputs, call.expected, call.inputs, thorough=thorough)
+
+
+def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
+    """Whether a prepared call and another run of the engine on the same inputs agree, up to rounding."""
+    table = runner.engine.uncalibrated_judge.by_table(against, _usual_sizes(runner, call.case, twin))
+    if runner.engine.reference and not identical(call.outputs, twin):
+        # The measured tolerance is sharper than the table, and knows of ties. It decides unless both are wrong.
+        measured = against_reference(runner, call)
+        if not measured.findings or not against_reference(runner, dataclasses.replace(call, outputs=twin)).findings:
+            return measured
+    return table.compare(call.outputs, twin, call.inputs)
 
 
 def identical(first: Tensors, second: Tensors) -> bool:
@@ -71,11 +82,11 @@ def identical(first: Tensors, second: Tensors) -> bool:
     )
 
 
-def _usual_sizes(station: Station, case: Case, outputs: Tensors) -> dict[str, Pooled]:
+def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, PooledFloor]:
     """The largest that each output has been, which one element that cancels to nothing cannot tell."""
-    seen = station.usual.setdefault(case.profile, {})
+    seen = runner.usual_sizes.setdefault(case.profile, {})
     for name, value in outputs.items():
         level = norms(value)[0] / math.sqrt(value.size) if dtypes.is_float(value) and value.size else 0.0
-        if not case.values and seen.get(name, Pooled()).usual < level < math.inf:
-            seen[name] = Pooled(usual=level)
+        if not case.values and seen.get(name, PooledFloor()).usual < level < math.inf:
+            seen[name] = PooledFloor(usual=level)
     return seen

@@ -6,109 +6,119 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from trtcheck.core.call import Call, first_failure
 from trtcheck.core.case import Case
 from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
-from trtcheck.harness import evidence
-from trtcheck.harness.driver import Driver, Step
-from trtcheck.harness.job import Failed, Job
+from trtcheck.harness import bundles
+from trtcheck.harness.endings import Failed
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.shrink import Failure, investigate
-from trtcheck.records import bundle, delivery, examples
+from trtcheck.records import bundle, examples, writes
 from trtcheck.records.golden import StoredCase
 
 _SHOWN_CALLS = 8
 
 
-def _test(job: Job) -> str:
-    return f"{job.result.check} {job.result.subject}"
+def _test(run: CheckRun) -> str:
+    return f"{run.result.check} {run.result.subject}"
 
 
-def try_known_failures(job: Job) -> None:
-    """The last failure of this test, and the pinned bundles that end on this profile."""
-    known = [calls for calls in examples.recall(job.options.places.examples, _test(job)) if _still_valid(job, calls)]
-    if job.result.check == ("accuracy" if job.target.onnx else "sequence"):
-        known += evidence.pinned(job)
-    for calls in known:
-        for _ in range(1 if len(calls) == 1 else 6):
-            if (driver := Driver(job)).fails(calls):
-                fail(job, driver.steps)
+def try_last_failure(run: CheckRun) -> None:
+    for cases in examples.recall(run.options.folders.examples, _test(run)):
+        if _still_valid(run, cases):
+            try_again(run, cases)
 
 
-def _still_valid(job: Job, calls: Sequence[Case]) -> bool:
-    for case in calls:
-        if case.sample or case.profile >= len(job.description.profiles):
+def tries_for(cases: Sequence[Case]) -> range:
+    """A failure that takes several calls may show on only some fresh contexts."""
+    return range(1 if len(cases) == 1 else 6)
+
+
+def try_again(run: CheckRun, cases: Sequence[Case]) -> None:
+    for _ in tries_for(cases):
+        if (sequence := CallSequence(run)).fails(cases):
+            fail(run, sequence.calls)
+
+
+def _still_valid(run: CheckRun, cases: Sequence[Case]) -> bool:
+    for case in cases:
+        if case.sample or case.profile >= len(run.description.profiles):
             return False
-        space = job.space(case.profile)
+        space = run.space(case.profile)
         offered = {(feed.name, name) for feed in space.feeds.values() for name in feed.distributions}
         if not space.admits(dict(case.sizes)) or not set(case.values) <= offered:
             return False
-    return bool(calls)
+    return bool(cases)
 
 
-def fail(job: Job, steps: Sequence[Step]) -> NoReturn:
-    """Shrink the history of a driver that failed, and report it."""
-    failure = investigate(job, steps)
-    job.deliveries.append(delivery.example(_test(job), examples.encode([step.case for step in failure.steps])))
+def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
+    """Shrink the history of a sequence that failed, and report it."""
+    failure = investigate(run, calls)
+    run.writes.append(writes.example(_test(run), examples.encode([call.case for call in failure.calls])))
     facts = []
     if failure.right_when_fresh:
-        facts.append(f"Call {len(failure.steps)} is right on a fresh context.")
-    steps = failure.steps
+        facts.append(f"Call {len(failure.calls)} is right on a fresh context.")
+    calls = failure.calls
     if failure.reproduced:
         facts.append(f"Reproduced {counted(failure.reproduced, 'time')} in {failure.attempts}.")
     else:
         facts.append(f"It comes and goes: seen, then not reproduced in {failure.attempts} replays.")
-        if len(steps) > _SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
-            facts.append(f"These are the first and the last of {len(steps)} calls.")
-            steps = (steps[0], *steps[1 - _SHOWN_CALLS :])
+        if len(calls) > _SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
+            facts.append(f"These are the first and the last of {len(calls)} calls.")
+            calls = (calls[0], *calls[1 - _SHOWN_CALLS :])
     if failure.cut_short:
         facts.append("Shrinking ran out of time.")
-    report(job, steps, _circumstance(failure), " ".join(facts))
+    report(run, calls, _circumstance(failure), remark=" ".join(facts))
 
 
 def _circumstance(failure: Failure) -> str:
-    cases = [step.case for step in failure.steps]
+    cases = [call.case for call in failure.calls]
     if len(cases) == 1 or not failure.right_when_fresh:
         return ""
     if len({case.profile for case in cases}) > 1:
         return "after a change of profile"
-    shapes = {tuple(step.verdict.shapes.items()) if step.case.sample else step.case.sizes for step in failure.steps}
+    shapes = {tuple(call.shapes.items()) if call.case.sample else call.case.sizes for call in failure.calls}
     return "after a change of shape" if len(shapes) > 1 else "after an earlier call"
 
 
 def report(
-    job: Job, steps: Sequence[Step], circumstance: str, remark: str = "", stored: StoredCase | None = None
+    run: CheckRun, calls: Sequence[Call], circumstance: str = "", *, remark: str = "", stored: StoredCase | None = None
 ) -> NoReturn:
-    lines = list(describe(steps, circumstance, remark))
-    name = bundle.folder_name(job.result.subject, job.result.check)
+    """End the check with these calls, one of which has failed. `stored` is the golden's case that it failed against."""
+    lines = list(describe(calls, circumstance, remark))
+    name = bundle.folder_name(run.result.subject, run.result.check)
     try:
-        files = evidence.gather(job, steps, indented(*lines), stored)
+        files = bundles.files_for(run, calls, indented(*lines), stored)
     except TrtcheckError as error:
         lines.append(f"No bundle could be made: {error.summary}")
     else:
-        job.deliveries.append(delivery.bundle(name, files))
-        job.result.bundle = f"failures/{name}"
-        settings = job.target.settings
+        run.writes.append(writes.bundle(name, files))
+        run.result.bundle = f"failures/{name}"
+        settings = run.target.settings
         trust = [*itertools.chain(*(("--plugin", plugin) for plugin in settings.plugins))]
         trust += ["--allow-host-code"] if settings.allow_host_code else []
-        lines.append(f"replay:  {command('trtcheck', 'replay', job.options.places.failures / name, *trust)}")
+        lines.append(f"replay:  {command('trtcheck', 'replay', run.options.folders.failures / name, *trust)}")
     raise Failed(*lines)
 
 
-def describe(steps: Sequence[Step], circumstance: str = "", remark: str = "") -> Iterator[str]:
-    failing = next(number for number, step in enumerate(steps) if step.verdict.findings)
-    first, *others = steps[failing].verdict.findings
+def describe(calls: Sequence[Call], circumstance: str = "", remark: str = "") -> Iterator[str]:
+    """A headline, then the details."""
+    failing = first_failure(calls)
+    first, *others = calls[failing].verdict.findings
     yield f"{first.headline} {circumstance}".rstrip()
-    several_profiles = len({step.case.profile for step in steps}) > 1
-    shown = [number for number in range(len(steps)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing]
+    several_profiles = len({call.case.profile for call in calls}) > 1
+    shown = [number for number in range(len(calls)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing]
     for before, number in zip([-1, *shown], shown, strict=False):
         if number > before + 1:
             yield f"...      {number - before - 1} more calls"
-        case, verdict = steps[number].case, steps[number].verdict
-        profile = f"profile {case.profile}, " if several_profiles else ""
-        outcome = first.summary if number == failing else verdict.status
-        yield f"{f'call {number + 1}':<8} {profile}{verdict.call}   {outcome}"
+        call = calls[number]
+        profile = f"profile {call.case.profile}, " if several_profiles else ""
+        outcome = first.summary if number == failing else call.status
+        yield f"{f'call {number + 1}':<8} {profile}{call.description}   {outcome}"
     if first.worst:
         yield f"{'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
     yield from (f"log      {line}" for line in first.log)
     yield from (f"also     {finding.headline}: {finding.summary}" for finding in others)
-    yield from (f"{line}" for line in (remark, first.hint if not circumstance else "") if line)
+    yield from filter(None, (remark, "" if circumstance else first.hint))

@@ -1,58 +1,72 @@
-"""Running a bundle's calls again."""
+"""Making a bundle's calls again, in the way of the check that failed."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trtcheck.checks.golden import stored_trial
-from trtcheck.config.profiles import ranges
-from trtcheck.config.settings import Target
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
-from trtcheck.core.errors import ConfigError
-from trtcheck.harness.driver import Driver, Step
-from trtcheck.harness.experiment import attempt
-from trtcheck.harness.job import Job
-from trtcheck.records.bundle import Bundle
+from trtcheck.core.errors import InputError, RecordError
+from trtcheck.core.specs import sizes_of, tightest
+from trtcheck.execution.runner import Runner
+from trtcheck.execution.stored import stored_trial
+from trtcheck.harness.check import Check
+from trtcheck.harness.run import CheckRun
+from trtcheck.records import storage
+from trtcheck.records.bundle import MANIFEST, Bundle
 from trtcheck.records.golden import StoredCase
 
-EXPERIMENTS = ("batch", "concurrency", "cuda_graph")
-PIECE = "locate"
+if TYPE_CHECKING:
+    from trtcheck.harness.check import Check
 
 
-def target_of(bundle: Bundle, engine: Path | None, onnx: Path | None) -> Target:
-    if not engine and not Path(bundle.engine_path).exists():
-        raise ConfigError(f"The bundle's engine {bundle.engine_path} is not here. Pass --engine FILE.")
-    recorded = Path(bundle.onnx_path) if bundle.onnx_path and Path(bundle.onnx_path).exists() else None
-    settings = dataclasses.replace(bundle.settings, profiles=ranges(bundle.profiles))
-    return Target(
-        bundle.engine, engine or Path(bundle.engine_path), onnx or recorded, settings,
-        folder=Path(bundle.engine_folder), is_piece=bundle.check == PIECE,
-    )  # fmt: skip
+def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
+    """The bundle's calls, each on the profile that has the bounds it had, or else the tightest that takes it."""
+    path, runtime = str(folder / bundle.inputs.file), runner.runtime
+    stored = runner.engine.samples(path)
+    if len(stored) != len(bundle.calls):
+        raise storage.damaged(folder / MANIFEST, "its calls do not fit its inputs")
+    cases = []
+    for index, (call, inputs) in enumerate(zip(bundle.calls, stored, strict=True)):
+        same = [profile for profile in runtime.profiles if dict(profile.bounds) == bundle.profiles[call.profile]]
+        same.sort(key=lambda profile: profile.index != call.profile)
+        try:
+            profile = same[0] if same else tightest(runtime.profiles, sizes_of(runtime.signature, inputs))
+        except InputError as error:
+            raise RecordError(
+                f"{folder}: call {index + 1} does not fit {runner.engine.target.engine}. {error}"
+            ) from None
+        cases.append(Case(profile.index, sample=path, sample_index=index, label=folder.name))
+    return cases
 
 
-def uses_stored_outputs(bundle: Bundle, target: Target) -> bool:
-    return bundle.check not in EXPERIMENTS and bool(bundle.golden or (bundle.onnx_path and not target.onnx))
+def profile_of(check: Check, cases: Sequence[Case]) -> int:
+    """A sequence belongs to the profile that it ends on, and an experiment to the one that it starts from."""
+    return cases[-1 if check.plain_calls else 0].profile
 
 
-def replay_once(job: Job, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> list[Step]:
-    """A step for each call up to the first that fails."""
-    if bundle.check in EXPERIMENTS:
-        steps = attempt(job, import_module(f"trtcheck.checks.{bundle.check}").experiment, cases)
-        if isinstance(steps, str):
-            raise ConfigError(f"{job.target.engine}: {bundle.check} does not apply to this engine: {steps}")
-        return steps
-    steps, driver = [], Driver(job)
-    for number, (case, call) in enumerate(zip(cases, bundle.calls, strict=True)):
-        if uses_stored_outputs(bundle, job.target):
-            scores = {name: dataclasses.replace(score, error=0.0) for name, score in call.scores.items()}
-            stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
-            verdict = job.verdict(stored_trial, case, folder / bundle.expected.file, stored, False, not number)
-        else:
-            verdict = driver.run(case)
-        steps.append(Step(case, verdict))
-        if verdict.findings:
+def uses_stored_outputs(run: CheckRun, bundle: Bundle) -> bool:
+    """Whether what the calls failed against is now only in the bundle."""
+    return run.check.plain_calls and bool(bundle.golden or (bundle.onnx_path and not run.target.reference))
+
+
+def replay(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> list[Call]:
+    """One try: a call for each case, or those up to one that fails."""
+    if not uses_stored_outputs(run, bundle):
+        return run.check.replay(run, cases)
+    calls: list[Call] = []
+    for case, old in zip(cases, bundle.calls, strict=True):
+        scores = {name: dataclasses.replace(score, error=0.0) for name, score in old.scores.items()}
+        stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
+        outputs_file = folder / bundle.expected.file
+        calls.append(
+            run.attempt(
+                stored_trial, case, outputs_file=outputs_file, stored=stored, same_reference=False, fresh=not calls
+            )
+        )
+        if calls[-1].failed:
             break
-    return steps
+    return calls

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtcheck.cases.space import Dim
+from trtcheck.core.call import Call
 from trtcheck.core.case import Case
-from trtcheck.harness.driver import Driver, Step
-from trtcheck.harness.job import Job
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.sequence import CallSequence
 
 SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
@@ -24,20 +25,20 @@ _PAIR_TRIES = 12
 
 @dataclass(frozen=True)
 class Failure:
-    steps: tuple[Step, ...]
+    calls: tuple[Call, ...]
     reproduced: int = 0
     attempts: int = 0
     right_when_fresh: bool = False
     cut_short: bool = False
 
 
-def investigate(job: Job, steps: Sequence[Step]) -> Failure:
-    return _Shrinker(job, steps).investigate()
+def investigate(run: CheckRun, calls: Sequence[Call]) -> Failure:
+    return _Shrinker(run, calls).investigate()
 
 
 class _Shrinker:
-    def __init__(self, job: Job, steps: Sequence[Step]) -> None:
-        self._job, self._best = job, tuple(steps)
+    def __init__(self, run: CheckRun, calls: Sequence[Call]) -> None:
+        self._run, self._best = run, tuple(calls)
         self._deadline = time.monotonic() + SECONDS
         self._tried: set[tuple[Case, ...]] = set()
         self._tries = 1
@@ -45,7 +46,7 @@ class _Shrinker:
 
     @property
     def _cases(self) -> list[Case]:
-        return [step.case for step in self._best]
+        return [call.case for call in self._best]
 
     def investigate(self) -> Failure:
         whole = self._cases
@@ -64,15 +65,15 @@ class _Shrinker:
         cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
         alone: list[bool] = []
         while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
-            alone.append(Driver(self._job, counted=False).run(cases[-1]).status == "ok")
+            alone.append(CallSequence(self._run, counted=False).call(cases[-1]).status == "ok")
         outcomes: list[bool] = []
         while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
             if outcomes and not self._has_time:
                 break
-            driver = Driver(self._job, counted=False)
-            outcomes.append(driver.fails(cases))
-            if outcomes[-1] and len(driver.steps) == len(cases):
-                self._best = tuple(driver.steps)
+            sequence = CallSequence(self._run, counted=False)
+            outcomes.append(sequence.fails(cases))
+            if outcomes[-1] and len(sequence.calls) == len(cases):
+                self._best = tuple(sequence.calls)
         right_when_fresh = bool(alone) and all(alone) and any(outcomes)
         return Failure(self._best, sum(outcomes), len(outcomes), right_when_fresh, self._cut_short)
 
@@ -89,10 +90,10 @@ class _Shrinker:
             if not self._has_time and (attempt or not always):
                 self._cut_short = True
                 break
-            self._job.progress("shrinking a failure")
-            driver = Driver(self._job, counted=False)
-            if driver.fails(cases):
-                self._best = tuple(driver.steps)
+            self._run.progress("shrinking a failure")
+            sequence = CallSequence(self._run, counted=False)
+            if sequence.fails(cases):
+                self._best = tuple(sequence.calls)
                 self._tries = 2 if attempt else self._tries
                 return True
         return False
@@ -116,7 +117,7 @@ class _Shrinker:
             if index >= len(self._best) or self._cases[index].sample:
                 continue
             case = self._cases[index]
-            space = self._job.space(case.profile)
+            space = self._run.space(case.profile)
             if not self._replace(index, dataclasses.replace(case, values=(), offset=0.0)):
                 for choice in case.values if len(case.values) > 1 else ():
                     now = self._at(index)
@@ -138,7 +139,7 @@ class _Shrinker:
         def fails_at(nth: int) -> bool:
             case = self._at(index)
             sizes = {**dict(case.sizes), dim.name: dim.nth(nth)}
-            return self._job.space(case.profile).admits(sizes) and self._replace(index, case.resized(sizes))
+            return self._run.space(case.profile).admits(sizes) and self._replace(index, case.resized(sizes))
 
         if any(fails_at(nth) for nth in range(min(3, position()))):
             return

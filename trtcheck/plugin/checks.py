@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import fnmatch
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from trtcheck.checks import SEARCHES
+from trtcheck.checks.golden import GoldenCheck
+from trtcheck.checks.signature import SignatureCheck
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import ConfigError, TrtcheckError, suggest
 from trtcheck.core.result import Result
-from trtcheck.core.specs import Description
 from trtcheck.core.text import one_line
-from trtcheck.execution.station import Station
-from trtcheck.harness.job import Job
-from trtcheck.harness.runner import run_check
+from trtcheck.harness.check import Check
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Suite
 from trtcheck.plugin.cluster import Node
-from trtcheck.plugin.items import NAME, Check, Checks
-from trtcheck.records.delivery import Delivery
+from trtcheck.plugin.items import NAME, CheckCollector, CheckItem
 from trtcheck.records.vanished import vanished
-from trtcheck.worker.client import Worker
+from trtcheck.records.writes import Write
 
 CHECKER = pytest.StashKey["Checker"]()
 PROGRESS_SECONDS = 15.0
@@ -44,64 +41,63 @@ class Checker:
         self._config, self._folders, self._node = config, folders, node
         self.options = node.options
         self.targets = {target.name: target for target in targets}
-        self._worker = Worker(timeout)
+        self._worker = EngineWorker(timeout)
         config.add_cleanup(self._worker.close)
-        self._descriptions: dict[str, Description | TrtcheckError] = {}
-        self._last_items: dict[str, Check] = {}
-        self._memo: tuple[str, dict[str, Any]] = ("", {})
+        self._suites: dict[str, Suite | TrtcheckError] = {}
+        self._last_items: dict[str, CheckItem] = {}
         self._end = None if budget is None else time.monotonic() + budget - node.spent
         self._searches_left, self._others_left, self._other_seconds = 0.0, 0.0, [0.0]
         self._last_heard = time.monotonic()
 
-    def describe(self, target: Target) -> Description | TrtcheckError:
-        if target.name not in self._descriptions:
-            self._progress(f"loading {target.name}, engine {len(self._descriptions) + 1} of {len(self.targets)}")
+    def suite(self, name: str) -> Suite | TrtcheckError:
+        """The engine's checks, or why it cannot be loaded."""
+        if name not in self._suites:
+            self._progress(f"loading {name}, engine {len(self._suites) + 1} of {len(self.targets)}")
             try:
-                self._descriptions[target.name] = self._worker.call(target, Station.describe)
-                self._worker.release(target)
+                self._suites[name] = Suite(self.targets[name], self._worker, self.options)
+                self._worker.release(self.targets[name].engine)
             except TrtcheckError as error:
-                self._descriptions[target.name] = error.with_traceback(None)
-        return self._descriptions[target.name]
+                self._suites[name] = error.with_traceback(None)
+        return self._suites[name]
 
-    def absentees(self) -> dict[str, tuple[str, TrtcheckError]]:
+    def absentees(self) -> dict[str, tuple[Check, TrtcheckError]]:
         """What should be here and is not, with the check that fails for it."""
         if self._node.problem:
-            return {"engines": ("signature", ConfigError(self._node.problem))}
-        gone = vanished(self.options.places.golden, self.targets, self._folders)
-        return {name: ("golden", problem) for name, problem in gone.items()}
+            return {"engines": (SignatureCheck(), ConfigError(self._node.problem))}
+        gone = vanished(self.options.folders.golden, self.targets, self._folders)
+        return {name: (GoldenCheck(), problem) for name, problem in gone.items()}
 
-    def run(self, item: Check) -> tuple[Result, list[Delivery], bool]:
-        result = copy.deepcopy(item.blank)
+    def run(self, item: CheckItem) -> tuple[Result, list[Write], bool]:
+        """The result, what is to be stored, and whether the configuration was at fault."""
+        check = item.check
         if item.problem:
-            headline = "the engine cannot be loaded" if result.engine in self.targets else "the engine is not there"
+            result = Result(item.engine, item.profile, check.name)
+            headline = "the engine cannot be loaded" if item.engine in self.targets else "the engine is not there"
             result.fail(headline, *item.problem.args)
             return result, [], isinstance(item.problem, ConfigError)
-        target = self.targets[result.engine]
-        description = self.describe(target)
-        assert isinstance(description, Description)
-        if self._memo[0] != target.name:
-            self._memo = target.name, {}
-        with self._node.gpu_turn(alone=result.check == "timing" and not target.is_candidate):
+        suite = self.suite(item.engine)
+        assert isinstance(suite, Suite)
+        with self._node.gpu_turn(alone=check.needs_gpu_alone and not suite.target.is_candidate):
             self._last_heard = time.monotonic()
-            job = Job(
-                target,
-                description,
-                self.options,
-                self._worker,
-                result,
-                self._memo[1],
-                self._deadline(result.check),
+            run = suite.run(
+                check,
+                item.profile,
+                deadline=self._deadline(check),
+                progress=lambda text: self._progress(f"{item.name}: {text}"),
             )
-            job.progress = lambda text: self._progress(f"{item.name}: {text}")
-            misconfigured = run_check(job, is_last=self._last_items.get(target.name) is item)
-        if result.check not in SEARCHES:
+            try:
+                if self._last_items.get(item.engine) is item:  # An engine's last check also answers for freeing it.
+                    self._worker.release(suite.target.engine)
+            except TrtcheckError as error:
+                run.result.fail("the engine cannot be freed", *error.args)
+        if not check.searches:
             self._others_left -= 1
-            self._other_seconds.append(result.seconds)
-        return result, job.deliveries, misconfigured
+            self._other_seconds.append(run.result.seconds)
+        return run.result, run.writes, run.is_misconfigured
 
-    def _deadline(self, check: str) -> float | None:
+    def _deadline(self, check: Check) -> float | None:
         """An even share of what is left, once the checks of fixed length have had theirs."""
-        if self._end is None or check not in SEARCHES:
+        if self._end is None or not check.searches:
             return None
         now, reserved = (
             time.monotonic(),
@@ -126,23 +122,23 @@ class Checker:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        items[:0] = session.genitems(Checks.from_parent(session, name=NAME, nodeid=NAME, checker=self))
+        items[:0] = session.genitems(CheckCollector.from_parent(session, name=NAME, nodeid=NAME, checker=self))
         yield
         # An engine that cannot be loaded fails once, under whichever of its tests was selected first.
-        firsts: dict[str, Check] = {}
+        firsts: dict[str, CheckItem] = {}
         repeats = [
             item
             for item in items
-            if isinstance(item, Check) and item.problem and firsts.setdefault(item.blank.engine, item) is not item
+            if isinstance(item, CheckItem) and item.problem and firsts.setdefault(item.engine, item) is not item
         ]
         if repeats:
             self._config.hook.pytest_deselected(items=repeats)
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
-        self._last_items = {item.blank.engine: item for item in items if isinstance(item, Check)}
-        checks = [item.blank.check for item in items if isinstance(item, Check) and not item.problem]
+        self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
+        checks = [item.check for item in items if isinstance(item, CheckItem) and not item.problem]
         searches, busy = (
-            sum(check in SEARCHES for check in checks),
+            sum(check.searches for check in checks),
             max(min(self._node.workers, len(self.targets)), 1),
         )
         self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
@@ -150,7 +146,7 @@ class Checker:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, Check) and item.outcome:
+        if isinstance(item, CheckItem) and item.outcome:
             report.trtcheck, item.outcome = item.outcome, None  # type: ignore[attr-defined]
         return report
 
@@ -171,8 +167,8 @@ class Checker:
         ]
         rows = []
         for name in names:
-            described = self.describe(self.targets[name])
-            every = range(len(described.profiles)) if isinstance(described, Description) else None
+            suite = self.suite(name)
+            every = range(len(suite.description.profiles)) if isinstance(suite, Suite) else None
             chosen = [indices] if isinstance(indices, int) else indices
             rows += [(name, index) for index in every or [0] if chosen is None or every is None or index in chosen]
         if not rows:

@@ -21,8 +21,8 @@ from filelock import FileLock
 
 from trtcheck.core.text import nearby
 from trtcheck.devices import monitor
-from trtcheck.harness.job import Options
-from trtcheck.records.delivery import Places
+from trtcheck.harness.suite import Options
+from trtcheck.records.writes import Folders
 
 _KEY = "trtcheck"
 
@@ -69,11 +69,13 @@ def join(config: pytest.Config, options: Options) -> Node:
         if config.pluginmanager.has_plugin("xdist"):
             config.pluginmanager.register(_Controller(options), "trtcheck-cluster")
         return Node(options)
-    places = Places(*map(Path, given["places"]))
+    folders = Folders(*map(Path, given["folders"]))
     if given["files"] is not None:
         copies = tempfile.TemporaryDirectory(prefix="trtcheck-")
         config.add_cleanup(copies.cleanup)
-        places = dataclasses.replace(places, golden=Path(copies.name, "golden"), examples=Path(copies.name, "examples"))
+        folders = dataclasses.replace(
+            folders, golden=Path(copies.name, "golden"), examples=Path(copies.name, "examples")
+        )
         for name, data in given["files"].items():
             Path(copies.name, name).parent.mkdir(parents=True, exist_ok=True)
             Path(copies.name, name).write_bytes(data)
@@ -81,7 +83,7 @@ def join(config: pytest.Config, options: Options) -> Node:
     workerinput: Any = getattr(config, "workerinput")  # noqa: B009
     locks = _lock_folder(workerinput) / f"gpu{re.sub(r'[^0-9A-Za-z]', '', gpu)}"
     locks.mkdir(parents=True, exist_ok=True)
-    options = dataclasses.replace(options, seed=given["seed"], places=places, flags=tuple(given["flags"]))
+    options = dataclasses.replace(options, seed=given["seed"], folders=folders, flags=tuple(given["flags"]))
     return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
 
 
@@ -112,18 +114,18 @@ class _Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        spec, places = node.gateway.spec, self._options.places
+        spec, folders = node.gateway.spec, self._options.folders
         host = "" if spec.popen else (spec.ssh or str(spec.socket).rpartition(":")[0])
         files = {
             f"{name}/{path.relative_to(folder).as_posix()}": path.read_bytes()
-            for name, folder in (("golden", places.golden), ("examples", places.examples))
+            for name, folder in (("golden", folders.golden), ("examples", folders.examples))
             for path in (folder.rglob("*") if host else ())
             if path.is_file()
         }
         node.workerinput[_KEY] = {
             "seed": self._options.seed,
             "flags": list(self._options.flags),
-            "places": [str(places.golden), str(places.examples), nearby(places.failures)],
+            "folders": [str(folders.golden), str(folders.examples), nearby(folders.failures)],
             "files": files if host else None,
             "place_on_host": self._on_host[host],
             "spent": time.monotonic() - self._start,

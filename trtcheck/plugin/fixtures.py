@@ -14,16 +14,16 @@ import pytest
 if TYPE_CHECKING:
     from trtcheck.core.protocols import Context, Runtime
     from trtcheck.core.specs import Profile
-    from trtcheck.plugin.loaded import Loaded
+    from trtcheck.plugin.loaded import FixtureEngine
 
 
 @pytest.fixture(scope="module")
-def _trt_engine_name(request: pytest.FixtureRequest) -> Iterator[Loaded]:
+def _trt_engine_name(request: pytest.FixtureRequest) -> Iterator[FixtureEngine]:
     if not hasattr(request, "param"):
         pytest.skip("needs --engine-dir")
-    from trtcheck.plugin.loaded import Loaded
+    from trtcheck.plugin.loaded import FixtureEngine
 
-    with Loaded(request.config, request.param) as loaded:
+    with FixtureEngine(request.config, request.param) as loaded:
         yield loaded
 
 
@@ -33,13 +33,13 @@ def _trt_profile_index(request: pytest.FixtureRequest) -> int:
 
 
 @pytest.fixture(scope="module")
-def trt_engine(_trt_engine_name: Loaded) -> Runtime:
+def trt_engine(_trt_engine_name: FixtureEngine) -> Runtime:
     """Each engine in turn, loaded."""
     return _trt_engine_name.runtime
 
 
 @pytest.fixture(scope="module")
-def trt_profile(_trt_engine_name: Loaded, _trt_profile_index: int) -> Profile:
+def trt_profile(_trt_engine_name: FixtureEngine, _trt_profile_index: int) -> Profile:
     """Each profile of each engine in turn. Pass it to `trtcheck.inputs`."""
     return _trt_engine_name.profile(_trt_profile_index)
 
@@ -52,6 +52,6 @@ def trt_runner(trt_engine: Runtime, _trt_profile_index: int) -> Iterator[Context
 
 
 @pytest.fixture(scope="module")
-def trt_reference(_trt_engine_name: Loaded, _trt_profile_index: int) -> Any:
+def trt_reference(_trt_engine_name: FixtureEngine, _trt_profile_index: int) -> Any:
     """The engine's ONNX file, run by ONNX Runtime. Pass it to `trtcheck.assert_matches`."""
-    return _trt_engine_name.reference_for(_trt_profile_index)
+    return _trt_engine_name.reference(_trt_profile_index)

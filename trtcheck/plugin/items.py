@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from trtcheck.checks import CHECKS
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.result import Result
 from trtcheck.core.text import one_line, printable
-from trtcheck.records.delivery import Delivery
+from trtcheck.harness.check import Check
+from trtcheck.records.writes import Write
 
 if TYPE_CHECKING:
     from trtcheck.plugin.checks import Checker
@@ -21,58 +21,63 @@ if TYPE_CHECKING:
 NAME = "trtcheck"
 
 
-class Checks(pytest.Collector):
+class CheckCollector(pytest.Collector):
     def __init__(self, *, checker: Checker, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.checker = checker
 
     def collect(self) -> Iterable[pytest.Item]:
+        registry = self.checker.options.checks.values()
         for name, target in self.checker.targets.items():
-            described = self.checker.describe(target)
-            if isinstance(described, TrtcheckError):
-                yield from self._items(name, CHECKS, 1, described)
+            suite = self.checker.suite(name)
+            if isinstance(suite, TrtcheckError):
+                yield from self._items(name, registry, 1, suite)
             else:
-                checks = [check for check in CHECKS if not (target.is_candidate and check == "cuda_graph")]
-                yield from self._items(name, checks, len(described.profiles))
+                checks = [check for check in registry if check.applies_to(target)]
+                yield from self._items(name, checks, len(suite.description.profiles))
         for name, (check, problem) in self.checker.absentees().items():
             yield from self._items(name, [check], 1, problem)
 
     def _items(
-        self, engine: str, checks: Iterable[str], profiles: int, problem: TrtcheckError | None = None
-    ) -> Iterator[Check]:
+        self, engine: str, checks: Iterable[Check], profiles: int, problem: TrtcheckError | None = None
+    ) -> Iterator[CheckItem]:
         for check in checks:
             for profile in range(profiles):
-                name = f"test_{check}[{one_line(engine)}-p{profile}]"
-                yield Check.from_parent(
+                name = f"test_{check.name}[{one_line(engine)}-p{profile}]"
+                yield CheckItem.from_parent(
                     self,
                     name=name,
                     nodeid=f"{NAME}::{name}",
-                    result=Result(engine, profile, check),
+                    check=check,
+                    engine=engine,
+                    profile=profile,
                     problem=problem,
                 )
 
 
-class Check(pytest.Item):
-    def __init__(self, *, result: Result, problem: TrtcheckError | None, **kwargs: Any) -> None:
+class CheckItem(pytest.Item):
+    def __init__(
+        self, *, check: Check, engine: str, profile: int, problem: TrtcheckError | None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.blank, self.problem = result, problem
+        self.check, self.engine, self.profile, self.problem = check, engine, profile, problem
         self.outcome: dict[str, Any] | None = None
         """What travels with the test's report."""
-        self.add_marker(pytest.mark.trtcheck(engine=result.engine, profile=result.profile))
+        self.add_marker(pytest.mark.trtcheck(engine=engine, profile=profile))
 
     def runtest(self) -> None:
-        assert isinstance(self.parent, Checks)
-        result, deliveries, misconfigured = self.parent.checker.run(self)
-        self._attach(result, deliveries, misconfigured)
+        assert isinstance(self.parent, CheckCollector)
+        result, writes, misconfigured = self.parent.checker.run(self)
+        self._attach(result, writes, misconfigured)
         if result.outcome == "failed":
             pytest.fail(printable(result.message), pytrace=False)
         if result.outcome != "passed":
             raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
 
-    def _attach(self, result: Result, deliveries: list[Delivery], misconfigured: bool) -> None:
+    def _attach(self, result: Result, writes: list[Write], misconfigured: bool) -> None:
         self.outcome = {
             "result": dataclasses.asdict(result),
-            "deliveries": deliveries,
+            "writes": writes,
             "misconfigured": misconfigured,
         }
         figures: dict[str, object] = {

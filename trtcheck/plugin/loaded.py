@@ -10,11 +10,11 @@ import pytest
 
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.protocols import Closing
-from trtcheck.core.specs import Description, Profile
+from trtcheck.core.specs import Profile
 from trtcheck.core.text import printable
-from trtcheck.execution.station import Station
+from trtcheck.execution.loaded import LoadedEngine
+from trtcheck.execution.reference import EngineReference
 from trtcheck.plugin.checks import CHECKER
-from trtcheck.references.onnx import Reference
 
 
 @contextmanager
@@ -25,29 +25,27 @@ def _plainly() -> Iterator[None]:
         raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
 
 
-class Loaded(Closing):
+class FixtureEngine(Closing):
     def __init__(self, config: pytest.Config, name: str) -> None:
-        self._checker = config.stash[CHECKER]
-        self._target = self._checker.targets[name]
         with _plainly():
             # A plan that has just crashed the worker would take pytest with it.
-            if not isinstance(described := self._checker.describe(self._target), Description):
-                raise described
-            self._station = Station(self._target, lambda stage: None)
-        self.runtime = self._station.runtime
+            if isinstance(suite := config.stash[CHECKER].suite(name), TrtcheckError):
+                raise suite
+            self._engine, self._strict = LoadedEngine(suite.target), suite.options.strict
+        self.runtime = self._engine.runtime
 
     def profile(self, index: int) -> Profile:
         with _plainly():
-            return dataclasses.replace(self.runtime.profiles[index], space=self._station.survey(index).space)
+            return dataclasses.replace(self.runtime.profiles[index], space=self._engine.valid_inputs(index).space)
 
-    def reference_for(self, index: int) -> Reference:
+    def reference(self, index: int) -> EngineReference:
+        target = self._engine.target
         with _plainly():
-            if not (reference := self._station.reference):
-                if self._target.ambiguous or self._checker.options.strict:
-                    raise TrtcheckError(self._target.no_reference)
-                pytest.skip(printable(self._target.no_reference))
-            reference._judge.pooled = self._station.survey(index).pooled
-        return reference
+            if not self._engine.reference:
+                if target.ambiguous or self._strict:
+                    raise TrtcheckError(target.no_reference)
+                pytest.skip(printable(target.no_reference))
+            return EngineReference(self._engine.reference, self._engine.judge(index))
 
     def close(self) -> None:
-        self._station.close()
+        self._engine.close()

@@ -10,15 +10,15 @@ from typing import Any
 
 import pytest
 
-import trtcheck
-from trtcheck.checks import CHECKS
+from trtcheck.core import __version__
 from trtcheck.core.errors import RecordError
 from trtcheck.core.result import Report, Result
 from trtcheck.core.schema import parse
 from trtcheck.core.text import nearby, printable
-from trtcheck.harness.job import Options
-from trtcheck.records import delivery, storage
+from trtcheck.harness.suite import Options
+from trtcheck.records import storage, writes
 from trtcheck.report import files, terminal
+from trtcheck.report.overview import Overview
 
 
 def _restore_sigterm() -> None:
@@ -29,7 +29,7 @@ class Reporter:
     def __init__(self, config: pytest.Config, options: Options, folder: Path | None) -> None:
         self._config, self._options, self._folder = config, options, folder
         started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-        self._report = Report(trtcheck.__version__, started, options.seed, False, [])
+        self._report = Report(__version__, started, options.seed, False, [])
         self._misconfigured = self._anything_passed = False
         self._problems: list[str] = []
 
@@ -50,27 +50,28 @@ class Reporter:
             return
         result = parse(Result, outcome["result"])
         self._misconfigured |= outcome["misconfigured"]
-        for entry in outcome["deliveries"]:
+        for entry in outcome["writes"]:
             try:
-                self._deliver(entry)
+                self._store(entry)
             except RecordError as error:
                 result.fail("not stored", *error.args)
                 result.notes = []
                 report.outcome, report.longrepr = "failed", printable(result.message)
         self._report.results.append(result)
 
-    def _deliver(self, entry: delivery.Delivery) -> None:
+    def _store(self, entry: writes.Write) -> None:
         if entry["kind"] == "example":
-            storage.hide_from_git(self._options.places.examples.parent)
-        delivery.deliver(entry, self._options.places)
+            storage.hide_from_git(self._options.folders.examples.parent)
+        writes.perform(entry, self._options.folders)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         report = self._report
-        report.results.sort(key=lambda result: (result.engine, result.profile, CHECKS.index(result.check)))
+        order = Overview(report, self._options.checks).checks
+        report.results.sort(key=lambda result: (result.engine, result.profile, order.index(result.check)))
         report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldfail or session.shouldstop)
         if self._folder and not self._config.getoption("collectonly"):
             try:
-                files.write_report(report, self._folder)
+                files.write_report(Overview(report, self._options.checks), self._folder)
             except RecordError as error:
                 self._problems.append(str(error))
         if report.results and not self._anything_passed and exitstatus == pytest.ExitCode.OK:
@@ -84,7 +85,9 @@ class Reporter:
         if not self._report.results:
             return
         terminalreporter.section("trtcheck")
-        terminalreporter.write(terminal.summary(self._report, terminalreporter.hasmarkup))
+        terminalreporter.write(
+            terminal.summary(Overview(self._report, self._options.checks), terminalreporter.hasmarkup)
+        )
         if self._folder and not self._problems:
             terminalreporter.write_line(printable(f"report: {nearby(self._folder / 'report.html')}"))
         for problem in self._problems:

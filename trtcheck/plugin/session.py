@@ -7,14 +7,15 @@ import random
 
 import pytest
 
+from trtcheck.checks import registry
 from trtcheck.config.discover import absolute, discover
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import nearby, printable
-from trtcheck.harness.job import Options
+from trtcheck.harness.suite import Options
 from trtcheck.plugin import cluster, options
 from trtcheck.plugin.checks import CHECKER, Checker
 from trtcheck.plugin.reporter import Reporter
-from trtcheck.records.delivery import Places
+from trtcheck.records.writes import Folders
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 STATE = ".trtcheck"
@@ -26,14 +27,19 @@ def register(config: pytest.Config) -> None:
     for name, folder in (("trt_report", report), ("trt_golden_dir", golden)):
         if folder and folder.exists() and not folder.is_dir():
             raise pytest.UsageError(f"{options.flag(name)} names the file {folder}. Pass a folder.")
+    try:
+        checks = registry()
+    except ConfigError as error:
+        raise pytest.UsageError(printable(str(error))) from None
     state = config.rootpath / STATE
     settings = Options(
+        checks=checks,
         seed=random.SystemRandom().randrange(10**9) if seed is None else seed,
         examples=get("trt_examples"),
         strict=get("trt_strict"),
         update_golden=get("trt_update_golden"),
         update_timings=get("trt_update_timings"),
-        places=Places(
+        folders=Folders(
             absolute(golden or config.rootpath / "golden"),
             state / "examples",
             absolute(report or state) / "failures",

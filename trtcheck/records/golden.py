@@ -7,13 +7,13 @@ step that turns the old golden into the new one.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtcheck.core import tensors
 from trtcheck.core.errors import RecordError
-from trtcheck.core.specs import Bounds
+from trtcheck.core.specs import Bounds, Signature
 from trtcheck.core.verdict import Score
 from trtcheck.records import storage
 from trtcheck.records.formats import Format
@@ -150,3 +150,25 @@ def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) 
         for path in folder.iterdir():
             if path.name not in files and _OURS.fullmatch(path.name):
                 path.unlink()
+
+
+def signature_changes(golden: Golden, signature: Signature) -> Iterator[str]:
+    """The format spells a tensor as `float32[?,8]`."""
+
+    def parts(text: str) -> tuple[str, list[str]]:
+        dtype, _, sizes = text.partition("[")
+        return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
+
+    for side, old, new in (
+        ("input", golden.inputs, signature.inputs),
+        ("output", golden.outputs, signature.outputs),
+    ):
+        for name in {**old, **new}:
+            if name not in old or name not in new:
+                yield f"{side} {name!r} is {'new' if name in new else 'gone'}"
+                continue
+            (old_type, old_sizes), (new_type, new_sizes) = parts(old[name]), parts(str(new[name]))
+            # Whether a size is left open differs between builds. The profiles and the cases cover that.
+            clash = any("?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False))
+            if old_type != new_type or len(old_sizes) != len(new_sizes) or clash:
+                yield f"{side} {name!r} was {old[name]} and is {new[name]}"

@@ -1,1 +1,14 @@
-"""Where expected outputs come from. A reference judges nothing."""
+"""Where expected outputs come from: one module for each kind of `ReferenceSource`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trtcheck.core.reference import ReferenceSource
+
+
+def kind_of(path: Path) -> type[ReferenceSource]:
+    """The only place that tells the kinds apart. An ONNX file may have any name."""
+    from trtcheck.references.onnx import OnnxReference
+
+    return OnnxReference

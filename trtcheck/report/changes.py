@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trtcheck.core.result import Report, Result, by_subject, has_grown
+from trtcheck.core.result import CheckTraits, Report, Result, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
 from trtcheck.core.timing import DISTURBANCE, Timing
 
@@ -46,8 +46,9 @@ def environment_changes(old: Report, new: Report) -> list[str]:
     ]
 
 
-def changes(old: Report, new: Report, threshold: float) -> list[Change]:
+def changes(old: Report, new: Report, threshold: float, registry: Mapping[str, CheckTraits]) -> list[Change]:
     """Regressions first. A profile is followed by its bounds, so reordering changes nothing."""
+    essential = {name for name, check in registry.items() if check.needs_reference}
     before, after = by_subject(old.results), by_subject(new.results)
     by_bounds = {(key[0], _any(results).bounds): key for key, results in before.items()}
     partners = {key: by_bounds.pop((key[0], _any(results).bounds), None) for key, results in after.items()}
@@ -56,7 +57,7 @@ def changes(old: Report, new: Report, threshold: float) -> list[Change]:
     for key, results in after.items():
         partner = partners[key] or (key if key in unpaired else None)
         unpaired -= {partner}
-        found.append(_change(before[partner] if partner else {}, results, threshold))
+        found.append(_change(before[partner] if partner else {}, results, threshold, essential))
     found += [
         Change(_any(before[key]).subject, ("-", "-", "-", "-"), ("it is not in the new run",)) for key in unpaired
     ]
@@ -67,6 +68,11 @@ def _any(results: Results) -> Result:
     return next(iter(results.values()))
 
 
+def _first(results: Results, measured: Callable[[Result], object]) -> Result:
+    """The result that has measured something, or else a blank one."""
+    return next(filter(measured, results.values()), Result("", 0, ""))
+
+
 def _arrow(old: object, new: object) -> str:
     return f"{old or '-'} -> {new or '-'}" if old or new else "-"
 
@@ -75,7 +81,8 @@ def _latency(old: Timing, new: Timing) -> str:
     return f"{milliseconds(old.median)} -> {milliseconds(new.median)} ({new.median / old.median - 1:+.1%})"
 
 
-def _change(old: Results, new: Results, threshold: float) -> Change:
+def _change(old: Results, new: Results, threshold: float, essential: set[str]) -> Change:
+    """It is a regression if an `essential` check no longer runs."""
     regressions: list[str] = []
     remarks = [] if old else ["it is new"]
     for check in {**old, **new}:
@@ -86,13 +93,12 @@ def _change(old: Results, new: Results, threshold: float) -> Change:
             )
         elif was == "passed" and now != "passed":
             # A recording run passes checks that a later run can only skip, such as timing on another GPU.
-            (regressions if check in ("signature", "accuracy") else remarks).append(f"{check} passed, and now is {now}")
-    blank = Result("", 0, "")
-    errors = [results.get("accuracy", blank).typical_error for results in (old, new)]
+            (regressions if check in essential else remarks).append(f"{check} passed, and now is {now}")
+    errors = [_first(results, lambda result: result.typical_error).typical_error for results in (old, new)]
     for name in errors[0].keys() & errors[1].keys():
         if has_grown(errors[0][name], errors[1][name]):
             regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
-    first, second = (results.get("timing", blank) for results in (old, new))
+    first, second = (_first(results, lambda result: result.engine_bytes) for results in (old, new))
     # By shapes and method, so that a profile that has been widened is still compared where it overlaps.
     pairs = [
         (before, after)

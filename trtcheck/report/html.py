@@ -13,8 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from trtcheck.core import text
-from trtcheck.core.result import Report, by_subject
-from trtcheck.report import changes, charts, overview
+from trtcheck.report import changes, charts
+from trtcheck.report.overview import Overview
 
 
 @functools.cache
@@ -35,13 +35,11 @@ def _render(template: str, **values: Any) -> bytes:
     return _environment().get_template(template).render(script=Markup(script), script_hash=digest, **values).encode()
 
 
-def report_page(report: Report) -> bytes:
+def report_page(overview: Overview) -> bytes:
     return _render(
         "report.html",
-        report=report,
-        subjects=list(by_subject(report.results).values()),
-        checks=overview.checks_in(report),
-        environment=changes.environment(report),
+        report=overview.report,
+        environment=changes.environment(overview.report),
         overview=overview,
         charts=charts,
         size=text.size,

@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trtcheck.core.result import Report, by_subject
 from trtcheck.core.text import one_line
-from trtcheck.report import overview
+from trtcheck.report.overview import Overview
 
 _COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}
 
@@ -43,12 +42,11 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]], colour: bool = Fal
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().replace("─", "-").splitlines())
 
 
-def summary(report: Report, colour: bool) -> str:
-    subjects = by_subject(report.results)
-    checks = overview.checks_in(report)
-    rows = [overview.row(results, checks) for results in subjects.values()]
-    lines = [*overview.runtimes(report), *(f"{where}: {text}" for where, text in overview.remarks(report))]
+def summary(overview: Overview, colour: bool) -> str:
+    report = overview.report
+    rows = [overview.row(results) for results in overview.subjects]
+    lines = [*overview.runtimes(), *(f"{where}: {text}" for where, text in overview.remarks())]
     if report.interrupted:
         lines.append("The run stopped early: what is not listed was not checked.")
     lines.append(f"Repeat this run with --trt-seed={report.seed}")
-    return table(overview.head(checks), rows, colour=colour) + "".join(f"{one_line(line)}\n" for line in lines)
+    return table(overview.head, rows, colour=colour) + "".join(f"{one_line(line)}\n" for line in lines)

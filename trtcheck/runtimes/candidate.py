@@ -16,7 +16,8 @@ from trtcheck.config.settings import ShapeRange
 from trtcheck.core import dtypes
 from trtcheck.core.dtypes import DTYPES, Array, Tensors
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.protocols import Context, Guarded, Ranges, Runtime
+from trtcheck.core.precision import Ranges
+from trtcheck.core.protocols import Context, Guarded, Runtime
 from trtcheck.core.specs import Profile, Signature, pick_profile, sizes_of
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding

@@ -1,1 +1,1 @@
-"""The process that owns the GPU, and the handle on it."""
+"""A supervised process that runs functions, and the handle on it. It knows nothing of engines."""

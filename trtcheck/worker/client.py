@@ -13,20 +13,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import IO, Any
 
-from trtcheck.config.settings import Target
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.protocols import Closing
-from trtcheck.worker.messages import Board, Stage
+from trtcheck.worker.request import Request
+from trtcheck.worker.status import Stage, StatusPage
 
-if TYPE_CHECKING:
-    from trtcheck.execution.station import Station
-
-P = ParamSpec("P")
-R = TypeVar("R")
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
 DEFAULT_TIMEOUT = 60.0
 _LOG_LINES = 6
@@ -39,8 +33,8 @@ class Crash(TrtcheckError):
     def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], subject: Path) -> None:
         self.kind, self.cause, self.stage, self.log = kind, cause, stage, log
         hint = SLOW if kind == "hang" else "Rebuild it, and check its plugins and the free memory."
-        lines = [f"{subject}: {cause} while {stage.doing}. {hint}", *(f"  log: {line}" for line in log)]
-        super().__init__("\n".join([*lines, f"  call: {stage.call}"] if stage.call else lines))
+        call = [f"call: {stage.call}"] if stage.call else []
+        super().__init__(f"{subject}: {cause} while {stage.doing}. {hint}", *(f"log: {line}" for line in log), *call)
 
 
 class Worker(Closing):
@@ -48,26 +42,13 @@ class Worker(Closing):
         self.timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(
-        self,
-        target: Target,
-        function: Callable[Concatenate[Station, P], R],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        """Run `function(station, ...)` in the worker, with `target` loaded."""
-        return cast(R, self._request(target.engine, (target, function, args, kwargs)))
-
-    def build(self, source: Path, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run a builder, which can crash too, with no engine loaded."""
-        return cast(R, self._request(source, (None, function, args, kwargs)))
-
-    def release(self, target: Target) -> None:
-        """Free the engine now, so that a crash in doing so is not put down to the next one."""
+    def release(self, subject: Path) -> None:
+        """Close the resource now, so that a crash in doing so is not put down to the next one."""
         if self._process:
-            self._request(target.engine, (None, tuple, (), {}))
+            self.request(subject, Request(tuple))
 
-    def _request(self, subject: Path, request: object) -> Any:
+    def request(self, subject: Path, request: Request) -> Any:
+        """`subject` is the file that a crash is put down to."""
         process = self._process or self._start()
         assert process.stdin
         log_start = os.fstat(self._log.fileno()).st_size
@@ -83,7 +64,7 @@ class Worker(Closing):
             return body
         if kind == "retired":
             self.close()
-            return self._request(subject, request)
+            return self.request(subject, request)
         if kind in ("error", "bug"):
             if kind == "bug":  # Nobody knows what state that has left it in.
                 self.close()
@@ -92,7 +73,7 @@ class Worker(Closing):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
             body = ("crash", _ending(process.returncode))
-        stage, log = self._board.read()[1], self._log_tail(log_start)
+        stage, log = self._status.read()[1], self._log_tail(log_start)
         self.close()
         raise Crash(body[0], body[1], stage, log, subject)
 
@@ -101,7 +82,7 @@ class Worker(Closing):
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._replies.get(timeout=min(0.1, self.timeout / 4))
-            serial, stage = self._board.read()
+            serial, stage = self._status.read()
             if serial != watched:
                 watched, since = serial, time.monotonic()
             elif time.monotonic() - since > (limit := stage.limit(self.timeout)):
@@ -119,13 +100,13 @@ class Worker(Closing):
             with contextlib.suppress(OSError):  # Whatever a plugin has started.
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        self._board.close()
+        self._status.close()
         self._log.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._log.write(bytes(Board.SIZE))
-        self._board = Board(self._log.fileno())
+        self._log.write(bytes(StatusPage.SIZE))
+        self._status = StatusPage(self._log.fileno())
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), str(os.getpid())],

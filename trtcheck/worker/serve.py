@@ -10,14 +10,13 @@ import pickle
 import signal
 import sys
 import traceback
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.errors import Fatal, TrtcheckError
+from trtcheck.core.protocols import Closing
 from trtcheck.worker import heap
-from trtcheck.worker.messages import BUILDING, STARTING, Board, Fatal
-
-if TYPE_CHECKING:
-    from trtcheck.execution.station import Station
+from trtcheck.worker.request import Request, Resource
+from trtcheck.worker.status import STARTING, StatusPage, announce, announce_on
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,13 +38,14 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("TensorRT: %(message)s"))
     logging.getLogger("trtcheck.tensorrt").addHandler(handler)
+    announce_on(StatusPage(2))
     _Server(replies).serve(requests)
 
 
 class _Server:
     def __init__(self, replies: IO[bytes]) -> None:
-        self._replies, self._announce = replies, Board(2).post
-        self._station: Station | None = None
+        self._replies = replies
+        self._held: tuple[Resource, Closing] | None = None
         self._heap = heap.Watch()
 
     def serve(self, requests: IO[bytes]) -> None:
@@ -54,25 +54,22 @@ class _Server:
                 request = pickle.load(requests)
             except EOFError:
                 return
-            self._announce(STARTING)
-            kind, body = self._answer(*request)
+            announce(STARTING)
+            kind, body = self._answer(request)
             if kind != "fatal":
-                self._announce(STARTING)
+                announce(STARTING)
             self._send(kind, body)
 
-    def _answer(self, target: Any, function: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+    def _answer(self, request: Request) -> tuple[str, Any]:
         try:
-            from trtcheck.execution.station import Station
-
-            if self._station and self._station.target != target:
+            if self._held and self._held[0] != request.resource:
                 self._release()
                 if self._heap.has_grown():
                     return "retired", None
-            if target is None:
-                self._announce(BUILDING)
-                return "result", function(*args, **kwargs)
-            self._station = self._station or Station(target, self._announce)
-            return "result", function(self._station, *args, **kwargs)
+            if resource := request.resource:
+                self._held = self._held or (resource, resource.open(resource.key))
+            held = [self._held[1]] if self._held else []
+            return "result", request.function(*held, *request.args, **request.kwargs)
         except Fatal as fatal:
             return "fatal", fatal.args
         except MemoryError:
@@ -83,14 +80,12 @@ class _Server:
             return "bug", TrtcheckError(f"trtcheck itself failed. Please report this:\n{traceback.format_exc()}")
 
     def _release(self) -> None:
-        station, self._station = self._station, None
-        assert station
-        gpu = station.close()
-        del station
+        held, self._held = self._held, None
+        assert held
+        held[1].close()
+        del held
         gc.collect()
-        gc.freeze()  # What is left belongs to the libraries, and need not be walked for every engine.
-        if gpu:
-            gpu.release_cache()
+        gc.freeze()  # What is left belongs to the libraries, and need not be walked for every resource.
 
     def _send(self, kind: str, body: Any) -> None:
         pickle.dump((kind, body), self._replies, pickle.HIGHEST_PROTOCOL)

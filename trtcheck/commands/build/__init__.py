@@ -13,8 +13,8 @@ from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import command, nearby, one_line
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.vanished import vanished
-from trtcheck.worker.client import Worker
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.golden_dir and not golden_dir.is_dir():
         say(f"Note: there is no folder {golden_dir}, so no profile or precision comes from a golden.")
     failed = []
-    with Worker() as worker:
+    with EngineWorker() as worker:
         rebuilder = Rebuilder(old, new, golden_dir, worker)
         rebuilder.begin(targets)
         for number, target in enumerate(targets, 1):

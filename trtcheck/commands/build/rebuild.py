@@ -16,14 +16,17 @@ from trtcheck.config.settings import CONFIG_NAME, Settings, ShapeRange, Target
 from trtcheck.core import files
 from trtcheck.core import precision as precisions
 from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
-from trtcheck.execution.station import Station
+from trtcheck.execution.runner import Runner
+from trtcheck.execution.stages import BUILDING
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.outputs import graph_precisions
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage
 from trtcheck.runtimes.tensorrt.build import build_plan
-from trtcheck.worker.client import Worker
+from trtcheck.worker.request import Request
+from trtcheck.worker.status import announce
 
 MARK = "# Written by `trtcheck build`, which replaces it when it builds into this folder again."
 
@@ -39,10 +42,15 @@ def check_destination(old: Path, new: Path) -> None:
         raise ConfigError(f"{new} holds files that `trtcheck build` did not write. Pass a new folder.")
 
 
-def build_from(source: Path, settings: Settings, where: str) -> bytes:
-    """Runs in the worker."""
+def build(worker: EngineWorker, source: Path, settings: Settings, where: str) -> bytes:
+    """In the worker, since a builder can crash too."""
+    return bytes(worker.request(source, Request(_build, (source, settings, where))))
+
+
+def _build(source: Path, settings: Settings, where: str) -> bytes:
     from trtcheck.runtimes.candidate import engine_signature
 
+    announce(BUILDING)
     flow = Flow(models.load(source))
     profiles, assumed = declared_profiles(engine_signature(flow, source), settings.profiles, where)
     if assumed:
@@ -67,7 +75,7 @@ def build_from(source: Path, settings: Settings, where: str) -> bytes:
 
 
 class Rebuilder:
-    def __init__(self, old: Path, new: Path, golden_dir: Path, worker: Worker) -> None:
+    def __init__(self, old: Path, new: Path, golden_dir: Path, worker: EngineWorker) -> None:
         self._old, self._new, self._golden_dir, self._worker = old, new, golden_dir, worker
         self._tables: dict[str, Settings] = {}
         self._copied: set[Path] = set()
@@ -87,11 +95,11 @@ class Rebuilder:
         self._copy_companions(target)
         if target.is_candidate:
             return "a candidate, copied"
-        source = Path(target.settings.build_from) if target.settings.build_from else target.onnx
+        source = Path(target.settings.build_from) if target.settings.build_from else target.reference
         if not source:
             raise ConfigError(target.no_reference)
         settings, story = self._completed(target)
-        data = self._worker.build(source, build_from, source, settings, target.where("profiles"))
+        data = build(self._worker, source, settings, target.where("profiles"))
         prefix = b""
         if target.engine.is_file():
             with target.engine.open("rb") as file:
@@ -132,7 +140,7 @@ class Rebuilder:
     def _copy_companions(self, target: Target) -> None:
         settings = target.settings
         graphs = [
-            target.onnx,
+            target.reference,
             settings.build_from and Path(settings.build_from),
             target.is_candidate and target.engine,
         ]
@@ -162,7 +170,7 @@ class Rebuilder:
         return dataclasses.replace(
             settings,
             engine=emit.relative(self._plan_path(target), self._new),
-            onnx=moved(target.onnx) if target.onnx else None,
+            onnx=moved(target.reference) if target.reference else None,
             build_from=settings.build_from and moved(settings.build_from),
             plugins=tuple(map(moved, settings.plugins)),
             adjust=settings.adjust and f"{moved(module)}:{function}",
@@ -176,5 +184,5 @@ class Rebuilder:
         storage.write_file(self._new / CONFIG_NAME, ("\n\n".join([MARK, *tables]) + "\n").encode())
 
 
-def _as_built(station: Station) -> tuple[tuple[dict[str, ShapeRange], ...], str]:
-    return ranges([profile.bounds for profile in station.runtime.profiles]), station.precision[0]
+def _as_built(runner: Runner) -> tuple[tuple[dict[str, ShapeRange], ...], str]:
+    return ranges([profile.bounds for profile in runner.runtime.profiles]), runner.engine.precision.name

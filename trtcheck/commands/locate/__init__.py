@@ -8,23 +8,26 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from trtcheck.commands.bundles import add_bundle, check_of, target_of
 from trtcheck.commands.common import say
-from trtcheck.commands.locate.bisection import Locator, Piece
+from trtcheck.commands.locate.bisection import FailingPiece, Locator
 from trtcheck.commands.locate.pieces import Cutter
-from trtcheck.commands.replay import add_bundle, open_bundle
 from trtcheck.config.discover import absolute
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
-from trtcheck.harness.driver import Driver
-from trtcheck.harness.evidence import cases_of
+from trtcheck.harness.endings import Failed
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import report
-from trtcheck.harness.job import Failed, Job, Options, standalone
-from trtcheck.harness.replay import EXPERIMENTS, PIECE
-from trtcheck.records import delivery
+from trtcheck.harness.kinds import Piece
+from trtcheck.harness.replay import cases_of
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.sequence import CallSequence
+from trtcheck.harness.suite import Options, Suite
+from trtcheck.records import bundle as bundles
+from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
 from trtcheck.records.storage import is_occupied
-from trtcheck.worker.client import Worker
 
 _LISTED = 12
 
@@ -41,26 +44,31 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    bundle, target = open_bundle(args)
-    if not target.onnx:
+    bundle = bundles.read(args.bundle)
+    target = target_of(bundle, args)
+    if not target.reference:
         raise ConfigError(f"{args.bundle}: there is no graph to cut. Pass --onnx FILE.")
-    if bundle.check in EXPERIMENTS:
+    if not check_of(bundle, args.bundle).plain_calls:
         raise ConfigError(
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
     out = args.out or args.bundle / "located"
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
-    source = args.source or (target.engine if target.is_candidate else Path(bundle.settings.build_from or target.onnx))
+    source = args.source or (
+        target.engine if target.is_candidate else Path(bundle.settings.build_from or target.reference)
+    )
     target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))
-    with Worker(args.timeout) as worker, tempfile.TemporaryDirectory(prefix="trtcheck-") as scratch:
-        job = standalone(target, PIECE, worker, Options(seed=bundle.seed, places=delivery.Places(failures=out)))
-        cutter = Cutter(job, source, job.call(cases_of, args.bundle, bundle))
-        for profile in job.description.profiles:
-            job.setup(profile.index)
+    with EngineWorker(args.timeout) as worker, tempfile.TemporaryDirectory(prefix="trtcheck-") as scratch:
+        whole = CheckRun(
+            Suite(target, worker, Options(seed=bundle.seed, folders=writes.Folders(failures=out))), Piece(), 0
+        )
+        cutter = Cutter(whole, source, whole.ask(cases_of, args.bundle, bundle))
+        for profile in whole.description.profiles:
+            whole.setup(profile.index)
         if _is_overflow(bundle, cutter):
             return 0
-        locator = Locator(job, cutter, Path(scratch), say)
+        locator = Locator(whole, cutter, Path(scratch), say)
         if not (piece := locator.locate()):
             say(
                 f"A rebuild of {nearby(source)} does not show the failure, so it lies in that one plan: it was built "
@@ -69,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             )
             return 1
         _explain(piece, cutter, locator)
-        _keep(piece, job, out)
+        _keep(piece, whole, out)
     return 0
 
 
@@ -87,7 +95,7 @@ def _is_overflow(bundle: Bundle, cutter: Cutter) -> bool:
     return True
 
 
-def _explain(piece: Piece, cutter: Cutter, locator: Locator) -> None:
+def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
     members = cutter.members(piece.start, piece.outputs)
     say(
         "",
@@ -106,26 +114,27 @@ def _explain(piece: Piece, cutter: Cutter, locator: Locator) -> None:
         say(f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too.")
 
 
-def _keep(piece: Piece, whole: Job, out: Path) -> None:
+def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     """Move the piece out of the scratch folder, and give it a bundle that points at its new place."""
-    old = piece.job.target
-    assert old.onnx
+    old = piece.run.target
+    assert old.reference
     shutil.copytree(old.folder, out, dirs_exist_ok=True)
     settings = dataclasses.replace(
         old.settings, build_from=old.settings.build_from and str(out / Path(old.settings.build_from).name)
     )
     target = dataclasses.replace(
-        old, engine=out / old.engine.name, onnx=out / old.onnx.name, folder=out, settings=settings
+        old, engine=out / old.engine.name, reference=out / old.reference.name, folder=out, settings=settings
     )
-    job = standalone(target, PIECE, whole.worker, whole.options)
-    job.result.profile = piece.job.result.profile
+    run = CheckRun(Suite(target, whole.suite.worker, whole.options), whole.check, piece.run.profile.index)
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
-    drivers = (Driver(job) for _ in range(12))
-    steps = next((driver.steps for driver in drivers if driver.fails(step.case for step in piece.steps)), piece.steps)
-    say(f"It is in {nearby(out / old.onnx.name)}.", "")
+    sequences = (CallSequence(run) for _ in range(12))
+    calls = next(
+        (sequence.calls for sequence in sequences if sequence.fails(call.case for call in piece.calls)), piece.calls
+    )
+    say(f"It is in {nearby(out / old.reference.name)}.", "")
     try:
-        report(job, steps, "")
+        report(run, calls)
     except Failed as failure:
         say(str(failure))
-    for entry in job.deliveries:
-        delivery.deliver(entry, job.options.places)
+    for entry in run.writes:
+        writes.perform(entry, run.options.folders)

@@ -8,38 +8,39 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcheck.commands.locate.pieces import Cutter
+from trtcheck.core.call import Call
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import counted
 from trtcheck.graph import cut
-from trtcheck.harness.driver import Driver, Step
-from trtcheck.harness.job import Job, standalone
-from trtcheck.harness.replay import PIECE
+from trtcheck.harness.run import CheckRun
+from trtcheck.harness.sequence import CallSequence
+from trtcheck.harness.suite import Suite
 
 _TRIES_WITH_HISTORY = 8
 
 
 @dataclass(frozen=True)
-class Piece:
+class FailingPiece:
     start: int
     outputs: tuple[str, ...]
-    job: Job
-    steps: list[Step]
+    run: CheckRun
+    calls: list[Call]
 
 
 class Locator:
-    def __init__(self, job: Job, cutter: Cutter, scratch: Path, say: Callable[[str], None]) -> None:
-        self._job, self._cutter, self._scratch, self._say = job, cutter, scratch, say
+    def __init__(self, run: CheckRun, cutter: Cutter, scratch: Path, say: Callable[[str], None]) -> None:
+        self._run, self._cutter, self._scratch, self._say = run, cutter, scratch, say
         self.builds = self.unbuilt = 0
-        self.best: Piece | None = None
+        self.best: FailingPiece | None = None
 
-    def locate(self) -> Piece | None:
+    def locate(self) -> FailingPiece | None:
         """None if not even the whole graph fails when it is rebuilt."""
         cutter = self._cutter
         if not self._fails(0, cutter.outputs):
             return None
         end = self._first(0, len(cutter.nodes), lambda end: self._fails(0, cutter.frontier(end)))
         assert self.best
-        blamed = [found.tensor for found in self.best.steps[-1].verdict.findings if found.tensor in self.best.outputs]
+        blamed = [found.tensor for found in self.best.calls[-1].verdict.findings if found.tensor in self.best.outputs]
         if blamed and len(self.best.outputs) > 1:
             self._fails(0, blamed[-1:])
         outputs = self.best.outputs
@@ -64,14 +65,13 @@ class Locator:
         folder, outcome = self._scratch / str(self.builds), "passes"
         try:
             target, cases = self._cutter.make(start, outputs, folder)
-            job = standalone(target, PIECE, self._job.worker, self._job.options)
-            job.result.profile = cases[-1].profile
+            run = CheckRun(Suite(target, self._run.suite.worker, self._run.options), self._run.check, cases[-1].profile)
             for _ in range(_TRIES_WITH_HISTORY if len(cases) > 1 else 1):
-                if (driver := Driver(job)).fails(cases):
-                    folder = self.best.job.target.folder if self.best else self._scratch / "none"
-                    self.best, outcome = Piece(start, tuple(outputs), job, driver.steps), "fails"
+                if (sequence := CallSequence(run)).fails(cases):
+                    folder = self.best.run.target.folder if self.best else self._scratch / "none"
+                    self.best, outcome = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails"
                     break
-                if not driver.steps or driver.steps[-1].verdict.unchecked:
+                if not sequence.calls or sequence.calls[-1].verdict.unchecked:
                     outcome = "cannot be judged"
         except TrtcheckError as error:
             if not self.best:

@@ -18,27 +18,27 @@ from trtcheck.core.case import Case
 from trtcheck.core.dtypes import DTYPES, Tensors
 from trtcheck.core.errors import RunError
 from trtcheck.core.specs import CORNERS, Bounds, Shape, TensorSpec
-from trtcheck.execution.station import Station
+from trtcheck.execution.runner import Runner
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.rounding import FLOAT16_MAX
 from trtcheck.graph.widen import widen
-from trtcheck.harness.job import Job
+from trtcheck.harness.run import CheckRun
 from trtcheck.runtimes.ort import Session
 
 
 class Cutter:
     """Cuts the reference and the engine's source at the same tensors. `nodes` are those that data flows through."""
 
-    def __init__(self, job: Job, source: Path, cases: Sequence[Case]) -> None:
-        assert job.target.onnx
-        self._job, self._cases, self._path = job, cases, job.target.onnx
-        self._reference, self._source = models.load(job.target.onnx), models.load(source)
+    def __init__(self, run: CheckRun, source: Path, cases: Sequence[Case]) -> None:
+        assert run.target.reference
+        self._run, self._cases, self._path = run, cases, run.target.reference
+        self._reference, self._source = models.load(run.target.reference), models.load(source)
         self._flow, self._source_flow = Flow(self._reference), Flow(self._source)
         self._wide = models.copy_of(self._reference)
         widen(self._wide)
-        self._calls = [job.call(Station.inputs, case) for case in cases]
+        self._calls = [run.ask(Runner.inputs, case) for case in cases]
         self.outputs = list(self._flow.signature.outputs)
         live = cut.needed(self._reference, self.outputs, ())[0]
         self.nodes = [node for node in live if self._flow.data & set(node.output)]
@@ -72,13 +72,13 @@ class Cutter:
 
     def make(self, start: int, outputs: Sequence[str], folder: Path) -> tuple[Target, list[Case]]:
         """Write and build the piece from node `start` to `outputs`."""
-        job, original = self._job, self._job.description.signature.inputs
+        run, original = self._run, self._run.description.signature.inputs
         read = set().union(
             *(cut.needed(model, outputs, self._given(start))[1] for model in (self._reference, self._source))
         )
         inner = [name for name in self._cuttable if name in read and name in self._given(start)]
         kept = [name for name in original if name in read]
-        profiles = [{name: profile.bounds[name] for name in kept} for profile in job.description.profiles]
+        profiles = [{name: profile.bounds[name] for name in kept} for profile in run.description.profiles]
         shapes = {}
         for name in inner:
             for bounds, seen in zip(profiles, self._seen_shapes(), strict=True):
@@ -113,9 +113,9 @@ class Cutter:
                     }
                 )
         (stored := folder / "piece-inputs.safetensors").write_bytes(tensors.encode(tensors.join(calls)))
-        rules = {name: rule for name, rule in job.target.settings.outputs.items() if name in outputs}
+        rules = {name: rule for name, rule in run.target.settings.outputs.items() if name in outputs}
         settings = dataclasses.replace(
-            job.target.settings,
+            run.target.settings,
             profiles=ranges(profiles),
             inputs={},
             dims={},
@@ -124,11 +124,11 @@ class Cutter:
             reference_device="cpu",
         )
         engine = source
-        if not job.target.is_candidate:
+        if not run.target.is_candidate:
             engine = folder / "piece.engine"
-            engine.write_bytes(job.worker.build(source, rebuild.build_from, source, settings, "the piece"))
+            engine.write_bytes(rebuild.build(run.suite.worker, source, settings, "the piece"))
             settings = dataclasses.replace(settings, build_from=str(source))
-        target = Target(job.target.name, engine, reference, settings, folder=folder, is_piece=True)
+        target = Target(run.target.name, engine, reference, settings, folder=folder, is_piece=True)
         return target, [dataclasses.replace(case, sample=str(stored), label="") for case in self._cases]
 
     def _given(self, start: int) -> set[str]:
@@ -141,12 +141,12 @@ class Cutter:
         """By profile, every tensor's shape at opt, min and max and in the failing calls."""
         if not self._shapes:
             session = self._session(self._cuttable, "shapes")
-            for profile in self._job.description.profiles:
-                space, seen = self._job.space(profile.index), []
+            for profile in self._run.description.profiles:
+                space, seen = self._run.space(profile.index), []
                 corners = [space.case(space.corner(which)) for which in sorted(CORNERS, key="opt".__ne__)]
                 for case in [*corners, *(case for case in self._cases if case.profile == profile.index)]:
                     try:
-                        found = session.run(self._job.call(Station.inputs, case))
+                        found = session.run(self._run.ask(Runner.inputs, case))
                     except RunError:
                         continue
                     seen.append({name: tuple(shape.tolist()) for name, shape in found.items()})

@@ -13,17 +13,17 @@ from trtcheck.records import bundle as bundles
 from trtcheck.records import examples, timings
 from trtcheck.records import golden as goldens
 
-Delivery = dict[str, Any]
+Write = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Places:
+class Folders:
     golden: Path = Path("golden")
     examples: Path = Path(".trtcheck/examples")
     failures: Path = Path(".trtcheck/failures")
 
 
-def golden(manifest: goldens.Golden, files: Mapping[str, bytes]) -> Delivery:
+def golden(manifest: goldens.Golden, files: Mapping[str, bytes]) -> Write:
     return {
         "kind": "golden",
         "engine": manifest.engine,
@@ -32,25 +32,25 @@ def golden(manifest: goldens.Golden, files: Mapping[str, bytes]) -> Delivery:
     }
 
 
-def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Delivery:
+def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Write:
     return {"kind": "baseline", "baseline": dataclasses.asdict(new), "profiles": list(profiles)}
 
 
-def bundle(name: str, files: Mapping[str, bytes]) -> Delivery:
+def bundle(name: str, files: Mapping[str, bytes]) -> Write:
     return {"kind": "bundle", "name": name, "files": dict(files)}
 
 
-def example(test: str, calls: str) -> Delivery:
+def example(test: str, calls: str) -> Write:
     return {"kind": "example", "test": test, "calls": calls}
 
 
-def deliver(delivery: Delivery, places: Places) -> None:
-    match delivery["kind"]:
+def perform(write: Write, folders: Folders) -> None:
+    match write["kind"]:
         case "golden":
-            goldens.write(places.golden, delivery["engine"], delivery["manifest"], delivery["files"])
+            goldens.write(folders.golden, write["engine"], write["manifest"], write["files"])
         case "baseline":
-            timings.write(places.golden, parse(timings.Baseline, delivery["baseline"]), delivery["profiles"])
+            timings.write(folders.golden, parse(timings.Baseline, write["baseline"]), write["profiles"])
         case "bundle":
-            bundles.write(places.failures / Path(delivery["name"]).name, delivery["files"])
+            bundles.write(folders.failures / Path(write["name"]).name, write["files"])
         case "example":
-            examples.remember(places.examples, delivery["test"], delivery["calls"])
+            examples.remember(folders.examples, write["test"], write["calls"])

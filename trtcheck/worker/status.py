@@ -1,4 +1,4 @@
-"""What the worker tells its client besides results."""
+"""What the worker is doing, so that a crash or a hang can be put down to it."""
 
 from __future__ import annotations
 
@@ -7,21 +7,17 @@ import json
 import mmap
 from dataclasses import dataclass
 
-from trtcheck.cases.space import Space
-
 
 @dataclass(frozen=True)
 class Stage:
-    """What the worker is about to do, so that a crash or a hang can be put down to it."""
-
     doing: str
     calls: float | None = None
-    """How many times the limit on one engine call it may take. None for work that is not the engine's."""
+    """How many times the limit on one call it may take. None for work that is not under test."""
     call: str = ""
     patience: float = 1800.0
 
     @property
-    def blames_engine(self) -> bool:
+    def is_under_test(self) -> bool:
         return self.calls is not None
 
     def limit(self, timeout: float) -> float:
@@ -29,15 +25,9 @@ class Stage:
 
 
 STARTING = Stage("preparing")
-BUILDING = Stage("building the engine", patience=86400.0)
-LOADING = Stage("loading the engine", 10)
-UNLOADING = Stage("freeing the engine", 10)
-CREATING = Stage("creating a context", 10)
-CLOSING = Stage("freeing a context", 10)
-REFERENCE = Stage("running the reference")
 
 
-class Board:
+class StatusPage:
     """The current stage, in memory that both processes share: the first page of the worker's log.
 
     It outlives a crash, and costs far less than a message for each stage would.
@@ -65,23 +55,14 @@ class Board:
         self._page.close()
 
 
-class Fatal(Exception):
-    """The worker cannot go on: a CUDA fault poisons its process for good."""
-
-    def __init__(self, kind: str, cause: str) -> None:
-        super().__init__(kind, cause)
+_pages: list[StatusPage] = []
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What was worked out about a profile before its first case."""
+def announce_on(page: StatusPage) -> None:
+    _pages.append(page)
 
-    space: Space
-    precision: str
-    precision_source: str
-    reference: str
-    refusals: dict[str, str]
-    usable: float
-    data_dependent: tuple[str, ...]
-    notes: tuple[str, ...]
-    not_checked: tuple[str, ...]
+
+def announce(stage: Stage) -> None:
+    """Outside a worker nobody is listening, and it does nothing."""
+    for page in _pages:
+        page.post(stage)

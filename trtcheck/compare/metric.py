@@ -1,0 +1,39 @@
+"""The base of every way to compare outputs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trtcheck.compare.reruns import Reruns
+from trtcheck.compare.tolerance import PooledFloor
+from trtcheck.config.settings import OutputRule
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.facts import OutputFact
+from trtcheck.core.verdict import Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputGroup:
+    """Those of a call's outputs that name one metric. The first three fields are public."""
+
+    actual: Tensors
+    expected: Tensors
+    precision: str
+    against: str
+    """What messages call the expected outputs."""
+    rules: Mapping[str, OutputRule]
+    facts: Mapping[str, OutputFact]
+    floors: Mapping[str, PooledFloor]
+    reruns: Reruns
+    thorough: bool
+    """Measure the case's own floor even if the outputs pass without it."""
+
+
+class Metric(ABC):
+    """A comparison that `outputs.NAME.compare` can name. A package adds one as a `trtcheck.metrics` entry point."""
+
+    @abstractmethod
+    def compare(self, group: OutputGroup) -> Verdict | None:
+        """Return nothing to pass. To fail, return `Verdict.wrong(output, why)` or assert."""

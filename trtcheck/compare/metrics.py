@@ -1,0 +1,71 @@
+"""The built-in metrics, and the registry that adds those of other packages."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from trtcheck.compare.metric import Metric, OutputGroup
+from trtcheck.compare.output import Comparison, OutOfRange
+from trtcheck.core import extensions
+from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core.verdict import Finding, Verdict
+
+
+class Ordered(Metric):
+    """Element by element, within the measured tolerance."""
+
+    def compare(self, group: OutputGroup) -> Verdict:
+        return _each_output(group, lambda output: output.run(output.in_order))
+
+
+class Unordered(Metric):
+    """Row by row, in any order."""
+
+    def compare(self, group: OutputGroup) -> Verdict:
+        return _each_output(group, lambda output: output.run(output.in_any_order))
+
+
+class _Screened(Metric):
+    """A user's metric, kept from what would slip through its arithmetic: NaN, and shapes that broadcast."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        self._ask = functools.partial(extensions.verdict_of, f"The metric {name!r}", metric.compare)
+
+    def compare(self, group: OutputGroup) -> Verdict:
+        if (screened := _each_output(group, Comparison.screen)).status != "ok":
+            return screened
+        verdict = self._ask(group)
+        # The fast reference has had faults of its own, so no failure rests on it.
+        if verdict.findings and (exact := group.reruns.exact):
+            return self._ask(dataclasses.replace(group, expected={name: exact[name] for name in group.expected}))
+        return verdict
+
+
+BUILT_IN = {"ordered": Ordered(), "unordered": Unordered()}
+
+
+@functools.cache
+def metric_named(name: str) -> Metric:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    entries = extensions.installed("trtcheck.metrics", BUILT_IN)
+    if name not in entries:
+        raise ConfigError(f"no installed package has a metric {name!r}. {suggest(name, [*BUILT_IN, *entries])}")
+    return _Screened(name, extensions.create(entries[name], Metric))  # type: ignore[type-abstract]
+
+
+def _each_output(group: OutputGroup, compare: Callable[[Comparison], Finding | None]) -> Verdict:
+    verdict = Verdict()
+    for name in group.expected:
+        output = Comparison(group, name)
+        try:
+            if finding := compare(output):
+                verdict.findings.append(finding)
+        except OutOfRange as reason:
+            verdict.unchecked, verdict.reason = "out of range", f"{name!r}: {reason}"
+        else:
+            if output.score:
+                verdict.scores[name] = output.score
+    return verdict

@@ -1,0 +1,78 @@
+"""Checks and metrics from other packages, which name them as entry points."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from typing import TypeVar
+
+from trtcheck.core.errors import ConfigError, Fatal, TrtcheckError
+from trtcheck.core.verdict import Finding, Verdict
+
+T = TypeVar("T")
+
+
+def installed(group: str, built_in: Collection[str]) -> dict[str, metadata.EntryPoint]:
+    found: dict[str, metadata.EntryPoint] = {}
+    for entry in sorted(metadata.entry_points(group=group), key=lambda entry: entry.name):
+        if not entry.name.isidentifier():
+            raise _unusable(entry, "its name may have only letters, digits and underscores")
+        if entry.name in built_in or entry.name in found:
+            raise _unusable(
+                entry, f"{_package(found[entry.name]) if entry.name in found else 'trtcheck'} has that name"
+            )
+        found[entry.name] = entry
+    return found
+
+
+def create(entry: metadata.EntryPoint, base: type[T]) -> T:
+    try:
+        kind = entry.load()
+        made = kind() if isinstance(kind, type) else None
+    except Exception as error:
+        raise _unusable(entry, f"{type(error).__name__}: {error}") from None
+    if not isinstance(made, base):
+        raise _unusable(entry, f"it is no subclass of trtcheck.{base.__name__}")
+    return made
+
+
+def _package(entry: metadata.EntryPoint) -> str:
+    return entry.dist.name if entry.dist else entry.module
+
+
+def _unusable(entry: metadata.EntryPoint, cause: str) -> ConfigError:
+    return ConfigError(
+        f"The {entry.group} entry point `{entry.name} = {entry.value}` cannot be used: {cause}. "
+        f"Correct or uninstall {_package(entry)}."
+    )
+
+
+@contextmanager
+def blaming(extension: str) -> Iterator[None]:
+    """Put an exception down to the user's code, and not to the engine or to trtcheck."""
+    try:
+        yield
+    except (TrtcheckError, Fatal, KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # pytest.fail and sys.exit raise no Exception.
+        frames = traceback.extract_tb(error.__traceback__)[2:]
+        places = (f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-4:])
+        raise TrtcheckError(f"{extension} raised {type(error).__name__}: {error}", *places) from None
+
+
+def verdict_of(extension: str, function: Callable[..., object], *arguments: object) -> Verdict:
+    """A user's function passes by returning nothing, and fails by a Verdict or an assertion."""
+    with blaming(extension):
+        try:
+            answer = function(*arguments)
+        except AssertionError as error:
+            source = traceback.extract_tb(error.__traceback__)[-1].line or "assert"
+            summary, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [source]
+            return Verdict([Finding("assertion", "", summary, log=tuple(rest[:8]))])
+    if not isinstance(answer, Verdict | None):
+        raise TrtcheckError(
+            f"{extension} returned {type(answer).__name__}. Return None or a trtcheck.Verdict, or assert."
+        )
+    return answer or Verdict()

@@ -1,0 +1,78 @@
+"""What the reference can tell about a profile before the engine runs: its valid inputs and its floors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trtcheck.cases import corners
+from trtcheck.cases.budget import MemoryBudget
+from trtcheck.cases.infer import infer_space
+from trtcheck.cases.learn import LearnedSpace, learn
+from trtcheck.cases.space import Sizes, Space
+from trtcheck.cases.values import make_inputs
+from trtcheck.compare.judge import Judge
+from trtcheck.config.settings import Target
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.errors import LoadError, RunError
+from trtcheck.core.reference import ReferenceSource, Variants
+from trtcheck.core.specs import Profile
+
+_FEW_ELEMENTS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidInputs(LearnedSpace):
+    budget: MemoryBudget
+
+    def over_budget(self, case: Case) -> str | None:
+        return self.budget.refusal(self.space, case)
+
+
+def valid_inputs(
+    profile: Profile, reference: ReferenceSource | None, variants: Variants, target: Target
+) -> ValidInputs:
+    declared = _inferred(profile, reference, variants, target)
+    source = None if target.is_piece else reference
+    budget = MemoryBudget(declared, source, target.settings.memory_budget_mb)
+    if not source:
+        return ValidInputs(declared, {}, budget=budget)
+
+    def refusal(space: Space, sizes: Sizes) -> str | None:
+        try:
+            if not budget.refusal(space, space.case(sizes)):
+                source.run(make_inputs(space, space.case(sizes)))
+        except RunError as error:
+            return str(error)
+        return None
+
+    return ValidInputs(**vars(learn(declared, refusal)), budget=budget)
+
+
+def _inferred(profile: Profile, reference: ReferenceSource | None, variants: Variants, target: Target) -> Space:
+    if not reference:
+        return infer_space(profile, target, gentle=True)
+    if set(reference.signature.inputs) != set(profile.bounds):
+        raise LoadError(
+            f"{reference.path} takes {', '.join(reference.signature.inputs)}, but the engine takes "
+            f"{', '.join(profile.bounds)}. Name the ONNX file that the engine was built from."
+        )
+    # Beyond its calibration a quantized engine clips, which a float graph cannot foretell.
+    gentle = variants.imitates_quantization
+    return infer_space(profile, target, graph=reference.signature, facts=reference.input_facts, gentle=gentle)
+
+
+def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> Judge:
+    """On fixed cases, so that a verdict does not depend on the seed or on the cases before it."""
+    runs: list[tuple[Tensors, Tensors]] = []
+    space = valid.space
+    for seed in range(8):
+        sizes = (sum(exact[name].size for exact, _ in runs) for name in reference.signature.outputs)
+        if seed >= 3 and min(sizes) >= _FEW_ELEMENTS:
+            break
+        case = space.case(corners.odd_sizes(space) if seed else space.corner("opt"), seed)
+        if not valid.over_budget(case):
+            inputs = make_inputs(space, case)
+            if (exact := judge.variants.exact(inputs)) and (rounded := judge.variants.rounded(inputs)):
+                runs.append((exact, rounded))
+    return judge.calibrated(runs)

@@ -1,0 +1,92 @@
+"""What the worker tells pytest's process about an engine and its profiles, as plain values."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtcheck import references
+from trtcheck.cases.learn import LearnedSpace
+from trtcheck.cases.samples import find_samples
+from trtcheck.core import __version__, files
+from trtcheck.core.case import Case
+from trtcheck.core.errors import ConfigError, InputError
+from trtcheck.core.precision import EnginePrecision
+from trtcheck.core.specs import Description, Signature, sizes_of, tightest
+from trtcheck.devices import monitor
+from trtcheck.execution.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(LearnedSpace):
+    """What was worked out about a profile before its first case."""
+
+    precision: EnginePrecision
+    reference: str
+    data_dependent: tuple[str, ...]
+    notes: tuple[str, ...]
+    not_checked: tuple[str, ...]
+
+
+def describe(runner: Runner) -> Description:
+    runtime = runner.runtime
+    environment = {"trtcheck": __version__, "python": platform.python_version(), **runtime.environment}
+    environment |= monitor.versions() if runtime.gpu else {}
+    return Description(runtime.runtime, runtime.library, runtime.signature, runtime.profiles, environment)
+
+
+def set_up(runner: Runner, profile: int) -> Setup:
+    engine = runner.engine
+    valid, judge = engine.valid_inputs(profile), engine.judge(profile)
+    notes, not_checked, refusals = [], [], valid.refusals
+    if runner.runtime.profiles_are_guessed:
+        where = engine.target.where("profiles")
+        notes.append(f"No profile is configured, so the sizes are a guess. Set them under {where}.")
+        refusals = refusals if not valid.usable else {}
+    if not judge.floors and judge.variants.problem:
+        notes.append(f"Tolerances come from the table, since {judge.variants.problem}")
+    for name, rule in judge.rules.items():
+        if rule.ignore:
+            not_checked.append(f"{name!r} is ignored by the configuration")
+        elif name in judge.facts and judge.facts[name].random:
+            not_checked.append(f"{name!r} is random: only its rank, fixed sizes, finiteness and magnitude are checked")
+    return Setup(
+        space=valid.space,
+        refusals=refusals,
+        usable=valid.usable,
+        precision=engine.precision,
+        reference=engine.reference.runtime if engine.reference else "",
+        data_dependent=tuple(name for name, fact in judge.facts.items() if fact.data_dependent and not fact.random),
+        notes=tuple(notes),
+        not_checked=tuple(not_checked),
+    )
+
+
+def precision(runner: Runner) -> str:
+    return runner.engine.precision.name
+
+
+def reference_signature(runner: Runner, path: Path) -> Signature:
+    return references.kind_of(path).read_signature(path)
+
+
+def reference_digest(runner: Runner, path: Path) -> str:
+    return files.digest(references.kind_of(path).files(path))
+
+
+def sample_cases(runner: Runner, profile: int) -> list[Case]:
+    """The user's samples that fit the profile. One that fits no profile is an error."""
+    cases, runtime, target = [], runner.runtime, runner.engine.target
+    for path in find_samples(target.settings.samples, target.where("samples")):
+        stored = runner.engine.samples(str(path))
+        for index, inputs in enumerate(stored):
+            sizes = sizes_of(runtime.signature, inputs)
+            try:
+                tightest(runtime.profiles, sizes)
+            except InputError as error:
+                raise ConfigError(f"{path}: {error}") from None
+            if not runtime.profiles[profile].refusal(sizes):
+                label = path.name if len(stored) == 1 else f"{path.name}, case {index + 1}"
+                cases.append(Case(profile, sample=str(path), sample_index=index, label=label))
+    return cases

@@ -1,0 +1,136 @@
+"""Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from concurrent import futures
+
+from trtcheck.cases.values import distribution_of, keep_pools_in, make_inputs
+from trtcheck.compare.tolerance import PooledFloor
+from trtcheck.config.settings import Target
+from trtcheck.core.call import Call
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core.errors import DeviceError, Fatal, InputError, RunError
+from trtcheck.core.protocols import Closing, Context, Guarded
+from trtcheck.core.specs import show_shape, sizes_of
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution import stages
+from trtcheck.execution.loaded import LoadedEngine
+from trtcheck.worker.status import Stage, announce
+
+
+class Runner(Closing):
+    """What the worker holds between requests, and the first argument of each function that is sent to it."""
+
+    def __init__(self, target: Target) -> None:
+        self.engine = LoadedEngine(target)
+        self.runtime = self.engine.runtime
+        if gpu := self.runtime.gpu:
+            keep_pools_in(lambda size: gpu.pinned(size).numpy())
+        self.usual_sizes: dict[int, dict[str, PooledFloor]] = {}
+        """By profile, how large each output has been."""
+        self._context: Context | None = None
+        self._helper = futures.ThreadPoolExecutor(1)
+        self._ahead: dict[Case, futures.Future[Call]] = {}
+
+    def close(self) -> None:
+        self._helper.shutdown()
+        self.engine.close()
+
+    def inputs(self, case: Case) -> dict[str, Array]:
+        if case.sample:
+            return self.engine.samples(case.sample)[case.sample_index]
+        return make_inputs(self.engine.valid_inputs(case.profile).space, case)
+
+    def prepare(self, case: Case) -> Call:
+        """With its inputs and the reference's outputs, or with the verdict that it cannot be run."""
+        announce(stages.REFERENCE)
+        if ahead := self._ahead.pop(case, None):
+            return ahead.result()
+        self._drop_look_ahead()
+        return self._prepare(case)
+
+    def prepare_inputs(self, case: Case) -> Call:
+        """The same without the reference."""
+        if not case.sample and (reason := self.engine.valid_inputs(case.profile).over_budget(case)):
+            return Call(case, verdict=Verdict(unchecked="over budget", reason=reason))
+        inputs = self.inputs(case)
+        call = Call(case, inputs, description=self._describe(case, inputs))
+        if reason := self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs)):
+            return call.with_verdict(Verdict(unchecked="rejected", reason=reason))
+        return call
+
+    def look_ahead(self, case: Case) -> None:
+        """Start on the next case's reference, which then runs beside this case's engine."""
+        if self.engine.reference and not case.sample:
+            self.engine.valid_inputs(case.profile)
+            self._ahead[case] = self._helper.submit(self._prepare, case)
+
+    def new_context(self, profile: int, *, settled: bool = False) -> Context:
+        announce(stages.CREATING)
+        try:
+            return self.runtime.context(profile, settled=settled)
+        except RunError as error:
+            stages.refusal(error, self.runtime.gpu)
+            raise
+
+    def restart(self) -> None:
+        """The next call that names no context gets one that has never run."""
+        self._drop_look_ahead()
+        context, self._context = self._context, None
+        if context:
+            announce(stages.CLOSING)
+            context.close()
+
+    def call(self, prepared: Call, context: Context | None = None) -> Call:
+        """With the engine's outputs, and a verdict on memory and errors. One that cannot be run comes back as it is."""
+        if not prepared.reached_engine:
+            return prepared
+        if context is None:
+            context = self._context = self._context or self.new_context(prepared.case.profile)
+        announce(Stage("running the engine", 1, prepared.description))
+        try:
+            context.set_profile(prepared.case.profile)
+            call = answered(prepared, context.guarded_run(prepared.inputs))
+        except (InputError, RunError) as error:
+            call = self.refused(prepared, error)
+            # With no reference, only the engine knows which shapes go together.
+            if not self.engine.target.reference and (isinstance(error, InputError) or not self.runtime.gpu):
+                call = call.with_verdict(Verdict(unchecked="rejected", reason=str(error)))
+        announce(stages.REFERENCE)
+        return call
+
+    def refused(self, prepared: Call, error: InputError | RunError) -> Call:
+        return answered(prepared, ({}, [stages.refusal(error, self.runtime.gpu)]))
+
+    def _drop_look_ahead(self) -> None:
+        futures.wait(self._ahead.values())
+        self._ahead.clear()
+
+    def _prepare(self, case: Case) -> Call:
+        call = self.prepare_inputs(case)
+        if not (reference := self.engine.reference) or not call.reached_engine:
+            return call
+        try:
+            return dataclasses.replace(call, expected=reference.run(call.inputs))
+        except DeviceError as error:
+            raise Fatal("cuda_error", error.summary) from None
+        except RunError as error:
+            return call.with_verdict(Verdict(unchecked="rejected", reason=str(error)))
+
+    def _describe(self, case: Case, inputs: Tensors) -> str:
+        feeds = {} if case.sample else self.engine.valid_inputs(case.profile).space.feeds
+        parts = []
+        for name, spec in self.runtime.signature.inputs.items():
+            what = distribution_of(feeds[name], case) if feeds else ""
+            what = f"= {show_shape(inputs[name].reshape(-1))}" if spec.is_shape else what
+            parts.append(f"{name} {spec.dtype}{show_shape(inputs[name].shape)} {what}".rstrip())
+        shifted = f", shifted by {case.offset:.3g}" if case.offset else ""
+        return ", ".join(parts) + shifted + (f" ({case.label})" if case.sample and case.label else "")
+
+
+def answered(prepared: Call, answer: Guarded) -> Call:
+    outputs, findings = answer
+    shapes = {name: value.shape for name, value in outputs.items()}
+    return dataclasses.replace(prepared, outputs=outputs, shapes=shapes, verdict=Verdict(findings))

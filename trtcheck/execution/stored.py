@@ -1,0 +1,142 @@
+"""Outputs that are kept: recording them with their tolerance, and judging a later call by them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from trtcheck.compare import explain, tolerance
+from trtcheck.compare.judge import Judge
+from trtcheck.compare.norms import norms
+from trtcheck.compare.reruns import Reruns
+from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor
+from trtcheck.core import dtypes, tensors
+from trtcheck.core.call import Call
+from trtcheck.core.case import Case
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.verdict import Verdict
+from trtcheck.execution.runner import Runner
+from trtcheck.execution.trials import against_reference, agreement
+from trtcheck.records.golden import StoredCase
+
+
+@dataclass
+class Recording:
+    inputs: bytes = b""
+    outputs: bytes = b""
+    cases: list[StoredCase] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    failure: list[Call] = field(default_factory=list)
+    """In place of all the above: the calls up to one that is wrong."""
+
+
+def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
+    """Of one profile's cases, those that pass and fit in `budget` bytes."""
+    recording, history, kept = Recording(), [], []
+    runner.restart()
+    for case in cases:
+        label = case.label or ", ".join(f"{name} {values}" for name, values in case.values)
+        if not case.sample and runner.engine.valid_inputs(case.profile).space.input_bytes(case) > budget:
+            recording.left_out.append(f"{label} (over the size budget)")
+            continue
+        call = _checked_call(runner, case)
+        history += [call.lightened()] if call.reached_engine else []
+        if call.failed:
+            return Recording(failure=history)
+        size = sum(value.nbytes for value in (*call.inputs.values(), *call.outputs.values()))
+        if call.status != "ok" or size > budget:
+            recording.left_out.append(f"{label} ({'over the size budget' if call.status == 'ok' else call.status})")
+            continue
+        budget -= size
+        kept.append(call)
+        scores = call.verdict.scores if runner.engine.reference else {}
+        recording.cases.append(StoredCase(label, scores, _unstable(runner.engine.uncalibrated_judge, call)))
+    recording.inputs = tensors.encode(tensors.join([call.inputs for call in kept]))
+    recording.outputs = tensors.encode(tensors.join([call.outputs for call in kept]))
+    return recording
+
+
+def _checked_call(runner: Runner, case: Case) -> Call:
+    call = runner.call(runner.prepare(case))
+    if not call.outputs:
+        return call
+    if runner.engine.reference:
+        return call.judged(against_reference(runner, call, thorough=True), {})
+    with runner.new_context(case.profile) as context:
+        fresh = runner.call(call, context)
+    return call.judged(agreement(runner, call, fresh.outputs, "fresh context") if fresh.outputs else fresh.verdict, {})
+
+
+def _unstable(judge: Judge, call: Call) -> dict[str, int]:
+    """What near-ties could change, for a later run that has no reference to ask."""
+    unstable, reruns = {}, Reruns(judge.variants, call.inputs)
+    for name, value in call.outputs.items():
+        if not (fact := judge.facts.get(name)):
+            continue
+        probes = list(reruns.probes(name, 8, both_ways=True)) if fact.can_jump and not fact.random else []
+        if fact.random or any(probe.shape != value.shape for probe in probes):
+            unstable[name] = -1
+        elif probes:
+            jump = tolerance.jump_size(value, judge.variants.roundoff) if dtypes.is_float(value) else 0
+            if count := np.count_nonzero(np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0)):
+                unstable[name] = int(count)
+    return unstable
+
+
+def stored_trial(
+    runner: Runner, case: Case, *, outputs_file: Path, stored: StoredCase, same_reference: bool, fresh: bool
+) -> Call:
+    """One call on stored inputs, judged by the outputs that were stored with them."""
+    engine = runner.engine
+    if fresh:
+        runner.restart()
+    recorded = engine.stored_outputs(str(outputs_file), len(engine.samples(str(case.sample))))[case.sample_index]
+    call = runner.call(runner.prepare(case) if same_reference else runner.prepare_inputs(case))
+    if not call.outputs:
+        return dataclasses.replace(call, expected=recorded).lightened()
+    floors = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
+    judge = engine.uncalibrated_judge.by_table("golden", floors)
+    verdict = judge.compare(call.outputs, recorded, call.inputs)
+    errors = {
+        name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in stored.scores
+    }
+    if same_reference:
+        measured = against_reference(runner, call)
+        errors = {name: score.error for name, score in measured.scores.items()}
+        # Two results that the same reference accepts differ only by a tie, or by rounding.
+        if verdict.findings and not measured.findings:
+            verdict = measured
+    else:
+        _excuse_ties(verdict, call.outputs, recorded, stored, judge.variants.roundoff)
+    verdict.true_errors = errors
+    return call.judged(verdict, recorded).lightened()
+
+
+def _allowance(recorded: Tensors, name: str, stored: StoredCase) -> PooledFloor:
+    """The golden and the new result may each be as far from the truth as they were allowed."""
+    score, peak = stored.scores[name], norms(recorded[name])[1]
+    widened = 1 + min(score.used, 1)
+    return PooledFloor(
+        score.allowed * widened / L2_FACTOR,
+        score.allowed_peak * widened / PEAK_FACTOR / peak if peak else 0.0,
+        usual=0.0 if peak else score.allowed_peak / tolerance.FLOAT32_NOISE,
+        is_final=True,
+    )
+
+
+def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float) -> None:
+    for finding in list(verdict.findings):
+        name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
+        if finding.kind == "value" and room > 0:
+            jump = tolerance.jump_size(recorded[name], roundoff) if dtypes.is_float(recorded[name]) else 0
+            room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
+        if finding.kind in ("value", "shape") and room < 0:
+            verdict.findings.remove(finding)
+            verdict.unchecked, verdict.reason = (
+                "out of range",
+                f"{name!r}: it is random, or differs where the golden was near a tie",
+            )

@@ -1,0 +1,55 @@
+"""Asking a check from another package for its verdict on a call."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trtcheck.core import extensions
+from trtcheck.core.call import Call
+from trtcheck.core.dtypes import DTYPES, Array, Tensors
+from trtcheck.core.errors import RunError
+from trtcheck.core.specs import sizes_of
+from trtcheck.execution.runner import Runner
+from trtcheck.worker.status import Stage, announce
+
+Infer = Callable[[Mapping[str, Any]], dict[str, Array]]
+
+
+class _EngineFault(RunError):
+    """Ends the user's function when a further call of theirs has failed."""
+
+
+def assess(name: str, judge: Callable[[Call, Infer], object], runner: Runner, call: Call) -> Call:
+    signature, stage = runner.runtime.signature, Stage(f"running the check {name!r}")
+    faults: list[Call] = []
+
+    def infer(inputs: Mapping[str, Any]) -> dict[str, Array]:
+        signature.check_names(inputs)
+        arrays = {key: np.array(inputs[key], DTYPES[spec.dtype].numpy) for key, spec in signature.inputs.items()}
+        runner.runtime.profiles[call.case.profile].require(sizes_of(signature, arrays))
+        further = runner.call(Call(call.case, arrays, description=call.description))
+        announce(stage)
+        if further.status != "ok":
+            faults.append(further)
+            raise _EngineFault
+        return dict(further.outputs)
+
+    if call.failed:
+        return call
+    announce(stage)
+    # Generated inputs share their memory with later cases', and the bundle needs all three as they were.
+    own = dataclasses.replace(
+        call, inputs=_copy(call.inputs), outputs=_copy(call.outputs), expected=_copy(call.expected)
+    )
+    with contextlib.suppress(_EngineFault):
+        verdict = extensions.verdict_of(f"The check {name!r}", judge, own, infer)
+    return call.with_verdict(faults[0].verdict if faults else verdict)
+
+
+def _copy(tensors: Tensors) -> Tensors:
+    return {name: value.copy() for name, value in tensors.items()}

@@ -1,0 +1,133 @@
+"""One check on one profile of one engine: what it works with."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
+
+from trtcheck.cases.space import Space
+from trtcheck.cases.strategies import derive_seed
+from trtcheck.core.call import Call
+from trtcheck.core.case import Case
+from trtcheck.core.result import Result
+from trtcheck.core.text import command, nearby
+from trtcheck.core.verdict import HEADLINES, Finding, Verdict
+from trtcheck.execution import describing
+from trtcheck.execution.describing import Setup
+from trtcheck.execution.runner import Runner
+from trtcheck.harness.endings import Failed, Lacking, Skipped
+from trtcheck.harness.tally import Tally
+from trtcheck.records.writes import Write
+from trtcheck.worker.client import SLOW, Crash
+
+if TYPE_CHECKING:
+    from trtcheck.harness.check import Check
+    from trtcheck.harness.suite import Suite
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class CheckRun:
+    """A user's check may rely on `path`, `signature`, `profile`, `fail` and `skip`."""
+
+    def __init__(self, suite: Suite, check: Check, profile: int) -> None:
+        self.suite, self.check = suite, check
+        self.target, self.description, self.options = suite.target, suite.description, suite.options
+        self.path, self.signature = self.target.engine, self.description.signature
+        self.profile = self.description.profiles[profile]
+        self.result = Result(
+            self.target.name,
+            profile,
+            check.name,
+            runtime=self.description.runtime,
+            environment=dict(self.description.environment),
+            bounds=self.profile.key,
+        )
+        self.tally = Tally(self.result)
+        self.writes: list[Write] = []
+        self.is_misconfigured = False
+        self.deadline: float | None = None
+        self.progress: Callable[[str], None] = lambda text: None
+        self._setups: dict[int, Setup] = {}
+
+    def fail(self, headline: str, *details: str) -> NoReturn:
+        raise Failed(headline, *details)
+
+    def skip(self, reason: str) -> NoReturn:
+        raise Skipped(reason)
+
+    @property
+    def seed(self) -> int:
+        """The same whichever other tests run, and wherever."""
+        return derive_seed(self.options.seed, self.target.name, self.profile.index, self.check.name)
+
+    @property
+    def examples(self) -> int:
+        return self.target.settings.examples if self.options.examples is None else self.options.examples
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Under a time budget, a search goes on until its share is spent."""
+        return self.deadline is not None and self.options.examples is None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
+    @property
+    def advice(self) -> str:
+        return f"Give ranges, samples or an adjust function under {self.target.where()}."
+
+    def ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run `function(runner, ...)` in the worker."""
+        return self.suite.worker.call(self.target, function, *args, **kwargs)
+
+    def attempt(
+        self, function: Callable[Concatenate[Runner, Case, P], Call], case: Case, *args: P.args, **kwargs: P.kwargs
+    ) -> Call:
+        """Like `ask`, for one call of the engine, whose crash is a verdict too."""
+        try:
+            return self.ask(function, case, *args, **kwargs)
+        except Crash as crash:
+            return crashed(case, crash)
+
+    def command_with(self, option: str) -> str:
+        """The pytest command for this engine's folder, with one more option."""
+        return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
+
+    def need_reference(self) -> None:
+        if not self.target.reference:
+            raise (Failed if self.target.ambiguous else Lacking)(self.target.no_reference)
+
+    def setup(self, profile: int | None = None) -> Setup:
+        index = self.profile.index if profile is None else profile
+        if index not in self._setups:
+            setup = self._setups[index] = self.ask(describing.set_up, index)
+            if index == self.profile.index:
+                self.result.reference, self.result.inferred = setup.reference, setup.space.describe()
+                self.result.set_precision(setup.precision.name, setup.precision.source)
+                self.result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
+        return self._setups[index]
+
+    def space(self, profile: int | None = None) -> Space:
+        return self.setup(profile).space
+
+    def count(self, call: Call) -> None:
+        self.tally.add(call)
+        self.progress(f"{sum(self.result.counts.values())} cases so far")
+
+    def require_a_check(self) -> None:
+        if not self.tally.is_enough:
+            self.tally.list_unchecked()
+            raise Failed(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
+
+
+def crashed(case: Case, crash: Crash) -> Call:
+    """A crash of the engine is a verdict on the case. Any other is an error."""
+    if not crash.stage.is_under_test:
+        raise crash
+    hint = SLOW if crash.kind == "hang" else ""
+    finding = Finding(crash.kind, "", f"{crash.cause} while {crash.stage.doing}", hint=hint, log=crash.log)
+    return Call(case, verdict=Verdict([finding]), description=crash.stage.call)

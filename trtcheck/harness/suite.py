@@ -1,0 +1,115 @@
+"""The checks of one engine: running each to its result, and what they share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from trtcheck.config.settings import Target
+from trtcheck.core import extensions
+from trtcheck.core.errors import ConfigError, TrtcheckError
+from trtcheck.core.result import Result
+from trtcheck.execution import describing
+from trtcheck.harness import pinning
+from trtcheck.harness.check import Check
+from trtcheck.harness.endings import Failed, Inconclusive, Lacking, Skipped
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.run import CheckRun
+from trtcheck.records.golden import Golden
+from trtcheck.records.writes import Folders
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    examples: int | None = None
+    strict: bool = False
+    update_golden: bool = False
+    update_timings: bool = False
+    folders: Folders = field(default_factory=Folders)
+    flags: tuple[str, ...] = ()
+    """What a printed command needs in order to find the same configuration and goldens."""
+    checks: Mapping[str, Check] = field(default_factory=dict)
+    """The registry."""
+
+
+class Suite:
+    def __init__(self, target: Target, worker: EngineWorker, options: Options | None = None) -> None:
+        self.target, self.worker, self.options = target, worker, options or Options()
+        self.description = worker.call(target, describing.describe)
+        self.recording: tuple[Golden, str] | TrtcheckError | None = None
+        """How --trt-update-golden went. It records all profiles at once."""
+        self._gates: dict[tuple[str, int], Result] = {}
+        self._ahead: dict[tuple[str, int], CheckRun] = {}
+
+    @functools.cached_property
+    def reference_digest(self) -> str | None:
+        path = self.target.reference
+        return self.worker.call(self.target, describing.reference_digest, path) if path else None
+
+    def run(
+        self,
+        check: Check,
+        profile: int,
+        *,
+        deadline: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> CheckRun:
+        """Whatever happens to the engine, this returns with `result` filled in."""
+        if run := self._ahead.pop((check.name, profile), None):
+            return run
+        run, start = CheckRun(self, check, profile), time.monotonic()
+        run.deadline, run.progress = deadline, progress or run.progress
+        _conclude(run)
+        run.tally.list_unchecked()
+        run.result.seconds = round(time.monotonic() - start, 3)
+        # A search that a time budget has cut short clears nothing.
+        if (
+            self.options.update_golden
+            and check.gates_recording
+            and (deadline is None or run.result.outcome == "failed")
+        ):
+            self._gates[check.name, profile] = run.result
+        return run
+
+    def failed_gate(self, asking: CheckRun) -> Result | None:
+        """A failure that forbids a recording. A check whose test has not come yet, or never will, is run now."""
+        gates = [
+            (check, profile.index)
+            for check in self.options.checks.values()
+            if check.gates_recording and check.applies_to(self.target)
+            if self.target.reference or not check.needs_reference
+            for profile in self.description.profiles
+        ]
+        for check, profile in sorted(gates, key=lambda gate: (gate[0].name, gate[1]) not in self._gates):
+            if (key := (check.name, profile)) not in self._gates:
+                # Its test, if it comes, shows this very result: a fault that comes and goes must not tell two stories.
+                run = self._ahead[key] = self.run(check, profile, progress=asking.progress)
+                asking.writes += run.writes
+                run.writes = []
+            if self._gates[key].outcome == "failed":
+                return self._gates[key]
+        return None
+
+
+def _conclude(run: CheckRun) -> None:
+    check, result = run.check, run.result
+    try:
+        if check.needs_reference:
+            run.need_reference()
+        if not check.plain_calls:
+            pinning.try_pinned(run)
+        with contextlib.nullcontext() if check.is_built_in else extensions.blaming(f"The check {check.name!r}"):
+            check.run(run)
+    except Skipped as skip:
+        result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
+        if isinstance(skip, Lacking) and run.options.strict:
+            result.fail("not checked, under --trt-strict", *skip.args)
+    except Failed as failure:
+        result.fail(*failure.args)
+    except TrtcheckError as error:
+        run.is_misconfigured = isinstance(error, ConfigError)
+        result.fail(f"{check.name} cannot run", *error.args)
