@@ -27,6 +27,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("engine_dir", None):
         return
+    # The tests start some hundred interpreters. None should compile trtcheck anew, or spin threads that it never uses.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if config.getoption("gpu"):
         from trtcheck.core.errors import LoadError
         from trtcheck.devices import open_gpu
@@ -54,4 +57,4 @@ def pytest_collection_modifyitems(config, items):
         return "gpu" not in marks and ("bindings" in marks) == config.getoption("bindings")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    items[:] = sorted(filter(wanted, items), key=lambda item: not item.get_closest_marker("longest"))

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
+from trtcheck import Reference
 from trtcheck.checks import registry
 from trtcheck.commands import main
 from trtcheck.config.discover import discover
@@ -50,11 +52,13 @@ def worker():
 def check(engines, worker, tmp_path):
     """Runs one check on the only engine in the folder, or the named one, and stores what it asks to."""
 
-    def run(name, engine=None, profile=0, deadline=None, **options):
+    def run(name, engine=None, profile=0, deadline=None, extra=(), **options):
         (target,) = [target for target in discover([engines]) if engine in (None, target.name)]
         folders, checks = Folders(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures"), registry()
+        checks |= {added.name: added for added in extra}
         worker.release(target.engine)  # The files may have changed under the engine that it holds.
-        suite = Suite(target, worker, Options(**{"examples": 10, **options}, folders=folders, checks=checks))
+        options.setdefault("examples", 0 if name == "golden" else 10)  # `golden` has only its gates to spend them on.
+        suite = Suite(target, worker, Options(**options, folders=folders, checks=checks))
         done = suite.run(checks[name], profile, deadline=deadline)
         for write in done.writes:
             perform(write, folders)
@@ -102,8 +106,16 @@ def run_pytest(tmp_path):
 
 
 @pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
+def cli(capfd, tmp_path, monkeypatch, worker):
+    """A command, in this process. It borrows the session's worker: starting one takes seconds, and test_docs.py does."""
     monkeypatch.chdir(tmp_path)
+
+    def borrowed(timeout=None):
+        worker.release(tmp_path)
+        return contextlib.nullcontext(worker)
+
+    for name in ("bench", "init", "inspect", "locate", "replay"):
+        monkeypatch.setattr(f"trtcheck.commands.{name}.EngineWorker", borrowed)
 
     def run(*words):
         capfd.readouterr()
@@ -121,8 +133,48 @@ def golden(tmp_path):
     return tmp_path / "golden"
 
 
+@pytest.fixture(scope="session")
+def first_recording():
+    return {}
+
+
 @pytest.fixture
-def recorded(plan, check, golden):
+def recorded(plan, check, golden, first_recording):
+    """An engine with its golden, which is recorded once and then copied."""
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault=NOISE.format(1e-4))
-    assert check("golden", update_golden=True).outcome == "passed"
+    if not first_recording:
+        assert check("golden", update_golden=True).outcome == "passed"
+        first_recording.update(snapshot(golden))
+    for path, data in first_recording.items():
+        (golden / path).parent.mkdir(parents=True, exist_ok=True)
+        (golden / path).write_bytes(data)
     return snapshot(golden)
+
+
+@pytest.fixture
+def failing(plan, check, tmp_path):
+    def make(name="accuracy", fault=models.HISTORY, model=None, profile=models.ROWS, **options):
+        plan("m", model or models.dense(), profile, fault=fault, **options)
+        return tmp_path / check(name).bundle
+
+    return make
+
+
+@pytest.fixture
+def candidate(engines, configure, check, tmp_path):
+    def make(source, reference, settings=""):
+        onnx.save(source, engines / "source.onnx")
+        onnx.save(reference, engines / "m.onnx")
+        configure(f"engine = 'source.onnx'\nonnx = 'm.onnx'\n{settings}")
+        return tmp_path / check("accuracy").bundle
+
+    return make
+
+
+@pytest.fixture
+def reference(tmp_path):
+    def load(model, precision=None):
+        onnx.save(model, tmp_path / "m.onnx")
+        return Reference(tmp_path / "m.onnx", precision=precision)
+
+    return load

@@ -9,6 +9,13 @@ ANCHORS = {"features": bounds([1, 8], [40, 8], [300, 8])}
 IMAGES = {"image": bounds([1, 3, 8, 8], [2, 3, 16, 16], [4, 3, 40, 40])}
 TOKENS = dict.fromkeys(("input_ids", "attention_mask"), bounds([1, 1], [2, 16], [4, 70]))
 FAULT_PROFILE = {"x": bounds([1, 3, 32, 32], [4, 3, 224, 224], [8, 3, 256, 256])}
+# Faults for the double, by the check that finds each.
+HISTORY = "if history and len(history[0].inputs['x']) == 1 and len(x) > 2: y *= 1.06"
+EXPERIMENT_FAULTS = {
+    "cuda_graph": "if captured: y = compute(captured)['y']",
+    "batch": "y[1:2] *= 1.1",
+    "concurrency": "state['row'] = y[0].copy()\ntime.sleep(0.01)\ny[0] = state['row']",
+}
 
 
 def doubler():

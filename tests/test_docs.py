@@ -70,7 +70,9 @@ def test_python_examples(plan, run_pytest, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", [block for page in PAGES for block in blocks(page, "toml")], ids=lambda text: str(len(text))
+    "text",
+    [block for page in PAGES for block in blocks(page, "toml") if "[project" not in block],
+    ids=lambda text: str(len(text)),
 )
 def test_configurations(text, tmp_path):
     (tmp_path / "trtcheck.toml").write_text(text)

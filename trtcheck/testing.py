@@ -60,7 +60,7 @@ def assert_matches(
     if isinstance(expected, Mapping):
         if precision is not None and precision not in precisions.ROUNDOFF:
             raise InputError(f"{precision!r} is no precision. {suggest(precision, precisions.ROUNDOFF)}")
-        rows = (dtypes.find("numpy", value.dtype) for value in actual.values())
+        rows = (dtypes.of(value.dtype) for value in actual.values())
         seen = [precisions.DEFAULT, *(row.precision for row in rows if row and row.precision)]
         if not expected:
             raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")

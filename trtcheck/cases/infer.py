@@ -12,9 +12,8 @@ from trtcheck.cases.space import Dim, Feed, Space, in_order
 from trtcheck.config.settings import DimRule, InputRule, Target
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import ConfigError, LoadError, suggest
-from trtcheck.core.facts import InputFact
+from trtcheck.core.facts import InputFact, fact_from_name
 from trtcheck.core.specs import Profile, Signature, TensorSpec
-from trtcheck.graph.inputs import fact_from_name
 
 CONFIGURED = "configured"
 

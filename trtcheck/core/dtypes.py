@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
@@ -16,13 +16,19 @@ Tensors: TypeAlias = "Mapping[str, Array]"
 @dataclass(frozen=True)
 class DType:
     name: str
-    numpy: np.dtype[Any]
     tensorrt: str
     onnx: int
     torch: str
+    """NumPy's name too."""
     safetensors: str
     precision: str | None = None
     """For a float, the compute precision that goes by it."""
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name in ("bfloat16", "fp8"):
+            import ml_dtypes  # noqa: F401  It registers both, and is slow to import. pytest's process seldom needs it.
+        return np.dtype(self.torch)
 
     @property
     def is_float(self) -> bool:
@@ -32,6 +38,8 @@ class DType:
     def limits(self) -> tuple[Any, Any]:
         """The lowest and the highest finite value."""
         if self.is_float:
+            import ml_dtypes
+
             return -float(ml_dtypes.finfo(self.numpy).max), float(ml_dtypes.finfo(self.numpy).max)
         if self.name == "bool":
             return 0, 1
@@ -41,15 +49,15 @@ class DType:
 DTYPES = {
     row.name: row
     for row in (
-        DType("float32", np.dtype("float32"), "FLOAT", 1, "float32", "F32", "fp32"),
-        DType("float16", np.dtype("float16"), "HALF", 10, "float16", "F16", "fp16"),
-        DType("bfloat16", np.dtype(ml_dtypes.bfloat16), "BF16", 16, "bfloat16", "BF16", "bf16"),
-        DType("fp8", np.dtype(ml_dtypes.float8_e4m3fn), "FP8", 17, "float8_e4m3fn", "F8_E4M3", "fp8"),
-        DType("int8", np.dtype("int8"), "INT8", 3, "int8", "I8"),
-        DType("uint8", np.dtype("uint8"), "UINT8", 2, "uint8", "U8"),
-        DType("int32", np.dtype("int32"), "INT32", 6, "int32", "I32"),
-        DType("int64", np.dtype("int64"), "INT64", 7, "int64", "I64"),
-        DType("bool", np.dtype("bool"), "BOOL", 9, "bool", "BOOL"),
+        DType("float32", "FLOAT", 1, "float32", "F32", "fp32"),
+        DType("float16", "HALF", 10, "float16", "F16", "fp16"),
+        DType("bfloat16", "BF16", 16, "bfloat16", "BF16", "bf16"),
+        DType("fp8", "FP8", 17, "float8_e4m3fn", "F8_E4M3", "fp8"),
+        DType("int8", "INT8", 3, "int8", "I8"),
+        DType("uint8", "UINT8", 2, "uint8", "U8"),
+        DType("int32", "INT32", 6, "int32", "I32"),
+        DType("int64", "INT64", 7, "int64", "I64"),
+        DType("bool", "BOOL", 9, "bool", "BOOL"),
     )
 }
 SUPPORTED = ", ".join(DTYPES)
@@ -60,13 +68,19 @@ def find(column: str, value: object) -> DType | None:
     return next((row for row in DTYPES.values() if getattr(row, column) == value), None)
 
 
+@functools.cache
+def of(dtype: np.dtype[Any]) -> DType | None:
+    row = find("torch", dtype.name)
+    return row if row and row.numpy == dtype else None
+
+
 def name_of(array: Array) -> str:
-    row = find("numpy", array.dtype)
+    row = of(array.dtype)
     return row.name if row else str(array.dtype)
 
 
 def is_float(array: Array) -> bool:
-    row = find("numpy", array.dtype)
+    row = of(array.dtype)
     return row.is_float if row else bool(array.dtype.kind == "f")
 
 

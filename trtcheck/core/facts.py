@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+
+from trtcheck.core.specs import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,16 @@ class InputFact:
     range: tuple[float, float] | None = None
     limit: tuple[str, int] | None = None
     """The input and axis that this input indexes, or is a length along."""
+
+
+def fact_from_name(spec: TensorSpec) -> InputFact | None:
+    """What can be told with no graph at all."""
+    rank, name = len(spec.shape or ()), spec.name.lower()
+    if rank >= 1 and re.search(r"(^|[^a-z])masks?([^a-z]|$)", name):
+        return InputFact("a mask, by its name", "mask")
+    if rank <= 1 and spec.dtype in ("int32", "int64") and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name):
+        return InputFact("a length, by its name", "length")
+    return None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""From a target to its runtime, its rules and its precision, as its configuration says."""
+"""From a target to its runtime, its rules and its precision, as its configuration says.
+
+pytest's process imports this module too, so ONNX and the runtimes are imported only where they are used.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,6 @@ from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.protocols import Runtime
 from trtcheck.core.reference import ReferenceSource
 from trtcheck.execution.stages import LOADING
-from trtcheck.graph import model as models
-from trtcheck.graph.flow import Flow
-from trtcheck.graph.outputs import graph_precisions
-from trtcheck.graph.rounding import calibrated_ranges
 from trtcheck.worker.status import STARTING, announce
 
 
@@ -61,6 +60,11 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
 
 
 def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:
+    from trtcheck.graph import model as models
+    from trtcheck.graph.flow import Flow
+    from trtcheck.graph.outputs import graph_precisions
+    from trtcheck.graph.rounding import calibrated_ranges
+
     path = None if target.is_candidate else target.settings.build_from
     source = Flow(models.load(Path(path))) if path and Path(path).exists() else None
     edges = (*runtime.signature.inputs.values(), *runtime.signature.outputs.values())

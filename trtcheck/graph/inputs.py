@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 
 from onnx import NodeProto
 
 from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.facts import InputFact
+from trtcheck.core.facts import InputFact, fact_from_name
 from trtcheck.core.specs import TensorSpec
 from trtcheck.graph.flow import COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.model import attribute
@@ -26,16 +25,6 @@ def input_facts(flow: Flow) -> dict[str, InputFact]:
         if fact:
             facts[name] = fact
     return facts
-
-
-def fact_from_name(spec: TensorSpec) -> InputFact | None:
-    """What can be told with no graph at all."""
-    rank, name = len(spec.shape or ()), spec.name.lower()
-    if rank >= 1 and re.search(r"(^|[^a-z])masks?([^a-z]|$)", name):
-        return InputFact("a mask, by its name", "mask")
-    if rank <= 1 and spec.dtype in ("int32", "int64") and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name):
-        return InputFact("a length, by its name", "length")
-    return None
 
 
 def _offsets(flow: Flow, name: str) -> list[tuple[NodeProto, int, int]]:

@@ -1,7 +1,7 @@
 """A stand-in for TensorRT's runtime that works on host memory and computes with ONNX Runtime.
 
 It keeps the real one's traps: calls that return False, a shape outside the profile that is
-accepted, a request for zero bytes, swapped keyword names. tests/contract holds it to the real one.
+accepted, a request for zero bytes, swapped keyword names. The contract tests hold it to the real one.
 Importing it also points trtcheck at `HostGpu`.
 """
 

@@ -34,24 +34,26 @@ FAULTS = {
 }  # fmt: skip
 
 
+# Each replay of a crash costs a new worker, and only the first fault has anything to shrink.
+FEW_REPLAYS = """
+from trtcheck.harness import failure, shrink
+shrink._REPEATS = 1
+failure.investigate = lambda run, calls: shrink.investigate(run, calls) if run.target.name == "segfault" else shrink.Failure(calls)
+"""
+
+
+@pytest.mark.longest
 def test_each_fault_gets_its_own_message_and_the_next_engine_passes(plan, run_pytest, tmp_path):
     for name, (header, _) in FAULTS.items():
         plan(name, models.dense(), models.ROWS, **header)
         plan(f"{name}_next", models.dense(), models.ROWS)
-    # Each replay of a crash costs a new worker, and only the first fault has anything to shrink.
-    (tmp_path / "conftest.py").write_text("from trtcheck.harness import shrink\nshrink._REPEATS = 1\n")
+    (tmp_path / "conftest.py").write_text(FEW_REPLAYS)
     done = run_pytest("-k", "accuracy", "--trt-timeout=1")
     assert done.code == 1
     for name, (_, words) in FAULTS.items():
         message = done.failures()[f"accuracy[{name}-p0]"]
         assert [word for word in words if word not in message] == [], message
         assert done.outcomes()[f"accuracy[{name}_next-p0]"] == "passed"
-
-
-def test_shrinking_stops_at_its_time_limit(plan, check, monkeypatch):
-    monkeypatch.setattr("trtcheck.harness.shrink.SECONDS", 0)
-    plan("m", models.dense(), models.ROWS, fault="if len(x) > 2: y += 1")
-    assert "Shrinking ran out of time." in check("accuracy").message
 
 
 def wait_for(condition):

@@ -1,5 +1,6 @@
-"""demo, doctor, inspect and init. `build` needs a builder, so most of it is in test_bindings.py."""
+"""demo, doctor, inspect, init and bench. `build` needs a builder, so most of it is in runtimes/test_bindings.py."""
 
+import json
 import re
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from trtcheck.commands import COMMANDS
 from trtcheck.commands.demo import folder as demo_folder
 from trtcheck.commands.demo import models as demo
 
-GOLDEN = Path(__file__).parents[1] / "golden"
+GOLDEN = Path(__file__).parents[2] / "golden"
 
 
 def test_the_demos_goldens_hold(run_pytest, tmp_path):
@@ -91,3 +92,26 @@ def test_build_names_an_engine_that_has_a_golden_and_no_plan(recorded, engines, 
     (engines / "m.engine").unlink()
     configure("engine = 'm.onnx'", "other")
     assert "Not built: m, which has a golden but no plan in engines" in cli("build", "engines", "--out", "new").text
+
+
+def test_bench(plan, cli, tmp_path):
+    path = plan("m", models.doubler(), models.ROWS, models.MORE_ROWS, fault="milliseconds = 5 * (1 + len(x) / 100)")
+    done = cli(
+        "bench",
+        path,
+        "--shape",
+        "x=20x8",
+        "--iterations",
+        7,
+        "--warm-up",
+        10,
+        "--no-cuda-graph",
+        "--json",
+        "b.json",
+    )
+    assert done.code == 0 and "p1 given" in done.text
+    (entry,) = json.loads((tmp_path / "b.json").read_text())["measurements"]
+    assert entry["samples"] == [6.0] * 7 and entry["mean"] == entry["min"] == entry["max"] == 6
+    assert entry["tensors"]["y"] == {"shape": [20, 8], "dtype": "float32"}
+    wrong = cli("bench", path, "--shape", "x=99x8")
+    assert wrong.code == 4 and "No profile takes these inputs" in wrong.text

@@ -23,6 +23,15 @@ def test_an_idle_plugin_imports_nothing_heavy(run_pytest, tmp_path):
     assert done.code == 0 and "1 passed, 1 skipped" in done.text
 
 
+def test_the_libraries_that_run_models_stay_in_the_worker(plan, run_pytest, tmp_path):
+    plan("m", models.dense(), models.ROWS, fault="milliseconds = 9\nif captured: y += 1")
+    (tmp_path / "test_last.py").write_text(
+        "import sys\ndef test_it(): assert not {'onnx', 'onnxruntime', 'torch', 'tensorrt'} & set(sys.modules)"
+    )
+    done = run_pytest("--trt-update-golden")
+    assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, 7 passed" in done.text
+
+
 def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, engines, tmp_path):
     plan("good", models.dense(), models.ROWS, models.MORE_ROWS)
     plan("altered", demo.classifier(damage=0.01), models.IMAGES, reference=demo.classifier())

@@ -285,7 +285,7 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
         assert not host.any()
 
 
-# TensorRT builds CHW16 only for a DLA, so tests/test_loading.py holds that one to the double alone.
+# TensorRT builds CHW16 only for a DLA, so test_loading.py holds that one to the double alone.
 @pytest.mark.parametrize("edge", ["x", "y"])
 @pytest.mark.parametrize("layout", ["CHW2", "CHW4", "CHW32", "HWC", "HWC8", "HWC16", "DHWC", "DHWC8", "CDHW32"])
 def test_vectorized_layouts(plan, layout, edge):

@@ -4,72 +4,20 @@ import tracemalloc
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import models
-from trtcheck import Reference, TrtcheckError, assert_matches
-from trtcheck.commands.demo.text import make_model, weights
+from tests.rounders import ROUNDERS, X, tf32
+from trtcheck import TrtcheckError, assert_matches
+from trtcheck.commands.demo.text import make_model
 from trtcheck.compare.discrete import unmatched
 from trtcheck.compare.norms import norms
-
-X = np.random.RandomState(0).standard_normal((16, 8)).astype(np.float32)
-
-
-@pytest.fixture
-def reference(tmp_path):
-    def load(model, precision=None):
-        onnx.save(model, tmp_path / "m.onnx")
-        return Reference(tmp_path / "m.onnx", precision=precision)
-
-    return load
 
 
 def verdict_on(reference, outputs, inputs):
     return reference.judge.compare(outputs, reference.run(inputs), inputs)
-
-
-def tf32(array):
-    bits = array.view(np.uint32)
-    return ((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(np.float32)
-
-
-ROUNDERS = {
-    "fp16": lambda array: array.astype(np.float16).astype(np.float32),
-    "bf16": lambda array: array.astype(ml_dtypes.bfloat16).astype(np.float32),
-    "tf32": tf32,
-}
-BODIES = {
-    "plain": ("y = Mul(x, w)", 17),
-    "old opset": ("y = Mul(x, w)", 9),
-    "in a branch": ("y = If (yes) <then_branch = t () => (float[16,8] p) { p = Mul(x, w) }, else_branch = e () => (float[16,8] q) { q = Neg(x) }>", 17),
-    "in a loop": ("y = Loop (once, yes, x) <body = b (int64 i, bool c, float[16,8] v) => (bool d, float[16,8] p) { d = Identity(c)  p = Mul(v, w) }>", 17),
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("precision", ROUNDERS)
-def test_the_floor_rounds_inputs_weights_and_results(reference, precision, body):
-    w, rounder, (text, opset) = weights(0, 8), ROUNDERS[precision], BODIES[body]
-    model = make_model(f"(float[16,8] x) => (float[16,8] y) {{ {text} }}", opset, w=w, yes=True, once=1)
-    rounded = reference(model, precision).judge.variants.rounded({"x": X})["y"]
-    assert (rounded == rounder(rounder(X) * rounder(w))).mean() > 0.98  # Exact ties may fall either way.
-
-
-def test_a_mask_constant_is_saturated_and_sizes_stay_exact(reference):
-    model = make_model(
-        """(float[n] x, float[n] mask) => (float[n] y, float[m] z) {
-            off = Sub(one, mask)  penalty = Mul(off, lowest)  s = Add(x, penalty)  y = Softmax(s)
-            n = Shape(x)  f = Cast <to = 1> (n)  g = Mul(f, one)  m = Cast <to = 7> (g)  z = Reshape(x, m) }""",
-        one=1.0,
-        lowest=-3.4e38,
-    )
-    inputs = {"x": np.zeros(2049, np.float32), "mask": (np.arange(2049) < 2).astype(np.float32)}
-    variants = reference(model, "fp16").judge.variants
-    for outputs in (variants.rounded(inputs), variants.probe(inputs, salt=0, gain=6)):
-        assert outputs["y"][:3].tolist() == [0.5, 0.5, 0] and outputs["z"].shape == (2049,)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,13 @@
 """The timing gate, on the double's simulated clock."""
 
 import dataclasses
-import json
-from types import SimpleNamespace
 
 import onnx
 import pytest
 
 from tests import models
 from trtcheck.commands.demo import models as demo
-from trtcheck.core.timing import DISTURBANCE, Timing
-from trtcheck.devices import monitor
+from trtcheck.core.timing import DISTURBANCE
 from trtcheck.execution import measure
 from trtcheck.harness.run import CheckRun
 from trtcheck.records import timings
@@ -133,52 +130,6 @@ def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, c
     assert "Slower, but inconclusive: the GPU is busy" in check("timing").message
 
 
-@pytest.mark.parametrize(
-    ("is_busy", "quick", "patient"),
-    [
-        (lambda seconds: False, False, False),
-        (lambda seconds: seconds < 1, False, False),  # Our own work, which NVML shows late.
-        (lambda seconds: 0.2 < seconds < 1.2, False, False),
-        (lambda seconds: seconds % 1 > 0.6, False, True),
-        (lambda seconds: True, True, True),
-    ],
-)
-def test_other_work_is_told_from_our_own(monkeypatch, is_busy, quick, patient):
-    slept = []
-    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
-    monkeypatch.setattr(monitor, "_ask", lambda function, uuid: SimpleNamespace(gpu=70 * is_busy(sum(slept))))
-    for quiet_seconds, is_seen in ((0, quick), (1, patient)):
-        slept.clear()
-        assert monitor.other_work("gpu", quiet_seconds) == (
-            "another process keeps the GPU 70% busy" if is_seen else None
-        )
-
-
-@pytest.mark.parametrize(
-    ("now", "doubt"),
-    [
-        ({"clock_mhz": 1800}, "runs at 1800 MHz"),
-        ({"clock_mhz": 1950}, ""),
-        ({"clock_mhz": None}, ""),
-        ({"power_limit_w": 300}, "300 W"),
-    ],
-)
-def test_a_slower_clock_excuses_only_the_slowdown_that_it_explains(now, doubt):
-    then = Timing("opt", "", "", "queued", 1, 1, 1, 1, 0, (1,), True, 2000, 700)
-    found = dataclasses.replace(then, median=1.1, **now).doubt(then, 0.05)
-    assert doubt in found if doubt else found is None
-
-
-@pytest.mark.parametrize(
-    ("reasons", "throttling", "clock"),
-    [(0x01, None, 1755), (0x04, None, None), (0x41, "the GPU is throttled by heat", 1755)],
-)
-def test_what_nvml_says_of_the_clock_is_understood(monkeypatch, reasons, throttling, clock):
-    answers = {"nvmlDeviceGetCurrentClocksThrottleReasons": reasons, "nvmlDeviceGetClockInfo": 1755}
-    monkeypatch.setattr(monitor, "_ask", lambda function, *arguments: answers[function])
-    assert (monitor.throttling("gpu"), monitor.clock_mhz("gpu")) == (throttling, clock)
-
-
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing")
@@ -191,26 +142,3 @@ def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, 
     result = check("timing", strict=True, update_timings=True)
     assert result.outcome == "passed" and result.timings[0].method == "cpu"
     assert not (tmp_path / "golden").exists()
-
-
-def test_bench(plan, cli, tmp_path):
-    path = plan("m", models.doubler(), models.ROWS, models.MORE_ROWS, fault=STEADY.format(5))
-    done = cli(
-        "bench",
-        path,
-        "--shape",
-        "x=20x8",
-        "--iterations",
-        7,
-        "--warm-up",
-        10,
-        "--no-cuda-graph",
-        "--json",
-        "b.json",
-    )
-    assert done.code == 0 and "p1 given" in done.text
-    (entry,) = json.loads((tmp_path / "b.json").read_text())["measurements"]
-    assert entry["samples"] == [6.0] * 7 and entry["mean"] == entry["min"] == entry["max"] == 6
-    assert entry["tensors"]["y"] == {"shape": [20, 8], "dtype": "float32"}
-    wrong = cli("bench", path, "--shape", "x=99x8")
-    assert wrong.code == 4 and "No profile takes these inputs" in wrong.text

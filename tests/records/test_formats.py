@@ -1,0 +1,143 @@
+"""What users stored with a release opens in every later one. The files in tests/frozen never change."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import models
+from trtcheck.config.settings import Settings
+from trtcheck.core import tensors
+from trtcheck.core.errors import RecordError
+from trtcheck.records import bench, bundle, golden, report, timings
+from trtcheck.records.report import read_report
+
+V1, V2 = (Path(__file__).parents[1] / "frozen" / name for name in ("v1", "v2"))
+
+
+def test_golden():
+    manifest, files = golden.read(V1 / "golden", "m")
+    (profile,) = manifest.profiles
+    assert (manifest.inputs, profile.bounds["x"].max, profile.cases[0].label) == (
+        {"x": "float32[?,8]"},
+        (16, 8),
+        "min",
+    )
+    inputs, outputs = (tensors.split(tensors.decode(files[blob.file], V1)) for blob in manifest.blobs)
+    assert len(inputs) == len(profile.cases) > 1
+    for call, result in zip(inputs, outputs, strict=True):
+        np.testing.assert_array_equal(result["y"], call["x"] * 2)
+
+
+def test_timings():
+    baseline = timings.read(V1 / "golden", "m", "Double GPU")
+    assert [(entry.method, entry.median, len(entry.samples)) for entry in baseline.timings[:2]] == [
+        ("queued", 50, 20),
+        ("graph", 50, 20),
+    ]
+
+
+def test_bundle():
+    stored = bundle.read(V1 / "bundle")
+    assert (stored.check, stored.calls[0].findings[0].kind, stored.profiles[0]["x"].opt) == (
+        "accuracy",
+        "value",
+        (4, 8),
+    )
+
+
+def test_report():
+    accuracy, timing = read_report(V1 / "report.json").results
+    assert (accuracy.outcome, accuracy.error_map.tensor, timing.baselines[0].median) == ("failed", "y", 50)
+
+
+def test_the_golden_and_the_baseline_still_judge_an_engine(plan, check, tmp_path):
+    shutil.copytree(V1 / "golden", tmp_path / "golden")
+    for fault, outcome in (("milliseconds = 50", "passed"), ("milliseconds = 60\ny *= 1.1", "failed")):
+        plan("m", models.doubler(), models.ROWS, fault=fault, reference=None)
+        assert check("golden").outcome == check("timing").outcome == outcome
+
+
+def test_diff_takes_the_report(cli):
+    done = cli("diff", V1, V1)
+    assert done.code == 0 and "accuracy still fails" in done.text and "50.000 -> 50.000" in done.text
+
+
+def test_bench_still_writes_every_field(plan, cli, tmp_path):
+    path = plan("m", models.doubler(), models.ROWS, fault="milliseconds = 50")
+    assert cli("bench", path, "--shape", "x=4x8", "--iterations", 3, "--json", "bench.json").code == 0
+    old, new = (json.loads((folder / "bench.json").read_text()) for folder in (V1, tmp_path))
+    assert [entry["method"] for entry in old["measurements"]] == ["queued", "graph"]
+    for then, now in zip(old["measurements"], new["measurements"], strict=True):
+        assert {key: now[key] for key in then} == {**then, "enqueue": now["enqueue"]}
+
+
+def frozen_at(path):
+    """The timings in the version 1 samples leave out their last field, as that version allows."""
+    return json.loads(
+        path.read_text(), object_hook=lambda table: {"power_limit_w": None, **table} if "median" in table else table
+    )
+
+
+FILES = [
+    (golden.FORMAT, V1 / "golden/m/manifest.json"),
+    (timings.FORMAT, V1 / "golden/m/timings-Double-GPU.json"),
+    (bundle.FORMAT, V1 / "bundle/bundle.json"),
+    (bench.FORMAT, V1 / "bench.json"),
+    (bundle.FORMAT, V2 / "bundle/bundle.json"),
+    (report.FORMAT, V2 / "report.json"),
+]
+
+
+@pytest.mark.parametrize(("kind", "path"), FILES, ids=lambda value: getattr(value, "name", None))
+def test_a_format_writes_just_the_fields_that_were_frozen(kind, path):
+    frozen = frozen_at(path)
+    assert json.loads(kind.encode(kind.read(path), frozen["version"])) == frozen
+
+
+def test_the_newest_version_of_every_format_is_frozen():
+    newest = {kind.name: json.loads(path.read_text())["version"] for kind, path in FILES}
+    assert newest == {kind.name: kind.version for kind, _ in FILES} and len(newest) == 5
+
+
+def test_a_new_setting_stays_out_of_bundles(monkeypatch):
+    stored = bundle.read(V1 / "bundle")
+    before = bundle.FORMAT.encode(stored, 1)
+    monkeypatch.setitem(Settings.__dataclass_fields__, "novel", Settings.__dataclass_fields__["adjust"])
+    vars(stored.settings)["novel"] = "code.py:run"
+    assert bundle.FORMAT.encode(stored, 1) == before and "novel" not in vars(bundle.without_code(stored.settings))
+
+
+def test_a_bundle_that_needs_no_other_package_stays_at_version_1(failing):
+    now, then = (json.loads((folder / "bundle.json").read_text()) for folder in (failing(), V1 / "bundle"))
+    assert (now["version"], list(now), list(now["settings"])) == (1, list(then), list(then["settings"]))
+
+
+def test_a_version_1_report_gains_its_headline_and_loses_nothing():
+    old = frozen_at(V1 / "report.json")["results"]
+    new = json.loads(report.FORMAT.encode(read_report(V1)))["results"]
+    assert [(result.pop("headline"), result.pop("precision_name")) for result in new] == [
+        ("'y' is wrong", "tf32"),
+        ("", "tf32"),
+    ]
+    assert new == old
+
+
+@pytest.mark.parametrize("results", [None, 3, [3], [{"outcome": "failed"}], [{"precision": 1}]])
+def test_a_version_1_report_that_cannot_be_migrated_is_damaged(tmp_path, results):
+    (tmp_path / "report.json").write_text(
+        json.dumps({**json.loads((V1 / "report.json").read_text()), "results": results})
+    )
+    with pytest.raises(RecordError, match=r"report.json: is damaged"):
+        read_report(tmp_path)
+
+
+def test_a_name_that_is_no_unicode_reads_back(tmp_path):
+    original = read_report(V2)
+    original.results[0].engine = name = os.fsdecode(b"mod\xe8le")
+    original.results[0].counts[name] = 1
+    (tmp_path / "report.json").write_bytes(report.FORMAT.encode(original))
+    assert read_report(tmp_path) == original

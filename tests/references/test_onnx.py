@@ -1,0 +1,36 @@
+"""ONNX files as references."""
+
+import onnx
+import pytest
+
+from tests import models
+from trtcheck import Reference, TrtcheckError
+from trtcheck.commands.demo.text import make_model
+
+
+def test_external_data(engines, check, plan):
+    plan("m", models.dense(), models.ROWS, reference=None)
+    onnx.save(models.dense(), engines / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    assert check("accuracy").outcome == "passed"
+    (engines / "m.data").write_bytes(b"short")
+    assert "m.onnx: its external data cannot be loaded" in check("accuracy").message
+    (engines / "m.data").unlink()
+    assert "m.data: cannot be read" in check("accuracy").message
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (models.dense().SerializeToString()[:300], "not an ONNX model, or it is truncated"),
+        (b"<html>404</html>", "not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (
+            make_model("(float[2] x) => (float[2] y) { y = Frobnicate(x) }").SerializeToString(),
+            "cannot load this model.*Frobnicate",
+        ),
+    ],
+)
+def test_a_broken_onnx(tmp_path, data, message):
+    (path := tmp_path / "m.onnx").write_bytes(data)
+    with pytest.raises(TrtcheckError, match=f"m.onnx: .*{message}"):
+        Reference(path)
