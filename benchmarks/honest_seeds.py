@@ -16,7 +16,7 @@ from tests import models
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import narrowed
 from trtcheck.config.settings import Settings, Target
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import EngineWorker
 from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan
 
@@ -33,7 +33,7 @@ def main():
         "bfloat16, with no ONNX": (narrowed(models.dense(), "bfloat16"), [models.ROWS], False),
     }
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(9) as threads:
-        folders = Folders(*(Path(scratch, name) for name in ("golden", "examples", "failures")))
+        folders = Folders(*(Path(scratch, name) for name in ("golden", ".trtcheck/examples", "failures")))
 
         def outcomes(target, check):
             with EngineWorker() as worker:

@@ -14,8 +14,7 @@ from trtcheck import Reference
 from trtcheck.checks import registry
 from trtcheck.commands import main
 from trtcheck.config.discover import discover
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.suite import Options, Suite
+from trtcheck.harness.suite import EngineWorker, Options, Suite
 from trtcheck.records.report import read_report
 from trtcheck.records.writes import Folders, perform
 
@@ -54,7 +53,10 @@ def check(engines, worker, tmp_path):
 
     def run(name, engine=None, profile=0, deadline=None, extra=(), **options):
         (target,) = [target for target in discover([engines]) if engine in (None, target.name)]
-        folders, checks = Folders(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures"), registry()
+        folders, checks = (
+            Folders(tmp_path / "golden", tmp_path / ".trtcheck/examples", tmp_path / "failures"),
+            registry(),
+        )
         checks |= {added.name: added for added in extra}
         worker.release(target.engine)  # The files may have changed under the engine that it holds.
         options.setdefault("examples", 0 if name == "golden" else 10)  # `golden` has only its gates to spend them on.

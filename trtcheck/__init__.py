@@ -3,18 +3,13 @@
 The names in ``__all__`` are the public API; every submodule is private.
 """
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trtcheck.core import __version__ as __version__
-from trtcheck.core.errors import TrtcheckError
-
 if TYPE_CHECKING:
     from trtcheck.compare.metric import Metric
-    from trtcheck.core.specs import Profile
-    from trtcheck.core.verdict import Verdict
+    from trtcheck.core import Profile, Verdict
+    from trtcheck.core.errors import TrtcheckError
     from trtcheck.execution.reference import Reference
     from trtcheck.harness.check import Check
     from trtcheck.runtimes.tensorrt.engine import Engine
@@ -22,16 +17,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Check", "Engine", "Metric", "Profile", "Reference", "TrtcheckError", "Verdict", "assert_matches", "inputs"]
 
-# pytest imports this package at every start, so the heavy modules wait until they are named.
+# pytest imports this package at every start, so each module waits until it is named.
 _HOMES = {
+    **dict.fromkeys(("Profile", "Verdict", "__version__"), "core"),
+    **dict.fromkeys(("assert_matches", "inputs"), "testing"),
     "Check": "harness.check",
-    "Metric": "compare.metric",
-    "Verdict": "core.verdict",
     "Engine": "runtimes.tensorrt.engine",
-    "Profile": "core.specs",
+    "Metric": "compare.metric",
     "Reference": "execution.reference",
-    "assert_matches": "testing",
-    "inputs": "testing",
+    "TrtcheckError": "core.errors",
 }
 
 

@@ -1,7 +1,5 @@
 """The strategy and the assertion for users' own tests."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,12 +13,9 @@ from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Settings, Target
-from trtcheck.core import dtypes
+from trtcheck.core import Array, Profile, Variants, dtypes
 from trtcheck.core import precision as precisions
-from trtcheck.core.dtypes import Array
 from trtcheck.core.errors import InputError, suggest
-from trtcheck.core.reference import Variants
-from trtcheck.core.specs import Profile
 from trtcheck.core.text import printable
 from trtcheck.execution.calibration import valid_inputs
 from trtcheck.execution.reference import Reference

@@ -14,7 +14,7 @@ def test_a_pinned_bundle_is_tried_by_every_run(failing, plan, check, cli, tmp_pa
     folder = failing(fault="y += 1")
     secret = tensors.decode((folder / bundles.INPUTS).read_bytes(), folder)["0/x"][0, 0]
     assert cli("replay", folder, "--pin").code == 0
-    shutil.rmtree(tmp_path / "examples")
+    shutil.rmtree(tmp_path / ".trtcheck")
     plan("m", models.dense(), models.ROWS, fault=f"if x[0, 0] == np.float32({secret}): y += 1")
     assert check("accuracy").counts == {"failed": 1}
     plan("m", models.dense(), models.ROWS)

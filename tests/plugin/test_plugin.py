@@ -29,7 +29,7 @@ def test_the_libraries_that_run_models_stay_in_the_worker(plan, run_pytest, tmp_
         "import sys\ndef test_it(): assert not {'onnx', 'onnxruntime', 'torch', 'tensorrt'} & set(sys.modules)"
     )
     done = run_pytest("--trt-update-golden")
-    assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, 7 passed" in done.text
+    assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, 7 passed, 1 skipped" in done.text
 
 
 def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, engines, tmp_path):

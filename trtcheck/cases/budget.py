@@ -1,12 +1,9 @@
 """Whether a case fits in memory, worked out from shapes alone, before anything is allocated."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from trtcheck.cases.space import Space, spell
-from trtcheck.core.case import Case
-from trtcheck.core.reference import ReferenceSource
+from trtcheck.core import Case, ReferenceSource
 
 
 class MemoryBudget:

@@ -1,14 +1,11 @@
 """The cases that every run tries before the random ones, which almost never reach a bound."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator
 
 from trtcheck.cases.space import Dim, Sizes, Space
-from trtcheck.core.case import Case
-from trtcheck.core.specs import CORNERS
+from trtcheck.core import CORNERS, Case
 
 TILES = (8, 16, 32, 64, 128)
 

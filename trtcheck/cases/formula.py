@@ -1,7 +1,5 @@
 """Sizes that follow from other sizes, such as `past + sequence`."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import keyword

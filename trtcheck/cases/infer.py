@@ -1,7 +1,5 @@
 """A profile's valid inputs, from its bounds, the graph and the configuration, in rising authority."""
 
-from __future__ import annotations
-
 import dataclasses
 import graphlib
 import math
@@ -10,10 +8,8 @@ from collections.abc import Mapping
 from trtcheck.cases import formula, values
 from trtcheck.cases.space import Dim, Feed, Space, in_order
 from trtcheck.config.settings import DimRule, InputRule, Target
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core import DTYPES, InputFact, Profile, Signature, TensorSpec, fact_from_name
 from trtcheck.core.errors import ConfigError, LoadError, suggest
-from trtcheck.core.facts import InputFact, fact_from_name
-from trtcheck.core.specs import Profile, Signature, TensorSpec
 
 CONFIGURED = "configured"
 

@@ -1,14 +1,12 @@
 """Rules about sizes that only running the reference shows: ties, sums, multiples and limits."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from trtcheck.cases.space import Dim, Sizes, Space
-from trtcheck.core.specs import CORNERS
+from trtcheck.core import CORNERS
 
 LEARNED = "the reference rejects other sizes"
 _STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 64, 128)

@@ -1,14 +1,12 @@
 """Inputs and outputs in Polygraphy's JSON."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core import Array, Tensors
 from trtcheck.core.errors import RecordError
 
 

@@ -1,7 +1,5 @@
 """The user's own inputs, from files."""
 
-from __future__ import annotations
-
 import glob
 import zipfile
 from collections.abc import Sequence
@@ -9,10 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.core import dtypes, files, tensors
-from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core import DTYPES, Array, Signature, dtypes, files, tensors
 from trtcheck.core.errors import ConfigError, InputError, LoadError, RecordError
-from trtcheck.core.specs import Signature
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
 
@@ -21,13 +17,8 @@ def find_samples(patterns: Sequence[str], where: str) -> list[Path]:
     found: dict[Path, None] = {}
     for pattern in patterns:
         paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))] or [Path(pattern)]  # noqa: PTH207
-        inside = [
-            file
-            for path in paths
-            if path.is_dir()
-            for file in sorted(path.iterdir())
-            if file.suffix.lower() in SUFFIXES
-        ]
+        children = (file for path in paths if path.is_dir() for file in sorted(path.iterdir()))
+        inside = [file for file in children if file.suffix.lower() in SUFFIXES]
         if not (matched := [path for path in (*paths, *inside) if path.is_file()]):
             raise ConfigError(f"{where}: no file matches {pattern}. Paths are relative to this file.")
         found.update(dict.fromkeys(matched))

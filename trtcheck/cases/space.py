@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trtcheck.cases import formula
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.specs import Shape
+from trtcheck.core import DTYPES, Case, Shape
 
 Sizes = dict[str, int]
 
@@ -134,8 +132,7 @@ class Space:
             while stride:
                 moves = (dim.snap(sizes[dim.name] + sign * stride * dim.step) for sign in (0, -1, 1))
                 best = min(
-                    moves,
-                    key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name])),
+                    moves, key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name]))
                 )
                 stride = stride // 2 if best == sizes[dim.name] else stride
                 sizes[dim.name] = best

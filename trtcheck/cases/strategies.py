@@ -1,7 +1,5 @@
 """Hypothesis strategies for recipes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import zlib
@@ -13,7 +11,7 @@ from hypothesis import strategies as st
 
 from trtcheck.cases.corners import TILES
 from trtcheck.cases.space import Dim, Sizes, Space
-from trtcheck.core.case import Case
+from trtcheck.core import Case
 
 _BASE = 64
 

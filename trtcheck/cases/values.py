@@ -1,7 +1,5 @@
 """From a recipe to tensors. A new distribution is one more row in a table."""
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib
@@ -12,11 +10,9 @@ import numpy as np
 from numpy.random import Generator
 
 from trtcheck.cases.space import Feed, Space, spell
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core import DTYPES, Array, Case, Shape
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.specs import Shape
-from trtcheck.core.usercode import import_code
+from trtcheck.core.extensions import import_code
 
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1

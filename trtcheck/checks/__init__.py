@@ -1,7 +1,5 @@
 """One module for each check, and the registry of them."""
 
-from __future__ import annotations
-
 from trtcheck.checks.accuracy import Accuracy
 from trtcheck.checks.batch import Batch
 from trtcheck.checks.concurrency import Concurrency

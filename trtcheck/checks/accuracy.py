@@ -1,7 +1,5 @@
 """accuracy: corners, samples and generated cases against the reference, on one context."""
 
-from __future__ import annotations
-
 from trtcheck.harness.failure import try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned

@@ -1,7 +1,5 @@
 """batch: a row's result depends neither on its position nor on its neighbours."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -11,17 +9,12 @@ import numpy as np
 from trtcheck.cases import corners
 from trtcheck.cases.space import Space
 from trtcheck.compare.norms import norms
-from trtcheck.core import dtypes
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core import Array, Call, Case, ReferenceSource, Tensors, dtypes
 from trtcheck.core.errors import RunError
-from trtcheck.core.reference import ReferenceSource
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import agreement
-from trtcheck.harness.endings import Skipped
 from trtcheck.harness.kinds import Experiment
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Skipped
 
 _SAME = 1e-4
 

@@ -1,24 +1,19 @@
 """concurrency: pooled contexts on their own threads and streams match their serial results."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from trtcheck.cases.strategies import draw_cases
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, Context, Verdict
 from trtcheck.core.errors import InputError, RunError
-from trtcheck.core.protocols import Context
-from trtcheck.core.verdict import Verdict
 from trtcheck.execution import stages
 from trtcheck.execution.runner import Runner, answered
 from trtcheck.execution.trials import agreement, identical
 from trtcheck.harness.kinds import Experiment
 from trtcheck.harness.run import CheckRun
-from trtcheck.worker.status import Stage, announce
+from trtcheck.worker.messages import Stage, announce
 
 _THREADS, _ROUNDS = 4, 8
 

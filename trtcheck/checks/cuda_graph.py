@@ -1,23 +1,16 @@
 """cuda_graph: replaying a captured call equals a plain call, with new data before each replay."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from trtcheck.cases import corners
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
+from trtcheck.core import Call, Case, Guarded, Tensors, Verdict
 from trtcheck.core.errors import RunError
-from trtcheck.core.protocols import Guarded
-from trtcheck.core.verdict import Verdict
 from trtcheck.execution import stages
 from trtcheck.execution.runner import Runner, answered
 from trtcheck.execution.trials import agreement
-from trtcheck.harness.endings import Skipped
 from trtcheck.harness.kinds import Experiment
-from trtcheck.harness.run import CheckRun
-from trtcheck.worker.status import Stage, announce
+from trtcheck.harness.run import CheckRun, Skipped
+from trtcheck.worker.messages import Stage, announce
 
 _REPLAYS = 3
 

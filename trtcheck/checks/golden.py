@@ -1,23 +1,18 @@
 """golden: the engine gives what it gave when it was recorded."""
 
-from __future__ import annotations
-
 import statistics
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, Profile, has_grown, show_bounds
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.result import has_grown
-from trtcheck.core.specs import Profile, show_bounds
 from trtcheck.core.text import counted
-from trtcheck.execution.stored import stored_trial
+from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness import recording
-from trtcheck.harness.endings import Failed, Lacking
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed, Lacking
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage, writes
 from trtcheck.records.golden import Golden, StoredProfile
@@ -98,55 +93,35 @@ def _compare(run: CheckRun, golden: Golden, files: Mapping[str, bytes], profile:
         run.result.set_precision(golden.precision, "recorded")
     was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
     remark = f"{remark} Recorded with {was}. {_AGAIN}".strip()
-    same_reference = bool(digest) and digest == golden.onnx_sha256
+    same_onnx = bool(digest) and digest == golden.onnx_sha256
     for stored in ours:
         # The worker reads copies, since another run may record over the golden in the meantime.
         with tempfile.TemporaryDirectory(prefix="trtcheck-") as copies:
             for blob in (stored.inputs, stored.outputs):
                 storage.write_file(Path(copies, blob.file), files[blob.file])
-            _replay(run, Path(copies), stored, profile.index, same_reference=same_reference, remark=remark)
+            _replay(run, Path(copies), stored, profile.index, remark, same_onnx=same_onnx)
         recording.note_left_out(run, stored)
     run.require_a_check()
 
 
 def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | None:
     """The profile that takes all that the recorded one took: the same one if it is there."""
-    heirs = [
-        profile
-        for profile in profiles
-        if all(
-            profile.bounds[name].admits(old.min) and profile.bounds[name].admits(old.max)
-            for name, old in stored.bounds.items()
-        )
-    ]
+    ends = [{name: getattr(old, end) for name, old in stored.bounds.items()} for end in ("min", "max")]
+    heirs = [profile for profile in profiles if not any(map(profile.refusal, ends))]
     return min(heirs, key=lambda profile: dict(profile.bounds) != stored.bounds, default=None)
 
 
-def _replay(
-    run: CheckRun, folder: Path, stored: StoredProfile, profile: int, *, same_reference: bool, remark: str
-) -> None:
-    calls = []
+def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, remark: str, *, same_onnx: bool) -> None:
+    calls: list[Call] = []
     then: dict[str, list[float]] = {}
     now: dict[str, list[float]] = {}
+    inputs, outputs = str(folder / stored.inputs.file), folder / stored.outputs.file
     for index, entry in enumerate(stored.cases):
-        case = Case(
-            profile,
-            sample=str(folder / stored.inputs.file),
-            sample_index=index,
-            label=f"golden: {entry.label}",
-        )
-        call = run.attempt(
-            stored_trial,
-            case,
-            outputs_file=folder / stored.outputs.file,
-            stored=entry,
-            same_reference=same_reference,
-            fresh=not index,
-        )
+        case = Case(profile, sample=inputs, sample_index=index, label=f"golden: {entry.label}")
+        calls.append(call := run.attempt(stored_trial, case, StoredOutputs(outputs, entry, same_onnx), fresh=not index))
         run.count(call)
-        calls.append(call)
         if call.failed:
-            report(run, calls, run.check.circumstance, remark=remark, stored=entry)
+            report(run, calls, remark=remark, stored=entry)
         for name in call.verdict.true_errors.keys() & entry.scores.keys():
             then.setdefault(name, []).append(entry.scores[name].error)
             now.setdefault(name, []).append(call.verdict.true_errors[name])

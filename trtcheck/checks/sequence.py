@@ -1,31 +1,21 @@
 """sequence: many fresh contexts, each driven through changes of shape, of values and of profile."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
 import hypothesis
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from trtcheck.cases import corners, strategies
 from trtcheck.cases.space import Sizes, Space
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.harness.endings import Failed
 from trtcheck.harness.failure import fail, try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
 
 _STEPS = 6
@@ -41,9 +31,8 @@ class SequenceCheck(PlainCheck):
         run.setup()
         if not run.target.reference:
             run.result.notes.append("With no reference, a reused context is compared with a fresh one.")
+            try_pinned(run)  # With one, `accuracy` has them.
         try_last_failure(run)
-        if not run.target.reference:  # Otherwise `accuracy` has them.
-            try_pinned(run)
         for number, script in enumerate(_scripts(run)):
             if number and run.is_overdue:
                 run.result.not_checked.append("further sequences: the time budget is spent")
@@ -94,8 +83,7 @@ def _explore(run: CheckRun, seed: int) -> None:
     space = run.space()
     contexts = max(2, run.examples // _STEPS)
     # Engines specialize on their first call, so each context starts on another shape.
-    edges = corners.openers(space, seed)
-    drawn = strategies.draw_cases(space, contexts, seed)
+    edges, drawn = corners.openers(space, seed), strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
     others = [run.space(profile.index) for profile in run.description.profiles if profile.index != space.profile]
     walk = _Walk(run)
@@ -122,10 +110,7 @@ def _explore(run: CheckRun, seed: int) -> None:
             walk.call(dataclasses.replace(walk.cases[-1 - back % len(walk.cases)], seed=seed))
 
         @precondition(lambda self: bool(others))
-        @rule(
-            case=st.one_of([strategies.cases(other) for other in others or [space]]),
-            home=strategies.cases(space),
-        )
+        @rule(case=st.one_of([strategies.cases(other) for other in others or [space]]), home=strategies.cases(space))
         def visit_another_profile(self, case: Case, home: Case) -> None:
             walk.call(case)
             walk.call(home)

@@ -1,16 +1,12 @@
 """signature: the engine's names, dtypes, ranks and fixed sizes agree with the ONNX."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core import DTYPES, Bounds, Profile, Signature, TensorSpec
 from trtcheck.core.errors import suggest
-from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec
 from trtcheck.execution.describing import reference_signature
-from trtcheck.harness.endings import Failed
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed
 
 
 class SignatureCheck(PlainCheck):
@@ -20,24 +16,15 @@ class SignatureCheck(PlainCheck):
     def run(self, run: CheckRun) -> None:
         assert run.target.reference
         ignored = {name for name, rule in run.target.settings.outputs.items() if rule.ignore}
-        found = differences(
-            run.description.signature,
-            run.ask(reference_signature, run.target.reference),
-            run.profile,
-            run.target.settings.precision,
-            ignored,
-        )
-        if lines := list(found):
+        graph = run.ask(reference_signature, run.target.reference)
+        if lines := list(differences(run.signature, graph, run.profile, run.target.settings.precision, ignored)):
             raise Failed("the engine and its ONNX disagree", *lines, f"Was it built from {run.target.reference}?")
 
 
 def differences(
     engine: Signature, graph: Signature, profile: Profile, precision: str | None, ignored: set[str]
 ) -> Iterator[str]:
-    for side, ours, theirs in (
-        ("input", engine.inputs, graph.inputs),
-        ("output", engine.outputs, graph.outputs),
-    ):
+    for side, ours, theirs in (("input", engine.inputs, graph.inputs), ("output", engine.outputs, graph.outputs)):
         spare = [name for name in ours if name not in theirs and name not in ignored]
         for name in theirs:
             if name not in ours:

@@ -1,19 +1,15 @@
 """timing: the profile's min, opt and max are no slower than their baseline on this GPU model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from trtcheck.cases import corners
-from trtcheck.core.case import Case
+from trtcheck.core import DISTURBANCE, Case, Timing
 from trtcheck.core.text import milliseconds
-from trtcheck.core.timing import DISTURBANCE, Timing
 from trtcheck.execution import measure
 from trtcheck.execution.measure import Effort, Measurement
-from trtcheck.harness.endings import Failed, Inconclusive, Lacking
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking
 from trtcheck.records import timings, writes
 from trtcheck.records.timings import Baseline
 

@@ -1,7 +1,5 @@
 """The `trtcheck` command. Each subcommand is a module with `arguments(parser)` and `run(args)`."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import sys

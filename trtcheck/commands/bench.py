@@ -1,7 +1,5 @@
 """trtcheck bench"""
 
-from __future__ import annotations
-
 import argparse
 import re
 import statistics
@@ -12,14 +10,12 @@ from trtcheck.cases.space import spell
 from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.config.discover import targets_at
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, Shape, pick_profile, show_shape, tightest
 from trtcheck.core.errors import ConfigError, RunError
-from trtcheck.core.specs import Shape, pick_profile, show_shape, tightest
 from trtcheck.core.text import size
 from trtcheck.execution import measure
-from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.run import CheckRun
+from trtcheck.harness.suite import EngineWorker
 from trtcheck.records import storage
 from trtcheck.records.bench import FORMAT, Bench, BenchTensor, BenchTiming
 from trtcheck.report.terminal import table
@@ -43,19 +39,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", type=int, metavar="N", help="default: every profile, or the tightest for --shape")
     parser.add_argument(
-        "--warm-up",
-        type=common.positive(float),
-        default=200,
-        metavar="MS",
-        help="the shortest warm-up (default: 200)",
+        "--warm-up", type=common.positive(float), default=200, metavar="MS", help="the shortest warm-up (default: 200)"
     )
     parser.add_argument(
         "--iterations", type=common.positive(int), metavar="N", help="default: 100, fewer for a slow engine"
     )
     parser.add_argument(
-        "--cuda-graph",
-        action=argparse.BooleanOptionalAction,
-        help="only by graph replay, or never; default: both ways",
+        "--cuda-graph", action=argparse.BooleanOptionalAction, help="only by graph replay, or never; default: both ways"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     common.add_config(parser)
@@ -104,8 +94,7 @@ def run(args: argparse.Namespace) -> int:
         say(f"Note: {remark}")
     if args.json:
         storage.write_file(
-            args.json,
-            FORMAT.encode(Bench(target.name, dict(engine.description.environment), engine_bytes, entries)),
+            args.json, FORMAT.encode(Bench(target.name, dict(engine.description.environment), engine_bytes, entries))
         )
     return 0
 

@@ -1,7 +1,5 @@
 """Arguments that several commands share."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import math
@@ -11,10 +9,9 @@ from pathlib import Path
 from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
 from trtcheck.core.text import printable
-from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.suite import Suite
+from trtcheck.harness.suite import EngineWorker, Suite
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 
@@ -41,11 +38,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--allow-host-code", action="store_true", help="let the plan run the code that it carries")
     parser.add_argument(
-        "--timeout",
-        type=positive(float),
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="the limit on one call",
+        "--timeout", type=positive(float), default=DEFAULT_TIMEOUT, metavar="SECONDS", help="the limit on one call"
     )
 
 

@@ -1,7 +1,5 @@
 """trtcheck diff"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
@@ -37,11 +35,7 @@ def run(args: argparse.Namespace) -> int:
         if report.interrupted:
             say(f"{path}: that run stopped early.")
     found, surroundings = changes.changes(old, new, args.threshold, registry()), changes.environment_changes(old, new)
-    say(
-        *(surroundings or ["The environment is the same."]),
-        "",
-        table(changes.HEAD, [change.row for change in found]),
-    )
+    say(*(surroundings or ["The environment is the same."]), "", table(changes.HEAD, [change.row for change in found]))
     for change in found:
         for text in (*change.regressions, *change.remarks):
             say(one_line(f"{change.subject}: {text}"))

@@ -1,7 +1,5 @@
 """trtcheck doctor"""
 
-from __future__ import annotations
-
 import argparse
 import platform
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """trtcheck inspect"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import nearby
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import EngineWorker
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,20 +39,13 @@ def _show(target: Target, worker: EngineWorker) -> None:
         f"  reference  {nearby(target.reference) if target.reference else target.no_reference}",
     )
     for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
-        say(
-            *(
-                f"  {side:<10} {name} {spec}{', a shape tensor' if spec.is_shape else ''}"
-                for name, spec in specs.items()
-            )
-        )
+        for name, spec in specs.items():
+            say(f"  {side:<10} {name} {spec}{', a shape tensor' if spec.is_shape else ''}")
     for profile in engine.description.profiles:
         say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
         setup = engine.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))
-        for line in (
-            *(f"its {which} cannot run: {why}" for which, why in setup.refusals.items()),
-            *setup.notes,
-            *setup.not_checked,
-        ):
+        refusals = (f"its {which} cannot run: {why}" for which, why in setup.refusals.items())
+        for line in (*refusals, *setup.notes, *setup.not_checked):
             say(f"    {line}")
     say(f"  precision  {engine.result.precision}")

@@ -1,11 +1,8 @@
 """Outputs that honest rounding can change by a leap: indices, counts, and what they select."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from trtcheck.core.dtypes import Array
-from trtcheck.core.facts import Ranking
+from trtcheck.core import Array, Ranking
 
 
 def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:
@@ -100,10 +97,7 @@ def _pairs(got: Array, wanted: Array, atol: Array, rtol: float) -> int:
             if (free := options[owner[options] < 0]).size:
                 owner[free[0]] = current
                 while held >= 0:
-                    owner[held], held = (
-                        (owner[came_from[held]] if came_from[held] >= 0 else row),
-                        came_from[held],
-                    )
+                    owner[held], held = ((owner[came_from[held]] if came_from[held] >= 0 else row), came_from[held])
                 break
             for option in options.tolist():
                 if option not in came_from:

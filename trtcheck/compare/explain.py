@@ -1,18 +1,13 @@
 """Words for where and how an output is wrong."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import numpy as np
 
 from trtcheck.compare.norms import blocks, norms
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, Finding, dtypes, show_shape
 from trtcheck.core.precision import ROUNDOFF
-from trtcheck.core.specs import show_shape
-from trtcheck.core.verdict import Finding
 
 
 def gaps(actual: Array, expected: Array) -> Array:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.metrics import metric_named
-from trtcheck.compare.reruns import Reruns
-from trtcheck.compare.tolerance import PooledFloor, pool
+from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import Tensors
-from trtcheck.core.facts import OutputFact
-from trtcheck.core.reference import Variants
-from trtcheck.core.verdict import Finding, Verdict
+from trtcheck.core import Finding, OutputFact, Tensors, Variants, Verdict
 
 
 @dataclass(frozen=True)
@@ -29,19 +24,6 @@ class Judge:
     floors: Mapping[str, PooledFloor] = field(default_factory=dict)
     against: str = "reference"
     """What messages call the expected outputs."""
-
-    def calibrated(self, runs: Sequence[tuple[Tensors, Tensors]]) -> Judge:
-        """With floors that are pooled over pairs of exact and rounded outputs."""
-        floors = {
-            name: pool(
-                [(exact[name], rounded[name]) for exact, rounded in runs],
-                self.variants.roundoff,
-                self.facts.get(name, OutputFact()).can_jump,
-            )
-            for name, value in (runs[0][0].items() if runs else ())
-            if dtypes.is_float(value)
-        }
-        return dataclasses.replace(self, floors=floors)
 
     def by_table(self, against: str, floors: Mapping[str, PooledFloor]) -> Judge:
         """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""

@@ -1,17 +1,12 @@
 """The base of every way to compare outputs."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trtcheck.compare.reruns import Reruns
-from trtcheck.compare.tolerance import PooledFloor
+from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
-from trtcheck.core.dtypes import Tensors
-from trtcheck.core.facts import OutputFact
-from trtcheck.core.verdict import Verdict
+from trtcheck.core import OutputFact, Tensors, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,13 @@
 """The built-in metrics, and the registry that adds those of other packages."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable
 
 from trtcheck.compare.metric import Metric, OutputGroup
 from trtcheck.compare.output import Comparison, OutOfRange
-from trtcheck.core import extensions
+from trtcheck.core import Finding, Verdict, extensions
 from trtcheck.core.errors import ConfigError, suggest
-from trtcheck.core.verdict import Finding, Verdict
 
 
 class Ordered(Metric):

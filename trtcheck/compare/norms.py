@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array
 
 _BLOCK, _STRETCH = 1 << 16, 1 << 22
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.

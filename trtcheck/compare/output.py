@@ -1,7 +1,5 @@
 """Comparing one output. Further runs of the reference are made only while the output looks wrong."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable
@@ -14,13 +12,9 @@ from trtcheck.compare import discrete, explain, tolerance
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.norms import Ruler, norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR, PooledFloor
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, show_shape
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.facts import OutputFact
 from trtcheck.core.precision import DEFAULT
-from trtcheck.core.specs import show_shape
-from trtcheck.core.verdict import Finding, Score
 
 _PROBES, _JUMP_PROBES = 16, 32
 _SMALL = 64  # With fewer elements, a norm is mostly luck.
@@ -74,7 +68,8 @@ class Comparison:
         finding = self._floats() if dtypes.is_float(self.expected) and not self._is_coded else self._integers()
         if finding and self.fact.data_dependent and self.fact.can_jump:
             # One row more and a later one fewer shifts all between them, at the same shape.
-            axes = [axis for probe in self._probes(4) for axis in _differing_axes(probe, self.expected)]
+            probes = self.reruns.probes(self.name, 4, both_ways=True)
+            axes = [axis for probe in probes for axis in _differing_axes(probe, self.expected)]
             return finding if not axes or self._rows(axes[0]) else None
         return finding
 
@@ -90,9 +85,6 @@ class Comparison:
     def _is_coded(self) -> bool:
         """fp8 results of the reference itself are steps, like integers."""
         return dtypes.name_of(self.expected) == "fp8"
-
-    def _probes(self, count: int) -> list[Array]:
-        return list(self.reruns.probes(self.name, count, both_ways=True))
 
     def _matches_at_once(self) -> bool:
         if self.actual.shape != self.expected.shape:
@@ -166,9 +158,7 @@ class Comparison:
         if not wrong.any():
             return None
         return self._wrong(
-            f"off by up to {distance.max():.2g}, allowed atol {atol:g} + rtol {rtol:g}",
-            wrong,
-            distance - allowed,
+            f"off by up to {distance.max():.2g}, allowed atol {atol:g} + rtol {rtol:g}", wrong, distance - allowed
         )
 
     def _wrong(self, summary: str, wrong: Array, rank: Array | None = None, hint: str = "") -> Finding:
@@ -335,8 +325,7 @@ class Comparison:
                 break
             if set(_differing_axes(probe, self.expected)) <= {axis}:
                 slack = np.maximum(
-                    slack,
-                    discrete.unmatched(discrete.as_rows(probe, axis), wanted, atol, self.rule.rtol or 0),
+                    slack, discrete.unmatched(discrete.as_rows(probe, axis), wanted, atol, self.rule.rtol or 0)
                 )
         total = wanted.shape[0] * wanted.shape[1]
         if extra <= slack[0] and missing <= slack[1]:

@@ -1,17 +1,16 @@
-"""The constants of the tolerance, and the floor that is pooled over a profile's cases."""
+"""What a tolerance is made from: its constants, a profile's pooled floor, and further runs of the reference."""
 
-from __future__ import annotations
-
+import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import Ruler, norms
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0
@@ -62,3 +61,41 @@ def pool(runs: Sequence[tuple[Array, Array]], roundoff: float, can_jump: bool) -
         return PooledFloor()
     l2, peak = floors / sizes if sizes.all() and L2_FACTOR * floors[0] < VACUOUS * sizes[0] else (0.0, 0.0)
     return PooledFloor(float(l2), float(peak), statistics.median(usual), frozenset(faint))
+
+
+@dataclass
+class Reruns:
+    """Of the reference on one case. Each is made only when a verdict needs it."""
+
+    variants: Variants
+    inputs: Tensors
+
+    @functools.cached_property
+    def exact(self) -> Tensors | None:
+        return self.variants.exact(self.inputs)
+
+    @functools.cached_property
+    def rounded(self) -> Tensors | None:
+        return self.variants.rounded(self.inputs)
+
+    def draws(self, name: str, count: int) -> list[Array]:
+        """Of an output that is random."""
+        return [outputs[name] for _ in range(count) if (outputs := self.variants.exact(self.inputs))]
+
+    def probes(self, name: str, count: int, *, both_ways: bool) -> Iterator[Array]:
+        """`both_ways` pairs each probe with its opposite, so that one of the two crosses a near threshold."""
+        for number in range(count):
+            salt, sign = (number // 2, (-1) ** number) if both_ways else (number, 1)
+            if (outputs := self.variants.probe(self.inputs, salt=salt, gain=sign * L2_FACTOR)) is not None:
+                yield outputs[name]
+
+    def leaps(self, name: str, count: int) -> Iterator[Array]:
+        """The rounded run, then probes. A count sums many ties, and no probe need tip them as plain rounding does."""
+        if count and self.rounded:
+            yield self.rounded[name]
+        yield from self.probes(name, count, both_ways=True)
+
+    def overflows(self, name: str) -> bool:
+        """Whether a slightly different order of operations could overflow."""
+        outputs = self.variants.probe(self.inputs, salt=0, gain=1.0, headroom=2.0)
+        return outputs is not None and math.isinf(norms(outputs[name])[0])

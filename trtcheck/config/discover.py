@@ -1,7 +1,5 @@
 """From folders and their configuration to the list of engines to check."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Settings as TOML text. One key goes on one line, so that a line can be commented out."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Iterator

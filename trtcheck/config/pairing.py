@@ -1,7 +1,5 @@
 """Which ONNX file an engine was built from, going by names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

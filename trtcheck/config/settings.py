@@ -1,7 +1,5 @@
 """The settings of trtcheck.toml, as values. Each field's annotation is also its validation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args

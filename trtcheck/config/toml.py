@@ -1,7 +1,5 @@
 """Reading trtcheck.toml."""
 
-from __future__ import annotations
-
 import dataclasses
 import glob
 import os

@@ -1,7 +1,5 @@
 """The one table of tensor types, with each library's name for them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
-Tensors: TypeAlias = "Mapping[str, Array]"
+Array: TypeAlias = np.ndarray[Any, Any]
+Tensors: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Errors whose message is all that a user needs: what, where, and what to do next."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

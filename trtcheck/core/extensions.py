@@ -1,17 +1,33 @@
-"""Checks and metrics from other packages, which name them as entry points."""
+"""Users' own code: modules that a configuration names, and checks and metrics that a package names as entry points."""
 
-from __future__ import annotations
-
+import functools
+import importlib
+import importlib.util
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 from trtcheck.core.errors import ConfigError, Fatal, TrtcheckError
 from trtcheck.core.verdict import Finding, Verdict
 
 T = TypeVar("T")
+
+
+@functools.cache
+def import_code(name: str) -> ModuleType:
+    """A module by its name, or by the path of its file."""
+    if not name.endswith(".py"):
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"_trtcheck_{len(sys.modules)}_{Path(name).stem}", name)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def installed(group: str, built_in: Collection[str]) -> dict[str, metadata.EntryPoint]:

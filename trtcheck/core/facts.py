@@ -1,7 +1,5 @@
 """What a reference knows of its inputs and outputs, which making cases and comparing need."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

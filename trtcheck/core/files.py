@@ -1,7 +1,5 @@
 """A first look at model files, before any library is handed them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable

@@ -1,21 +1,12 @@
 """Compute precisions: how finely each one rounds."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 # The largest relative error of one rounding, from the finest precision to the coarsest.
 # fp32 counts as 18 bits, not 23: the rest is room for the order of long sums and for fast exp and erf.
-ROUNDOFF = {
-    "fp32": 2.0**-19,
-    "tf32": 2.0**-11,
-    "fp16": 2.0**-11,
-    "bf16": 2.0**-8,
-    "int8": 2.0**-7,
-    "fp8": 2.0**-5,
-}
+ROUNDOFF = {"fp32": 2.0**-19, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8, "int8": 2.0**-7, "fp8": 2.0**-5}
 QUANTIZED = ("int8", "fp8")
 DEFAULT = "tf32"
 _SPELLINGS = {"half": "fp16", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}

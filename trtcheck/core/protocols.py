@@ -1,8 +1,5 @@
 """What the checks ask of an engine, or of what stands in its place."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
@@ -17,10 +14,9 @@ Guarded = tuple[dict[str, Array], list[Finding]]
 """A call's outputs, and what it did to memory that it must not have."""
 
 
-class Closing(ABC):
+class Closing(Protocol):
     """Makes a class with `close` a context manager."""
 
-    @abstractmethod
     def close(self) -> None: ...
 
     def __enter__(self: _Self) -> _Self:
@@ -53,27 +49,21 @@ class Stopwatch(Protocol):
         """The times of a few more calls."""
 
 
-class Context(Closing):
+class Context(Closing, Protocol):
     """The state that a runtime keeps from one call to the next."""
 
     @property
-    @abstractmethod
     def profile(self) -> Profile: ...
 
-    @abstractmethod
     def set_profile(self, profile: int | Profile) -> None: ...
 
-    @abstractmethod
     def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Any]: ...
 
-    @abstractmethod
     def guarded_run(self, inputs: Tensors) -> Guarded: ...
 
-    @abstractmethod
     def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
         """Record a call as a CUDA graph, to replay with other values. Raises RunError if that cannot be done."""
 
-    @abstractmethod
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> AbstractContextManager[Stopwatch]: ...
 
 
@@ -81,7 +71,7 @@ class ContextLender(Protocol):
     def context(self, profile: int | Profile = 0) -> AbstractContextManager[Context]: ...
 
 
-class Runtime(Closing):
+class Runtime(Closing, Protocol):
     """A loaded engine, or what stands in its place."""
 
     runtime: str
@@ -94,14 +84,11 @@ class Runtime(Closing):
     profiles_are_guessed: bool = False
     gpu: Gpu | None = None
 
-    @abstractmethod
     def context(self, profile: int | Profile = 0, *, settled: bool = False) -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
 
-    @abstractmethod
     def pool(self, size: int) -> AbstractContextManager[ContextLender]: ...
 
-    @abstractmethod
     def precisions(self) -> set[str]:
         """The reduced precisions that it shows."""
 

@@ -1,7 +1,5 @@
 """What the checks ask of a reference. A kind that has no graph needs only a `signature` and `run`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a check found, and a run's results together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol

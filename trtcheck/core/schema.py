@@ -3,8 +3,6 @@
 pydantic does the work. It is imported on first use, since a worker never parses anything.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

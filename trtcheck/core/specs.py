@@ -1,7 +1,5 @@
 """Tensors and optimization profiles, as frozen values that cross processes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Tensors as safetensors bytes, for every dtype of the table."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Text for a terminal and a shell. Names come from users' files, and stay text."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import subprocess

@@ -1,7 +1,5 @@
 """Everything the runner asks of CUDA, through torch."""
 
-from __future__ import annotations
-
 import gc
 from contextlib import AbstractContextManager
 from typing import Any

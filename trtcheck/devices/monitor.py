@@ -1,7 +1,5 @@
 """What NVML knows about the GPUs. Where there is no NVML, as on Jetson, it knows nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

@@ -1,8 +1,6 @@
 """What the reference can tell about a profile before the engine runs: its valid inputs and its floors."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+import dataclasses
 
 from trtcheck.cases import corners
 from trtcheck.cases.budget import MemoryBudget
@@ -11,17 +9,15 @@ from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Sizes, Space
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
+from trtcheck.compare.tolerance import pool
 from trtcheck.config.settings import Target
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
+from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.reference import ReferenceSource, Variants
-from trtcheck.core.specs import Profile
 
 _FEW_ELEMENTS = 256
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ValidInputs(LearnedSpace):
     budget: MemoryBudget
 
@@ -75,4 +71,9 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
             inputs = make_inputs(space, case)
             if (exact := judge.variants.exact(inputs)) and (rounded := judge.variants.rounded(inputs)):
                 runs.append((exact, rounded))
-    return judge.calibrated(runs)
+    floors = {}
+    for name, value in runs[0][0].items() if runs else ():
+        if dtypes.is_float(value):
+            pairs = [(exact[name], rounded[name]) for exact, rounded in runs]
+            floors[name] = pool(pairs, judge.variants.roundoff, judge.facts.get(name, OutputFact()).can_jump)
+    return dataclasses.replace(judge, floors=floors)

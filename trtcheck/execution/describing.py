@@ -1,7 +1,5 @@
 """What the worker tells pytest's process about an engine and its profiles, as plain values."""
 
-from __future__ import annotations
-
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +7,9 @@ from pathlib import Path
 from trtcheck import references
 from trtcheck.cases.learn import LearnedSpace
 from trtcheck.cases.samples import find_samples
-from trtcheck.core import __version__, files
-from trtcheck.core.case import Case
+from trtcheck.core import Case, Description, Signature, __version__, files, sizes_of, tightest
 from trtcheck.core.errors import ConfigError, InputError
 from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.specs import Description, Signature, sizes_of, tightest
 from trtcheck.devices import monitor
 from trtcheck.execution.runner import Runner
 

@@ -1,7 +1,5 @@
 """What is loaded for one engine. Each part is made when it is first needed, and kept."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 
@@ -9,14 +7,11 @@ from trtcheck import references
 from trtcheck.cases.samples import read_samples
 from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Target
-from trtcheck.core import tensors
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, Closing, ReferenceSource, Variants, tensors
 from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.protocols import Closing
-from trtcheck.core.reference import ReferenceSource, Variants
 from trtcheck.execution import calibration, loading, stages
 from trtcheck.execution.calibration import ValidInputs
-from trtcheck.worker.status import Stage, announce
+from trtcheck.worker.messages import Stage, announce
 
 
 class LoadedEngine(Closing):
@@ -24,10 +19,10 @@ class LoadedEngine(Closing):
         self.target = target
         self.runtime = loading.load_runtime(target)
         self.rules = loading.output_rules(target, self.runtime)
-        self._valid_inputs: dict[int, ValidInputs] = {}
-        self._judges: dict[int, Judge] = {}
-        self._samples: tuple[str, list[dict[str, Array]]] = ("", [])
-        self._outputs = self._samples
+        self.valid_inputs, self.judge = functools.cache(self._valid_inputs), functools.cache(self._judge)
+        # These files can be large, so only the last of each kind is kept.
+        self.samples = functools.lru_cache(1)(lambda path: read_samples(Path(path), self.runtime.signature))
+        self.stored_outputs = functools.lru_cache(1)(_read_outputs)
 
     def close(self) -> None:
         announce(stages.UNLOADING)
@@ -52,30 +47,16 @@ class LoadedEngine(Closing):
             return Judge(name, Variants(name), self.rules)
         return Judge(name, self.reference.variants(self.precision), self.rules, self.reference.output_facts)
 
-    def valid_inputs(self, profile: int) -> ValidInputs:
-        if profile not in self._valid_inputs:
-            variants = self.uncalibrated_judge.variants
-            announce(stages.REFERENCE)
-            found = calibration.valid_inputs(self.runtime.profiles[profile], self.reference, variants, self.target)
-            self._valid_inputs[profile] = found
-        return self._valid_inputs[profile]
+    def _valid_inputs(self, profile: int) -> ValidInputs:
+        variants = self.uncalibrated_judge.variants
+        announce(stages.REFERENCE)
+        return calibration.valid_inputs(self.runtime.profiles[profile], self.reference, variants, self.target)
 
-    def judge(self, profile: int) -> Judge:
-        if profile not in self._judges:
-            judge = self.uncalibrated_judge
-            if self.reference and not self.target.is_piece:
-                judge = calibration.calibrated(judge, self.valid_inputs(profile), self.reference)
-            self._judges[profile] = judge
-        return self._judges[profile]
+    def _judge(self, profile: int) -> Judge:
+        if not self.reference or self.target.is_piece:
+            return self.uncalibrated_judge
+        return calibration.calibrated(self.uncalibrated_judge, self.valid_inputs(profile), self.reference)
 
-    def samples(self, path: str) -> list[dict[str, Array]]:
-        """Only the last file is kept, as for `stored_outputs`."""
-        if self._samples[0] != path:
-            self._samples = path, read_samples(Path(path), self.runtime.signature)
-        return self._samples[1]
 
-    def stored_outputs(self, path: str, count: int) -> list[dict[str, Array]]:
-        """Of a golden or a bundle."""
-        if self._outputs[0] != path:
-            self._outputs = path, tensors.split(tensors.decode(Path(path).read_bytes(), Path(path)), count)
-        return self._outputs[1]
+def _read_outputs(path: Path, count: int) -> list[dict[str, Array]]:
+    return tensors.split(tensors.decode(path.read_bytes(), path), count)

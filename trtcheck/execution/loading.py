@@ -3,22 +3,18 @@
 pytest's process imports this module too, so ONNX and the runtimes are imported only where they are used.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 
 from trtcheck.cases.infer import check_tensor_names
 from trtcheck.compare.metrics import metric_named
 from trtcheck.config.settings import OutputRule, Target
+from trtcheck.core import DTYPES, ReferenceSource, Runtime
 from trtcheck.core import precision as precisions
-from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.protocols import Runtime
-from trtcheck.core.reference import ReferenceSource
 from trtcheck.execution.stages import LOADING
-from trtcheck.worker.status import STARTING, announce
+from trtcheck.worker.messages import STARTING, announce
 
 
 def load_runtime(target: Target) -> Runtime:

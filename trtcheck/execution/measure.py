@@ -1,23 +1,17 @@
 """Timing one case: a warm-up until the time is steady, then the samples."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, Runtime, Shape, Stopwatch, Timing, show_shape, sizes_of
 from trtcheck.core.errors import RunError
-from trtcheck.core.protocols import Runtime, Stopwatch
-from trtcheck.core.specs import Shape, show_shape, sizes_of
-from trtcheck.core.timing import Timing
 from trtcheck.devices import monitor
 from trtcheck.execution import stages
 from trtcheck.execution.runner import Runner
-from trtcheck.worker.status import Stage, announce
+from trtcheck.worker.messages import Stage, announce
 
 _STEADY = 0.02
 _MOST_WARM_UP_MS = 3000.0

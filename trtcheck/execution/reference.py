@@ -1,7 +1,5 @@
 """`trtcheck.Reference`: a reference for users' own tests, with the judge that goes with it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +7,9 @@ from typing import Any
 
 from trtcheck import references
 from trtcheck.compare.judge import Judge
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, ReferenceSource
 from trtcheck.core.errors import InputError, suggest
 from trtcheck.core.precision import DEFAULT, ROUNDOFF, EnginePrecision, coarsest
-from trtcheck.core.reference import ReferenceSource
 
 
 class Reference:

@@ -1,23 +1,16 @@
 """Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
 
-from __future__ import annotations
-
 import dataclasses
 from concurrent import futures
 
 from trtcheck.cases.values import distribution_of, keep_pools_in, make_inputs
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import Target
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core import Array, Call, Case, Closing, Context, Guarded, Tensors, Verdict, show_shape, sizes_of
 from trtcheck.core.errors import DeviceError, Fatal, InputError, RunError
-from trtcheck.core.protocols import Closing, Context, Guarded
-from trtcheck.core.specs import show_shape, sizes_of
-from trtcheck.core.verdict import Verdict
 from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
-from trtcheck.worker.status import Stage, announce
+from trtcheck.worker.messages import Stage, announce
 
 
 class Runner(Closing):

@@ -1,13 +1,10 @@
 """The stages that an engine's work goes through, and what an error in one of them means."""
 
-from __future__ import annotations
-
 import re
 
+from trtcheck.core import Finding, Gpu
 from trtcheck.core.errors import DeviceMemoryError, Fatal, TrtcheckError
-from trtcheck.core.protocols import Gpu
-from trtcheck.core.verdict import Finding
-from trtcheck.worker.status import Stage
+from trtcheck.worker.messages import Stage
 
 BUILDING = Stage("building the engine", patience=86400.0)
 LOADING = Stage("loading the engine", 10)

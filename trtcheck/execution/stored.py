@@ -1,7 +1,5 @@
 """Outputs that are kept: recording them with their tolerance, and judging a later call by them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,13 +10,8 @@ import numpy as np
 from trtcheck.compare import explain, tolerance
 from trtcheck.compare.judge import Judge
 from trtcheck.compare.norms import norms
-from trtcheck.compare.reruns import Reruns
-from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor
-from trtcheck.core import dtypes, tensors
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
-from trtcheck.core.verdict import Verdict
+from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
+from trtcheck.core import Call, Case, Tensors, Verdict, dtypes, tensors
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
 from trtcheck.records.golden import StoredCase
@@ -87,15 +80,21 @@ def _unstable(judge: Judge, call: Call) -> dict[str, int]:
     return unstable
 
 
-def stored_trial(
-    runner: Runner, case: Case, *, outputs_file: Path, stored: StoredCase, same_reference: bool, fresh: bool
-) -> Call:
-    """One call on stored inputs, judged by the outputs that were stored with them."""
-    engine = runner.engine
+@dataclass(frozen=True)
+class StoredOutputs:
+    """What a call on stored inputs is judged by."""
+
+    file: Path
+    case: StoredCase
+    same_reference: bool = False
+
+
+def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: bool) -> Call:
+    engine, stored = runner.engine, against.case
     if fresh:
         runner.restart()
-    recorded = engine.stored_outputs(str(outputs_file), len(engine.samples(str(case.sample))))[case.sample_index]
-    call = runner.call(runner.prepare(case) if same_reference else runner.prepare_inputs(case))
+    recorded = engine.stored_outputs(against.file, len(engine.samples(str(case.sample))))[case.sample_index]
+    call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
         return dataclasses.replace(call, expected=recorded).lightened()
     floors = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
@@ -104,7 +103,7 @@ def stored_trial(
     errors = {
         name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in stored.scores
     }
-    if same_reference:
+    if against.same_reference:
         measured = against_reference(runner, call)
         errors = {name: score.error for name, score in measured.scores.items()}
         # Two results that the same reference accepts differ only by a tie, or by rounding.

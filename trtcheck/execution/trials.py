@@ -1,7 +1,5 @@
 """Running one case and judging it: against the reference, or against another run of the engine."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,11 +8,7 @@ import numpy as np
 
 from trtcheck.compare.norms import norms
 from trtcheck.compare.tolerance import PooledFloor
-from trtcheck.core import dtypes
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import Tensors
-from trtcheck.core.verdict import Verdict
+from trtcheck.core import Call, Case, Tensors, Verdict, dtypes
 from trtcheck.execution.runner import Runner
 
 Assessment = Callable[[Runner, Call], Call]
@@ -30,17 +24,6 @@ def trial(runner: Runner, case: Case, assess: Assessment, *, fresh: bool, upcomi
         runner.look_ahead(upcoming)
     call = runner.call(prepared)
     return (assess(runner, call) if call.outputs else call).lightened()
-
-
-def remake(runner: Runner, case: Case, *, fresh: bool, with_engine: bool) -> Call:
-    """A call's tensors once more. With no reference, what the engine gives is what is expected."""
-    if fresh:
-        runner.restart()
-    call = runner.prepare(case)
-    if not call.inputs:  # It is over the memory budget, but a bundle has inputs for each of its calls.
-        return Call(case, runner.inputs(case))
-    call = runner.call(call) if with_engine else call
-    return dataclasses.replace(call, expected=call.expected or call.outputs)
 
 
 def assess_values(runner: Runner, call: Call) -> Call:

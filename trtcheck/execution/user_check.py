@@ -1,7 +1,5 @@
 """Asking a check from another package for its verdict on a call."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -9,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.core import extensions
-from trtcheck.core.call import Call
-from trtcheck.core.dtypes import DTYPES, Array, Tensors
+from trtcheck.core import DTYPES, Array, Call, Tensors, extensions, sizes_of
 from trtcheck.core.errors import RunError
-from trtcheck.core.specs import sizes_of
 from trtcheck.execution.runner import Runner
-from trtcheck.worker.status import Stage, announce
+from trtcheck.worker.messages import Stage, announce
 
 Infer = Callable[[Mapping[str, Any]], dict[str, Array]]
 

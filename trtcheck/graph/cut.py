@@ -1,15 +1,12 @@
 """Pieces of a graph, and a look at the tensors inside it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.specs import TensorSpec
+from trtcheck.core import DTYPES, TensorSpec
 from trtcheck.graph import model as models
 from trtcheck.graph.rounding import FLOAT16_MAX
 

@@ -1,7 +1,5 @@
 """Where values go in a graph, subgraphs included."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict
@@ -10,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 from onnx import ModelProto, NodeProto
 
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core import DTYPES
 from trtcheck.graph import model as models
 
 Passes = Callable[[NodeProto, int], bool]

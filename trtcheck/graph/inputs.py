@@ -1,14 +1,10 @@
 """What the graph says about the values that each input may hold."""
 
-from __future__ import annotations
-
 import math
 
 from onnx import NodeProto
 
-from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.facts import InputFact, fact_from_name
-from trtcheck.core.specs import TensorSpec
+from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name
 from trtcheck.graph.flow import COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.model import attribute
 
@@ -116,12 +112,7 @@ def _divisor(flow: Flow, spec: TensorSpec) -> InputFact | None:
 
 def _magnitude_sets_size(flow: Flow, name: str) -> bool:
     def grows(node: NodeProto, slot: int) -> bool:
-        return by_value(node, slot) and node.op_type not in COMPARISONS | {
-            "ArgMax",
-            "ArgMin",
-            "TopK",
-            "NonZero",
-        }
+        return by_value(node, slot) and node.op_type not in COMPARISONS | {"ArgMax", "ArgMin", "TopK", "NonZero"}
 
     unbounded = ("Range", "ConstantOfShape", "Expand", "Tile", "Resize", "Pad", "Loop")
     return any(sets_size(node, slot) and node.op_type in unbounded for node, slot in flow.uses(name, grows))

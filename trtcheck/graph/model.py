@@ -1,7 +1,5 @@
 """Loading an ONNX file, and reading its tensors' types."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -12,10 +10,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from trtcheck.core import dtypes, files
-from trtcheck.core.dtypes import Tensors
+from trtcheck.core import Shape, Signature, Tensors, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError
-from trtcheck.core.specs import Shape, Signature, TensorSpec
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
 _PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)

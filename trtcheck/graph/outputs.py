@@ -1,36 +1,16 @@
 """What the graph says about how each output can be judged."""
 
-from __future__ import annotations
-
 from onnx import NodeProto
 
-from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.facts import OutputFact, Ranking
+from trtcheck.core import DTYPES, OutputFact, Ranking
 from trtcheck.graph.flow import COMPARISONS, RESHAPES, Flow, sets_size
 from trtcheck.graph.model import attribute
 
-RANDOM = {
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-}
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 # Operators that pick among values, by the input that holds them.
 SELECTIONS = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "Hardmax": 0, "NonMaxSuppression": 1}
 QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
-_STEPS = COMPARISONS | {
-    "Floor",
-    "Ceil",
-    "Round",
-    "Sign",
-    "NonZero",
-    "ThresholdedRelu",
-    "Shrink",
-    "Mod",
-    "Unique",
-}
+_STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "ThresholdedRelu", "Shrink", "Mod", "Unique"}
 
 
 def output_facts(flow: Flow) -> dict[str, OutputFact]:
@@ -90,9 +70,7 @@ def _ranking(flow: Flow, output: str) -> Ranking | None:
         is_top_k = node.op_type == "TopK" and name == node.output[1]
         if (is_top_k or node.op_type in ("ArgMax", "ArgMin")) and node.input[0] in top_level:
             return Ranking(
-                node.input[0],
-                attribute(node, "axis", -1 if is_top_k else 0),
-                bool(attribute(node, "sorted", 1)),
+                node.input[0], attribute(node, "axis", -1 if is_top_k else 0), bool(attribute(node, "sorted", 1))
             )
         break
     return None

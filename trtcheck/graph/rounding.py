@@ -5,8 +5,6 @@ a pseudo-random factor that its inputs GAIN and SALT control. Values that the pr
 exactly, such as the ones and zeros of a mask, stay exact in both.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,25 +21,16 @@ from trtcheck.graph.outputs import QUANTIZERS, SELECTIONS
 GAIN, SALT, CEILING = "~gain", "~salt", "~ceiling"
 FLOAT16_MAX = 65504.0
 # Their results are as exact as their inputs.
-_EXACT = MOVES | {
-    "Concat",
-    "Relu",
-    "MaxPool",
-    "Neg",
-    "Abs",
-    "Where",
-    "Max",
-    "Min",
-    "ReduceMax",
-    "ReduceMin",
-    "TopK",
-}
+_EXACT = MOVES | {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
 # Inputs that are settings of an operator, which no engine holds in its compute precision.
 _SETTINGS = {
     **{operator: SIZE_SLOTS[operator] for operator in ("Resize", "Upsample", "Range", "OneHot")},
     "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Pow": (1,),
     "Shape": (0,), "Size": (0,),
 }  # fmt: skip
+# The type of their result is not that of their first input.
+_NOT_LIKE_INPUT = {"Shape", "Size", "Cast", "CastLike", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero"}
+_NOT_LIKE_INPUT |= QUANTIZERS | (set(SELECTIONS) - {"TopK"}) | COMPARISONS
 # One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
 # not several times it. Counting a third of it makes the tolerance twice the imitation's error.
 _QUANTIZATION_SHARE = 1 / 3
@@ -104,25 +93,11 @@ class _Rewriter:
         specs = self._flow.specs
         floats = {name for name, spec in specs.items() if spec.dtype in ("float32", "float16", "bfloat16")}
         # ONNX infers no types at or after an operator of another domain.
-        others = {
-            "Shape",
-            "Size",
-            "Cast",
-            "CastLike",
-            "IsNaN",
-            "IsInf",
-            "If",
-            "Loop",
-            "Scan",
-            "NonZero",
-            "SplitToSequence",
-        }
-        others |= QUANTIZERS | (set(SELECTIONS) - {"TopK"}) | COMPARISONS
         for node in self._flow.nodes:
             unknown = node.output and node.output[0] not in specs
             if (
                 unknown
-                and node.op_type not in others
+                and node.op_type not in _NOT_LIKE_INPUT
                 and "Sequence" not in node.op_type
                 and floats & set(node.input[:1])
             ):
@@ -223,9 +198,7 @@ class _Rewriter:
         """Factors with the root mean square GAIN."""
         offset = self._emit("Mul", SALT, self._constant(next(self._numbers) % 97 + 1.0))
         return self._emit(
-            "Mul",
-            self._emit("Sin", self._emit("Add", phase, offset)),
-            self._emit("Mul", GAIN, self._constant(2**0.5)),
+            "Mul", self._emit("Sin", self._emit("Add", phase, offset)), self._emit("Mul", GAIN, self._constant(2**0.5))
         )
 
     def _shake(self, value: str) -> str:

@@ -1,7 +1,5 @@
 """Rewrites that let ONNX Runtime's Python API run a graph with narrow floats."""
 
-from __future__ import annotations
-
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 

@@ -1,14 +1,10 @@
 """The base of every check."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 
 from trtcheck.config.settings import Target
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.verdict import Verdict
+from trtcheck.core import Call, Case, Verdict
 from trtcheck.execution import user_check
 from trtcheck.execution.trials import Assessment
 from trtcheck.harness.failure import try_last_failure

@@ -1,18 +1,14 @@
 """Ending a check on a failure: its text, its bundle, and its place in the example database."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from trtcheck.core.call import Call, first_failure
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, first_failure
 from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
 from trtcheck.harness import bundles
-from trtcheck.harness.endings import Failed
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.shrink import Failure, investigate
 from trtcheck.records import bundle, examples, writes
@@ -57,10 +53,8 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
     """Shrink the history of a sequence that failed, and report it."""
     failure = investigate(run, calls)
     run.writes.append(writes.example(_test(run), examples.encode([call.case for call in failure.calls])))
-    facts = []
-    if failure.right_when_fresh:
-        facts.append(f"Call {len(failure.calls)} is right on a fresh context.")
     calls = failure.calls
+    facts = [f"Call {len(calls)} is right on a fresh context."] if failure.right_when_fresh else []
     if failure.reproduced:
         facts.append(f"Reproduced {counted(failure.reproduced, 'time')} in {failure.attempts}.")
     else:
@@ -87,7 +81,7 @@ def report(
     run: CheckRun, calls: Sequence[Call], circumstance: str = "", *, remark: str = "", stored: StoredCase | None = None
 ) -> NoReturn:
     """End the check with these calls, one of which has failed. `stored` is the golden's case that it failed against."""
-    lines = list(describe(calls, circumstance, remark))
+    lines = list(describe(calls, circumstance or run.check.circumstance, remark))
     name = bundle.folder_name(run.result.subject, run.result.check)
     try:
         files = bundles.files_for(run, calls, indented(*lines), stored)

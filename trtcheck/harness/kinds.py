@@ -1,12 +1,9 @@
 """The two kinds of built-in check."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case
 from trtcheck.execution import trials
 from trtcheck.execution.runner import Runner
 from trtcheck.harness.check import Check
@@ -51,7 +48,7 @@ class Experiment(Check, ABC):
         for call in calls:
             run.count(call)
         if any(call.failed for call in calls):
-            report(run, calls, self.circumstance)
+            report(run, calls)
 
 
 def _perform(

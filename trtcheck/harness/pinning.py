@@ -1,15 +1,12 @@
 """Pinned bundles: failures that every later run tries again."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtcheck.core.case import Case
+from trtcheck.core import Case
 from trtcheck.harness import replay
-from trtcheck.harness.endings import Skipped
 from trtcheck.harness.failure import report, tries_for, try_again
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Skipped
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
 from trtcheck.records.golden import StoredCase
@@ -47,4 +44,4 @@ def _try(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> 
         if any(call.failed for call in calls):
             stored = (bundle.golden or StoredCase("")) if by_stored_outputs else None
             remark = f"These calls are pinned. If the change is meant, delete {folder}."
-            report(run, calls, run.check.circumstance, remark=remark, stored=stored)
+            report(run, calls, remark=remark, stored=stored)

@@ -1,19 +1,16 @@
 """--trt-update-golden: record all of an engine's profiles, or none."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
-from trtcheck.core import files as model_files
-from trtcheck.core.case import Case
+from trtcheck.core import Case
+from trtcheck.core.files import digest
 from trtcheck.core.text import counted
 from trtcheck.execution.describing import sample_cases
 from trtcheck.execution.stored import record
-from trtcheck.harness.endings import Failed
 from trtcheck.harness.failure import describe
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.records import golden as goldens
 from trtcheck.records.golden import Golden, StoredProfile
 
@@ -24,11 +21,8 @@ _KEPT = "The old golden, if there is one, is kept."
 def make_golden(run: CheckRun) -> tuple[Golden, dict[str, bytes]]:
     target, description = run.target, run.description
     if gate := run.suite.failed_gate(run):
-        raise Failed(
-            f"not recorded, since the engine fails test_{gate.check}[{gate.subject}]: {gate.headline}",
-            *gate.details,
-            _KEPT,
-        )
+        headline = f"not recorded, since the engine fails test_{gate.check}[{gate.subject}]: {gate.headline}"
+        raise Failed(headline, *gate.details, _KEPT)
     budget = target.settings.golden_budget_mb * 2**20 / len(description.profiles)
     profiles = []
     files: dict[str, bytes] = {}
@@ -56,7 +50,7 @@ def make_golden(run: CheckRun) -> tuple[Golden, dict[str, bytes]]:
     golden = Golden(
         engine=target.name,
         folder=target.folder.name,
-        engine_sha256=model_files.digest([target.engine]),
+        engine_sha256=digest([target.engine]),
         onnx_sha256=run.suite.reference_digest,
         precision=run.setup().precision.name,
         environment=dict(description.environment),

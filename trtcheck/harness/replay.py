@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, sizes_of, tightest
 from trtcheck.core.errors import InputError, RecordError
-from trtcheck.core.specs import sizes_of, tightest
 from trtcheck.execution.runner import Runner
-from trtcheck.execution.stored import stored_trial
+from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness.check import Check
 from trtcheck.harness.run import CheckRun
 from trtcheck.records import storage
@@ -61,12 +59,8 @@ def replay(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -
     for case, old in zip(cases, bundle.calls, strict=True):
         scores = {name: dataclasses.replace(score, error=0.0) for name, score in old.scores.items()}
         stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
-        outputs_file = folder / bundle.expected.file
-        calls.append(
-            run.attempt(
-                stored_trial, case, outputs_file=outputs_file, stored=stored, same_reference=False, fresh=not calls
-            )
-        )
+        against = StoredOutputs(folder / bundle.expected.file, stored)
+        calls.append(run.attempt(stored_trial, case, against, fresh=not calls))
         if calls[-1].failed:
             break
     return calls

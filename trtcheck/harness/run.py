@@ -1,4 +1,4 @@
-"""One check on one profile of one engine: what it works with."""
+"""One check on one profile of one engine: what it works with, and the ways in which it can end."""
 
 from __future__ import annotations
 
@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
-from trtcheck.core.result import Result
+from trtcheck.core import HEADLINES, Call, Case, Finding, Result, Verdict
+from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import command, nearby
-from trtcheck.core.verdict import HEADLINES, Finding, Verdict
 from trtcheck.execution import describing
 from trtcheck.execution.describing import Setup
 from trtcheck.execution.runner import Runner
-from trtcheck.harness.endings import Failed, Lacking, Skipped
 from trtcheck.harness.tally import Tally
 from trtcheck.records.writes import Write
 from trtcheck.worker.client import SLOW, Crash
@@ -27,6 +24,22 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Failed(TrtcheckError):
+    """The check found a fault. Like the others, it takes a headline and then lines of detail."""
+
+
+class Skipped(TrtcheckError):
+    """The check does not apply."""
+
+
+class Lacking(Skipped):
+    """The check lacks a reference, a golden or a baseline. --trt-strict makes that a failure."""
+
+
+class Inconclusive(Skipped):
+    """The check ran, under conditions that make its result worthless."""
 
 
 class CheckRun:

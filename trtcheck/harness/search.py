@@ -1,7 +1,5 @@
 """The search for a failing case on one context: corners, samples, then generated cases."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -10,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import derive_seed, draw_cases
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case, Finding
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.verdict import Finding
 from trtcheck.execution.describing import sample_cases
 from trtcheck.harness.failure import fail, report
 from trtcheck.harness.run import CheckRun

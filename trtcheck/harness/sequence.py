@@ -1,11 +1,8 @@
 """Calls on one fresh context, with their history."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case
 from trtcheck.execution.trials import trial
 from trtcheck.harness.run import CheckRun
 

@@ -4,16 +4,13 @@ Hypothesis's shrinker does not serve here: it cannot start from a corner case, g
 that comes and goes, and has no limit on the contexts and worker restarts that it spends.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtcheck.cases.space import Dim
-from trtcheck.core.call import Call
-from trtcheck.core.case import Case
+from trtcheck.core import Call, Case
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
 
@@ -51,12 +48,7 @@ class _Shrinker:
     def investigate(self) -> Failure:
         whole = self._cases
         # Most faults need no history, and most of the rest only the first call or the one before.
-        guesses = [
-            (whole[-1:], _TRIES),
-            ([whole[0], whole[-1]], _PAIR_TRIES),
-            (whole[-2:], _TRIES),
-            (whole, _TRIES),
-        ]
+        guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
         if len(whole) == 1:
             guesses = [(whole, _PAIR_TRIES)]
         if seen_again := any(self._fails(guess, tries, always=True) for guess, tries in guesses):

@@ -1,25 +1,37 @@
 """The checks of one engine: running each to its result, and what they share."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from trtcheck.config.settings import Target
-from trtcheck.core import extensions
+from trtcheck.core import Result, extensions
 from trtcheck.core.errors import ConfigError, TrtcheckError
-from trtcheck.core.result import Result
 from trtcheck.execution import describing
+from trtcheck.execution.runner import Runner
 from trtcheck.harness import pinning
 from trtcheck.harness.check import Check
-from trtcheck.harness.endings import Failed, Inconclusive, Lacking, Skipped
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking, Skipped
 from trtcheck.records.golden import Golden
 from trtcheck.records.writes import Folders
+from trtcheck.worker.client import Worker
+from trtcheck.worker.messages import Request, Resource
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class EngineWorker(Worker):
+    """The worker, as one that holds an engine."""
+
+    def call(
+        self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Run `function(runner, ...)` in the worker, with `target` loaded."""
+        return cast(R, self.request(target.engine, Request(function, args, kwargs, Resource(Runner, target))))
 
 
 @dataclass(frozen=True)
@@ -77,13 +89,10 @@ class Suite:
 
     def failed_gate(self, asking: CheckRun) -> Result | None:
         """A failure that forbids a recording. A check whose test has not come yet, or never will, is run now."""
-        gates = [
-            (check, profile.index)
-            for check in self.options.checks.values()
-            if check.gates_recording and check.applies_to(self.target)
-            if self.target.reference or not check.needs_reference
-            for profile in self.description.profiles
-        ]
+        checks = [check for check in self.options.checks.values() if check.gates_recording]
+        checks = [check for check in checks if self.target.reference or not check.needs_reference]
+        profiles = range(len(self.description.profiles))
+        gates = [(check, profile) for check in checks if check.applies_to(self.target) for profile in profiles]
         for check, profile in sorted(gates, key=lambda gate: (gate[0].name, gate[1]) not in self._gates):
             if (key := (check.name, profile)) not in self._gates:
                 # Its test, if it comes, shows this very result: a fault that comes and goes must not tell two stories.

@@ -1,12 +1,9 @@
 """Counting a check's calls into its result."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 
-from trtcheck.core.call import Call
-from trtcheck.core.result import Result, Trial
+from trtcheck.core import Call, Result, Trial
 from trtcheck.core.text import counted
 
 _MOST_TRIALS = 400

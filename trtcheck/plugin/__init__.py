@@ -1,7 +1,5 @@
 """The pytest entry point. Until --engine-dir is given, it imports nothing but pytest."""
 
-from __future__ import annotations
-
 import pytest
 
 from trtcheck.plugin import options

@@ -1,9 +1,8 @@
 """The part of the plugin that collects and runs checks. Under xdist it lives in each worker."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
+import functools
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -13,12 +12,11 @@ import pytest
 from trtcheck.checks.golden import GoldenCheck
 from trtcheck.checks.signature import SignatureCheck
 from trtcheck.config.settings import Target
+from trtcheck.core import Result
 from trtcheck.core.errors import ConfigError, TrtcheckError, suggest
-from trtcheck.core.result import Result
 from trtcheck.core.text import one_line
 from trtcheck.harness.check import Check
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.suite import Suite
+from trtcheck.harness.suite import EngineWorker, Suite
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.items import NAME, CheckCollector, CheckItem
 from trtcheck.records.vanished import vanished
@@ -79,12 +77,8 @@ class Checker:
         assert isinstance(suite, Suite)
         with self._node.gpu_turn(alone=check.needs_gpu_alone and not suite.target.is_candidate):
             self._last_heard = time.monotonic()
-            run = suite.run(
-                check,
-                item.profile,
-                deadline=self._deadline(check),
-                progress=lambda text: self._progress(f"{item.name}: {text}"),
-            )
+            progress = functools.partial(self._progress, f"{item.name}: ")
+            run = suite.run(check, item.profile, deadline=self._deadline(check), progress=progress)
             try:
                 if self._last_items.get(item.engine) is item:  # An engine's last check also answers for freeing it.
                     self._worker.release(suite.target.engine)
@@ -107,7 +101,7 @@ class Checker:
         self._searches_left -= 1
         return now + share
 
-    def _progress(self, text: str) -> None:
+    def _progress(self, *parts: str) -> None:
         if time.monotonic() - self._last_heard < PROGRESS_SECONDS:
             return
         self._last_heard = time.monotonic()
@@ -115,7 +109,7 @@ class Checker:
         terminal, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
         if terminal and not self._node.is_worker:
             with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-                terminal.write_line(f"  {one_line(text)}")
+                terminal.write_line(f"  {one_line(''.join(parts))}")
                 terminal.flush()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -137,10 +131,7 @@ class Checker:
             items[:] = [item for item in items if item not in dropped]
         self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
         checks = [item.check for item in items if isinstance(item, CheckItem) and not item.problem]
-        searches, busy = (
-            sum(check.searches for check in checks),
-            max(min(self._node.workers, len(self.targets)), 1),
-        )
+        searches, busy = (sum(check.searches for check in checks), max(min(self._node.workers, len(self.targets)), 1))
         self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
 
     @pytest.hookimpl(wrapper=True)
@@ -158,8 +149,7 @@ class Checker:
         patterns, indices = wanted.pop("engine", "*"), wanted.pop("profile", None)
         if wanted or (marker and marker.args):
             pytest.fail(
-                f"{metafunc.definition.nodeid}: the trtcheck marker takes only engine= and profile=.",
-                pytrace=False,
+                f"{metafunc.definition.nodeid}: the trtcheck marker takes only engine= and profile=.", pytrace=False
             )
         patterns = [patterns] if isinstance(patterns, str) else patterns
         names = [

@@ -1,7 +1,5 @@
 """pytest-xdist: one seed for all workers, a GPU for each, and an engine's tests kept together."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from trtcheck.core.protocols import Context, Runtime
-    from trtcheck.core.specs import Profile
+    from trtcheck.core import Context, Profile, Runtime
     from trtcheck.plugin.loaded import FixtureEngine
 
 

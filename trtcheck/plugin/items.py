@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from trtcheck.core import Result
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.result import Result
 from trtcheck.core.text import one_line, printable
 from trtcheck.harness.check import Check
 from trtcheck.records.writes import Write
@@ -44,15 +44,8 @@ class CheckCollector(pytest.Collector):
         for check in checks:
             for profile in range(profiles):
                 name = f"test_{check.name}[{one_line(engine)}-p{profile}]"
-                yield CheckItem.from_parent(
-                    self,
-                    name=name,
-                    nodeid=f"{NAME}::{name}",
-                    check=check,
-                    engine=engine,
-                    profile=profile,
-                    problem=problem,
-                )
+                what = {"check": check, "engine": engine, "profile": profile, "problem": problem}
+                yield CheckItem.from_parent(self, name=name, nodeid=f"{NAME}::{name}", **what)
 
 
 class CheckItem(pytest.Item):
@@ -75,16 +68,8 @@ class CheckItem(pytest.Item):
             raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
 
     def _attach(self, result: Result, writes: list[Write], misconfigured: bool) -> None:
-        self.outcome = {
-            "result": dataclasses.asdict(result),
-            "writes": writes,
-            "misconfigured": misconfigured,
-        }
-        figures: dict[str, object] = {
-            "runtime": result.runtime,
-            "reference": result.reference,
-            "precision": result.precision,
-        }
+        self.outcome = {"result": dataclasses.asdict(result), "writes": writes, "misconfigured": misconfigured}
+        figures = {name: getattr(result, name) for name in ("runtime", "reference", "precision")}
         figures |= {f"cases_{status.replace(' ', '_')}": count for status, count in result.counts.items()}
         if closest := result.closest:
             figures |= {"error": f"{closest.error:.3g}", "allowed": f"{closest.allowed:.3g}"}

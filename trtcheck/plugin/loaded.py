@@ -1,16 +1,13 @@
 """An engine loaded in pytest's own process, for the fixtures."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pytest
 
+from trtcheck.core import Closing, Profile
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.protocols import Closing
-from trtcheck.core.specs import Profile
 from trtcheck.core.text import printable
 from trtcheck.execution.loaded import LoadedEngine
 from trtcheck.execution.reference import EngineReference

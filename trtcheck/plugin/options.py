@@ -1,7 +1,5 @@
 """The command-line options. Each is also an ini key, spelt with underscores."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "trt_config": (Path, "FILE", "the configuration (default: trtcheck.toml in the engine folder)"),
     "trt_examples": (int, "N", "generated cases for each profile (default: 50)"),
     "trt_seed": (int, "N", "repeat the run that printed this seed"),
-    "trt_golden_dir": (
-        Path,
-        "DIR",
-        "where goldens and timing baselines lie (default: golden/ in the rootdir)",
-    ),
+    "trt_golden_dir": (Path, "DIR", "where goldens and timing baselines lie (default: golden/ in the rootdir)"),
     "trt_update_golden": (bool, "", "record goldens"),
     "trt_update_timings": (bool, "", "record timing baselines for this GPU model"),
     "trt_strict": (bool, "", "fail what would be skipped for want of a reference, a golden or a baseline"),

@@ -1,7 +1,5 @@
 """The part of the plugin that stores and shows results. Under xdist it lives in the controller."""
 
-from __future__ import annotations
-
 import datetime
 import signal
 import threading
@@ -10,13 +8,12 @@ from typing import Any
 
 import pytest
 
-from trtcheck.core import __version__
+from trtcheck.core import Report, Result, __version__
 from trtcheck.core.errors import RecordError
-from trtcheck.core.result import Report, Result
 from trtcheck.core.schema import parse
 from trtcheck.core.text import nearby, printable
 from trtcheck.harness.suite import Options
-from trtcheck.records import storage, writes
+from trtcheck.records import writes
 from trtcheck.report import files, terminal
 from trtcheck.report.overview import Overview
 
@@ -52,26 +49,24 @@ class Reporter:
         self._misconfigured |= outcome["misconfigured"]
         for entry in outcome["writes"]:
             try:
-                self._store(entry)
+                writes.perform(entry, self._options.folders)
             except RecordError as error:
                 result.fail("not stored", *error.args)
                 result.notes = []
                 report.outcome, report.longrepr = "failed", printable(result.message)
         self._report.results.append(result)
 
-    def _store(self, entry: writes.Write) -> None:
-        if entry["kind"] == "example":
-            storage.hide_from_git(self._options.folders.examples.parent)
-        writes.perform(entry, self._options.folders)
+    def _overview(self) -> Overview:
+        return Overview(self._report, self._options.checks)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         report = self._report
-        order = Overview(report, self._options.checks).checks
+        order = self._overview().checks
         report.results.sort(key=lambda result: (result.engine, result.profile, order.index(result.check)))
         report.interrupted = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldfail or session.shouldstop)
         if self._folder and not self._config.getoption("collectonly"):
             try:
-                files.write_report(Overview(report, self._options.checks), self._folder)
+                files.write_report(self._overview(), self._folder)
             except RecordError as error:
                 self._problems.append(str(error))
         if report.results and not self._anything_passed and exitstatus == pytest.ExitCode.OK:
@@ -85,9 +80,7 @@ class Reporter:
         if not self._report.results:
             return
         terminalreporter.section("trtcheck")
-        terminalreporter.write(
-            terminal.summary(Overview(self._report, self._options.checks), terminalreporter.hasmarkup)
-        )
+        terminalreporter.write(terminal.summary(self._overview(), terminalreporter.hasmarkup))
         if self._folder and not self._problems:
             terminalreporter.write_line(printable(f"report: {nearby(self._folder / 'report.html')}"))
         for problem in self._problems:

@@ -1,7 +1,5 @@
 """Setting a run up: its options, its engines, and which parts of the plugin this process needs."""
 
-from __future__ import annotations
-
 import functools
 import random
 
@@ -40,9 +38,7 @@ def register(config: pytest.Config) -> None:
         update_golden=get("trt_update_golden"),
         update_timings=get("trt_update_timings"),
         folders=Folders(
-            absolute(golden or config.rootpath / "golden"),
-            state / "examples",
-            absolute(report or state) / "failures",
+            absolute(golden or config.rootpath / "golden"), state / "examples", absolute(report or state) / "failures"
         ),
         flags=tuple(
             f"{options.flag(name)}={nearby(absolute(get(name)))}"

@@ -1,11 +1,8 @@
 """What `trtcheck bench --json` writes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from trtcheck.core.specs import Shape
-from trtcheck.core.timing import Timing
+from trtcheck.core import Shape, Timing
 from trtcheck.records.formats import Format
 from trtcheck.records.timings import TIMING_FIELDS
 
@@ -33,12 +30,9 @@ class Bench:
     measurements: list[BenchTiming]
 
 
-FORMAT = Format(
-    "bench",
-    Bench,
-    {
-        Bench: "engine environment engine_bytes measurements",
-        BenchTiming: f"{TIMING_FIELDS} mean min max device_memory_bytes tensors",
-        BenchTensor: "shape dtype",
-    },
-)
+_FIELDS = {
+    Bench: "engine environment engine_bytes measurements",
+    BenchTiming: f"{TIMING_FIELDS} mean min max device_memory_bytes tensors",
+    BenchTensor: "shape dtype",
+}
+FORMAT = Format("bench", Bench, _FIELDS)

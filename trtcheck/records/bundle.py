@@ -1,7 +1,5 @@
 """Failure bundles: a folder with all that is needed to see a failure again."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import shutil
@@ -11,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtcheck.config.settings import DimRule, InputRule, OutputRule, Precision, Settings, ShapeRange
+from trtcheck.core import Bounds, Finding, Score
 from trtcheck.core.errors import RecordError
-from trtcheck.core.specs import Bounds
-from trtcheck.core.verdict import Finding, Score
 from trtcheck.records import storage
 from trtcheck.records.formats import Document, Format
 from trtcheck.records.golden import StoredCase
@@ -21,6 +18,7 @@ from trtcheck.records.storage import Blob
 
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
+POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
 
 
 @dataclass(frozen=True)
@@ -57,28 +55,24 @@ def _to_version_2(bundle: Document) -> None:
     """Version 2 has the same fields, and may name a check or a metric from another package."""
 
 
-FORMAT = Format(
-    "bundle",
-    Bundle,
-    {
-        Bundle: "engine check engine_path onnx_path engine_folder engine_sha256 environment seed precision settings "
-        "profiles calls verdict inputs outputs expected golden",
-        Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
-        "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
-        "outputs",
-        InputRule: "kind range length_of distributions non_finite",
-        DimRule: "multiple_of min max",
-        OutputRule: "compare axis atol rtol ignore non_finite",
-        ShapeRange: "min max opt",
-        Bounds: "min opt max",
-        StoredCall: "profile inputs status scores findings",
-        Finding: "kind tensor summary worst hint log",
-        StoredCase: "label scores unstable",
-        Score: "error allowed allowed_peak",
-        Blob: "file sha256",
-    },
-    migrations=[_to_version_2],
-)
+_FIELDS = {
+    Bundle: "engine check engine_path onnx_path engine_folder engine_sha256 environment seed precision settings "
+    "profiles calls verdict inputs outputs expected golden",
+    Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
+    "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
+    "outputs",
+    InputRule: "kind range length_of distributions non_finite",
+    DimRule: "multiple_of min max",
+    OutputRule: "compare axis atol rtol ignore non_finite",
+    ShapeRange: "min max opt",
+    Bounds: "min opt max",
+    StoredCall: "profile inputs status scores findings",
+    Finding: "kind tensor summary worst hint log",
+    StoredCase: "label scores unstable",
+    Score: "error allowed allowed_peak",
+    Blob: "file sha256",
+}
+FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2])
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
     "independent_rows build_from profiles inputs dims outputs"

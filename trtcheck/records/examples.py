@@ -1,7 +1,5 @@
 """Earlier failures, kept in a Hypothesis example database so that the next run tries them first."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from trtcheck.core.case import Case
+from trtcheck.core import Case
 from trtcheck.core.schema import SchemaError, parse
 
 

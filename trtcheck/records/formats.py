@@ -4,8 +4,6 @@ A format lists the fields that it stores of each class, so a field that a class 
 new one, list it, add a migration and freeze a sample in tests/frozen/.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

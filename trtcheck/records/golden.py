@@ -4,17 +4,13 @@ Tensor files are named by their content and written first, so replacing the mani
 step that turns the old golden into the new one.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtcheck.core import tensors
+from trtcheck.core import Bounds, Score, Signature, tensors
 from trtcheck.core.errors import RecordError
-from trtcheck.core.specs import Bounds, Signature
-from trtcheck.core.verdict import Score
 from trtcheck.records import storage
 from trtcheck.records.formats import Format
 from trtcheck.records.storage import Blob
@@ -59,18 +55,15 @@ class Golden:
         return [blob for profile in self.profiles for blob in (profile.inputs, profile.outputs)]
 
 
-FORMAT = Format(
-    "golden",
-    Golden,
-    {
-        Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles",
-        StoredProfile: "bounds inputs outputs cases left_out",
-        StoredCase: "label scores unstable",
-        Score: "error allowed allowed_peak",
-        Bounds: "min opt max",
-        Blob: "file sha256",
-    },
-)
+_FIELDS = {
+    Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles",
+    StoredProfile: "bounds inputs outputs cases left_out",
+    StoredCase: "label scores unstable",
+    Score: "error allowed allowed_peak",
+    Bounds: "min opt max",
+    Blob: "file sha256",
+}
+FORMAT = Format("golden", Golden, _FIELDS)
 
 
 def blob_for(kind: str, data: bytes) -> Blob:
@@ -159,10 +152,7 @@ def signature_changes(golden: Golden, signature: Signature) -> Iterator[str]:
         dtype, _, sizes = text.partition("[")
         return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
 
-    for side, old, new in (
-        ("input", golden.inputs, signature.inputs),
-        ("output", golden.outputs, signature.outputs),
-    ):
+    for side, old, new in (("input", golden.inputs, signature.inputs), ("output", golden.outputs, signature.outputs)):
         for name in {**old, **new}:
             if name not in old or name not in new:
                 yield f"{side} {name!r} is {'new' if name in new else 'gone'}"

@@ -1,12 +1,8 @@
 """report.json."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
-from trtcheck.core.result import ErrorMap, Report, Result, Trial
-from trtcheck.core.timing import Timing
-from trtcheck.core.verdict import Score
+from trtcheck.core import ErrorMap, Report, Result, Score, Timing, Trial
 from trtcheck.records.formats import Document, Format
 from trtcheck.records.timings import TIMING_FIELDS
 
@@ -22,21 +18,17 @@ def _to_version_2(report: Document) -> None:
             result["headline"] = title.split(f", profile {result['profile']}: ", 1)[-1].rstrip()
 
 
-FORMAT = Format(
-    "report",
-    Report,
-    {
-        Report: "trtcheck started seed interrupted results",
-        Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
-        "bounds seconds counts worst typical_error dims trials inferred notes not_checked timings baselines "
-        "engine_bytes device_memory_bytes bundle error_map",
-        Score: "error allowed allowed_peak",
-        Trial: "sizes status used",
-        Timing: TIMING_FIELDS,
-        ErrorMap: "tensor shape cells",
-    },
-    migrations=[_to_version_2],
-)
+_FIELDS = {
+    Report: "trtcheck started seed interrupted results",
+    Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
+    "bounds seconds counts worst typical_error dims trials inferred notes not_checked timings baselines "
+    "engine_bytes device_memory_bytes bundle error_map",
+    Score: "error allowed allowed_peak",
+    Trial: "sizes status used",
+    Timing: TIMING_FIELDS,
+    ErrorMap: "tensor shape cells",
+}
+FORMAT = Format("report", Report, _FIELDS, migrations=[_to_version_2])
 
 
 def read_report(path: Path) -> Report:

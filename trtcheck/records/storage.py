@@ -1,7 +1,5 @@
 """Writing files so that a kill or a full disk loses nothing, and reading them back with their version."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import os

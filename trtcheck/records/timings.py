@@ -1,13 +1,11 @@
 """Timings, and their baselines: `<golden folder>/<engine>/timings-<GPU model>.json`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.core.timing import Timing
+from trtcheck.core import Timing
 from trtcheck.records import golden, storage
 from trtcheck.records.formats import Format
 
@@ -48,9 +46,6 @@ def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
     with storage.locked(root):
         old = storage.unless_damaged(lambda: read(root, new.engine, new.gpu))
         others = set(profiles) - {timing.profile for timing in new.timings}
-        timings = [
-            *(timing for timing in (old.timings if old else ()) if timing.profile in others),
-            *new.timings,
-        ]
+        timings = [*(timing for timing in (old.timings if old else ()) if timing.profile in others), *new.timings]
         merged = dataclasses.replace(new, timings=tuple(sorted(timings, key=lambda timing: timing.profile)))
         storage.write_file(path_of(root, new.engine, new.gpu), FORMAT.encode(merged))

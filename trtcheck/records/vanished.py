@@ -1,7 +1,5 @@
 """Engines that have a golden and are no longer there."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

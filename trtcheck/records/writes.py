@@ -1,7 +1,5 @@
 """Writes that a check asks for, as plain data, so that they can travel to pytest's controller."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from typing import Any
 
 from trtcheck.core.schema import parse
 from trtcheck.records import bundle as bundles
-from trtcheck.records import examples, timings
+from trtcheck.records import examples, storage, timings
 from trtcheck.records import golden as goldens
 
 Write = dict[str, Any]
@@ -23,13 +21,8 @@ class Folders:
     failures: Path = Path(".trtcheck/failures")
 
 
-def golden(manifest: goldens.Golden, files: Mapping[str, bytes]) -> Write:
-    return {
-        "kind": "golden",
-        "engine": manifest.engine,
-        "manifest": goldens.FORMAT.encode(manifest),
-        "files": dict(files),
-    }
+def golden(new: goldens.Golden, files: Mapping[str, bytes]) -> Write:
+    return {"kind": "golden", "engine": new.engine, "manifest": goldens.FORMAT.encode(new), "files": dict(files)}
 
 
 def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Write:
@@ -53,4 +46,5 @@ def perform(write: Write, folders: Folders) -> None:
         case "bundle":
             bundles.write(folders.failures / Path(write["name"]).name, write["files"])
         case "example":
+            storage.hide_from_git(folders.examples.parent)
             examples.remember(folders.examples, write["test"], write["calls"])

@@ -1,10 +1,8 @@
 """Where expected outputs come from: one module for each kind of `ReferenceSource`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
-from trtcheck.core.reference import ReferenceSource
+from trtcheck.core import ReferenceSource
 
 
 def kind_of(path: Path) -> type[ReferenceSource]:

@@ -1,7 +1,5 @@
 """An ONNX file as the reference, run by ONNX Runtime with float16 and bfloat16 widened to float32."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,12 +9,9 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Variants, dtypes
 from trtcheck.core.errors import DeviceError, LoadError, RunError
 from trtcheck.core.precision import DEFAULT, QUANTIZED, EnginePrecision, coarsest
-from trtcheck.core.reference import ReferenceSource, Variants
-from trtcheck.core.specs import Shape, Signature
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
 from trtcheck.graph.flow import Flow

@@ -1,13 +1,11 @@
 """What changed between two runs."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trtcheck.core.result import CheckTraits, Report, Result, by_subject, has_grown
+from trtcheck.core import DISTURBANCE, CheckTraits, Report, Result, Timing, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
-from trtcheck.core.timing import DISTURBANCE, Timing
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
@@ -100,12 +98,8 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
             regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
     first, second = (_first(results, lambda result: result.engine_bytes) for results in (old, new))
     # By shapes and method, so that a profile that has been widened is still compared where it overlaps.
-    pairs = [
-        (before, after)
-        for before in first.timings
-        for after in second.timings
-        if (before.call, before.method) == (after.call, after.method)
-    ]
+    every = itertools.product(first.timings, second.timings)
+    pairs = [(before, after) for before, after in every if (before.call, before.method) == (after.call, after.method)]
     slowdowns = list(_slowdowns(first, second, pairs, threshold))
     regressions += [text for text, doubt in slowdowns if not doubt]
     remarks += [f"{text}, but {doubt}" for text, doubt in slowdowns if doubt]

@@ -1,12 +1,10 @@
 """The numbers behind the page's drawings, as shares of their width and height."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trtcheck.core.result import Result
+from trtcheck.core import Result
 
 _MOST_POINTS = 120
 _RANKS = {"ok": 0, "failed": 2}
@@ -35,8 +33,7 @@ def coverage(results: Iterable[Result]) -> list[Coverage]:
     for across, up in zip(names[::2], [*names[1::2], ""], strict=False):
         places: dict[tuple[float, float], str] = {}
         for trial in sorted(
-            (trial for result in results for trial in result.trials),
-            key=lambda trial: _RANKS.get(trial.status, 1),
+            (trial for result in results for trial in result.trials), key=lambda trial: _RANKS.get(trial.status, 1)
         ):
             place = share(across, trial.sizes), share(up, trial.sizes)
             if trial.status == "failed" or (place not in places and len(places) < _MOST_POINTS):

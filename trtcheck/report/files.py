@@ -1,7 +1,5 @@
 """The folder that --trt-report writes."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from trtcheck.records import storage

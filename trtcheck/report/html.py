@@ -1,7 +1,5 @@
 """Self-contained pages. Jinja escapes every value, and the page's policy lets it load nothing."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """summary.md, for a pull request or a CI job's summary."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

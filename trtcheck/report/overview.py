@@ -1,10 +1,8 @@
 """The grid of engines and checks, and the remarks under it, as every view shows them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 
-from trtcheck.core.result import CheckTraits, Report, Result, by_subject
+from trtcheck.core import CheckTraits, Report, Result, by_subject
 from trtcheck.core.text import counted, milliseconds
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}

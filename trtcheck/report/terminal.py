@@ -1,7 +1,5 @@
 """Tables for a terminal."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterable, Sequence
 
@@ -32,10 +30,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]], colour: bool = Fal
     for row in rows:
         grid.add_row(*(Text(one_line(cell), _COLOURS.get(cell, "")) for cell in row))
     console = Console(
-        file=(text := io.StringIO()),
-        width=10_000,
-        force_terminal=colour,
-        color_system="standard" if colour else None,
+        file=(text := io.StringIO()), width=10_000, force_terminal=colour, color_system="standard" if colour else None
     )
     console.print(grid)
     # Rules in ASCII, since CI logs and Windows pipes are not always UTF-8.

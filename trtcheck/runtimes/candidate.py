@@ -13,12 +13,10 @@ import numpy as np
 
 from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import DTYPES, Array, Tensors
+from trtcheck.core import DTYPES, Array, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Ranges
 from trtcheck.core.protocols import Context, Guarded, Runtime
-from trtcheck.core.specs import Profile, Signature, pick_profile, sizes_of
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
 from trtcheck.graph.flow import Flow

@@ -1,7 +1,5 @@
 """An ONNX Runtime session that takes and gives every dtype of the table."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io
@@ -17,8 +15,7 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import Array
+from trtcheck.core import Array, dtypes
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.graph import model as models
 from trtcheck.graph.widen import expose_as_float32
@@ -71,13 +68,7 @@ class Session:
     """Takes over `model`. `names` renames the outputs, in order."""
 
     def __init__(
-        self,
-        model: ModelProto,
-        path: Path,
-        *,
-        provider: str = CPU,
-        optimize: bool = True,
-        names: Sequence[str] = (),
+        self, model: ModelProto, path: Path, *, provider: str = CPU, optimize: bool = True, names: Sequence[str] = ()
     ) -> None:
         self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
@@ -118,11 +109,7 @@ def _open(model: ModelProto, provider: str, optimize: bool) -> Any:
     options.enable_mem_pattern = False  # It keeps a plan for every shape it has seen.
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    cuda = {
-        "use_tf32": "0",
-        "cudnn_conv_algo_search": "HEURISTIC",
-        "arena_extend_strategy": "kSameAsRequested",
-    }
+    cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:
         serialized = model.SerializeToString()

@@ -1,7 +1,5 @@
 """The handle on the worker process. It starts a new one whenever the last has died."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -16,10 +14,9 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from trtcheck.core import Closing
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.protocols import Closing
-from trtcheck.worker.request import Request
-from trtcheck.worker.status import Stage, StatusPage
+from trtcheck.worker.messages import Request, Stage, StatusPage
 
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from trtcheck.worker.serve import main; main()"
 DEFAULT_TIMEOUT = 60.0

@@ -1,7 +1,5 @@
 """The worker's own host memory, where the C library and the system let it be seen."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

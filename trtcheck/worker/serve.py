@@ -1,7 +1,5 @@
 """The worker's main loop: requests on standard input, replies on standard output."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import logging
@@ -12,11 +10,10 @@ import sys
 import traceback
 from typing import IO, Any
 
+from trtcheck.core import Closing
 from trtcheck.core.errors import Fatal, TrtcheckError
-from trtcheck.core.protocols import Closing
 from trtcheck.worker import heap
-from trtcheck.worker.request import Request, Resource
-from trtcheck.worker.status import STARTING, StatusPage, announce, announce_on
+from trtcheck.worker.messages import STARTING, Request, Resource, StatusPage, announce, announce_on
 
 _PR_SET_PDEATHSIG = 1
 

@@ -1,7 +1,5 @@
 """trtcheck build"""
 
-from __future__ import annotations
-
 import argparse
 import time
 from pathlib import Path
@@ -13,7 +11,7 @@ from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import command, nearby, one_line
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import EngineWorker
 from trtcheck.records.vanished import vanished
 
 

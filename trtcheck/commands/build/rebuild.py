@@ -1,7 +1,5 @@
 """Rebuilding a folder of engines into a new one."""
 
-from __future__ import annotations
-
 import dataclasses
 import glob
 import shutil
@@ -21,12 +19,11 @@ from trtcheck.execution.stages import BUILDING
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.outputs import graph_precisions
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import EngineWorker
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage
 from trtcheck.runtimes.tensorrt.build import build_plan
-from trtcheck.worker.request import Request
-from trtcheck.worker.status import announce
+from trtcheck.worker.messages import Request, announce
 
 MARK = "# Written by `trtcheck build`, which replaces it when it builds into this folder again."
 
@@ -66,11 +63,7 @@ def _build(source: Path, settings: Settings, where: str) -> bytes:
         )
     flag = wanted if wanted in ("fp16", "bf16") and wanted not in own else None
     return build_plan(
-        source,
-        [profile.bounds for profile in profiles],
-        flag=flag,
-        tf32=wanted != "fp32",
-        plugins=settings.plugins,
+        source, [profile.bounds for profile in profiles], flag=flag, tf32=wanted != "fp32", plugins=settings.plugins
     )
 
 

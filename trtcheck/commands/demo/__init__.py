@@ -1,7 +1,5 @@
 """trtcheck demo"""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import subprocess
@@ -23,10 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--broken", action="store_true", help="add a model with altered weights; the demo then exits with 1"
     )
     parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="keep the models, the report and any failures in this new folder",
+        "--out", type=Path, metavar="DIR", help="keep the models, the report and any failures in this new folder"
     )
 
 
@@ -39,10 +34,7 @@ def run(args: argparse.Namespace) -> int:
             say(f"Building engines with {library().version} for {open_gpu(None).name}.")
             as_plans = True
         except LoadError as error:
-            say(
-                str(error),
-                "So the models run as candidates: ONNX Runtime takes the engine's place, on the CPU.",
-            )
+            say(str(error), "So the models run as candidates: ONNX Runtime takes the engine's place, on the CPU.")
             as_plans = False
         demo.write(home / "engines", as_plans, args.broken)
         # It makes this folder pytest's rootdir, whatever project the demo is run in.

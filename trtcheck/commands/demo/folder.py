@@ -1,7 +1,5 @@
 """The demo's engine folder."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import onnx
@@ -11,7 +9,7 @@ from trtcheck.commands.demo.text import narrowed
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Settings
-from trtcheck.core.specs import Bounds
+from trtcheck.core import Bounds
 from trtcheck.runtimes.tensorrt.build import build_plan
 
 _SMALL = {"image": Bounds((1, 3, 8, 8), (2, 3, 16, 16), (4, 3, 32, 32))}

@@ -1,7 +1,5 @@
 """The demo's models."""
 
-from __future__ import annotations
-
 from onnx import ModelProto
 
 from trtcheck.commands.demo.text import make_model, weights

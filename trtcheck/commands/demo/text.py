@@ -1,7 +1,5 @@
 """Models written in ONNX's text syntax, with random weights."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core import DTYPES, Array
 from trtcheck.graph import model as models
 
 

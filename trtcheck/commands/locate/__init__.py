@@ -1,29 +1,25 @@
 """trtcheck locate"""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
 
-from trtcheck.commands.bundles import add_bundle, check_of, target_of
 from trtcheck.commands.common import say
 from trtcheck.commands.locate.bisection import FailingPiece, Locator
 from trtcheck.commands.locate.pieces import Cutter
+from trtcheck.commands.replay import add_bundle, check_of, target_of
 from trtcheck.config.discover import absolute
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
-from trtcheck.harness.endings import Failed
-from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import Piece
 from trtcheck.harness.replay import cases_of
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
-from trtcheck.harness.suite import Options, Suite
+from trtcheck.harness.suite import EngineWorker, Options, Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
@@ -55,14 +51,11 @@ def run(args: argparse.Namespace) -> int:
     out = args.out or args.bundle / "located"
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
-    source = args.source or (
-        target.engine if target.is_candidate else Path(bundle.settings.build_from or target.reference)
-    )
+    built_from = target.engine if target.is_candidate else Path(bundle.settings.build_from or target.reference)
+    source, options = args.source or built_from, Options(seed=bundle.seed, folders=writes.Folders(failures=out))
     target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))
     with EngineWorker(args.timeout) as worker, tempfile.TemporaryDirectory(prefix="trtcheck-") as scratch:
-        whole = CheckRun(
-            Suite(target, worker, Options(seed=bundle.seed, folders=writes.Folders(failures=out))), Piece(), 0
-        )
+        whole = CheckRun(Suite(target, worker, options), Piece(), 0)
         cutter = Cutter(whole, source, whole.ask(cases_of, args.bundle, bundle))
         for profile in whole.description.profiles:
             whole.setup(profile.index)
@@ -127,10 +120,8 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     )
     run = CheckRun(Suite(target, whole.suite.worker, whole.options), whole.check, piece.run.profile.index)
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
-    sequences = (CallSequence(run) for _ in range(12))
-    calls = next(
-        (sequence.calls for sequence in sequences if sequence.fails(call.case for call in piece.calls)), piece.calls
-    )
+    sequences, cases = (CallSequence(run) for _ in range(12)), [call.case for call in piece.calls]
+    calls = next((sequence.calls for sequence in sequences if sequence.fails(cases)), piece.calls)
     say(f"It is in {nearby(out / old.reference.name)}.", "")
     try:
         report(run, calls)

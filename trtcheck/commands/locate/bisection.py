@@ -1,14 +1,12 @@
 """Bisecting a graph for the smallest piece that still fails: first its end, then its start."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trtcheck.commands.locate.pieces import Cutter
-from trtcheck.core.call import Call
+from trtcheck.core import Call
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import counted
 from trtcheck.graph import cut
@@ -62,22 +60,23 @@ class Locator:
         if not members:
             return False
         self.builds += 1
-        folder, outcome = self._scratch / str(self.builds), "passes"
+        folder, outcome, problem = self._scratch / str(self.builds), "passes", ""
         try:
             target, cases = self._cutter.make(start, outputs, folder)
             run = CheckRun(Suite(target, self._run.suite.worker, self._run.options), self._run.check, cases[-1].profile)
             for _ in range(_TRIES_WITH_HISTORY if len(cases) > 1 else 1):
                 if (sequence := CallSequence(run)).fails(cases):
                     folder = self.best.run.target.folder if self.best else self._scratch / "none"
-                    self.best, outcome = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails"
+                    self.best, outcome, problem = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails", ""
                     break
                 if not sequence.calls or sequence.calls[-1].verdict.unchecked:
-                    outcome = "cannot be judged"
+                    problem = "cannot be judged"
         except TrtcheckError as error:
             if not self.best:
                 raise
-            outcome = f"cannot be built or run: {error.summary}"
-        self.unbuilt += outcome.startswith("cannot")
+            problem = f"cannot be built or run: {error.summary}"
+        self.unbuilt += bool(problem)
         shutil.rmtree(folder, ignore_errors=True)
-        self._say(f"build {self.builds}: {counted(len(members), 'node')}, up to {cut.label(members[-1])}: {outcome}")
+        piece = f"{counted(len(members), 'node')}, up to {cut.label(members[-1])}"
+        self._say(f"build {self.builds}: {piece}: {problem or outcome}")
         return outcome == "fails"

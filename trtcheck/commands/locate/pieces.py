@@ -1,7 +1,5 @@
 """Making a piece of a failing engine's graph into an engine of its own, with the calls to try on it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +11,8 @@ from onnx import NodeProto
 from trtcheck.commands.build import rebuild
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
-from trtcheck.core import tensors
-from trtcheck.core.case import Case
-from trtcheck.core.dtypes import DTYPES, Tensors
+from trtcheck.core import CORNERS, DTYPES, Bounds, Case, Shape, Tensors, TensorSpec, tensors
 from trtcheck.core.errors import RunError
-from trtcheck.core.specs import CORNERS, Bounds, Shape, TensorSpec
 from trtcheck.execution.runner import Runner
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
@@ -85,16 +80,12 @@ class Cutter:
                 rows = np.array([entry[name] for entry in seen], np.int64).reshape(len(seen), -1)
                 bounds[name] = Bounds(*(tuple(row.tolist()) for row in (rows.min(0), rows[0], rows.max(0))))
             sizes = zip(
-                *(corner for bounds in profiles for corner in (bounds[name].min, bounds[name].max)),
-                strict=True,
+                *(corner for bounds in profiles for corner in (bounds[name].min, bounds[name].max)), strict=True
             )
             shapes[name] = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes)
         folder.mkdir(parents=True, exist_ok=True)
         reference, source = folder / "piece.onnx", folder / "piece.source.onnx"
-        for model, flow, path in (
-            (self._reference, self._flow, reference),
-            (self._source, self._source_flow, source),
-        ):
+        for model, flow, path in ((self._reference, self._flow, reference), (self._source, self._source_flow, source)):
             inputs = {name: flow.signature.inputs[name] for name in kept}
             inputs |= {name: TensorSpec(name, flow.specs[name].dtype, shapes[name]) for name in inner}
             onnx.save(
@@ -103,15 +94,11 @@ class Cutter:
             )
         session = self._session(inner, "values") if inner else None
         calls: list[Tensors] = []
+        specs = self._source_flow.specs
         for call in self._calls:
             values = {**{name: call[name] for name in kept}, **(session.run(call) if session else {})}
             with np.errstate(over="ignore"):
-                calls.append(
-                    {
-                        name: value.astype(DTYPES[self._source_flow.specs[name].dtype].numpy)
-                        for name, value in values.items()
-                    }
-                )
+                calls.append({name: value.astype(DTYPES[specs[name].dtype].numpy) for name, value in values.items()})
         (stored := folder / "piece-inputs.safetensors").write_bytes(tensors.encode(tensors.join(calls)))
         rules = {name: rule for name, rule in run.target.settings.outputs.items() if name in outputs}
         settings = dataclasses.replace(

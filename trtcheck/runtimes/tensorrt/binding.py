@@ -1,21 +1,44 @@
 """One call's tensors, placed in memory and made known to a TensorRT context."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from trtcheck.core import Finding, Shape, show_shape
 from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
-from trtcheck.core.specs import Shape, show_shape
-from trtcheck.core.verdict import Finding
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
-from trtcheck.runtimes.tensorrt.native import NativeContext
+from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.tensors import torch_dtype
 
 _HOST = torch.device("cpu")
+
+
+class NativeContext:
+    """TensorRT's own context, with what has to live as long: its configuration and its outputs' allocators."""
+
+    def __init__(self, plan: Plan, settled: bool) -> None:
+        self.plan = plan
+        self.handle, self._config = plan.create_context(settled)
+        self.growing: dict[str, GrowingOutput] = {}
+
+    def growing_output(self, name: str) -> GrowingOutput:
+        if name not in self.growing:
+            output = GrowingOutput(self.plan.library.trt, self.plan.gpu.device)
+            # An address left from a call with a known shape would be offered to the allocator as its own.
+            if not (
+                self.handle.set_tensor_address(name, 0) and self.handle.set_output_allocator(name, output.allocator)
+            ):
+                raise RunError(f"TensorRT refused an allocator for {name!r}.")
+            self.growing[name] = output
+        return self.growing[name]
+
+    def close(self) -> None:
+        self.handle = None
+        self._config = None
+        for output in self.growing.values():
+            output.close()
 
 
 class Binding:

@@ -1,14 +1,12 @@
 """Building a plan from an ONNX file, through Polygraphy."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trtcheck.core import Bounds
 from trtcheck.core.errors import LoadError
-from trtcheck.core.specs import Bounds
 from trtcheck.runtimes.tensorrt.library import library
 
 

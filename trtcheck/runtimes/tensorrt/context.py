@@ -1,7 +1,5 @@
 """An execution context, and a call in flight on it."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,14 +8,10 @@ from typing import Any, Literal
 
 import torch
 
-from trtcheck.core import protocols
-from trtcheck.core.dtypes import Tensors
+from trtcheck.core import Guarded, Profile, Tensors, pick_profile, protocols, show_shape, sizes_of
 from trtcheck.core.errors import InputError, RunError
-from trtcheck.core.protocols import Guarded
-from trtcheck.core.specs import Profile, pick_profile, show_shape, sizes_of
 from trtcheck.runtimes.tensorrt import fast_path
-from trtcheck.runtimes.tensorrt.binding import Binding
-from trtcheck.runtimes.tensorrt.native import NativeContext
+from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.poison import POISONS, with_poison
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch

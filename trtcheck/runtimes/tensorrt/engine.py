@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtcheck.config.settings import SPECIALIZATIONS
-from trtcheck.core import files
+from trtcheck.core import Profile, Runtime, files, tightest
 from trtcheck.core.errors import InputError, LoadError, suggest
-from trtcheck.core.protocols import Runtime
-from trtcheck.core.specs import Profile, tightest
 from trtcheck.devices import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.plan import Plan

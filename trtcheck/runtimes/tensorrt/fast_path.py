@@ -1,16 +1,13 @@
 """The fast path for a loop that passes NumPy arrays of the same shapes: bound once, through pinned memory."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from trtcheck.core.dtypes import DTYPES, Array
-from trtcheck.runtimes.tensorrt.binding import Binding
-from trtcheck.runtimes.tensorrt.native import NativeContext
+from trtcheck.core import DTYPES, Array
+from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 
 _MOST_PINNED = 64 << 20
 _WORTH_THREADS = 1 << 20

@@ -1,13 +1,11 @@
 """TensorRT's vectorized memory layouts, to and from row-major order."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import torch
 
-from trtcheck.core.specs import Shape
+from trtcheck.core import Shape
 from trtcheck.runtimes.tensorrt.tensors import BITS
 
 

@@ -1,7 +1,5 @@
 """Finding TensorRT, hearing its logger and loading its plugins."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib
@@ -15,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcheck.core.errors import LoadError, TrtcheckError
-from trtcheck.core.usercode import import_code
+from trtcheck.core.extensions import import_code
 
 MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 RTX = "tensorrt_rtx"

@@ -1,13 +1,11 @@
 """Buffers for a call's tensors, and the allocator for outputs whose size depends on the data."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
 import torch
 
-from trtcheck.core.specs import Shape
+from trtcheck.core import Shape
 
 ALIGNMENT = 256
 GUARD = 4096

@@ -1,7 +1,5 @@
 """A deserialized plan: its tensors, their layouts and its profiles."""
 
-from __future__ import annotations
-
 import mmap
 import re
 from collections.abc import Iterable, Iterator
@@ -9,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core import dtypes, files
+from trtcheck.core import Bounds, Profile, Signature, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.specs import Bounds, Profile, Signature, TensorSpec
 from trtcheck.devices import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 

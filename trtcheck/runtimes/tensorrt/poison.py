@@ -1,15 +1,11 @@
 """Finding the elements of an output that a call never wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
 
 from trtcheck.compare import explain
-from trtcheck.core.dtypes import Array
-from trtcheck.core.protocols import Guarded
-from trtcheck.core.verdict import Finding
+from trtcheck.core import Array, Finding, Guarded
 
 # Both are large as floats, so that an engine that adds to its output shows too.
 POISONS = (0x7B, 0xF6)

@@ -1,15 +1,12 @@
 """Contexts that threads borrow and give back."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from trtcheck.core import Closing, Profile, sizes_of, tightest
 from trtcheck.core.errors import InputError, RunError
-from trtcheck.core.protocols import Closing
-from trtcheck.core.specs import Profile, sizes_of, tightest
 from trtcheck.runtimes.tensorrt.context import Context, Output, convert
 from trtcheck.runtimes.tensorrt.plan import Plan
 

@@ -1,7 +1,5 @@
 """Timing an engine on the GPU, with the host's launch time kept out."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 import time

@@ -1,17 +1,13 @@
 """Callers' arrays to torch tensors and back, for every dtype and without needless copies."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from trtcheck.core import dtypes
-from trtcheck.core.dtypes import DTYPES, Array
+from trtcheck.core import DTYPES, Array, TensorSpec, dtypes
 from trtcheck.core.errors import InputError
-from trtcheck.core.specs import TensorSpec
 
 # torch and NumPy exchange neither bfloat16 nor fp8, so those travel as integers of their size.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

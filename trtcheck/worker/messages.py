@@ -1,15 +1,19 @@
-"""What the worker is doing, so that a crash or a hang can be put down to it."""
-
-from __future__ import annotations
+"""What passes between the client and the worker besides results: requests one way, and stages the other."""
 
 import contextlib
 import json
 import mmap
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtcheck.core import Closing
 
 
 @dataclass(frozen=True)
 class Stage:
+    """What the worker is about to do, so that a crash or a hang can be put down to it."""
+
     doing: str
     calls: float | None = None
     """How many times the limit on one call it may take. None for work that is not under test."""
@@ -66,3 +70,20 @@ def announce(stage: Stage) -> None:
     """Outside a worker nobody is listening, and it does nothing."""
     for page in _pages:
         page.post(stage)
+
+
+@dataclass(frozen=True)
+class Resource:
+    """The worker keeps `open(key)` until a request names another resource, or none."""
+
+    open: Callable[[Any], Closing]
+    key: object
+
+
+@dataclass(frozen=True)
+class Request:
+    function: Callable[..., Any]
+    """If there is a resource, that is its first argument."""
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    resource: Resource | None = None
