@@ -139,6 +139,7 @@ class It(trtcheck.Metric):
     def compare(self, group):
         assert (list(group.actual), group.precision) == (["a", "b"], "fp16")
         if abs(sum(map(sum, group.actual.values())) - sum(map(sum, group.expected.values()))) > 0.5:
+            group.actual["b"][:] = group.expected["b"][:] = 9
             return trtcheck.Verdict.wrong("b", "the total differs")
 """
 
@@ -162,3 +163,4 @@ def test_a_metric_gets_its_outputs_together_and_is_spared_nan_and_wrong_shapes(a
     expected = dict.fromkeys("abc", np.ones(2, np.float32))
     verdict = judge.compare({**expected, **{name: np.float32(row) for name, row in changes.items()}}, expected, {})
     assert [(finding.kind, finding.tensor) for finding in verdict.findings] == findings
+    assert expected["b"].tolist() == [1, 1]

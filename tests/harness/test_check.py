@@ -27,8 +27,17 @@ class Acts(trtcheck.Check):
 
 
 class Whole(Acts):
+    judge = trtcheck.Check.judge
+
     def run(self, run):
-        eval(self.code, {"run": run})
+        return eval(self.code, {**globals(), **locals()})
+
+
+class Both(Acts):
+    def run(self, run):
+        self.limit = 1
+        if self.goes_on:
+            super().run(run)
 
 
 def test_a_failed_assertion_is_shrunk_and_bundled_with_its_inputs_untouched(plan, check):
@@ -54,6 +63,8 @@ def test_it_can_gate_a_recording(plan, check, golden):
         ("np.testing.assert_array_equal(call.expected['y'], call.outputs['y'])", ""),
         ("trtcheck.Verdict.wrong('y', 'it is too even')", "x float32[1,8] normal   it is too even"),
         ("False", "The check 'acts' returned bool"),
+        ("trtcheck.Verdict(False)", "The check 'acts' returned Verdict(False)"),
+        ("infer(call.inputs['x'])", "infer takes a dict"),
         ("call.outputs['z']", "The check 'acts' raised KeyError: 'z'\n  at "),
         ("pytest.fail('no')", "The check 'acts' raised Failed: no"),
         ("infer({'x': np.zeros((99, 8))})", "acts cannot run"),
@@ -69,13 +80,16 @@ def test_what_judge_may_do(plan, check, code, words):
 @pytest.mark.parametrize(
     ("code", "outcome", "words"),
     [
-        ("run.path.stat()", "passed", ""),
+        ("run.path.stat() and None", "passed", ""),
         (
             "run.fail(f'it takes {run.profile.bounds[\"x\"].max}', 'and', *run.signature.inputs)",
             "failed",
             "it takes (16, 8)",
         ),
         ("run.skip('not today')", "skipped", "not today"),
+        ("trtcheck.Verdict.wrong('y', 'it is too even')", "failed", "it is too even"),
+        ("False", "failed", "returned bool"),
+        ("np.testing.assert_equal(1, 2)", "failed", "an assertion does not hold"),
         ("1 / 0", "failed", "The check 'acts' raised ZeroDivisionError"),
     ],
 )
@@ -95,3 +109,18 @@ def test_a_reference_is_needed_only_if_the_check_says_so(plan, check):
     assert check("acts", extra=[Acts("None")]).outcome == "passed"
     needy = [Acts("None", needs_reference=True)]
     assert [check("acts", extra=needy, strict=strict).outcome for strict in (False, True)] == ["skipped", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("added", "words"),
+    [
+        (Both("None", goes_on=True), ""),
+        (Both("None", goes_on=False), "never called its `judge`"),
+        (Both("self.limit", goes_on=True), "no attribute 'limit'"),
+        (Acts("None", helper=lambda: 0), "cannot be pickled for the worker"),
+    ],
+)
+def test_judge_is_reached_as_a_replay_would_reach_it(plan, check, added, words):
+    plan("m", models.doubler(), models.ROWS)
+    result = check("acts", extra=[added])
+    assert result.outcome == ("failed" if words else "passed") and words in result.message

@@ -64,3 +64,4 @@ def test_a_bundle_whose_check_is_not_installed_is_neither_pinned_nor_passed_over
         assert done.code == 4 and "'theirs' is not installed" in done.text
     plan("m", models.dense(), models.ROWS)
     assert "no check 'theirs' is installed" in check("accuracy").not_checked[0]
+    assert "Install the package that adds it" in check("accuracy", strict=True).message

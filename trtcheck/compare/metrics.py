@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from trtcheck.compare.metric import Metric, OutputGroup
 from trtcheck.compare.output import Comparison, OutOfRange
-from trtcheck.core import Finding, Verdict, extensions
+from trtcheck.core import Finding, Tensors, Verdict, extensions, tensors
 from trtcheck.core.errors import ConfigError, suggest
 
 
@@ -33,11 +33,15 @@ class _Screened(Metric):
     def compare(self, group: OutputGroup) -> Verdict:
         if (screened := _each_output(group, Comparison.screen)).status != "ok":
             return screened
-        verdict = self._ask(group)
+        verdict = self._ask(_own(group, group.expected))
         # The fast reference has had faults of its own, so no failure rests on it.
         if verdict.findings and (exact := group.reruns.exact):
-            return self._ask(dataclasses.replace(group, expected={name: exact[name] for name in group.expected}))
+            return self._ask(_own(group, {name: exact[name] for name in group.expected}))
         return verdict
+
+
+def _own(group: OutputGroup, expected: Tensors) -> OutputGroup:
+    return dataclasses.replace(group, actual=tensors.copied(group.actual), expected=tensors.copied(expected))
 
 
 BUILT_IN = {"ordered": Ordered(), "unordered": Unordered()}
@@ -49,7 +53,8 @@ def metric_named(name: str) -> Metric:
         return BUILT_IN[name]
     entries = extensions.installed("trtcheck.metrics", BUILT_IN)
     if name not in entries:
-        raise ConfigError(f"no installed package has a metric {name!r}. {suggest(name, [*BUILT_IN, *entries])}")
+        hint = suggest(name, [*BUILT_IN, *entries])
+        raise ConfigError(f"there is no metric {name!r}. {hint} Or install the package that adds it.")
     return _Screened(name, extensions.create(entries[name], Metric))  # type: ignore[type-abstract]
 
 

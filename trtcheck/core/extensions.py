@@ -87,8 +87,7 @@ def verdict_of(extension: str, function: Callable[..., object], *arguments: obje
             source = traceback.extract_tb(error.__traceback__)[-1].line or "assert"
             summary, *rest = [line.strip() for line in str(error).splitlines() if line.strip()] or [source]
             return Verdict([Finding("assertion", "", summary, log=tuple(rest[:8]))])
-    if not isinstance(answer, Verdict | None):
-        raise TrtcheckError(
-            f"{extension} returned {type(answer).__name__}. Return None or a trtcheck.Verdict, or assert."
-        )
+    if answer is not None and not (isinstance(answer, Verdict) and isinstance(answer.findings, list)):
+        what = f"Verdict({answer.findings!r})" if isinstance(answer, Verdict) else type(answer).__name__
+        raise TrtcheckError(f"{extension} returned {what}. Return None or Verdict.wrong(output, why), or assert.")
     return answer or Verdict()

@@ -52,3 +52,7 @@ def split(tensors: Tensors, count: int = 0) -> list[dict[str, Array]]:
         calls += [{} for _ in range(int(index) + 1 - len(calls))]
         calls[int(index)][name] = value
     return calls
+
+
+def copied(tensors: Tensors) -> dict[str, Array]:
+    return {name: value.copy() for name, value in tensors.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.core import DTYPES, Array, Call, Tensors, extensions, sizes_of
+from trtcheck.core import DTYPES, Array, Call, extensions, sizes_of, tensors
 from trtcheck.core.errors import RunError
 from trtcheck.execution.runner import Runner
 from trtcheck.worker.messages import Stage, announce
@@ -24,6 +24,8 @@ def assess(name: str, judge: Callable[[Call, Infer], object], runner: Runner, ca
     faults: list[Call] = []
 
     def infer(inputs: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            raise TypeError("infer takes a dict of all inputs by name")
         signature.check_names(inputs)
         arrays = {key: np.array(inputs[key], DTYPES[spec.dtype].numpy) for key, spec in signature.inputs.items()}
         runner.runtime.profiles[call.case.profile].require(sizes_of(signature, arrays))
@@ -39,12 +41,11 @@ def assess(name: str, judge: Callable[[Call, Infer], object], runner: Runner, ca
     announce(stage)
     # Generated inputs share their memory with later cases', and the bundle needs all three as they were.
     own = dataclasses.replace(
-        call, inputs=_copy(call.inputs), outputs=_copy(call.outputs), expected=_copy(call.expected)
+        call,
+        inputs=tensors.copied(call.inputs),
+        outputs=tensors.copied(call.outputs),
+        expected=tensors.copied(call.expected),
     )
     with contextlib.suppress(_EngineFault):
         verdict = extensions.verdict_of(f"The check {name!r}", judge, own, infer)
     return call.with_verdict(faults[0].verdict if faults else verdict)
-
-
-def _copy(tensors: Tensors) -> Tensors:
-    return {name: value.copy() for name, value in tensors.items()}

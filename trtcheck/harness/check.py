@@ -1,10 +1,12 @@
 """The base of every check."""
 
 import functools
+import pickle
 from collections.abc import Sequence
 
 from trtcheck.config.settings import Target
 from trtcheck.core import Call, Case, Verdict
+from trtcheck.core.errors import TrtcheckError
 from trtcheck.execution import user_check
 from trtcheck.execution.trials import Assessment
 from trtcheck.harness.failure import try_last_failure
@@ -55,6 +57,11 @@ class Check:
 
     def assessment(self) -> Assessment:
         """What the worker does with each of its calls."""
+        try:
+            pickle.dumps(self)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            advice = "Make that attribute in a module-level function with functools.cache."
+            raise TrtcheckError(f"The check {self.name!r} cannot be pickled for the worker: {error}", advice) from None
         return functools.partial(user_check.assess, self.name, self.judge)
 
     def replay(self, run: CheckRun, cases: Sequence[Case]) -> list[Call]:

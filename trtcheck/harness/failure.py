@@ -109,7 +109,7 @@ def describe(calls: Sequence[Call], circumstance: str = "", remark: str = "") ->
             yield f"...      {number - before - 1} more calls"
         call = calls[number]
         profile = f"profile {call.case.profile}, " if several_profiles else ""
-        outcome = first.summary if number == failing else call.status
+        outcome = call.verdict.findings[0].summary if call.failed else call.status
         yield f"{f'call {number + 1}':<8} {profile}{call.description}   {outcome}"
     if first.worst:
         yield f"{'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from trtcheck.core import Case
 from trtcheck.harness import replay
 from trtcheck.harness.failure import report, tries_for, try_again
-from trtcheck.harness.run import CheckRun, Skipped
+from trtcheck.harness.run import CheckRun, Lacking, Skipped
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
 from trtcheck.records.golden import StoredCase
@@ -21,6 +21,8 @@ def try_pinned(run: CheckRun) -> None:
             continue
         if not owner and run.check.plain_calls:
             run.result.not_checked.append(f"the pinned bundle {folder.name}: no check {bundle.check!r} is installed")
+            if run.options.strict:
+                raise Lacking(run.result.not_checked[-1], f"Install the package that adds it, or delete {folder}.")
         elif owner and (owner.name == run.check.name or (owner.plain_calls and run.check.plain_calls)):
             cases = run.ask(replay.cases_of, folder, bundles.read(folder))
             if replay.profile_of(owner, cases) == run.profile.index:

@@ -1,6 +1,6 @@
 """The checks of one engine: running each to its result, and what they share."""
 
-import contextlib
+import copy
 import functools
 import time
 from collections.abc import Callable, Mapping
@@ -111,8 +111,7 @@ def _conclude(run: CheckRun) -> None:
             run.need_reference()
         if not check.plain_calls:
             pinning.try_pinned(run)
-        with contextlib.nullcontext() if check.is_built_in else extensions.blaming(f"The check {check.name!r}"):
-            check.run(run)
+        (check.run if check.is_built_in else _run_added)(run)
     except Skipped as skip:
         result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
         if isinstance(skip, Lacking) and run.options.strict:
@@ -122,3 +121,12 @@ def _conclude(run: CheckRun) -> None:
     except TrtcheckError as error:
         run.is_misconfigured = isinstance(error, ConfigError)
         result.fail(f"{check.name} cannot run", *error.args)
+
+
+def _run_added(run: CheckRun) -> None:
+    """On a copy, so that `judge` never leans on what `run` has set: a replay calls `judge` alone."""
+    who, pinned = f"The check {run.check.name!r}", dict(run.result.counts)
+    for finding in extensions.verdict_of(who, copy.copy(run.check).run, run).findings:
+        run.fail(finding.headline, finding.summary, *finding.log)
+    if type(run.check).judge is not Check.judge and run.result.counts == pinned:
+        raise TrtcheckError(f"{who} never called its `judge`. End its `run` with `super().run(run)`.")

@@ -71,8 +71,9 @@ class Checker:
         if item.problem:
             result = Result(item.engine, item.profile, check.name)
             headline = "the engine cannot be loaded" if item.engine in self.targets else "the engine is not there"
-            result.fail(headline, *item.problem.args)
-            return result, [], isinstance(item.problem, ConfigError)
+            is_misconfigured = isinstance(item.problem, ConfigError)
+            result.fail("the configuration is wrong" if is_misconfigured else headline, *item.problem.args)
+            return result, [], is_misconfigured
         suite = self.suite(item.engine)
         assert isinstance(suite, Suite)
         with self._node.gpu_turn(alone=check.needs_gpu_alone and not suite.target.is_candidate):
