@@ -16,7 +16,7 @@ from tests import models
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import narrowed
 from trtcheck.config.settings import Settings, Target
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan
 

@@ -1,13 +1,26 @@
 """Running checks for a benchmark: through the real pytest command, or one at a time."""
 
+import contextlib
+import importlib
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent import futures
+from pathlib import Path
 
+from trtcheck.cases import corners
+from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks import registry
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.execution import loading, trials
 from trtcheck.harness.suite import Options, Suite
 from trtcheck.records.writes import perform
+from trtcheck.worker.client import Worker
+from trtcheck.worker.messages import Request, Stage, announce
+
+DOUBLE = str(Path(__file__).parents[1] / "tests" / "double")
 
 
 def run_pytest(home, engines, *words, **environment):
@@ -27,3 +40,45 @@ def run_one(worker, target, check, **options):
     for write in run.writes:
         perform(write, run.options.folders)
     return run.result
+
+
+def first_failure(runner, examples=50):
+    """Load the runner's engine file anew, and make `accuracy`'s calls up to one that is wrong.
+
+    The reference and its floors are kept and nothing is shrunk, so many engines can be tried for one model.
+    """
+    runner.restart()
+    runner.runtime.close()
+    runner.runtime = runner.engine.runtime = loading.load_runtime(runner.engine.target)
+    space = runner.engine.valid_inputs(0).space
+    cases = (*corners.corners(space, 1), *draw_cases(space, examples, 1))
+    calls = (trials.trial(runner, case, trials.assess_values, fresh=False) for case in cases)
+    return next((call for call in calls if call.failed), None)
+
+
+def in_parallel(function, jobs, processes, limit=400):
+    """The results as they come. A job that raises, crashes or takes over `limit` seconds is named, and left out."""
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    # The workers cannot find a function in __main__.
+    module = sys.modules[function.__module__].__spec__.name
+    own, workers = threading.local(), contextlib.ExitStack()
+
+    def run(job):
+        own.worker = getattr(own, "worker", None) or workers.enter_context(Worker(limit))
+        return own.worker.request(Path(), Request(_limited, (module, function.__name__, job)))
+
+    with futures.ThreadPoolExecutor(processes) as threads, workers:
+        pending = {threads.submit(run, job): job for job in jobs}
+        for done in futures.as_completed(pending):
+            if error := done.exception():
+                print(f"left out {' '.join(map(str, pending[done]))}: {str(error)[:600]}", flush=True)
+            else:
+                yield done.result()
+
+
+def _limited(module, name, job):
+    announce(Stage(name, calls=1))
+    try:
+        return getattr(importlib.import_module(module), name)(*job)
+    except Exception as error:
+        raise TrtcheckError(f"{type(error).__name__}: {error}") from None

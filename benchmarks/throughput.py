@@ -26,7 +26,8 @@ from trtcheck.checks.accuracy import Accuracy
 from trtcheck.commands.demo.text import make_model, weights
 from trtcheck.config.settings import InputRule, Settings, Target
 from trtcheck.core.dtypes import DTYPES
-from trtcheck.harness.suite import EngineWorker, Options, Suite
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Options, Suite
 from trtcheck.runtimes import ort
 from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
 

@@ -15,7 +15,7 @@ from benchmarks.running import run_one
 from tests.neighbour import neighbour
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.settings import Target
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan
 

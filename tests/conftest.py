@@ -14,7 +14,8 @@ from trtcheck import Reference
 from trtcheck.checks import registry
 from trtcheck.commands import main
 from trtcheck.config.discover import discover
-from trtcheck.harness.suite import EngineWorker, Options, Suite
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Options, Suite
 from trtcheck.records.report import read_report
 from trtcheck.records.writes import Folders, perform
 
@@ -163,14 +164,21 @@ def failing(plan, check, tmp_path):
 
 
 @pytest.fixture
-def candidate(engines, configure, check, tmp_path):
-    def make(source, reference, settings=""):
+def candidates(engines, configure, check):
+    """The result of `accuracy` for one ONNX model against another."""
+
+    def run(source, reference, settings="", **options):
         onnx.save(source, engines / "source.onnx")
         onnx.save(reference, engines / "m.onnx")
         configure(f"engine = 'source.onnx'\nonnx = 'm.onnx'\n{settings}")
-        return tmp_path / check("accuracy").bundle
+        return check("accuracy", **options)
 
-    return make
+    return run
+
+
+@pytest.fixture
+def candidate(candidates, tmp_path):
+    return lambda *arguments: tmp_path / candidates(*arguments).bundle
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from trtcheck.compare.judge import Judge
 from trtcheck.compare.metrics import metric_named
 from trtcheck.config.settings import OutputRule
 from trtcheck.core.facts import OutputFact
+from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.reference import Variants
 
 PAGE = ROOT / "docs/extending.md"
@@ -159,7 +160,7 @@ class It(trtcheck.Metric):
 def test_a_metric_gets_its_outputs_together_and_is_spared_nan_and_wrong_shapes(add, changes, findings):
     add("trtcheck.metrics", "total", TOGETHER)
     rules = dict.fromkeys("ab", OutputRule(compare="total"))
-    judge = Judge("fp16", Variants("fp16"), rules, {"a": OutputFact(data_dependent=True)})
+    judge = Judge(Variants(EnginePrecision("fp16")), rules, {"a": OutputFact(data_dependent=True)})
     expected = dict.fromkeys("abc", np.ones(2, np.float32))
     verdict = judge.compare({**expected, **{name: np.float32(row) for name, row in changes.items()}}, expected, {})
     assert [(finding.kind, finding.tensor) for finding in verdict.findings] == findings

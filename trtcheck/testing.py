@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
+from trtcheck.compare import hints
 from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Settings, Target
-from trtcheck.core import Array, Profile, Variants, dtypes
+from trtcheck.core import Array, Call, Case, Profile, Variants, dtypes
 from trtcheck.core import precision as precisions
 from trtcheck.core.errors import InputError, suggest
+from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.text import printable
 from trtcheck.execution.calibration import valid_inputs
 from trtcheck.execution.reference import Reference
@@ -31,7 +33,9 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
         raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
     space = profile.space
     if not isinstance(space, Space):
-        source, variants = (reference.source, reference.judge.variants) if reference else (None, Variants("fp32"))
+        source, variants = (
+            (reference.source, reference.judge.variants) if reference else (None, Variants(EnginePrecision("fp32")))
+        )
         target = Target("engine", Path(), settings=Settings(memory_budget_mb=float("inf")))
         space = valid_inputs(profile, source, variants, target).space
     return cases(space).map(lambda case: {name: array.copy() for name, array in make_inputs(space, case).items()})
@@ -51,7 +55,7 @@ def assert_matches(
     wrong is discarded under Hypothesis, and is an error elsewhere.
     """
     __tracebackhide__ = True
-    actual = _arrays(outputs)
+    actual, hint = _arrays(outputs), ""
     if isinstance(expected, Mapping):
         if precision is not None and precision not in precisions.ROUNDOFF:
             raise InputError(f"{precision!r} is no precision. {suggest(precision, precisions.ROUNDOFF)}")
@@ -60,17 +64,20 @@ def assert_matches(
         if not expected:
             raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
         name = precision or precisions.coarsest(seen) or precisions.DEFAULT
-        verdict = Judge(name, Variants(name), against="expected").compare(actual, _arrays(expected), {})
+        verdict = Judge(Variants(EnginePrecision(name)), against="expected").compare(actual, _arrays(expected), {})
     elif inputs is None or precision is not None:
         raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
     else:
         arrays = _arrays(inputs)
-        verdict = expected.judge.compare(actual, expected.run(arrays), arrays)
+        judge, truth = expected.judge, expected.run(arrays)
+        # Nothing tells how usual these values are.
+        verdict = judge.compare(actual, truth, arrays, "extreme")
+        if verdict.findings:
+            coarser = (judge.at(expected.source, name) for name in precisions.coarser_than(expected.precision))
+            hint = hints.precision_hint(coarser, Call(Case(0), arrays, actual, truth, verdict), [])
     if verdict.findings:
-        lines = (
-            f"{found.headline}: {found.summary}\n  {found.worst}\n  {found.hint}".rstrip() for found in verdict.findings
-        )
-        raise AssertionError(printable("\n".join(lines)))
+        lines = (f"{found.headline}: {found.summary}\n  {found.worst}".rstrip() for found in verdict.findings)
+        raise AssertionError(printable("\n".join([*lines, hint]).rstrip()))
     if verdict.unchecked:
         if hypothesis.currently_in_test_context():
             hypothesis.reject()

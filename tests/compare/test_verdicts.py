@@ -12,7 +12,7 @@ from tests import models
 from tests.rounders import ROUNDERS, X, tf32
 from trtcheck import TrtcheckError, assert_matches
 from trtcheck.commands.demo.text import make_model
-from trtcheck.compare.discrete import unmatched
+from trtcheck.compare.matching import unmatched
 from trtcheck.compare.norms import norms
 
 
@@ -88,11 +88,10 @@ def test_honest_overflow_is_neither_a_pass_nor_a_failure(reference):
 
 
 def test_nothing_but_non_finite_references_is_a_failure(plan, check, configure):
-    plan(
-        "m",
-        make_model("(float[n,8] x) => (float[n,9] y) { y = Pad(x, pads, low) }", pads=[0, 0, 0, 1], low=-np.inf),
-        models.ROWS,
+    model = make_model(
+        "(float[n,8] x) => (float[n,9] y) { p = Pad(x, pads)  a = Abs(p)  y = Log(a) }", pads=[0, 0, 0, 1]
     )
+    plan("m", model, models.ROWS)
     assert "too few cases could be checked" in check("accuracy").message
     configure("outputs.y.non_finite = true")
     assert check("accuracy").outcome == "passed"

@@ -12,7 +12,7 @@ import pytest
 from tests import models
 from trtcheck.config.discover import discover
 from trtcheck.execution.describing import describe
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.report import read_report
 
 CUDA_FAULT = """

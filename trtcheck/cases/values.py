@@ -134,6 +134,19 @@ def distribution_of(feed: Feed, case: Case) -> str:
     return dict(case.values).get(feed.name) or (feed.distributions[0] if feed.distributions else "")
 
 
+def extreme_inputs(space: Space, case: Case) -> list[str]:
+    """Those whose values are far from their ordinary ones. An index, a mask or a byte has no such values."""
+
+    def is_extreme(feed: Feed) -> bool:
+        is_float = DTYPES[feed.dtype].is_float
+        if feed.kind != "values" or not (is_float or "modest" in feed.distributions):
+            return False
+        mild = (feed.distributions[0], *(("normal", "uniform", "negative") if is_float else ()))
+        return distribution_of(feed, case) not in mild or (is_float and bool(case.offset))
+
+    return [name for name, feed in space.feeds.items() if is_extreme(feed)]
+
+
 def make_inputs(space: Space, case: Case) -> dict[str, Array]:
     """The arrays may share memory with other cases'. Copy one before changing it."""
     sizes = space.resolve(dict(case.sizes))

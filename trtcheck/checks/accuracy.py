@@ -1,5 +1,6 @@
 """accuracy: corners, samples and generated cases against the reference, on one context."""
 
+from trtcheck.harness import sensitivity
 from trtcheck.harness.failure import try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
@@ -30,7 +31,9 @@ class Accuracy(PlainCheck):
             )
         try_last_failure(run)
         try_pinned(run)
-        Search(run).run()
+        search = Search(run)
+        search.run()
+        sensitivity.assess(run, search.passed)
 
 
 def _sizes(run: CheckRun, which: str) -> str:

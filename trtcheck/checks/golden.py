@@ -117,7 +117,7 @@ def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, re
     now: dict[str, list[float]] = {}
     inputs, outputs = str(folder / stored.inputs.file), folder / stored.outputs.file
     for index, entry in enumerate(stored.cases):
-        case = Case(profile, sample=inputs, sample_index=index, label=f"golden: {entry.label}")
+        case = Case(profile, sample=inputs, sample_index=index, standing="ordinary", label=f"golden: {entry.label}")
         calls.append(call := run.attempt(stored_trial, case, StoredOutputs(outputs, entry, same_onnx), fresh=not index))
         run.count(call)
         if call.failed:

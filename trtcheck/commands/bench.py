@@ -14,8 +14,8 @@ from trtcheck.core import Call, Case, Shape, pick_profile, show_shape, tightest
 from trtcheck.core.errors import ConfigError, RunError
 from trtcheck.core.text import size
 from trtcheck.execution import measure
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.suite import EngineWorker
 from trtcheck.records import storage
 from trtcheck.records.bench import FORMAT, Bench, BenchTensor, BenchTiming
 from trtcheck.report.terminal import table

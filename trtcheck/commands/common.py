@@ -9,9 +9,10 @@ from pathlib import Path
 from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
 from trtcheck.core.text import printable
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.suite import EngineWorker, Suite
+from trtcheck.harness.suite import Suite
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 

@@ -11,7 +11,7 @@ from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME, DimRule, InputRule, Settings, Target
 from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.core.text import nearby, one_line
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 
 _HEAD = """\
 ## Settings for `pytest --engine-dir`. Paths are relative to this file.

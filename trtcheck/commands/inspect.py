@@ -9,7 +9,7 @@ from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import nearby
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

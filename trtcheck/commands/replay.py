@@ -15,10 +15,11 @@ from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import nearby
 from trtcheck.harness import replay
 from trtcheck.harness.check import Check
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import describe
 from trtcheck.harness.kinds import Piece
 from trtcheck.harness.run import CheckRun, Skipped
-from trtcheck.harness.suite import EngineWorker, Suite
+from trtcheck.harness.suite import Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
 

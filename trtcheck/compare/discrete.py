@@ -2,10 +2,37 @@
 
 import numpy as np
 
-from trtcheck.core import Array, Ranking
+from trtcheck.compare.output import Output
+from trtcheck.compare.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
+from trtcheck.core import Array, Finding, Ranking, dtypes
 
 
-def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:
+def compare_integers(output: Output, *, probing: bool) -> Finding | None:
+    actual, expected = (
+        array.astype(np.float32) if dtypes.is_float(array) else array for array in (output.actual, output.expected)
+    )
+    wrong = differing = np.asarray(actual != expected)
+    if not wrong.any():
+        return None
+    summary, ranking, reruns = "differs, and has to be exact", output.fact.ranking, output.reruns
+    if probing and ranking and reruns.exact:
+        scores, rounded, margin = reruns.exact[ranking.scores], (reruns.rounded or reruns.exact)[ranking.scores], 0.0
+        if dtypes.is_float(scores) and rounded.shape == scores.shape:
+            margin = PEAK_FACTOR * _ranking_floor(scores, rounded, expected, ranking, output.roundoff)
+        wrong = _misranked(actual, expected, scores.astype(np.float64), ranking, margin)
+        summary = f"picks an index twice, or one whose score is over {margin:.1e} from the right one's"
+    elif probing and output.fact.can_jump and reruns.rounded:
+        envelope, summary = Envelope(expected, 0), "differs where no value is near a tie or a threshold"
+        for number, probe in enumerate(reruns.leaps(output.name, PROBES)):
+            if probe.shape == expected.shape:
+                envelope.add(probe.astype(expected.dtype))
+            wrong = np.asarray(differing & ~envelope.excuses(actual, output.fact.selected))
+            if not wrong.any() or (number >= FEW_PROBES and not envelope.has_leapt):
+                break
+    return output.wrong(summary, wrong) if wrong.any() else None
+
+
+def _misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:
     """The indices that are out of range, repeated, or point at a score that is no near-tie."""
     axis = ranking.axis % scores.ndim
     shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
@@ -24,7 +51,7 @@ def misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, m
     return (wrong | repeated).reshape(actual.shape)
 
 
-def ranking_floor(scores: Array, rounded: Array, picks: Array, ranking: Ranking, roundoff: float) -> float:
+def _ranking_floor(scores: Array, rounded: Array, picks: Array, ranking: Ranking, roundoff: float) -> float:
     """How far rounding moves the scores that are in the race. Masked ones, such as -1e9, are not."""
     axis = ranking.axis % scores.ndim
     shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
@@ -48,59 +75,13 @@ class Envelope:
     def unstable(self) -> Array:
         return np.asarray(self._high - self._low > self.jump if self.jump else self._high != self._low)
 
+    @property
+    def has_leapt(self) -> bool:
+        return self._low is not self._high and bool(self.unstable.any())
+
     def excuses(self, actual: Array, any_value: bool) -> Array:
         """The elements that leap in the reference too, and as far as in `actual` unless `any_value`."""
         if any_value:
             return self.unstable
         low, high = (self._low - self.jump, self._high + self.jump) if self.jump else (self._low, self._high)
         return np.asarray(self.unstable & (low <= actual) & (actual <= high))
-
-
-def as_rows(array: Array, axis: int) -> Array:
-    """[groups, rows, columns]: the axes before `axis` are a batch, and those after it one row."""
-    shape = array.shape
-    groups, columns = int(np.prod(shape[:axis])), int(np.prod(shape[axis + 1 :]))
-    wide = array if array.dtype.kind in "iu" else array.astype(np.float64)
-    return wide.astype(np.int64 if wide.dtype.kind in "iu" else np.float64).reshape(groups, shape[axis], columns)
-
-
-def unmatched(actual: Array, expected: Array, atol: Array, rtol: float = 0) -> tuple[int, int]:
-    """How many rows of each have no partner in the other, in any order. `atol` is by column."""
-    extra = missing = 0
-    for got, wanted in zip(actual, expected, strict=True):
-        pairs = _pairs(got, wanted, atol, rtol) if got.size and wanted.size else 0
-        extra, missing = extra + len(got) - pairs, missing + len(wanted) - pairs
-    return extra, missing
-
-
-def _pairs(got: Array, wanted: Array, atol: Array, rtol: float) -> int:
-    """The size of a largest matching, by augmenting paths: near-duplicate rows defeat a greedy one."""
-    key = int(np.argmax([len(np.unique(column)) for column in wanted.T]))
-    got, wanted = (rows[np.argsort(rows[:, key], kind="stable")] for rows in (got, wanted))
-    reach = atol + rtol * np.abs(wanted)
-    window = float(reach[:, key].max())
-    starts = np.searchsorted(wanted[:, key], got[:, key] - window, "left")
-    ends = np.searchsorted(wanted[:, key], got[:, key] + window, "right")
-
-    def partners(row: int) -> Array:
-        near = slice(starts[row], ends[row])
-        found: Array = starts[row] + np.flatnonzero((np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1))
-        return found
-
-    owner = np.full(len(wanted), -1)
-    for row in range(len(got)):
-        came_from: dict[int, int] = {}
-        pending = [(row, -1)]
-        while pending:
-            current, held = pending.pop()
-            options = partners(current)
-            if (free := options[owner[options] < 0]).size:
-                owner[free[0]] = current
-                while held >= 0:
-                    owner[held], held = ((owner[came_from[held]] if came_from[held] >= 0 else row), came_from[held])
-                break
-            for option in options.tolist():
-                if option not in came_from:
-                    came_from[option] = held
-                    pending.append((int(owner[option]), option))
-    return int(np.count_nonzero(owner >= 0))

@@ -1,13 +1,10 @@
 """Words for where and how an output is wrong."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from trtcheck.compare.norms import blocks, norms
 from trtcheck.core import Array, Finding, dtypes, show_shape
-from trtcheck.core.precision import ROUNDOFF
 
 
 def gaps(actual: Array, expected: Array) -> Array:
@@ -62,27 +59,3 @@ def non_finite(name: str, actual: Array, expected: Array, against: str) -> Findi
             summary = f"{count} of {got.size} elements {'is' if count == 1 else 'are'} {word}"
             return Finding(kind, name, summary, worst(name, got, wanted, np.asarray(wrong), against))
     return None
-
-
-def lower_precision(actual: Array, expected: Array, floor: float, roundoff: float, factor: float) -> str:
-    """A hint if the error is noise of the size that a coarser precision would make."""
-    error, peak = norms(actual, expected)
-    size = norms(expected)[0]
-    if expected.size < 8 or not (floor > 0 and 0 < error < math.inf and size > 0):
-        return ""
-    along = sum(float(np.dot((got - wanted).astype(np.float64), wanted)) for got, wanted in blocks(actual, expected))
-    is_scaled = abs(along) > 0.8 * error * size
-    is_local = peak * math.sqrt(expected.size) > min(25, 0.8 * math.sqrt(expected.size)) * error
-    for precision, words in (("tf32", "TF32 or FP16"), ("bf16", "BF16")):
-        theirs = floor * ROUNDOFF[precision] / roundoff
-        if (
-            ROUNDOFF[precision] > roundoff
-            and theirs / 4 < error < theirs * factor / 2
-            and not is_scaled
-            and not is_local
-        ):
-            return (
-                f"The error is spread out and has the size of {words} rounding. "
-                f'If the engine was built that way, set precision = "{precision}".'
-            )
-    return ""

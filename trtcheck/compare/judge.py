@@ -6,18 +6,19 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trtcheck.compare import counting
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.metrics import metric_named
+from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Finding, OutputFact, Tensors, Variants, Verdict
+from trtcheck.core import Finding, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
 
 
 @dataclass(frozen=True)
 class Judge:
     """A profile's reference, rules and floors. It hands each group of outputs to its metric."""
 
-    precision: str
     variants: Variants
     rules: Mapping[str, OutputRule] = field(default_factory=dict)
     facts: Mapping[str, OutputFact] = field(default_factory=dict)
@@ -27,32 +28,62 @@ class Judge:
 
     def by_table(self, against: str, floors: Mapping[str, PooledFloor]) -> Judge:
         """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""
-        return dataclasses.replace(self, variants=Variants(self.precision), floors=floors, against=against)
+        return dataclasses.replace(self, variants=Variants(self.variants.precision), floors=floors, against=against)
 
-    def compare(self, actual: Tensors, expected: Tensors, inputs: Tensors, *, thorough: bool = False) -> Verdict:
+    def at(self, source: ReferenceSource, precision: str) -> Judge:
+        """As it would be for an engine of another precision."""
+        variants = source.variants(dataclasses.replace(self.variants.precision, name=precision))
+        return dataclasses.replace(self, variants=variants, floors={})
+
+    def compare(
+        self,
+        actual: Tensors,
+        expected: Tensors,
+        inputs: Tensors,
+        standing: Standing = "ordinary",
+        *,
+        thorough: bool = False,
+    ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
-        rules = {name: rule for name in expected if not (rule := self.rules.get(name, OutputRule())).ignore}
-        if not rules:
+        return self.compare_with(Reruns(self.variants, inputs, standing), actual, expected, thorough=thorough)
+
+    def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:
+        """For several verdicts on one case, which then share the further runs of the reference."""
+        names = [name for name in expected if not self.rules.get(name, OutputRule()).ignore]
+        if not names:
             return Verdict(unchecked="out of range", reason="no output is left to compare")
         given = f"the engine gave only {', '.join(actual)}"
-        verdict = Verdict([Finding("missing", name, given) for name in rules if name not in actual])
-        reruns = Reruns(self.variants, inputs)
-        for metric in dict.fromkeys(rule.compare for name, rule in rules.items() if name in actual):
-            names = [name for name, rule in rules.items() if rule.compare == metric and name in actual]
+        verdict = Verdict([Finding("missing", name, given) for name in names if name not in actual])
+        outputs = [self.output(name, reruns, actual, expected) for name in names if name in actual]
+        if reruns.standing == "ordinary" and any(map(counting.is_beyond_float16, outputs)):
+            return self.compare_with(reruns.as_extreme, actual, expected, thorough=thorough)
+        groups: dict[str, list[Output]] = {}
+        for output in outputs:
+            if reason := counting.why_not(output):
+                verdict.unchecked, verdict.reason = "out of range", f"{output.name!r}: {reason}"
+            else:
+                groups.setdefault(output.rule.compare, []).append(output)
+        for metric, members in groups.items():
             group = OutputGroup(
-                actual={name: actual[name] for name in names},
-                expected={name: expected[name] for name in names},
-                precision=self.precision,
-                against=self.against,
-                rules=rules,
-                facts=self.facts,
-                floors=self.floors,
-                reruns=reruns,
+                actual={output.name: output.actual for output in members},
+                expected={output.name: output.expected for output in members},
+                precision=self.variants.precision.name,
+                outputs=members,
                 thorough=thorough,
             )
             part = metric_named(metric).compare(group) or Verdict()
             verdict.findings += part.findings
             verdict.scores |= part.scores
-            if part.unchecked:
-                verdict.unchecked, verdict.reason = part.unchecked, part.reason
         return verdict
+
+    def output(self, name: str, reruns: Reruns, actual: Tensors, expected: Tensors) -> Output:
+        return Output(
+            name=name,
+            actual=actual[name],
+            expected=expected[name],
+            rule=self.rules.get(name, OutputRule()),
+            fact=self.facts.get(name, OutputFact()),
+            pooled=self.floors.get(name, PooledFloor()),
+            reruns=reruns,
+            against=self.against,
+        )

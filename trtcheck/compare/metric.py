@@ -1,12 +1,11 @@
 """The base of every way to compare outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtcheck.compare.tolerance import PooledFloor, Reruns
-from trtcheck.config.settings import OutputRule
-from trtcheck.core import OutputFact, Tensors, Verdict
+from trtcheck.compare.output import Output
+from trtcheck.core import Tensors, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,12 +15,7 @@ class OutputGroup:
     actual: Tensors
     expected: Tensors
     precision: str
-    against: str
-    """What messages call the expected outputs."""
-    rules: Mapping[str, OutputRule]
-    facts: Mapping[str, OutputFact]
-    floors: Mapping[str, PooledFloor]
-    reruns: Reruns
+    outputs: Sequence[Output]
     thorough: bool
     """Measure the case's own floor even if the outputs pass without it."""
 

@@ -2,46 +2,119 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
+from trtcheck.compare import rows
+from trtcheck.compare.discrete import compare_integers
+from trtcheck.compare.floats import FEW_ELEMENTS, compare_by_rule, compare_floats, compare_magnitude
 from trtcheck.compare.metric import Metric, OutputGroup
-from trtcheck.compare.output import Comparison, OutOfRange
-from trtcheck.core import Finding, Tensors, Verdict, extensions, tensors
+from trtcheck.compare.output import Output
+from trtcheck.core import Finding, Score, Tensors, Verdict, extensions, tensors
 from trtcheck.core.errors import ConfigError, suggest
 
 
 class Ordered(Metric):
-    """Element by element, within the measured tolerance."""
+    """Element by element, within the measured tolerance. Ties excuse an order, so rows are then matched as well."""
 
     def compare(self, group: OutputGroup) -> Verdict:
-        return _each_output(group, lambda output: output.run(output.in_order))
+        verdict, picked = Verdict(), []
+        for output in group.outputs:
+            finding, score = _in_order(output, probing=False, thorough=group.thorough)
+            if finding and output.reruns.exact:
+                output = output.against_exact()
+                finding, score = _in_order(output, probing=True, thorough=group.thorough)
+                # One row more and a later one fewer shifts all between them, at the same shape.
+                if finding and _has_other_rows(output, finding):
+                    picked.append(output)
+                    continue
+            is_settled = finding or output.fact.random or output.has_own_tolerance
+            if output.fact.top_counts and not is_settled and output.reruns.rounded:
+                picked.append(output)
+            verdict.findings += filter(None, [finding])
+            verdict.scores |= {output.name: score} if score else {}
+        verdict.findings += _in_any_order(picked)
+        return verdict
 
 
 class Unordered(Metric):
     """Row by row, in any order."""
 
     def compare(self, group: OutputGroup) -> Verdict:
-        return _each_output(group, lambda output: output.run(output.in_any_order))
+        verdict, fitting = Verdict(), []
+        for output in group.outputs:
+            output = output.against_exact() if _screened(output) else output
+            if (finding := _screened(output)) and not (finding.kind == "shape" and rows.has_possible_length(output)):
+                verdict.findings.append(finding)
+            elif not output.fact.random:
+                fitting.append(output)
+        verdict.findings += _in_any_order(fitting)
+        return verdict
 
 
-class _Screened(Metric):
+class _Added(Metric):
     """A user's metric, kept from what would slip through its arithmetic: NaN, and shapes that broadcast."""
 
     def __init__(self, name: str, metric: Metric) -> None:
         self._ask = functools.partial(extensions.verdict_of, f"The metric {name!r}", metric.compare)
 
     def compare(self, group: OutputGroup) -> Verdict:
-        if (screened := _each_output(group, Comparison.screen)).status != "ok":
-            return screened
+        if findings := [finding for output in group.outputs if (finding := _screened(output, any_length=True))]:
+            return Verdict(findings)
         verdict = self._ask(_own(group, group.expected))
-        # The fast reference has had faults of its own, so no failure rests on it.
-        if verdict.findings and (exact := group.reruns.exact):
-            return self._ask(_own(group, {name: exact[name] for name in group.expected}))
+        if verdict.findings and group.outputs[0].reruns.exact:
+            return self._ask(_own(group, {output.name: output.against_exact().expected for output in group.outputs}))
         return verdict
 
 
 def _own(group: OutputGroup, expected: Tensors) -> OutputGroup:
     return dataclasses.replace(group, actual=tensors.copied(group.actual), expected=tensors.copied(expected))
+
+
+def _screened(output: Output, *, any_length: bool = False) -> Finding | None:
+    """What is wrong by any metric."""
+    actual, expected, fact = output.actual, output.expected, output.fact
+    may_differ = fact.data_dependent and (any_length or fact.random) and actual.ndim == expected.ndim
+    if actual.shape != expected.shape and not may_differ:
+        return output.wrong_shape()
+    if not output.has_finite_reference:
+        advice = "Correct the sample, or set `non_finite` for this output if that is meant."
+        return Finding("unjudged", output.name, f"the {output.against} has NaN or infinity", hint=advice)
+    return output.non_finite()
+
+
+def _in_order(output: Output, *, probing: bool, thorough: bool) -> tuple[Finding | None, Score | None]:
+    if finding := _screened(output):
+        return finding, None
+    if output.fact.random and not has_faint_noise(output):
+        return compare_magnitude(output), None
+    if output.has_own_tolerance:
+        return compare_by_rule(output)
+    if output.is_float:
+        return compare_floats(output, probing=probing, thorough=thorough)
+    return compare_integers(output, probing=probing), None
+
+
+def has_faint_noise(output: Output) -> bool:
+    """The rounded run is another draw, so a random output's floor includes its noise."""
+    is_smooth = not (output.fact.can_jump or output.fact.data_dependent or output.has_own_tolerance)
+    return is_smooth and output.pooled.l2 > 0 and output.expected.size >= FEW_ELEMENTS // 8
+
+
+def _has_other_rows(output: Output, finding: Finding) -> bool:
+    if finding.kind == "shape":
+        return rows.has_possible_length(output)
+    return finding.kind == "value" and not output.has_own_tolerance and rows.varying_axis(output) is not None
+
+
+def _in_any_order(outputs: list[Output]) -> list[Finding]:
+    lost = [
+        finding
+        for output in outputs
+        if output.actual.shape != output.expected.shape and (finding := output.non_finite())
+    ]
+    if lost or not (findings := list(rows.compare_rows(outputs))) or not outputs[0].reruns.exact:
+        return lost or findings
+    exact = [output.against_exact() for output in outputs]
+    return list(rows.compare_rows(exact))
 
 
 BUILT_IN = {"ordered": Ordered(), "unordered": Unordered()}
@@ -55,19 +128,4 @@ def metric_named(name: str) -> Metric:
     if name not in entries:
         hint = suggest(name, [*BUILT_IN, *entries])
         raise ConfigError(f"there is no metric {name!r}. {hint} Or install the package that adds it.")
-    return _Screened(name, extensions.create(entries[name], Metric))  # type: ignore[type-abstract]
-
-
-def _each_output(group: OutputGroup, compare: Callable[[Comparison], Finding | None]) -> Verdict:
-    verdict = Verdict()
-    for name in group.expected:
-        output = Comparison(group, name)
-        try:
-            if finding := compare(output):
-                verdict.findings.append(finding)
-        except OutOfRange as reason:
-            verdict.unchecked, verdict.reason = "out of range", f"{name!r}: {reason}"
-        else:
-            if output.score:
-                verdict.scores[name] = output.score
-    return verdict
+    return _Added(name, extensions.create(entries[name], Metric))  # type: ignore[type-abstract]

@@ -16,6 +16,7 @@ _BLOCK, _STRETCH = 1 << 16, 1 << 22
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
+L2, PEAK, FILLS, FIRST_SLICE = range(4)  # The components of a measure.
 
 
 def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
@@ -63,22 +64,29 @@ def _slice_norms(array: Array, axis: int, peak: float) -> Array:
 
 @dataclass(frozen=True)
 class Ruler:
-    """Measures a difference as a vector: its L2 norm, its maximum, then its L2 norm in each faint slice.
+    """Measures a difference as a vector: its L2 norm, its maximum, its L2 norm at the fills, and in each faint slice.
 
-    A faint slice is, say, the scores in a tensor that also holds box coordinates.
+    A fill is a huge constant, such as a mask's -1e9, and counts in nothing but its own norm. A faint slice is, say,
+    the scores in a tensor that also holds box coordinates.
     """
 
     expected: Array
+    """With zeros for the fills."""
     size: Array
     """The expected tensor's own measure."""
     slices: tuple[tuple[int, Array], ...]
     """An axis, and the indices along it."""
+    filled: Array | None
+    fills: Array
 
     @classmethod
-    def of(cls, expected: Array, axes: Collection[int] | None = None) -> Ruler:
-        """Faint slices are looked for along `axes`, by default all."""
+    def of(cls, expected: Array, axes: Collection[int] | None = None, fill: float | None = None) -> Ruler:
+        """Faint slices are looked for along `axes`, by default all. Elements as large as `fill` are fills."""
+        filled, fills = np.asarray(np.abs(expected) >= np.float32(fill) if fill else False), np.zeros(0)
+        if filled.any():
+            expected, fills = np.where(filled, 0, expected), expected[filled]
         l2, peak = norms(expected)
-        slices, sizes = [], [np.array([l2, peak])]
+        slices, sizes = [], [np.array([l2, peak, norms(fills)[0]])]
         for axis, length in enumerate(expected.shape if 0 < l2 < math.inf else ()):
             if axes is not None and axis not in axes:
                 continue
@@ -88,10 +96,15 @@ class Ruler:
                 if faint.size:
                     slices.append((axis, faint))
                     sizes.append(along[faint])
-        return cls(expected, np.concatenate(sizes), tuple(slices))
+        return cls(expected, np.concatenate(sizes), tuple(slices), filled if fills.size else None, fills)
+
+    def without_fills(self, other: Array) -> Array:
+        return other if self.filled is None else np.where(self.filled, 0, other)
 
     def measure(self, other: Array) -> Array:
-        parts = [np.array(norms(other, self.expected))]
+        at_fills = 0.0 if self.filled is None else norms(other[self.filled], self.fills)[0]
+        other = self.without_fills(other)
+        parts = [np.array([*norms(other, self.expected), at_fills])]
         for axis, faint in self.slices:
             with np.errstate(all="ignore"):
                 got, wanted = (np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected))
@@ -102,11 +115,11 @@ class Ruler:
         """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""
         shape, count = self.expected.shape, self.expected.size
         parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
-        return np.concatenate([[whole * math.sqrt(count), whole], *parts])
+        return np.concatenate([[whole * math.sqrt(count), whole, 0], *parts])
 
     def weights(self, l2: float, peak: float, faint: float) -> Array:
-        return np.array([l2, peak, *[faint] * (len(self.size) - 2)])
+        return np.array([l2, peak, l2, *[faint] * (len(self.size) - FIRST_SLICE)])
 
     def place(self, component: int) -> tuple[int, int]:
         """The axis and the index of the slice that a component of the measure stands for."""
-        return [(axis, int(index)) for axis, indices in self.slices for index in indices][component - 2]
+        return [(axis, int(index)) for axis, indices in self.slices for index in indices][component - FIRST_SLICE]

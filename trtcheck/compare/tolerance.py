@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.compare.explain import gaps
-from trtcheck.compare.norms import Ruler, norms
-from trtcheck.core import Array, Tensors, Variants
+from trtcheck.compare.norms import L2, PEAK, Ruler, norms
+from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0
@@ -20,6 +20,9 @@ TABLE_ROUNDINGS = 4.0
 FLOAT32_NOISE = 2.0**-21
 # A tolerance over this share of the result would let nearly anything pass.
 VACUOUS = 0.5
+# How many probes an output gets at most, and how many before a gross error is taken for what it is.
+PROBES, FEW_PROBES = 32, 8
+_WORTH_KEEPING = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -35,67 +38,85 @@ class PooledFloor:
     """It was measured for this very case, so the table has nothing to add."""
 
 
-def jump_size(expected: Array, roundoff: float) -> float:
+def jump_size(peak: float, roundoff: float) -> float:
     """A change larger than this comes from a decision that fell the other way, not from rounding."""
-    return min(64 * roundoff, 0.04) * norms(expected)[1]
+    return min(64 * roundoff, 0.04) * peak
 
 
 def without_jumps(other: Array, expected: Array, jump: float) -> Array:
     return np.where(gaps(other, expected) > jump, expected, other)
 
 
-def pool(runs: Sequence[tuple[Array, Array]], roundoff: float, can_jump: bool) -> PooledFloor:
+def share_of_floor(variants: Variants, size: int) -> float:
+    """How much of the floor the factors multiply.
+
+    In a quantized graph one code that flips makes others flip, until the error has the size of the quantization's
+    own, however small the rounding that began it. An engine's error is then like the floor and not several times it:
+    twice the floor is allowed, and more for a few elements, whose norm is luck.
+    """
+    return (2 + 4 / math.sqrt(max(size, 1))) / L2_FACTOR if variants.is_quantized else 1.0
+
+
+def pool(runs: Sequence[tuple[Array, Array]], variants: Variants, fact: OutputFact) -> PooledFloor:
     """From pairs of an exact and a rounded result."""
     sizes, floors, usual = np.zeros(2), np.zeros(2), []
     faint: set[int] = set()
     for exact, rounded in runs:
-        ruler = Ruler.of(exact)
-        if exact.shape != rounded.shape or not 0 < ruler.size[0] < math.inf:
+        ruler = Ruler.of(exact, fill=fact.fill)
+        if exact.shape != rounded.shape or not 0 < ruler.size[L2] < math.inf:
             continue
         faint |= {axis for axis, _ in ruler.slices}
-        usual.append(ruler.size[0] / math.sqrt(exact.size))
-        floor = norms(without_jumps(rounded, exact, jump_size(exact, roundoff)) if can_jump else rounded, exact)
-        if math.isfinite(floor[0]):
+        usual.append(ruler.size[L2] / math.sqrt(exact.size))
+        steady = (
+            without_jumps(rounded, exact, jump_size(ruler.size[PEAK], variants.roundoff)) if fact.can_jump else rounded
+        )
+        floor = np.array(norms(ruler.without_fills(steady), ruler.expected))
+        if math.isfinite(floor[L2]):
             sizes, floors = sizes + ruler.size[:2], floors + floor
     if not usual:
         return PooledFloor()
-    l2, peak = floors / sizes if sizes.all() and L2_FACTOR * floors[0] < VACUOUS * sizes[0] else (0.0, 0.0)
+    l2, peak = floors / sizes if sizes.all() and L2_FACTOR * floors[L2] < VACUOUS * sizes[L2] else (0.0, 0.0)
     return PooledFloor(float(l2), float(peak), statistics.median(usual), frozenset(faint))
 
 
-@dataclass
 class Reruns:
     """Of the reference on one case. Each is made only when a verdict needs it."""
 
-    variants: Variants
-    inputs: Tensors
+    def __init__(self, variants: Variants, inputs: Tensors, standing: Standing = "ordinary") -> None:
+        self.variants, self._inputs, self.standing = variants, inputs, standing
+        # Where a case counts come what may, an overflow must not widen its tolerance.
+        self._overflow = standing == "extreme"
+        self._probes: dict[int, Tensors | None] = {}
 
     @functools.cached_property
     def exact(self) -> Tensors | None:
-        return self.variants.exact(self.inputs)
+        return self.variants.exact(self._inputs)
 
     @functools.cached_property
     def rounded(self) -> Tensors | None:
-        return self.variants.rounded(self.inputs)
+        return self.variants.rounded(self._inputs, overflow=self._overflow)
+
+    @functools.cached_property
+    def as_extreme(self) -> "Reruns":
+        return Reruns(self.variants, self._inputs, "extreme")
 
     def draws(self, name: str, count: int) -> list[Array]:
         """Of an output that is random."""
-        return [outputs[name] for _ in range(count) if (outputs := self.variants.exact(self.inputs))]
+        return [outputs[name] for _ in range(count) if (outputs := self.variants.exact(self._inputs))]
 
-    def probes(self, name: str, count: int, *, both_ways: bool) -> Iterator[Array]:
-        """`both_ways` pairs each probe with its opposite, so that one of the two crosses a near threshold."""
+    def probes(self, name: str, count: int) -> Iterator[Array]:
+        """They come in opposite pairs, so that one of the two crosses a near threshold."""
         for number in range(count):
-            salt, sign = (number // 2, (-1) ** number) if both_ways else (number, 1)
-            if (outputs := self.variants.probe(self.inputs, salt=salt, gain=sign * L2_FACTOR)) is not None:
+            outputs = self._probes.get(number) or self.variants.probe(
+                self._inputs, salt=number // 2, gain=(-1) ** number * L2_FACTOR, overflow=self._overflow
+            )
+            if outputs:
+                if sum(value.nbytes for value in outputs.values()) <= _WORTH_KEEPING:
+                    self._probes[number] = outputs
                 yield outputs[name]
 
     def leaps(self, name: str, count: int) -> Iterator[Array]:
         """The rounded run, then probes. A count sums many ties, and no probe need tip them as plain rounding does."""
         if count and self.rounded:
             yield self.rounded[name]
-        yield from self.probes(name, count, both_ways=True)
-
-    def overflows(self, name: str) -> bool:
-        """Whether a slightly different order of operations could overflow."""
-        outputs = self.variants.probe(self.inputs, salt=0, gain=1.0, headroom=2.0)
-        return outputs is not None and math.isinf(norms(outputs[name])[0])
+        yield from self.probes(name, count)

@@ -11,6 +11,7 @@ from trtcheck.config import pairing
 from trtcheck.config.settings import CONFIG_NAME, Settings, Target, table_name
 from trtcheck.config.toml import Config, read_config
 from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core.precision import is_triton
 
 PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 _CANDIDATE_HINT = f"""
@@ -123,7 +124,7 @@ def _names(paths: list[Path], taken: set[str]) -> list[str]:
 
     def spellings(path: Path) -> list[str]:
         stem, folders = path.stem, path.parent.parts[1:]
-        if pairing.is_triton(path):
+        if is_triton(path):
             stem, folders = f"{path.parent.parent.name}_v{path.parent.name}", folders[:-2]
         if namesakes[path.with_suffix("")] > 1:
             stem += path.suffix

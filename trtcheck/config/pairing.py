@@ -4,18 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtcheck.core.precision import name_parts
+from trtcheck.core.precision import is_triton, name_parts
 
 # Words that describe a build and not a model. `model_large` is another model than `model`.
 _BUILD_TAG = re.compile(
     r"(fp|f|bf|float|bfloat|tf|int)\d+|half|best|onnx|trt\d*|tensorrt|rtx|engine|plan|dynamic|static"
     r"|(b|bs|batch|gpu|dla|sm|cu|cuda)\d+|[ahlt]\d{1,3}|orin|xavier"
 )
-
-
-def is_triton(path: Path) -> bool:
-    """Triton keeps `<model>/<version>/model.plan`."""
-    return path.stem.lower() == "model" and path.parent.name.isdigit()
 
 
 def _stems(stem: str) -> list[tuple[str, ...]]:

@@ -63,6 +63,7 @@ class Defaults:
     golden_budget_mb: float = field(default=8, metadata=at_least(0))
     timing_threshold: float = field(default=0.05, metadata=at_least(0))
     independent_rows: bool | None = None
+    max_tolerance: float | None = field(default=None, metadata=at_least(0))
 
 
 @dataclass(frozen=True)

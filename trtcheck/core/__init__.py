@@ -1,7 +1,7 @@
 """The values and protocols that every other package shares. It imports none of them."""
 
 from trtcheck.core.call import Call, first_failure
-from trtcheck.core.case import Case
+from trtcheck.core.case import Case, Standing
 from trtcheck.core.dtypes import DTYPES, Array, Tensors
 from trtcheck.core.facts import InputFact, OutputFact, Ranking, fact_from_name
 from trtcheck.core.protocols import Closing, Context, Gpu, Guarded, Runtime, Stopwatch

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trtcheck.core.case import Case
+from trtcheck.core.case import Case, Standing
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.specs import Shape
 from trtcheck.core.verdict import Status, Verdict
@@ -25,6 +25,7 @@ class Call:
     """The inputs, for people to read."""
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     """Of the outputs."""
+    standing: Standing = "ordinary"
 
     @property
     def status(self) -> Status:

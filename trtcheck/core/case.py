@@ -5,6 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+Standing = Literal["sample", "ordinary", "extreme"]
+"""How much is excused. A user's sample always counts, and so do ordinary values that give a finite result.
+Extreme values count only if the reference stands up to the engine's rounding on them."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Case:
     sample: str | None = None
     """A file that holds the inputs, in place of all the above."""
     sample_index: int = 0
+    standing: Standing | None = None
+    """Of stored inputs that are not a user's sample."""
     label: str = field(default="", compare=False)
 
     def resized(self, sizes: Mapping[str, int]) -> Case:

@@ -42,10 +42,6 @@ class DeviceMemoryError(RunError):
     """The GPU had no room for a call."""
 
 
-class DeviceError(RunError):
-    """The GPU is in a state in which no later call of this process can be trusted."""
-
-
 class RecordError(TrtcheckError):
     """A stored golden, timing, bundle or report cannot be read or written."""
 

@@ -43,6 +43,12 @@ class OutputFact:
     """It comes after a choice among floats, so that honest rounding can replace it by another value."""
     data_dependent: bool = False
     ranking: Ranking | None = None
+    top_counts: frozenset[int | None] = frozenset()
+    """The k of each TopK on floats before it, or None where that is no constant."""
+    fill: float | None = None
+    """Elements this large hold a constant such as a mask's -1e9."""
+    is_constant: bool = False
+    """By design it depends on the inputs' shapes at most."""
 
     @property
     def can_jump(self) -> bool:

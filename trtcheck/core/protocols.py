@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from trtcheck.core.dtypes import Array, Tensors
-from trtcheck.core.precision import Ranges
+from trtcheck.core.precision import Arithmetic
 from trtcheck.core.specs import Profile, Signature
 from trtcheck.core.verdict import Finding
 
@@ -89,12 +89,8 @@ class Runtime(Closing, Protocol):
 
     def pool(self, size: int) -> AbstractContextManager[ContextLender]: ...
 
-    def precisions(self) -> set[str]:
-        """The reduced precisions that it shows."""
-
-    def calibrated_ranges(self) -> Ranges:
-        """What each quantized tensor can hold, where it shows that."""
-        return {}
+    def arithmetic(self) -> Arithmetic:
+        """What it shows of how it computes."""
 
     def device_memory(self, profile: int) -> int | None:
         """The bytes of scratch memory that a context needs."""

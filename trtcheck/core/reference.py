@@ -1,13 +1,13 @@
 """What the checks ask of a reference. A kind that has no graph needs only a `signature` and `run`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.facts import InputFact, OutputFact
-from trtcheck.core.precision import ROUNDOFF, EnginePrecision
+from trtcheck.core.precision import ROUNDOFF, Arithmetic, EnginePrecision
 from trtcheck.core.specs import Shape, Signature
 
 
@@ -15,22 +15,27 @@ class Variants:
     """The reference computed in other ways. Each gives None where it cannot be, as all do with no graph."""
 
     imitates_quantization = False
+    """It quantizes activations as the engine does, although the reference does not."""
+    is_quantized = False
+    """The reference quantizes activations itself."""
     problem = ""
     """Why one of them could not be made."""
 
-    def __init__(self, precision: str) -> None:
-        self.roundoff = ROUNDOFF[precision]
+    def __init__(self, precision: EnginePrecision) -> None:
+        self.precision = precision
+        self.rounds_to = precision.floats if precision.shown.has_weights_alone_quantized else precision.name
+        self.roundoff = ROUNDOFF[self.rounds_to]
 
     def exact(self, inputs: Tensors) -> Tensors | None:
         """On the CPU, with no optimization."""
         return None
 
-    def rounded(self, inputs: Tensors) -> Tensors | None:
-        """With weights and results rounded to the engine's precision."""
+    def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
+        """With each node rounded as the engine's is. Without `overflow`, what float16 cannot hold stays as it is."""
         return None
 
-    def probe(self, inputs: Tensors, *, salt: int, gain: float, headroom: float = 1.0) -> Tensors | None:
-        """With rounding errors `gain` times as large, and overflow `headroom` times as early."""
+    def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
+        """With rounding errors `gain` times as large."""
         return None
 
 
@@ -40,7 +45,7 @@ class ReferenceSource(ABC):
     runtime: str
     """What computes it, for people to read."""
     signature: Signature
-    precisions: Set[str] = frozenset()
+    arithmetic = Arithmetic()
     """The reduced precisions that it is written in."""
     input_facts: Mapping[str, InputFact] | None = None
     """None where there is no graph to read."""
@@ -65,7 +70,7 @@ class ReferenceSource(ABC):
         """Raises RunError for inputs that it rejects."""
 
     def variants(self, precision: EnginePrecision) -> Variants:
-        return Variants(precision.name)
+        return Variants(precision)
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
         """The size of the outputs and of the largest tensor before them, as far as the inputs' shapes tell."""

@@ -1,5 +1,6 @@
 """What a check found, and a run's results together."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -60,6 +61,10 @@ class Result:
     """By output, the case that used the most of its tolerance."""
     typical_error: dict[str, float] = field(default_factory=dict)
     """By output, the error on the profile's min, opt and max, with inputs that are the same in every run."""
+    detects: dict[str, float | None] = field(default_factory=dict)
+    """By output, the smallest relative error that would have failed. None if one of any size could have passed."""
+    weak: list[str] = field(default_factory=list)
+    """Why a pass says little, and what would sharpen it."""
     dims: dict[str, tuple[int, int]] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
@@ -79,6 +84,11 @@ class Result:
     @property
     def closest(self) -> Score | None:
         return max(self.worst.values(), key=lambda score: (score.used, score.allowed), default=None)
+
+    @property
+    def least_sensitive(self) -> float:
+        """The largest of `detects`."""
+        return max(math.inf if size is None else size for size in self.detects.values())
 
     def set_precision(self, name: str, source: str) -> None:
         self.precision, self.precision_name = f"{name} ({source})", name

@@ -36,5 +36,9 @@ def milliseconds(value: float) -> str:
     return f"{value:.3f}" if value >= 0.1 else f"{value:.4f}"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.10f}".rstrip("0").rstrip(".") + "%"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -18,6 +18,7 @@ HEADLINES = {
     "input_modified": "the engine modified its input {}",
     "nondeterministic": "{} changes between equal calls",
     "assertion": "an assertion does not hold",
+    "unjudged": "{} cannot be judged on this sample",
     "unchecked": "too few cases could be checked",
     "refused": "the engine refused a valid input",
     "crash": "the engine crashed",

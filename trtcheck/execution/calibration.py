@@ -75,5 +75,5 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
     for name, value in runs[0][0].items() if runs else ():
         if dtypes.is_float(value):
             pairs = [(exact[name], rounded[name]) for exact, rounded in runs]
-            floors[name] = pool(pairs, judge.variants.roundoff, judge.facts.get(name, OutputFact()).can_jump)
+            floors[name] = pool(pairs, judge.variants, judge.facts.get(name, OutputFact()))
     return dataclasses.replace(judge, floors=floors)

@@ -7,6 +7,7 @@ from pathlib import Path
 from trtcheck import references
 from trtcheck.cases.learn import LearnedSpace
 from trtcheck.cases.samples import find_samples
+from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.core import Case, Description, Signature, __version__, files, sizes_of, tightest
 from trtcheck.core.errors import ConfigError, InputError
 from trtcheck.core.precision import EnginePrecision
@@ -45,7 +46,7 @@ def set_up(runner: Runner, profile: int) -> Setup:
     for name, rule in judge.rules.items():
         if rule.ignore:
             not_checked.append(f"{name!r} is ignored by the configuration")
-        elif name in judge.facts and judge.facts[name].random:
+        elif name in judge.facts and judge.facts[name].random and not judge.floors.get(name, PooledFloor()).l2:
             not_checked.append(f"{name!r} is random: only its rank, fixed sizes, finiteness and magnitude are checked")
     return Setup(
         space=valid.space,

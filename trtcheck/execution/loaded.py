@@ -11,7 +11,7 @@ from trtcheck.core import Array, Closing, ReferenceSource, Variants, tensors
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.execution import calibration, loading, stages
 from trtcheck.execution.calibration import ValidInputs
-from trtcheck.worker.messages import Stage, announce
+from trtcheck.worker.messages import announce
 
 
 class LoadedEngine(Closing):
@@ -32,7 +32,7 @@ class LoadedEngine(Closing):
 
     @functools.cached_property
     def reference(self) -> ReferenceSource | None:
-        announce(Stage("loading the reference"))
+        announce(stages.LOADING_REFERENCE)
         path = self.target.reference
         return references.kind_of(path)(path, self.target.settings.reference_device) if path else None
 
@@ -42,10 +42,9 @@ class LoadedEngine(Closing):
 
     @functools.cached_property
     def uncalibrated_judge(self) -> Judge:
-        name = self.precision.name
         if not self.reference:
-            return Judge(name, Variants(name), self.rules)
-        return Judge(name, self.reference.variants(self.precision), self.rules, self.reference.output_facts)
+            return Judge(Variants(self.precision), self.rules)
+        return Judge(self.reference.variants(self.precision), self.rules, self.reference.output_facts)
 
     def _valid_inputs(self, profile: int) -> ValidInputs:
         variants = self.uncalibrated_judge.variants

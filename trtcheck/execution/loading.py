@@ -4,15 +4,16 @@ pytest's process imports this module too, so ONNX and the runtimes are imported 
 """
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 from trtcheck.cases.infer import check_tensor_names
 from trtcheck.compare.metrics import metric_named
 from trtcheck.config.settings import OutputRule, Target
-from trtcheck.core import DTYPES, ReferenceSource, Runtime
+from trtcheck.core import DTYPES, ReferenceSource, Runtime, TensorSpec
 from trtcheck.core import precision as precisions
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.precision import EnginePrecision
+from trtcheck.core.precision import Arithmetic, EnginePrecision
 from trtcheck.execution.stages import LOADING
 from trtcheck.worker.messages import STARTING, announce
 
@@ -57,22 +58,26 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
 
 def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:
     from trtcheck.graph import model as models
+    from trtcheck.graph.arithmetic import arithmetic_of
     from trtcheck.graph.flow import Flow
-    from trtcheck.graph.outputs import graph_precisions
-    from trtcheck.graph.rounding import calibrated_ranges
 
-    path = None if target.is_candidate else target.settings.build_from
-    source = Flow(models.load(Path(path))) if path and Path(path).exists() else None
-    edges = (*runtime.signature.inputs.values(), *runtime.signature.outputs.values())
-    halves = {DTYPES[spec.dtype].precision or "" for spec in edges if spec.dtype in ("float16", "bfloat16")}
+    def halves(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
+        told = {name: DTYPES[spec.dtype].precision or "" for name, spec in specs.items()}
+        return {name: precision for name, precision in told.items() if precision in precisions.HALVES}
+
+    path, told = None if target.is_candidate else target.settings.build_from, target.settings.precision
+    own, outputs = runtime.arithmetic(), halves(runtime.signature.outputs)
+    edges = {*halves(runtime.signature.inputs).values(), *outputs.values()}
+    named = precisions.from_file_name(target.engine)
     signs = {
-        "the engine": runtime.precisions() | halves,
-        "build_from": graph_precisions(source) if source else set(),
-        "the ONNX": set(reference.precisions if reference else ()),
-        "the file's name": set(filter(None, [precisions.from_file_name(target.engine.stem)])),
+        "the engine": dataclasses.replace(own, precisions=own.precisions | edges),
+        "build_from": arithmetic_of(Flow(models.load(Path(path)))) if path and Path(path).exists() else Arithmetic(),
+        "the ONNX": reference.arithmetic if reference else Arithmetic(),
+        "the file's name": Arithmetic(precisions=frozenset([named] if named else [])),
     }
-    seen = frozenset[str]().union(*signs.values())
-    name = target.settings.precision or precisions.coarsest(seen) or precisions.DEFAULT
-    told_by = next((f"from {sign}" for sign, shown in signs.items() if name in shown), "assumed")
-    ranges = calibrated_ranges(source) if source else runtime.calibrated_ranges()
-    return EnginePrecision(name, "configured" if target.settings.precision else told_by, seen, ranges)
+    shown = precisions.combined(signs.values())
+    float32 = "fp32" if target.is_candidate else precisions.DEFAULT
+    name = told or precisions.coarsest(shown.precisions) or float32
+    source = next((f"from {sign}" for sign, seen in signs.items() if name in seen.precisions), None)
+    source = "configured" if told else source or ("from the engine" if target.is_candidate else "assumed")
+    return EnginePrecision(name, source, shown, float32, outputs)

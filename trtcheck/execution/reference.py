@@ -24,15 +24,16 @@ class Reference:
             if value not in choices:
                 raise InputError(f"{value!r} is not known. {suggest(value, choices)}")
         source = references.kind_of(Path(path))(Path(path), device)
-        name = precision or coarsest(source.precisions) or DEFAULT
-        self._use(source, Judge(name, source.variants(EnginePrecision(name)), facts=source.output_facts))
+        name = precision or coarsest(source.arithmetic.precisions) or DEFAULT
+        variants = source.variants(EnginePrecision(name, shown=source.arithmetic))
+        self._use(source, Judge(variants, facts=source.output_facts))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs as NumPy arrays. Those that the model has as float16 or bfloat16 are float32."""
         return self.source.run(inputs)
 
     def _use(self, source: ReferenceSource, judge: Judge) -> None:
-        self.source, self.judge, self.precision = source, judge, judge.precision
+        self.source, self.judge, self.precision = source, judge, judge.variants.precision.name
         self.path, self.signature, self.runtime = source.path, source.signature, source.runtime
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 from concurrent import futures
 
-from trtcheck.cases.values import distribution_of, keep_pools_in, make_inputs
+from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import Target
 from trtcheck.core import Array, Call, Case, Closing, Context, Guarded, Tensors, Verdict, show_shape, sizes_of
-from trtcheck.core.errors import DeviceError, Fatal, InputError, RunError
+from trtcheck.core.case import Standing
+from trtcheck.core.errors import InputError, RunError
 from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
 from trtcheck.worker.messages import Stage, announce
@@ -49,7 +50,7 @@ class Runner(Closing):
         if not case.sample and (reason := self.engine.valid_inputs(case.profile).over_budget(case)):
             return Call(case, verdict=Verdict(unchecked="over budget", reason=reason))
         inputs = self.inputs(case)
-        call = Call(case, inputs, description=self._describe(case, inputs))
+        call = Call(case, inputs, description=self._describe(case, inputs), standing=self._standing(case))
         if reason := self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs)):
             return call.with_verdict(Verdict(unchecked="rejected", reason=reason))
         return call
@@ -107,10 +108,13 @@ class Runner(Closing):
             return call
         try:
             return dataclasses.replace(call, expected=reference.run(call.inputs))
-        except DeviceError as error:
-            raise Fatal("cuda_error", error.summary) from None
         except RunError as error:
             return call.with_verdict(Verdict(unchecked="rejected", reason=str(error)))
+
+    def _standing(self, case: Case) -> Standing:
+        if case.sample:
+            return case.standing or "sample"
+        return "extreme" if extreme_inputs(self.engine.valid_inputs(case.profile).space, case) else "ordinary"
 
     def _describe(self, case: Case, inputs: Tensors) -> str:
         feeds = {} if case.sample else self.engine.valid_inputs(case.profile).space.feeds

@@ -11,6 +11,7 @@ LOADING = Stage("loading the engine", 10)
 UNLOADING = Stage("freeing the engine", 10)
 CREATING = Stage("creating a context", 10)
 CLOSING = Stage("freeing a context", 10)
+LOADING_REFERENCE = Stage("loading the reference")
 REFERENCE = Stage("running the reference")
 _OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory", re.IGNORECASE)  # In the words of CUDA and of TensorRT.
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from trtcheck.compare import explain, tolerance
 from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import norms
+from trtcheck.compare.norms import PEAK, Ruler, norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
-from trtcheck.core import Call, Case, Tensors, Verdict, dtypes, tensors
+from trtcheck.core import Array, Call, Case, OutputFact, Score, Tensors, Verdict, dtypes, tensors
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
 from trtcheck.records.golden import StoredCase
@@ -70,11 +70,11 @@ def _unstable(judge: Judge, call: Call) -> dict[str, int]:
     for name, value in call.outputs.items():
         if not (fact := judge.facts.get(name)):
             continue
-        probes = list(reruns.probes(name, 8, both_ways=True)) if fact.can_jump and not fact.random else []
+        probes = list(reruns.probes(name, 8)) if fact.can_jump and not fact.random else []
         if fact.random or any(probe.shape != value.shape for probe in probes):
             unstable[name] = -1
         elif probes:
-            jump = tolerance.jump_size(value, judge.variants.roundoff) if dtypes.is_float(value) else 0
+            jump = tolerance.jump_size(norms(value)[1], judge.variants.roundoff) if dtypes.is_float(value) else 0
             if count := np.count_nonzero(np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0)):
                 unstable[name] = int(count)
     return unstable
@@ -97,7 +97,12 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
     call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
         return dataclasses.replace(call, expected=recorded).lightened()
-    floors = {name: _allowance(recorded, name, stored) for name in stored.scores if name in recorded}
+    facts = engine.uncalibrated_judge.facts
+    floors = {
+        name: _allowance(recorded[name], score, facts.get(name))
+        for name, score in stored.scores.items()
+        if name in recorded
+    }
     judge = engine.uncalibrated_judge.by_table("golden", floors)
     verdict = judge.compare(call.outputs, recorded, call.inputs)
     errors = {
@@ -115,9 +120,9 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
     return call.judged(verdict, recorded).lightened()
 
 
-def _allowance(recorded: Tensors, name: str, stored: StoredCase) -> PooledFloor:
+def _allowance(recorded: Array, score: Score, fact: OutputFact | None) -> PooledFloor:
     """The golden and the new result may each be as far from the truth as they were allowed."""
-    score, peak = stored.scores[name], norms(recorded[name])[1]
+    peak = float(Ruler.of(recorded, (), fact.fill if fact else None).size[PEAK])
     widened = 1 + min(score.used, 1)
     return PooledFloor(
         score.allowed * widened / L2_FACTOR,
@@ -131,7 +136,7 @@ def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: 
     for finding in list(verdict.findings):
         name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
         if finding.kind == "value" and room > 0:
-            jump = tolerance.jump_size(recorded[name], roundoff) if dtypes.is_float(recorded[name]) else 0
+            jump = tolerance.jump_size(norms(recorded[name])[1], roundoff) if dtypes.is_float(recorded[name]) else 0
             room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
         if finding.kind in ("value", "shape") and room < 0:
             verdict.findings.remove(finding)

@@ -26,6 +26,10 @@ def trial(runner: Runner, case: Case, assess: Assessment, *, fresh: bool, upcomi
     return (assess(runner, call) if call.outputs else call).lightened()
 
 
+def prepare_only(runner: Runner, case: Case) -> None:
+    runner.prepare(case)
+
+
 def assess_values(runner: Runner, call: Call) -> Call:
     """Against the reference. With none, against a fresh context, which must also agree with itself."""
     if runner.engine.reference:
@@ -44,7 +48,8 @@ def assess_values(runner: Runner, call: Call) -> Call:
 
 def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
     """For a call that `Runner.prepare` gave the reference's outputs."""
-    return runner.engine.judge(call.case.profile).compare(call.outputs, call.expected, call.inputs, thorough=thorough)
+    judge = runner.engine.judge(call.case.profile)
+    return judge.compare(call.outputs, call.expected, call.inputs, call.standing, thorough=thorough)
 
 
 def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
@@ -55,7 +60,7 @@ def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdic
         measured = against_reference(runner, call)
         if not measured.findings or not against_reference(runner, dataclasses.replace(call, outputs=twin)).findings:
             return measured
-    return table.compare(call.outputs, twin, call.inputs)
+    return table.compare(call.outputs, twin, call.inputs, call.standing)
 
 
 def identical(first: Tensors, second: Tensors) -> bool:

@@ -7,8 +7,8 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtcheck.core import DTYPES, TensorSpec
+from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph import model as models
-from trtcheck.graph.rounding import FLOAT16_MAX
 
 
 def reads(node: NodeProto) -> set[str]:

@@ -24,6 +24,15 @@ SIZE_SLOTS = {
 RESHAPES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 MOVES = RESHAPES | {"Transpose", "Expand", "Slice", "Split", "Tile", "Gather", "GatherElements", "GatherND"}
 COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
+CASTS = {"Cast", "CastLike"}
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+# Operators that pick among values, by the input that holds them.
+SELECTIONS = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "Hardmax": 0, "NonMaxSuppression": 1}
+QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
+# The type of their result is not that of their first input.
+_NOT_LIKE_INPUT = {"Shape", "Size", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero", "ArgMax", "ArgMin"}
+_NOT_LIKE_INPUT |= {"NonMaxSuppression", *CASTS, *QUANTIZERS, *COMPARISONS}
+_WIDE_FLOATS = ("float32", "float16", "bfloat16")
 
 
 def by_value(node: NodeProto, slot: int) -> bool:
@@ -33,11 +42,16 @@ def by_value(node: NodeProto, slot: int) -> bool:
 
 def unchanged(node: NodeProto, slot: int) -> bool:
     """Whether this input's values come out as they went in."""
-    return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | {"Cast", "CastLike"})
+    return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | CASTS)
 
 
 def sets_size(node: NodeProto, slot: int) -> bool:
     return slot in SIZE_SLOTS.get(node.op_type, ())
+
+
+def result_of(node: NodeProto) -> str:
+    """A name that tells the node from all others. An RNN may leave out its first output."""
+    return next(filter(None, node.output), "")
 
 
 def _crossings(node: NodeProto) -> Iterator[NodeProto]:
@@ -128,6 +142,30 @@ class Flow:
     def data(self) -> set[str]:
         """The tensors that depend on the values of the inputs, and not only on shapes."""
         return self.downstream(set(self.signature.inputs) - self.shape_inputs)
+
+    @functools.cached_property
+    def floats(self) -> dict[str, str]:
+        """The dtype of each float32, float16 and bfloat16 tensor."""
+        floats = {name: spec.dtype for name, spec in self.specs.items() if spec.dtype in _WIDE_FLOATS}
+        # ONNX infers no types at or after an operator of another domain.
+        for node in self.nodes:
+            name, like = result_of(node), node.input[-1:] if node.op_type == "Where" else node.input[:1]
+            is_like = node.op_type not in _NOT_LIKE_INPUT and "Sequence" not in node.op_type
+            if name and name not in self.specs and is_like and like and like[0] in floats:
+                floats[name] = floats[like[0]]
+        return floats
+
+    @functools.cached_property
+    def inexact(self) -> set[str]:
+        """The floats that come from float inputs, weights or chance, and not from whole numbers and scalars alone."""
+        weights = (name for name, tensor in self.constants.items() if math.prod(tensor.dims) > 1)
+        made = (node.output[0] for node in self.nodes if node.op_type in RANDOM | {"DequantizeLinear", "MatMulInteger"})
+        sources = {name for name in (*self.signature.inputs, *weights) if self.is_float(name)} | set(made)
+        return self.downstream(sources, lambda node, slot: by_value(node, slot) and self._may_give_floats(node))
+
+    def _may_give_floats(self, node: NodeProto) -> bool:
+        spec = self.specs.get(result_of(node))
+        return not spec or spec.dtype not in DTYPES or self.is_float(spec.name)
 
 
 def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:

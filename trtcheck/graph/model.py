@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -41,6 +41,17 @@ def constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
 
 def attribute(node: NodeProto, name: str, default: int) -> int:
     return next((int(entry.i) for entry in node.attribute if entry.name == name), default)
+
+
+def opset_of(model: ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+
+def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
+    """`nodes` may include the graph's own."""
+    old = len(graph.node)
+    graph.node.extend(nodes)
+    del graph.node[:old]
 
 
 def copy_of(model: ModelProto) -> ModelProto:

@@ -1,16 +1,16 @@
 """What the graph says about how each output can be judged."""
 
-from onnx import NodeProto
+from onnx import NodeProto, numpy_helper
 
 from trtcheck.core import DTYPES, OutputFact, Ranking
-from trtcheck.graph.flow import COMPARISONS, RESHAPES, Flow, sets_size
+from trtcheck.graph.flow import CASTS, COMPARISONS, MOVES, QUANTIZERS, RANDOM, RESHAPES, SELECTIONS, Flow, sets_size
 from trtcheck.graph.model import attribute
 
-RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-# Operators that pick among values, by the input that holds them.
-SELECTIONS = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "Hardmax": 0, "NonMaxSuppression": 1}
-QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "ThresholdedRelu", "Shrink", "Mod", "Unique"}
+# A huge value in one of their operands comes out huge, and leaves the other elements alone.
+_CARRIERS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Concat", "Pad", "Trilu", "LogSoftmax"}
+_CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "ReduceMin", *MOVES, *CASTS}
+_LEAST_FILL, _SURELY_FILL = 1e4, 1e6
 
 
 def output_facts(flow: Flow) -> dict[str, OutputFact]:
@@ -20,11 +20,17 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
         return flow.downstream(name for names in results for name in names)
 
     on_floats = [
-        node for node in flow.nodes if any(flow.is_float(name) and name in flow.data for name in node.input[:2])
+        node
+        for node in flow.nodes
+        if flow.inexact.intersection(node.input[:2])
+        and any(flow.is_float(name) and name in flow.data for name in node.input[:2])
     ]
-    random = after([node for node in flow.nodes if _is_random(flow, node)])
+    drawing = [node for node in flow.nodes if _is_random(flow, node)]
+    random = after(drawing)
+    tossed = after([node for node in drawing if not node.op_type.startswith("Random")])
     selected = after([node for node in on_floats if node.op_type in SELECTIONS])
-    stepped = after([node for node in on_floats if node.op_type in _STEPS or _casts_to_integer(flow, node)])
+    deciding = [*on_floats, *(node for node in flow.nodes if random.intersection(node.input))]
+    stepped = after([node for node in deciding if node.op_type in _STEPS or _casts_to_integer(flow, node)])
     quantized = after([node for node in on_floats if node.op_type in QUANTIZERS])
     resizing = [
         node
@@ -34,17 +40,40 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     sized = flow.downstream(out for node in resizing for out in node.output)
     # The size of such a tensor is itself data.
     counted = after([node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.input[0] in sized])
+    tops = [(flow.downstream(node.output), _top_k(flow, node)) for node in on_floats if node.op_type == "TopK"]
     facts = {}
     for name, spec in flow.signature.outputs.items():
-        is_wide = spec.dtype in ("float32", "float16", "bfloat16")
         facts[name] = OutputFact(
             random=name in random,
-            stepped=name in stepped or name in counted or (name in quantized and not is_wide),
+            stepped=name in stepped | counted | tossed or (name in quantized and name not in flow.floats),
             selected=name in selected,
             data_dependent=name in sized and (spec.shape is None or -1 in spec.shape),
             ranking=_ranking(flow, name),
+            top_counts=frozenset(count for results, count in tops if name in results),
+            fill=_fill(flow, name),
+            is_constant=name not in flow.data and name not in random,
         )
     return facts
+
+
+def _top_k(flow: Flow, node: NodeProto) -> int | None:
+    count = flow.scalar(node.input[1]) if len(node.input) > 1 else attribute(node, "k", 0)
+    return int(count) if count else None
+
+
+def _fill(flow: Flow, output: str) -> float | None:
+    """Half of the least huge constant that can reach the output, as a mask's -1e9 does."""
+    sizes = []
+    for name in flow.upstream([output], lambda node, _: node.op_type in _CARRIERS) & set(flow.floats):
+        tensors = [flow.constants[name]] if name in flow.constants else []
+        tensors += [
+            entry.t for node in flow.writers[name] if node.op_type == "ConstantOfShape" for entry in node.attribute
+        ]
+        for tensor in tensors:
+            if tensor.raw_data or tensor.float_data or tensor.int32_data:  # The skeleton has only small ones.
+                sizes += abs(numpy_helper.to_array(tensor).astype(float)).ravel().tolist()
+    least = min((size for size in sizes if size >= _LEAST_FILL), default=None)
+    return least and min(least / 2, _SURELY_FILL)
 
 
 def _is_random(flow: Flow, node: NodeProto) -> bool:
@@ -53,7 +82,7 @@ def _is_random(flow: Flow, node: NodeProto) -> bool:
 
 
 def _casts_to_integer(flow: Flow, node: NodeProto) -> bool:
-    return node.op_type in ("Cast", "CastLike") and flow.is_float(node.input[0]) and not flow.is_float(node.output[0])
+    return node.op_type in CASTS and flow.is_float(node.input[0]) and not flow.is_float(node.output[0])
 
 
 def _ranking(flow: Flow, output: str) -> Ranking | None:
@@ -74,13 +103,3 @@ def _ranking(flow: Flow, output: str) -> Ranking | None:
             )
         break
     return None
-
-
-def graph_precisions(flow: Flow) -> set[str]:
-    """The reduced precisions in which the graph computes."""
-    inner = {spec.dtype for spec in flow.specs.values()}
-    found = {DTYPES[dtype].precision or "" for dtype in inner & {"float16", "bfloat16", "fp8"}}
-    operators = {node.op_type for node in flow.nodes}
-    if "fp8" not in found and operators & (QUANTIZERS | {"DequantizeLinear", "MatMulInteger", "QLinearConv"}):
-        found.add("int8")
-    return found

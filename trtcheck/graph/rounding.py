@@ -1,242 +1,197 @@
-"""A copy of a graph that rounds its weights and results as an engine of lower precision would.
+"""A copy of a graph that rounds as an engine would, node by node.
 
 The *plain* copy rounds once. The *probe* copy instead adds each rounding error again, multiplied by
 a pseudo-random factor that its inputs GAIN and SALT control. Values that the precision holds
 exactly, such as the ones and zeros of a mask, stay exact in both.
 """
 
-import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from trtcheck.core.precision import ROUNDOFF
+from trtcheck.core.precision import HALVES, QUANTIZED, ROUNDOFF, EnginePrecision
+from trtcheck.graph import composites
 from trtcheck.graph import model as models
-from trtcheck.graph.flow import COMPARISONS, MOVES, SIZE_SLOTS, Flow
-from trtcheck.graph.outputs import QUANTIZERS, SELECTIONS
+from trtcheck.graph.arithmetic import Formats, formats_of
+from trtcheck.graph.flow import CASTS, COMPARISONS, MOVES, QUANTIZERS, SELECTIONS, SIZE_SLOTS, Flow, result_of
+from trtcheck.graph.rounders import Rounder
 
-GAIN, SALT, CEILING = "~gain", "~salt", "~ceiling"
-FLOAT16_MAX = 65504.0
-# Their results are as exact as their inputs.
-_EXACT = MOVES | {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
+# Their results are as exact as their operands.
+_EXACT = {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
 # Inputs that are settings of an operator, which no engine holds in its compute precision.
 _SETTINGS = {
     **{operator: SIZE_SLOTS[operator] for operator in ("Resize", "Upsample", "Range", "OneHot")},
-    "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Pow": (1,),
-    "Shape": (0,), "Size": (0,),
+    "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Shape": (0,), "Size": (0,),
 }  # fmt: skip
-# The type of their result is not that of their first input.
-_NOT_LIKE_INPUT = {"Shape", "Size", "Cast", "CastLike", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero"}
-_NOT_LIKE_INPUT |= QUANTIZERS | (set(SELECTIONS) - {"TopK"}) | COMPARISONS
-# One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
-# not several times it. Counting a third of it makes the tolerance twice the imitation's error.
-_QUANTIZATION_SHARE = 1 / 3
-# An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
-_CALIBRATED = 0.8
-_MULTIPLIES = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+_WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+# The operands that tensor cores multiply, which are all that TF32 rounds.
+_MULTIPLIED = {
+    **dict.fromkeys((*_WEIGHTED, "DeformConv"), (0, 1)),
+    **dict.fromkeys(("Einsum", "Attention"), (0, 1, 2, 4, 5)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (0, 1, 2, 5)),
+}
+_SUMS = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
+_LARGE_WEIGHT = 1024
 
 
-@dataclass(frozen=True)
-class Rounding:
-    floats: str
-    """fp32, tf32, fp16 or bf16."""
-    quantize: str | None = None
-    """int8 or fp8, to imitate an engine that is quantized although this graph is not."""
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    """The values that a quantized tensor can hold, where its calibration is known."""
+def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = False, imitate: bool = False) -> None:
+    """Rewrite the widened `model` in place. Its outputs keep their order, not their names.
+
+    It gains the inputs that `Rounder` names. `imitate` quantizes as the engine does, although this graph does not.
+    """
+    flow = Flow(model)
+    formats = formats_of(flow, precision)
+    if precision.floats in HALVES:
+        formats = composites.expand(model, flow, formats)
+        flow = Flow(model)
+    rounder = Rounder(probe=probe)
+    large = (tensor for tensor in model.graph.initializer if math.prod(tensor.dims) > _LARGE_WEIGHT)
+    weights = {tensor.name: tensor for tensor in large if tensor.name in flow.floats}
+    imitated = precision if imitate and precision.name in QUANTIZED else None
+    _Rewriter(flow, formats, rounder, weights, imitated).rewrite(model.graph, _Scope(), is_top=True)
+    used = {name for graph in models.graphs(model.graph) for node in graph.node for name in node.input}
+    for entries in (model.graph.initializer, model.graph.input):
+        for index in reversed(range(len(entries))):
+            if entries[index].name in weights and entries[index].name not in used:
+                del entries[index]
+    rounder.finish(model.graph)
 
 
-def rounded(model: ModelProto, flow: Flow, rounding: Rounding, probe: bool) -> ModelProto:
-    """Rewrite the widened `model` in place. Its outputs keep their order, not their names."""
-    _Rewriter(flow, rounding, probe).rewrite(model.graph)
-    return model
+@dataclass
+class _Scope:
+    """What a graph, and those within it, can read. Both go by the tensors' old names."""
 
-
-def calibrated_ranges(flow: Flow) -> dict[str, tuple[float, float]]:
-    """The range of each tensor that a Q/DQ graph quantizes with one scale."""
-    ranges = {}
-    codes = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}
-    for node in flow.nodes:
-        spec = flow.specs.get(node.output[0]) if node.op_type == "QuantizeLinear" else None
-        if spec and spec.dtype in codes and (scale := flow.scalar(node.input[1])):
-            zero = (flow.scalar(node.input[2]) if len(node.input) > 2 else 0) or 0
-            low, high = codes[spec.dtype]
-            # A quantizer leaves the tensor's old name on one side of the pair or the other.
-            for name in (node.input[0], *(reader.output[0] for reader, _ in flow.readers[node.output[0]])):
-                ranges[name] = ((low - zero) * scale, (high - zero) * scale)
-    return ranges
+    stored: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Each result as the engine holds it, with the precision that it has been rounded to."""
+    converted: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Each tensor in a coarser precision that a reader wanted."""
 
 
 class _Rewriter:
-    def __init__(self, flow: Flow, rounding: Rounding, probe: bool) -> None:
-        self._flow, self._rounding, self._probe = flow, rounding, probe
-        self._numbers = itertools.count()
-        self._constants: dict[float, TensorProto] = {}
-        self._nodes: list[NodeProto] = []
-        self._floats = self._float_tensors()
-        # Sizes and indices that are worked out in floats from shapes have to stay exact.
-        sinks = [name for node in flow.nodes for slot, name in enumerate(node.input) if self._is_structural(node, slot)]
-        self._structural = flow.upstream(name for name in sinks if name not in flow.data)
+    def __init__(
+        self,
+        flow: Flow,
+        formats: Formats,
+        rounder: Rounder,
+        weights: dict[str, TensorProto],
+        imitated: EnginePrecision | None,
+    ) -> None:
+        self._flow, self._formats, self._rounder, self._weights, self._imitated = (
+            flow,
+            formats,
+            rounder,
+            weights,
+            imitated,
+        )
+        self._ranges = imitated.shown.ranges if imitated else {}
+        self._exact = _exact_nodes(flow)
 
-    def rewrite(self, graph: GraphProto) -> None:
-        self._rewrite(graph, {})
-        graph.initializer.extend(self._constants.values())
-        if self._probe:
-            graph.input.extend(
-                helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (GAIN, SALT, CEILING)
-            )
+    def rewrite(self, graph: GraphProto, outer: _Scope, *, is_top: bool = False) -> None:
+        scope = _Scope(dict(outer.stored), dict(outer.converted))
+        with self._rounder.collecting() as nodes:
+            for node in graph.node:
+                self._rewrite_node(node, scope)
+            for value in graph.output:
+                if value.name in self._flow.floats:
+                    precision = self._formats.outputs.get(value.name, self._formats.default.own) if is_top else ""
+                    held = self._operand(value.name, precision if precision in HALVES else "", scope)
+                    value.name = self._rounder.emit(
+                        "Identity", self._uncalibrated(value.name, held) if is_top else held
+                    )
+        models.replace_nodes(graph, nodes)
 
-    def _float_tensors(self) -> set[str]:
-        specs = self._flow.specs
-        floats = {name for name, spec in specs.items() if spec.dtype in ("float32", "float16", "bfloat16")}
-        # ONNX infers no types at or after an operator of another domain.
-        for node in self._flow.nodes:
-            unknown = node.output and node.output[0] not in specs
-            if (
-                unknown
-                and node.op_type not in _NOT_LIKE_INPUT
-                and "Sequence" not in node.op_type
-                and floats & set(node.input[:1])
-            ):
-                floats.add(node.output[0])
-        return floats
-
-    def _is_structural(self, node: NodeProto, slot: int) -> bool:
-        if node.op_type == "Cast":
-            return node.output[0] not in self._floats
-        return slot in SIZE_SLOTS.get(node.op_type, ())
-
-    def _rewrite(self, graph: GraphProto, outer: Mapping[str, str]) -> None:
-        enclosing, self._nodes = self._nodes, []
-        ready = dict(outer)
-        for node in graph.node:
-            self._rewrite_node(node, ready)
-        for value in graph.output:
-            if value.name in self._floats:
-                value.name = self._emit("Identity", self._uncalibrated(value.name, self._operand(value.name, ready)))
-        del graph.node[:]
-        graph.node.extend(self._nodes)
-        self._nodes = enclosing
-
-    def _rewrite_node(self, original: NodeProto, ready: dict[str, str]) -> None:
-        """`ready` has the rounded tensors that this scope can read, by their old names."""
-        node = NodeProto()
+    def _rewrite_node(self, original: NodeProto, scope: _Scope) -> None:
+        node, format_ = NodeProto(), self._formats.of(original)
         node.CopyFrom(original)
-        exact = node.op_type == "Constant" or bool(self._structural & set(node.output))
-        # Rounding the rows that were looked up is the same as rounding the whole table.
-        looks_up = node.op_type == "Gather" and node.input[0] in self._flow.constants
+        # What is only moved is rounded by the node that reads it: the rows of a table, and not the whole table.
+        rounds = not (node.op_type in {*MOVES, *CASTS, "Constant"} or result_of(node) in self._exact)
+        rounds = rounds and not models.subgraphs(node)
+        operands = {}
         for slot, name in enumerate(original.input):
-            if name in self._floats and not (exact or looks_up or slot in _SETTINGS.get(node.op_type, ())):
-                node.input[slot] = self._prepare(original, slot, self._operand(name, ready))
+            if name in self._flow.floats and not self._is_setting(original, slot):
+                operands[name] = precision = _stored_as(original, slot, format_.of_operand(slot)) if rounds else ""
+                node.input[slot] = self._for_reader(original, slot, self._operand(name, precision, scope), precision)
         for body in models.subgraphs(node):
-            self._rewrite(body, ready)
-        self._nodes.append(node)
-        for name in node.output:
-            if not exact and not looks_up and name in self._floats:
-                is_exact = node.op_type in _EXACT or models.subgraphs(node)
-                ready[name] = self._stored(name, bool(is_exact))
+            self.rewrite(body, scope)
+        self._rounder.add(node)
+        own = "fp32" if format_.own == "tf32" else format_.own
+        for name in filter(self._flow.floats.__contains__, node.output):
+            if name in self._ranges:
+                scope.stored[name] = self._quantized(name, name), own
+            elif rounds and node.op_type not in _EXACT:
+                value = self._rounder.shake(name, own) if node.op_type in _SUMS and own in HALVES else name
+                scope.stored[name] = self._rounder.round(value, own, may_overflow=name in self._flow.data), own
+            elif not models.subgraphs(node):
+                held = (operands[source] or scope.stored.get(source, ("", ""))[1] for source in operands)
+                scope.stored[name] = name, min(held, key=_coarseness, default="")
 
-    def _operand(self, name: str, ready: dict[str, str]) -> str:
-        """Inputs and weights are rounded when first needed, results as they are made."""
-        if name not in ready:
-            ready[name] = self._stored(name)
-        return ready[name]
+    def _is_setting(self, node: NodeProto, slot: int) -> bool:
+        is_fixed_exponent = (node.op_type, slot) == ("Pow", 1) and node.input[1] not in self._flow.data
+        return is_fixed_exponent or slot in _SETTINGS.get(node.op_type, ())
 
-    def _stored(self, name: str, is_exact: bool = False) -> str:
-        """The tensor as the engine holds it."""
-        if self._rounding.quantize and name in self._rounding.ranges:
-            return self._quantize(name, self._rounding.ranges[name])
-        return name if is_exact else self._round(name, saturate=name not in self._flow.data)
-
-    def _uncalibrated(self, name: str, value: str) -> str:
-        """Quantize a tensor whose calibration is not known. An activation's may have left out its peaks."""
-        if not self._rounding.quantize or name in self._rounding.ranges:
+    def _operand(self, name: str, precision: str, scope: _Scope) -> str:
+        if name not in scope.stored and name in self._ranges:
+            scope.stored[name] = self._quantized(name, name), self._formats.default.own
+        value, held = scope.stored.get(name, (name, ""))
+        if _coarseness(held) >= _coarseness(precision):
             return value
-        return self._quantize(value, None, may_clip=name in self._flow.data and not self._rounding.ranges)
+        if (name, precision) not in scope.converted:
+            if value in self._weights:
+                coarse = self._rounder.round_weight(numpy_helper.to_array(self._weights[name]), precision)
+            else:
+                coarse = self._rounder.round(value, precision, may_overflow=name in self._flow.data)
+            scope.converted[name, precision] = coarse
+        return scope.converted[name, precision]
 
-    def _prepare(self, node: NodeProto, slot: int, value: str) -> str:
-        """What the precision does to an operand because of the operator that reads it."""
-        if self._rounding.quantize and node.op_type in _MULTIPLIES and slot < 2:
+    def _for_reader(self, node: NodeProto, slot: int, value: str, precision: str) -> str:
+        """What happens to an operand because of the operator that reads it."""
+        if node.op_type in _WEIGHTED and slot < 2:
             return self._uncalibrated(node.input[slot], value)
         deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
-        if self._probe and slot == deciding and node.input[slot] in self._flow.data:
-            return self._shake(value)
-        return value
+        # Engines may break an exact tie either way.
+        is_deciding = precision and slot == deciding and node.input[slot] in self._flow.data
+        return self._rounder.shake(value, precision) if is_deciding else value
 
-    def _round(self, value: str, saturate: bool) -> str:
-        if self._rounding.floats == "fp16":
-            if saturate:  # A mask's -3.4e38 would otherwise become -inf, and then NaN.
-                value = self._clamp(value, self._constant(-FLOAT16_MAX), self._constant(FLOAT16_MAX))
-            coarse = self._emit("Cast", self._emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
-            if self._probe and not saturate:
-                fits = self._emit("Less", self._emit("Abs", coarse), CEILING)
-                coarse = self._emit("Where", fits, coarse, self._emit("Mul", coarse, self._constant(np.inf)))
-        else:
-            coarse = self._keep_bits(value, ROUNDOFF[self._rounding.floats])
-        return self._dither(value, coarse)
+    def _uncalibrated(self, name: str, value: str) -> str:
+        if not self._imitated or name in self._ranges:
+            return value
+        is_spared = self._imitated.shown.has_weights_alone_quantized and name in self._flow.data
+        return value if is_spared else self._quantized(name, value)
 
-    def _keep_bits(self, value: str, roundoff: float) -> str:
-        # Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
-        scaled = self._emit("Mul", value, self._constant(roundoff * 2**24 + 1))
-        high = self._emit("Sub", scaled, self._emit("Sub", scaled, value))
-        return self._emit("Where", self._emit("IsNaN", high), value, high)
+    def _quantized(self, name: str, value: str) -> str:
+        """An activation's calibration, where none is known, may have left out its peaks."""
+        assert self._imitated
+        kind = "int4" if self._imitated.shown.quantizes == "4-bit weights" else self._imitated.name
+        may_clip = name in self._flow.data and not self._ranges
+        return self._rounder.quantize(value, kind, self._ranges.get(name), may_clip=may_clip)
 
-    def _dither(self, value: str, coarse: str) -> str:
-        if not self._probe:
-            return coarse
-        error = self._emit("Sub", coarse, value)
-        share = self._emit("Div", error, self._emit("Add", self._emit("Abs", value), self._constant(1e-30)))
-        # Equal values get equal factors, so errors add up here wherever they do in an engine.
-        phase = self._emit("Mul", share, self._emit("Mul", SALT, self._constant(1 / ROUNDOFF[self._rounding.floats])))
-        shaken = self._emit("Add", value, self._emit("Mul", error, self._noise(phase)))
-        return self._emit("Where", self._emit("IsNaN", shaken), coarse, shaken)
 
-    def _noise(self, phase: str) -> str:
-        """Factors with the root mean square GAIN."""
-        offset = self._emit("Mul", SALT, self._constant(next(self._numbers) % 97 + 1.0))
-        return self._emit(
-            "Mul", self._emit("Sin", self._emit("Add", phase, offset)), self._emit("Mul", GAIN, self._constant(2**0.5))
-        )
+def _coarseness(precision: str) -> float:
+    return ROUNDOFF.get(precision, 0.0)
 
-    def _shake(self, value: str) -> str:
-        """Noise by position, to break exact ties: engines may break them either way."""
-        count = self._emit("Cast", self._emit("Size", value), to=TensorProto.FLOAT)
-        positions = self._emit("Range", self._constant(0.0), count, self._constant(1.0))
-        noise = self._noise(self._emit("Mul", self._emit("Reshape", positions, self._emit("Shape", value)), SALT))
-        unit = self._emit("Mul", self._emit("Abs", value), self._constant(ROUNDOFF[self._rounding.floats] / 2))
-        shaken = self._emit("Add", value, self._emit("Mul", self._emit("Add", unit, self._constant(1e-30)), noise))
-        return self._emit("Where", self._emit("IsNaN", shaken), value, shaken)
 
-    def _quantize(self, value: str, limits: tuple[float, float] | None, may_clip: bool = False) -> str:
-        if limits:
-            # A known clipping is part of the value and not of the noise: a probe must not multiply it.
-            kept = value = self._clamp(value, *map(self._constant, limits))
-            reach = self._constant((limits[1] - limits[0]) / 2)
-        else:
-            peak = self._emit("ReduceMax", self._emit("Abs", value), keepdims=0)
-            reach = self._emit("Add", peak, self._constant(1e-30))
-            top = self._emit("Mul", reach, self._constant(_CALIBRATED if may_clip else 1.0))
-            kept = self._clamp(value, self._emit("Neg", top), top)
-        if self._rounding.quantize == "fp8":
-            coarse = self._keep_bits(kept, 2.0**-4)
-        else:
-            step = self._emit("Div", reach, self._constant(127.0))
-            coarse = self._emit("Mul", self._emit("Round", self._emit("Div", kept, step)), step)
-        error = self._emit("Mul", self._emit("Sub", coarse, value), self._constant(_QUANTIZATION_SHARE))
-        return self._dither(value, self._emit("Add", value, error))
+def _stored_as(node: NodeProto, slot: int, precision: str) -> str:
+    """What an operator of another domain does is not known, so it counts as a product."""
+    is_multiplied = node.domain not in ("", "ai.onnx") or slot in _MULTIPLIED.get(node.op_type, ())
+    return "fp32" if precision == "tf32" and not is_multiplied else precision
 
-    def _clamp(self, value: str, low: str, high: str) -> str:
-        return self._emit("Min", self._emit("Max", value, low), high)
 
-    def _constant(self, value: float) -> str:
-        if value not in self._constants:
-            self._constants[value] = numpy_helper.from_array(np.array(value, np.float32), f"~{next(self._numbers)}")
-        return self._constants[value].name
+def _exact_nodes(flow: Flow) -> set[str]:
+    """Those that work out a size, an integer or a condition in floats, from whole numbers alone."""
 
-    def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"~{next(self._numbers)}"
-        self._nodes.append(helper.make_node(operator, inputs, [name], **attributes))
-        return name
+    def floats(names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in flow.floats]
+
+    def are_whole(names: list[str]) -> bool:
+        return not any(name in flow.inexact and name in flow.data for name in names)
+
+    ends, sinks = set(), []
+    for node in flow.nodes:
+        sizes = floats(node.input[slot] for slot in SIZE_SLOTS.get(node.op_type, ()) if slot < len(node.input))
+        sinks += [name for name in sizes if name not in flow.data]
+        if node.op_type in CASTS | COMPARISONS and not flow.is_float(node.output[0]) and are_whole(floats(node.input)):
+            ends.add(node.output[0])
+            sinks += floats(node.input)
+    return ends | flow.upstream(sinks, lambda node, slot: node.input[slot] in flow.floats and node.op_type != "Shape")

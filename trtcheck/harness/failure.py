@@ -1,18 +1,22 @@
 """Ending a check on a failure: its text, its bundle, and its place in the example database."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from trtcheck.cases.values import extreme_inputs
 from trtcheck.core import Call, Case, first_failure
 from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
+from trtcheck.execution.hints import hint_for
 from trtcheck.harness import bundles
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.shrink import Failure, investigate
 from trtcheck.records import bundle, examples, writes
 from trtcheck.records.golden import StoredCase
+from trtcheck.worker.client import Crash
 
 _SHOWN_CALLS = 8
 
@@ -64,7 +68,24 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
             calls = (calls[0], *calls[1 - _SHOWN_CALLS :])
     if failure.cut_short:
         facts.append("Shrinking ran out of time.")
-    report(run, calls, _circumstance(failure), remark=" ".join(facts))
+    report(run, calls, _circumstance(failure), remark=" ".join(facts), hints=_hints(run, failure))
+
+
+def _hints(run: CheckRun, failure: Failure) -> list[str]:
+    last, found = failure.calls[-1], []
+    if len(failure.calls) > 1 or not failure.reproduced:
+        return []
+    if last.verdict.findings[0].kind in ("value", "nan", "infinity") and run.check.plain_calls and run.target.reference:
+        with contextlib.suppress(Crash):
+            found.append(run.ask(hint_for, last.case))
+    if last.standing == "extreme" and not failure.cut_short:
+        names = extreme_inputs(run.space(last.case.profile), last.case)
+        where = run.target.where("inputs", *names[:1] if len(names) == 1 else ())
+        found.append(
+            f"It was seen only with extreme values in {', '.join(map(repr, names))}; ordinary ones pass at this shape. "
+            f"If they cannot occur, set `range` or `distributions` under {where}."
+        )
+    return found
 
 
 def _circumstance(failure: Failure) -> str:
@@ -78,10 +99,16 @@ def _circumstance(failure: Failure) -> str:
 
 
 def report(
-    run: CheckRun, calls: Sequence[Call], circumstance: str = "", *, remark: str = "", stored: StoredCase | None = None
+    run: CheckRun,
+    calls: Sequence[Call],
+    circumstance: str = "",
+    *,
+    remark: str = "",
+    hints: Sequence[str] = (),
+    stored: StoredCase | None = None,
 ) -> NoReturn:
     """End the check with these calls, one of which has failed. `stored` is the golden's case that it failed against."""
-    lines = list(describe(calls, circumstance or run.check.circumstance, remark))
+    lines = [*describe(calls, circumstance or run.check.circumstance, remark), *filter(None, hints)]
     name = bundle.folder_name(run.result.subject, run.result.check)
     try:
         files = bundles.files_for(run, calls, indented(*lines), stored)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from trtcheck.core import Call, Case, sizes_of, tightest
+from trtcheck.core import Call, Case, Standing, sizes_of, tightest
 from trtcheck.core.errors import InputError, RecordError
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import StoredOutputs, stored_trial
@@ -17,8 +16,8 @@ from trtcheck.records import storage
 from trtcheck.records.bundle import MANIFEST, Bundle
 from trtcheck.records.golden import StoredCase
 
-if TYPE_CHECKING:
-    from trtcheck.harness.check import Check
+# A call that failed has counted once, and nothing may excuse it now.
+_STANDINGS: dict[str, Standing] = {"ok": "ordinary", "failed": "sample"}
 
 
 def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
@@ -37,7 +36,9 @@ def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
             raise RecordError(
                 f"{folder}: call {index + 1} does not fit {runner.engine.target.engine}. {error}"
             ) from None
-        cases.append(Case(profile.index, sample=path, sample_index=index, label=folder.name))
+        is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
+        standing = "extreme" if is_unchecked else _STANDINGS.get(call.status, "extreme")
+        cases.append(Case(profile.index, sample=path, sample_index=index, standing=standing, label=folder.name))
     return cases
 
 

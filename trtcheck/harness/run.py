@@ -14,6 +14,7 @@ from trtcheck.core.text import command, nearby
 from trtcheck.execution import describing
 from trtcheck.execution.describing import Setup
 from trtcheck.execution.runner import Runner
+from trtcheck.harness.engine_worker import ReferenceCrash
 from trtcheck.harness.tally import Tally
 from trtcheck.records.writes import Write
 from trtcheck.worker.client import SLOW, Crash
@@ -105,6 +106,10 @@ class CheckRun:
             return self.ask(function, case, *args, **kwargs)
         except Crash as crash:
             return crashed(case, crash)
+        except ReferenceCrash as crash:
+            if case.sample:
+                raise
+            return Call(case, verdict=Verdict(unchecked="rejected", reason=crash.summary))
 
     def command_with(self, option: str) -> str:
         """The pytest command for this engine's folder, with one more option."""

@@ -24,6 +24,7 @@ class Search:
         self._run, self._space, self._sequence = run, run.space(), CallSequence(run)
         self._growing = run.setup().data_dependent
         self._reached: dict[str, set[int]] = {}
+        self.passed: list[Call] = []
 
     def run(self) -> None:
         """Fails the check on a finding, or if too few cases could be checked."""
@@ -87,6 +88,8 @@ class Search:
         call = self._sequence.call(case, upcoming)
         if self._sequence.failed:
             fail(self._run, self._sequence.calls)
+        if call.status == "ok" and len(self.passed) < _LONGEST_HISTORY:
+            self.passed.append(call)
         for name in self._growing if call.status == "ok" else ():
             if name in call.shapes:
                 self._reached.setdefault(name, set()).add(self._length(name, call))

@@ -5,33 +5,17 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from trtcheck.config.settings import Target
 from trtcheck.core import Result, extensions
 from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.execution import describing
-from trtcheck.execution.runner import Runner
 from trtcheck.harness import pinning
 from trtcheck.harness.check import Check
+from trtcheck.harness.engine_worker import EngineWorker, ReferenceCrash
 from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking, Skipped
 from trtcheck.records.golden import Golden
 from trtcheck.records.writes import Folders
-from trtcheck.worker.client import Worker
-from trtcheck.worker.messages import Request, Resource
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-class EngineWorker(Worker):
-    """The worker, as one that holds an engine."""
-
-    def call(
-        self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
-    ) -> R:
-        """Run `function(runner, ...)` in the worker, with `target` loaded."""
-        return cast(R, self.request(target.engine, Request(function, args, kwargs, Resource(Runner, target))))
 
 
 @dataclass(frozen=True)
@@ -77,6 +61,9 @@ class Suite:
         run.deadline, run.progress = deadline, progress or run.progress
         _conclude(run)
         run.tally.list_unchecked()
+        if run.result.reference and (cause := self.worker.moved_to_cpu.get(self.target.reference)):
+            note = f'The reference crashed, and has run on the CPU since: {cause}. Set reference_device = "cpu".'
+            run.result.notes.append(note)
         run.result.seconds = round(time.monotonic() - start, 3)
         # A search that a time budget has cut short clears nothing.
         if (
@@ -112,9 +99,9 @@ def _conclude(run: CheckRun) -> None:
         if not check.plain_calls:
             pinning.try_pinned(run)
         (check.run if check.is_built_in else _run_added)(run)
-    except Skipped as skip:
+    except (Skipped, ReferenceCrash) as skip:
         result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
-        if isinstance(skip, Lacking) and run.options.strict:
+        if isinstance(skip, Lacking | ReferenceCrash) and run.options.strict:
             result.fail("not checked, under --trt-strict", *skip.args)
     except Failed as failure:
         result.fail(*failure.args)

@@ -16,7 +16,8 @@ from trtcheck.core import Result
 from trtcheck.core.errors import ConfigError, TrtcheckError, suggest
 from trtcheck.core.text import one_line
 from trtcheck.harness.check import Check
-from trtcheck.harness.suite import EngineWorker, Suite
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.harness.suite import Suite
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.items import NAME, CheckCollector, CheckItem
 from trtcheck.records.vanished import vanished

@@ -73,6 +73,8 @@ class CheckItem(pytest.Item):
         figures |= {f"cases_{status.replace(' ', '_')}": count for status, count in result.counts.items()}
         if closest := result.closest:
             figures |= {"error": f"{closest.error:.3g}", "allowed": f"{closest.allowed:.3g}"}
+        if result.detects:
+            figures["detects"] = f"{result.least_sensitive:.3g}"
         figures |= {f"{timing.corner}_{timing.method}_ms": timing.median for timing in result.timings}
         figures |= {f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.baselines}
         self.user_properties += [(name, value) for name, value in figures.items() if value != ""]

@@ -21,7 +21,7 @@ def _to_version_2(report: Document) -> None:
 _FIELDS = {
     Report: "trtcheck started seed interrupted results",
     Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
-    "bounds seconds counts worst typical_error dims trials inferred notes not_checked timings baselines "
+    "bounds seconds counts worst typical_error detects weak dims trials inferred notes not_checked timings baselines "
     "engine_bytes device_memory_bytes bundle error_map",
     Score: "error allowed allowed_peak",
     Trial: "sizes status used",

@@ -1,8 +1,9 @@
 """An ONNX file as the reference, run by ONNX Runtime with float16 and bfloat16 widened to float32."""
 
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,46 @@ import onnx
 from onnx import ModelProto
 
 from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Variants, dtypes
-from trtcheck.core.errors import DeviceError, LoadError, RunError
-from trtcheck.core.precision import DEFAULT, QUANTIZED, EnginePrecision, coarsest
+from trtcheck.core.errors import Fatal, LoadError, RunError
+from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
+from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.inputs import input_facts
-from trtcheck.graph.outputs import QUANTIZERS, graph_precisions, output_facts
+from trtcheck.graph.outputs import output_facts
+from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort
 
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
-# No input is to blame for these, and after one of them every case would look rejected.
-_GPU_TROUBLE = re.compile("illegal memory|device-side assert|out of memory|failed to allocate", re.IGNORECASE)
+# After one of these no call on the GPU can be trusted, the engine's included.
+_POISONED = re.compile(
+    "illegal (memory|instruction)|device-side assert|misaligned address|launch failure", re.IGNORECASE
+)
+
+
+class _Sessions:
+    """One graph on a provider, and on the CPU for whatever the CUDA provider refuses."""
+
+    def __init__(self, open_on: Callable[[str], ort.Session], provider: str) -> None:
+        self._open_on = functools.cache(open_on)
+        try:
+            self.first = self._open_on(provider)
+        except LoadError:
+            if provider == ort.CPU:
+                raise
+            self.first = self._open_on(ort.CPU)
+
+    def run(self, inputs: Tensors) -> dict[str, Array]:
+        try:
+            return self.first.run(inputs)
+        except RunError as error:
+            if self.first.provider == ort.CPU:
+                raise
+            if _POISONED.search(error.summary):
+                raise Fatal("cuda_error", error.summary) from None
+        return self._open_on(ort.CPU).run(inputs)
 
 
 class OnnxReference(ReferenceSource):
@@ -36,9 +64,9 @@ class OnnxReference(ReferenceSource):
                 raise LoadError(f"{path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")
         widen(self._model)
         provider = ort.CUDA if device == "auto" and ort.cuda_works() else ort.CPU
-        self._session = ort.Session(models.copy_of(self._model), path, provider=provider)
-        self.runtime = ort.label(self._session.provider)
-        self.precisions = graph_precisions(self._flow)
+        self._sessions = _Sessions(lambda on: ort.Session(models.copy_of(self._model), path, provider=on), provider)
+        self.runtime = ort.label(self._sessions.first.provider)
+        self.arithmetic = arithmetic_of(self._flow)
         self.input_facts, self.output_facts = input_facts(self._flow), output_facts(self._flow)
 
     @classmethod
@@ -51,27 +79,12 @@ class OnnxReference(ReferenceSource):
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         self.signature.check_names(inputs)
-        try:
-            return self._session.run(inputs)
-        except RunError as error:
-            if self._session.provider == ort.CUDA and _GPU_TROUBLE.search(error.summary):
-                raise DeviceError(f'{error} (try reference_device = "cpu")') from None
-            raise
+        return self._sessions.run(inputs)
 
     def variants(self, precision: EnginePrecision) -> Variants:
-        floats, quantize = precision.name, None
-        if precision.name in QUANTIZED:
-            floats = coarsest({*precision.seen, *self.precisions} - set(QUANTIZED)) or DEFAULT
-            quantize = None if any(node.op_type in QUANTIZERS for node in self._flow.nodes) else precision.name
         rankings = (fact.ranking for fact in self.output_facts.values() if fact.ranking)
-        return _Rewrites(
-            self._model,
-            self._flow,
-            rounding.Rounding(floats, quantize, precision.ranges),
-            path=self.path,
-            provider=self._session.provider,
-            scores=sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs)),
-        )
+        scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))
+        return _Rewrites(self, self._model, precision, provider=self._sessions.first.provider, scores=scores)
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
         results = {
@@ -87,60 +100,59 @@ class _Rewrites(Variants):
     """Unoptimized copies of the graph, each made when it is first asked for. They give the `scores` tensors too."""
 
     def __init__(
-        self, model: ModelProto, flow: Flow, how: rounding.Rounding, *, path: Path, provider: str, scores: Sequence[str]
+        self,
+        source: ReferenceSource,
+        model: ModelProto,
+        precision: EnginePrecision,
+        *,
+        provider: str,
+        scores: Sequence[str],
     ) -> None:
-        super().__init__(how.quantize or how.floats)
-        self.imitates_quantization = bool(how.quantize)
-        self._model, self._flow, self._rounding = model, flow, how
-        self._path, self._provider, self._scores = path, provider, scores
-        self._sessions: dict[str, ort.Session | None] = {}
+        super().__init__(precision)
+        own, weights_alone = source.arithmetic.quantizes, precision.shown.has_weights_alone_quantized
+        self.is_quantized = own == "activations"
+        self._imitate = precision.name in QUANTIZED and not self.is_quantized and not (own and weights_alone)
+        self.imitates_quantization = self._imitate and not weights_alone
+        self.rounds_to = precision.name if self._imitate else precision.floats
+        self.roundoff = ROUNDOFF[self.rounds_to]
+        self._source, self._model, self._provider, self._scores = source, model, provider, scores
+        self._sessions: dict[str, _Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
-        return self._run("exact", inputs)
+        return self._run("exact", inputs, {})
 
-    def rounded(self, inputs: Tensors) -> Tensors | None:
-        return self._run("rounded", inputs)
+    def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
+        return self._run("rounded", inputs, {OVERFLOW: math.inf if overflow else 1})
 
-    def probe(self, inputs: Tensors, *, salt: int, gain: float, headroom: float = 1.0) -> Tensors | None:
+    def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
         rng = np.random.default_rng(salt)
-        settings = {
-            rounding.GAIN: gain,
-            rounding.SALT: rng.uniform(50, 150),
-            rounding.CEILING: rounding.FLOAT16_MAX / headroom,
-        }
-        moved = {name: _jitter(value, rng) for name, value in inputs.items()}
-        return self._run("probe", {**moved, **{name: np.array(value, np.float32) for name, value in settings.items()}})
+        controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
+        return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
 
-    def _run(self, kind: str, inputs: Tensors) -> Tensors | None:
-        if kind not in self._sessions:
-            self._sessions[kind] = self._open(kind)
+    def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
         try:
-            return session.run(inputs) if (session := self._sessions[kind]) else None
-        except RunError:
-            return None
-
-    def _open(self, kind: str) -> ort.Session | None:
-        try:
-            return ort.Session(
-                self._rewritten(kind),
-                self._path,
-                provider=ort.CPU if kind == "exact" else self._provider,
-                optimize=False,
-                names=[*self._flow.signature.outputs, *self._scores],
-            )
-        except (LoadError, RuntimeError, onnx.version_converter.ConvertError) as error:
+            if kind not in self._sessions:
+                self._sessions[kind] = None
+                provider = ort.CPU if kind == "exact" else self._provider
+                self._sessions[kind] = _Sessions(functools.partial(self._open, kind), provider)
+            if not (sessions := self._sessions[kind]):
+                return None
+            taken = {name: np.float32(value) for name, value in controls.items() if name in sessions.first.inputs}
+            return sessions.run({**inputs, **{name: np.asarray(value) for name, value in taken.items()}})
+        except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
             return None
 
-    def _rewritten(self, kind: str) -> ModelProto:
-        model, flow = models.copy_of(self._model), self._flow
-        opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-        if kind != "exact" and opset < _OLDEST_OPSET:
+    def _open(self, kind: str, provider: str) -> ort.Session:
+        model = models.copy_of(self._model)
+        if kind != "exact" and models.opset_of(model) < _OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
             model.ir_version = max(model.ir_version, 6)
-            flow = Flow(model)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._scores)
-        return model if kind == "exact" else rounding.rounded(model, flow, self._rounding, probe=kind == "probe")
+        if kind != "exact":
+            rounding.rounded(model, self.precision, probe=kind == "probe", imitate=self._imitate)
+        names = [*self._source.signature.outputs, *self._scores]
+        return ort.Session(model, self._source.path, provider=provider, optimize=False, names=names)
 
 
 def _jitter(value: Array, rng: np.random.Generator) -> Array:

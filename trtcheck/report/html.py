@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from trtcheck.core import text
 from trtcheck.report import changes, charts
-from trtcheck.report.overview import Overview
+from trtcheck.report.overview import Overview, detected
 
 
 @functools.cache
@@ -40,6 +40,7 @@ def report_page(overview: Overview) -> bytes:
         environment=changes.environment(overview.report),
         overview=overview,
         charts=charts,
+        detected=detected,
         size=text.size,
         ms=text.milliseconds,
     )

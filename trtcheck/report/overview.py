@@ -1,11 +1,21 @@
 """The grid of engines and checks, and the remarks under it, as every view shows them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from trtcheck.core import CheckTraits, Report, Result, by_subject
-from trtcheck.core.text import counted, milliseconds
+from trtcheck.core.text import counted, milliseconds, percent
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
+
+
+def detected(size: float | None) -> str:
+    """The smallest error that would have failed."""
+    return "nothing" if size is None or math.isinf(size) else percent(size) if size else "any"
+
+
+def _mark(result: Result) -> str:
+    return "weak" if result.outcome == "passed" and result.weak else MARKS[result.outcome]
 
 
 class Overview:
@@ -15,7 +25,7 @@ class Overview:
         # Another host may have a check that this one lacks.
         self.checks = [name for name in dict.fromkeys([*registry, *present]) if name in present]
         self.subjects = list(by_subject(report.results).values())
-        self.head = ["engine", *self.checks, "precision", "cases", "error/allowed", "opt ms"]
+        self.head = ["engine", *self.checks, "precision", "cases", "error", "detects", "opt ms"]
         self.failures = [result for result in report.results if result.outcome == "failed"]
 
     def having(self, results: Iterable[Result], *traits: str) -> list[Result]:
@@ -30,10 +40,11 @@ class Overview:
         timing = next((timing for timing in timings if timing.corner == "opt"), timings[0] if timings else None)
         return [
             every[0].subject,
-            *(MARKS[results[check].outcome] if check in results else "-" for check in self.checks),
+            *(_mark(results[check]) if check in results else "-" for check in self.checks),
             next((result.precision_name for result in every if result.precision_name), "-"),
             str(sum(result.counts.get("ok", 0) for result in every)),
-            f"{closest.error:.0e}/{closest.allowed:.0e}" if closest else "-",
+            percent(float(f"{closest.error:.2g}")) if closest else "-",
+            next((detected(result.least_sensitive) for result in every if result.detects), "-"),
             milliseconds(timing.median) if timing else "-",
         ]
 
@@ -47,6 +58,7 @@ class Overview:
         for result in results:
             if result.outcome in ("skipped", "inconclusive"):
                 yield result, f"{result.outcome}: {' '.join(result.message.split())}"
+            yield from ((result, f"weak: {text}") for text in result.weak if result.outcome == "passed")
             yield from ((result, f"not checked: {text}") for text in result.not_checked)
             yield from ((result, text) for text in result.notes)
 

@@ -11,7 +11,14 @@ from rich.text import Text
 from trtcheck.core.text import one_line
 from trtcheck.report.overview import Overview
 
-_COLOURS = {"ok": "green", "FAIL": "bold red", "skip": "yellow", "unsure": "yellow", "REGRESSION": "bold red"}
+_COLOURS = {
+    "ok": "green",
+    "FAIL": "bold red",
+    "skip": "yellow",
+    "unsure": "yellow",
+    "weak": "yellow",
+    "REGRESSION": "bold red",
+}
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], colour: bool = False) -> str:

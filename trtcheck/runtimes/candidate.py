@@ -15,12 +15,12 @@ from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
 from trtcheck.core import DTYPES, Array, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import Ranges
+from trtcheck.core.precision import Arithmetic, EnginePrecision
 from trtcheck.core.protocols import Context, Guarded, Runtime
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
+from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.outputs import graph_precisions
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort
 
@@ -45,9 +45,10 @@ class Candidate(Runtime):
         self.signature = engine_signature(self._flow, path)
         self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
         self.runtime = f"{ort.label(ort.CPU)} (candidate)"
-        if "bf16" in self.precisions():  # The CPU provider has no bfloat16 kernels.
+        self._arithmetic = arithmetic_of(self._flow)
+        if "bf16" in self._arithmetic.precisions:  # The CPU provider has no bfloat16 kernels.
             widen(model)
-            rounding.rounded(model, self._flow, rounding.Rounding("bf16"), probe=False)
+            rounding.rounded(model, EnginePrecision("bf16", shown=self._arithmetic, float32="fp32"))
             self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
         self.environment = {"candidate": self.runtime}
         self._session = ort.Session(model, path, names=list(self.signature.outputs))
@@ -59,11 +60,8 @@ class Candidate(Runtime):
         """Its contexts cost nothing, so it lends a new one each time."""
         return nullcontext(self)
 
-    def precisions(self) -> set[str]:
-        return graph_precisions(self._flow)
-
-    def calibrated_ranges(self) -> Ranges:
-        return rounding.calibrated_ranges(self._flow)
+    def arithmetic(self) -> Arithmetic:
+        return self._arithmetic
 
     def close(self) -> None:
         """Nothing outlives the last reference to the session."""

@@ -73,7 +73,7 @@ class Session:
         self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
         self._renamed = expose_as_float32(model)
-        self._inputs = {
+        self.inputs = {
             value.name: row.numpy
             for value in models.real_inputs(model.graph)
             if (row := dtypes.find("onnx", value.type.tensor_type.elem_type))
@@ -89,7 +89,7 @@ class Session:
         """Inputs are cast to the model's dtypes."""
         feeds = {self._renamed.get(name, name): np.asarray(value) for name, value in inputs.items()}
         with np.errstate(over="ignore", invalid="ignore"):
-            feeds = {name: np.asarray(value, self._inputs.get(name), order="C") for name, value in feeds.items()}
+            feeds = {name: np.asarray(value, self.inputs.get(name), order="C") for name, value in feeds.items()}
         try:
             results = self._session.run(None, feeds)
         except Exception as error:

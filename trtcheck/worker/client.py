@@ -29,7 +29,12 @@ class Crash(TrtcheckError):
 
     def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], subject: Path) -> None:
         self.kind, self.cause, self.stage, self.log = kind, cause, stage, log
-        hint = SLOW if kind == "hang" else "Rebuild it, and check its plugins and the free memory."
+        hint = (
+            "Rebuild it, and check its plugins and the free memory."
+            if stage.is_under_test
+            else "Check the free memory."
+        )
+        hint = SLOW if kind == "hang" else hint
         call = [f"call: {stage.call}"] if stage.call else []
         super().__init__(f"{subject}: {cause} while {stage.doing}. {hint}", *(f"log: {line}" for line in log), *call)
 

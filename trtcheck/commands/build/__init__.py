@@ -11,7 +11,7 @@ from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import command, nearby, one_line
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.vanished import vanished
 
 

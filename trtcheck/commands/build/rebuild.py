@@ -17,9 +17,9 @@ from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stages import BUILDING
 from trtcheck.graph import model as models
+from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.outputs import graph_precisions
-from trtcheck.harness.suite import EngineWorker
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage
 from trtcheck.runtimes.tensorrt.build import build_plan
@@ -55,7 +55,7 @@ def _build(source: Path, settings: Settings, where: str) -> bytes:
             f"{where} is not set, there is no golden, and the old plan does not load. "
             "Set it, or pass the folder of the goldens as --golden-dir."
         )
-    wanted, own = settings.precision, graph_precisions(flow)
+    wanted, own = settings.precision, arithmetic_of(flow).precisions
     if wanted in precisions.QUANTIZED and wanted not in own:
         raise LoadError(
             f"{source}: has no Q/DQ nodes, and {wanted} cannot be had by a flag without calibration. "
@@ -113,11 +113,13 @@ class Rebuilder:
             try:
                 old_profiles, old_precision = self._worker.call(target, _as_built)
             except TrtcheckError:
-                old_profiles, old_precision = (), precisions.from_file_name(target.engine.stem)
+                old_profiles, old_precision = (), precisions.from_file_name(target.engine)
             precision = precision or old_precision
             if not profiles:
                 profiles, origin = old_profiles, "the old plan" if old_profiles else "the ONNX"
-        precision = settings.precision or (None if precision == precisions.DEFAULT else precision)
+        # That a candidate has no TF32 on the CPU says nothing of how its plan should be built.
+        on_cpu = target.is_candidate or (golden and "candidate" in golden.environment)
+        precision = settings.precision or (None if precision in (precisions.DEFAULT, on_cpu and "fp32") else precision)
         story = f"profiles from {origin}, {precision or 'the precision of the ONNX'}"
         return dataclasses.replace(settings, profiles=profiles, precision=precision), story
 

@@ -14,12 +14,13 @@ from trtcheck.config.discover import absolute
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
+from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import Piece
 from trtcheck.harness.replay import cases_of
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
-from trtcheck.harness.suite import EngineWorker, Options, Suite
+from trtcheck.harness.suite import Options, Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle

@@ -13,11 +13,11 @@ from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
 from trtcheck.core import CORNERS, DTYPES, Bounds, Case, Shape, Tensors, TensorSpec, tensors
 from trtcheck.core.errors import RunError
+from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.execution.runner import Runner
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.rounding import FLOAT16_MAX
 from trtcheck.graph.widen import widen
 from trtcheck.harness.run import CheckRun
 from trtcheck.runtimes.ort import Session

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from trtcheck.config.settings import SPECIALIZATIONS
 from trtcheck.core import Profile, Runtime, files, tightest
 from trtcheck.core.errors import InputError, LoadError, suggest
+from trtcheck.core.precision import Arithmetic
 from trtcheck.devices import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.plan import Plan
@@ -90,8 +91,8 @@ class Engine(Runtime):
             context.close()
         self._plan.close()
 
-    def precisions(self) -> set[str]:
-        return self._plan.precisions()
+    def arithmetic(self) -> Arithmetic:
+        return self._plan.arithmetic()
 
     def device_memory(self, profile: int) -> int:
         return self._plan.device_memory(profile)

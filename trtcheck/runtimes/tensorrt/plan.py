@@ -9,7 +9,9 @@ from typing import Any
 
 from trtcheck.core import Bounds, Profile, Signature, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError, RunError
+from trtcheck.core.precision import Arithmetic
 from trtcheck.devices import open_gpu
+from trtcheck.runtimes.tensorrt.layers import shown_by
 from trtcheck.runtimes.tensorrt.library import library
 
 _REBUILD = "Rebuild it here with `trtcheck build`."
@@ -29,7 +31,6 @@ _CAUSES = {
     r"\bsize\b|truncat|end of (file|stream)": "it is truncated or damaged. Copy or build it again.",
     r"version": f"it was built by another version of TensorRT. {_REBUILD}",
 }
-_LAYER_PRECISIONS = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp16": "Half|FP16"}
 
 
 class Plan:
@@ -159,19 +160,12 @@ class Plan:
             raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
         return handle, config
 
-    def precisions(self) -> set[str]:
-        """The reduced precisions that the plan shows. Layers tell only if built with detailed verbosity."""
-        trt = self.library.trt
-        exported = self._metadata.get("args")
-        flags = exported if isinstance(exported, dict) else {}
-        found = {precision for flag, precision in (("half", "fp16"), ("int8", "int8")) if flags.get(flag)}
+    def arithmetic(self) -> Arithmetic:
+        """Layers tell only if the plan was built with detailed verbosity."""
+        trt, layers = self.library.trt, ""
         if self.handle.profiling_verbosity == trt.ProfilingVerbosity.DETAILED:
-            inspector = self.handle.create_engine_inspector()
-            layers = inspector.get_engine_information(trt.LayerInformationFormat.JSON) or ""
-            for precision, words in _LAYER_PRECISIONS.items():
-                if re.search(rf'Datatype"\s*:\s*"[^"]*\b({words})\b', layers):
-                    found.add(precision)
-        return found
+            layers = self.handle.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+        return shown_by(self._metadata, layers)
 
     def device_memory(self, profile: int) -> int:
         """The bytes of scratch memory that a context needs on this profile."""

@@ -1,0 +1,158 @@
+"""Real architectures from both of torch's exporters, as FP32 and FP16: mutants caught, and false alarms.
+
+    python -m benchmarks.architectures export DIR [--trained] [--jobs 2] [NAME ...]
+    python -m benchmarks.architectures mutants DIR [--jobs 2]
+    python -m benchmarks.architectures honest DIR [--jobs 12]      # needs a GPU
+
+`export` needs timm, torchvision, transformers and onnxscript. `mutants` runs on the TensorRT double in tests/.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks import mutants
+from benchmarks.running import DOUBLE, first_failure, in_parallel, run_one
+from tests.plans import bounds, double_plan
+from trtcheck.config.discover import discover
+from trtcheck.core.errors import LoadError
+from trtcheck.execution.runner import Runner
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records.writes import Folders
+
+# A mutant counts if it moves an output by more than this.
+LEAST = {"fp32": 0.01, "fp16": 0.03}
+EXPORTERS = ("dynamo", "script")
+PLAN = ("weight", "weight", "weight", "weight", "residual", "residual", "mask", "index", "attribute")
+
+
+def export(folder, name, exporter, precision):
+    """A folder with the model, an input that is typical for it, and its profile."""
+    from benchmarks import zoo
+
+    home, net = folder / f"{name}-{exporter}-{precision}", zoo.make(name)
+    home.mkdir(parents=True, exist_ok=True)
+    np.savez(home / "example.npz", **zoo.export(net, home / "net.onnx", exporter, precision))
+    (home / "profile.json").write_text(json.dumps({name: vars(limits) for name, limits in net.profile().items()}))
+    return home
+
+
+def _profiles(home):
+    stored = json.loads((home / "profile.json").read_text())
+    return [{name: bounds(row["min"], row["opt"], row["max"]) for name, row in stored.items()}]
+
+
+def try_mutants(home, plan=PLAN):
+    """A row for each mutant that is large enough. The engine has no configuration, and its name says nothing."""
+    model, example = onnx.load(home / "net.onnx"), dict(np.load(home / "example.npz"))
+    original, rows, engine = mutants.outputs_of(model, example), [], home / "net.engine"
+    engine.write_bytes(double_plan(model, _profiles(home)))
+    with Runner(*discover([home])) as runner:
+        for number, kind in enumerate(plan):
+            # Most single changes are too small to count, so each place in the plan has several tries.
+            for seed in range(1 if kind == "mask" else 4):
+                if not (made := mutants.mutate(model, kind, [number, seed, *home.name.encode()])):
+                    break
+                changed = mutants.outputs_of(made[0], example)
+                if not changed or [array.shape for array in changed] != [array.shape for array in original]:
+                    continue
+                size = mutants.size_of(changed, original, in_any_order=home.name.startswith("yolos"))
+                if size > LEAST[home.name[-4:]]:
+                    engine.write_bytes(double_plan(made[0], _profiles(home)))
+                    caught = first_failure(runner) is not None
+                    rows.append({"model": home.name, "kind": kind, "what": made[1], "size": size, "caught": caught})
+                    break
+    engine.unlink()
+    return rows
+
+
+def try_honest(home):
+    """`accuracy` on a real engine. Kernel specialization is off, since it has a fault of its own."""
+    from trtcheck.runtimes.tensorrt.build import build_plan
+
+    (engines := home / "honest").mkdir(exist_ok=True)
+    try:
+        (engines / "net.engine").write_bytes(build_plan(home / "net.onnx", _profiles(home)))
+    except LoadError as error:
+        return {"model": home.name, "outcome": "not built", "message": str(error)}
+    (engines / "trtcheck.toml").write_text('[engines.net]\nonnx = "../net.onnx"\nkernel_specialization = "none"\n')
+    with EngineWorker() as worker:
+        folders = Folders(home / "golden", home / "examples", home / "failures")
+        result = run_one(worker, *discover([engines]), "accuracy", examples=20, seed=1, folders=folders)
+    closest = result.closest
+    return {
+        "model": home.name,
+        **{
+            key: getattr(result, key)
+            for key in ("outcome", "message", "counts", "weak", "runtime", "reference", "seconds")
+        },
+        "used": closest.used if closest else 0,
+        "detects": result.least_sensitive if result.detects else None,
+    }
+
+
+def show_mutants(rows):
+    print("| Mutants | TF32, over 1% | FP16, over 3% |\n|---|---|---|")
+    groups = {kind: [row for row in rows if row["kind"] == kind] for kind in mutants.KINDS}
+    groups["under twice that size"] = [row for row in rows if row["size"] < 2 * LEAST[row["model"][-4:]]]
+    groups["of trained models"] = [row for row in rows if row["model"].startswith("trained")]
+    for title, group in {**groups, "**all**": rows}.items():
+        cells = ([row["caught"] for row in group if row["model"].endswith(precision)] for precision in LEAST)
+        print(f"| {title} | {' | '.join(f'{sum(cell)} of {len(cell)}' for cell in cells)} |")
+    for row in rows:
+        if not row["caught"]:
+            print(f"missed: {row['model']}, {row['kind']} {row['what']}, {row['size']:.1%}")
+
+
+def show_honest(rows):
+    print("| Model | Outcome | Cases | Share of the tolerance | Detects |\n|---|---|---|---|---|")
+    for row in rows:
+        if "counts" in row:
+            print(f"| {row['model']} | {row['outcome']} | {row['counts']} | {row['used']:.2f} | {row['detects']} |")
+    print(dict(Counter(row["outcome"] for row in rows)))
+    for row in rows:
+        if row["message"]:
+            print(f"{row['model']}: {row['message']}")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("step", choices=("export", "mutants", "honest"))
+    parser.add_argument("folder", type=lambda text: Path(text).absolute())
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--trained", action="store_true", help="also fetch trained models from Hugging Face")
+    parser.add_argument("--exporter", choices=EXPORTERS, help="default: both")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_intermixed_args()
+    if args.step == "export":
+        from benchmarks import zoo
+
+        names = args.names or [*zoo.RANDOM, *(zoo.TRAINED if args.trained else ())]
+        jobs = itertools.product([args.folder], names, [args.exporter] if args.exporter else EXPORTERS, LEAST)
+        print(f"{len(list(in_parallel(export, jobs, args.jobs)))} models are in {args.folder}.")
+        return
+    homes = [path.parent for path in sorted(args.folder.glob("*/profile.json"))]
+    homes = [(home,) for home in homes if not args.names or any(name in home.name for name in args.names)]
+    if args.step == "mutants":
+        sys.path.insert(0, DOUBLE)
+        os.environ["TRTCHECK_TENSORRT"] = "tensorrt"
+    rows = []
+    with (args.folder / f"{args.step}.jsonl").open("a") as log:
+        for found in in_parallel(try_mutants if args.step == "mutants" else try_honest, homes, args.jobs):
+            rows += found if isinstance(found, list) else [found]
+            print(json.dumps(found), file=log, flush=True)
+    (show_mutants if args.step == "mutants" else show_honest)(sorted(rows, key=lambda row: row["model"]))
+    if args.step == "mutants":
+        is_whole = len({row["model"] for row in rows}) == len(homes) > 0
+        sys.exit(not is_whole or sum(row["caught"] for row in rows) < 0.99 * len(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Whether an output of a case counts. The reference alone settles that: nothing here looks at the engine's."""
+
+import math
+
+from trtcheck.compare.floats import Floor
+from trtcheck.compare.norms import L2, PEAK, norms
+from trtcheck.compare.output import Output
+from trtcheck.compare.tolerance import L2_FACTOR, VACUOUS
+from trtcheck.core import dtypes
+from trtcheck.core.precision import FLOAT16_MAX
+
+
+def why_not(output: Output) -> str | None:
+    reruns = output.reruns
+    if reruns.standing == "sample":
+        return None
+    if not output.has_finite_reference and not output.against_exact().has_finite_reference:
+        return f"the {output.against} is not finite"
+    if reruns.standing != "extreme" or not (rounded := reruns.rounded):
+        return None
+    rounding = f"honest {reruns.variants.rounds_to.upper()} rounding"
+    if ranking := output.fact.ranking:
+        scores, exact = rounded[ranking.scores], (reruns.exact or rounded)[ranking.scores]
+        is_lost = dtypes.is_float(scores) and math.isinf(norms(scores)[0]) and math.isfinite(norms(exact)[0])
+        return f"{rounding} overflows" if is_lost else None
+    if not output.is_float:
+        return None
+    if math.isinf(norms(output.comparable(rounded[output.name]))[0]):
+        return f"{rounding} overflows"
+    if output.has_own_tolerance or output.fact.random:
+        return None
+    floor = Floor(output).of_rounding()[L2]
+    return f"{rounding} swamps it" if L2_FACTOR * floor > VACUOUS * Floor(output).scale else None
+
+
+def is_beyond_float16(output: Output) -> bool:
+    """Ordinary values that give such a result are extreme for this model."""
+    is_half = output.reruns.variants.precision.floats == "fp16"
+    return is_half and output.is_float and output.ruler.size[PEAK] > FLOAT16_MAX / 2

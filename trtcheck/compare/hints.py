@@ -1,0 +1,89 @@
+"""Causes of a failure that are not faults of TensorRT. Each is named only where the reference bears it out."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from trtcheck.compare.floats import Floor
+from trtcheck.compare.judge import Judge
+from trtcheck.compare.norms import L2, PEAK, blocks, norms
+from trtcheck.compare.output import Output
+from trtcheck.compare.tolerance import Reruns
+from trtcheck.core import Call
+
+# Honest engines have been measured at 0.3 to 4 times their floor.
+_ALIKE = 5.0
+_FEWEST = 8
+
+
+def overflow_hint(judge: Judge, call: Call) -> str:
+    if judge.variants.precision.floats != "fp16" or call.standing == "extreme" or not _overflows(judge, call):
+        return ""
+    return (
+        "FP16 overflows on this input in the reference too. Keep that part of the model in float32 "
+        "(`trtcheck locate` names it), or give the inputs' real `range` if this one cannot occur."
+    )
+
+
+def precision_hint(coarser: Iterable[Judge], failing: Call, others: Sequence[Call]) -> str:
+    """Rounding shows on every input and in every part of an output. Most faults show on some."""
+    names, misfits = [finding.tensor for finding in failing.verdict.findings], {}
+    for judge in coarser:
+        precision = judge.variants.precision.name
+        if (
+            precision == "fp16"
+            and failing.verdict.findings[0].kind in ("nan", "infinity")
+            and _overflows(judge, failing)
+        ):
+            return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
+        misfits[precision] = _misfit(judge, failing, names)
+        for call in others:
+            misfits[precision] = max(
+                misfits[precision], _misfit(judge, call, names) if misfits[precision] < _ALIKE else 0
+            )
+    best = min(misfits, key=misfits.__getitem__, default=None)
+    if not best or misfits[best] >= _ALIKE:
+        return ""
+    return f'The error is that of {best.upper()} rounding. If the engine was built that way, set precision = "{best}".'
+
+
+def _overflows(judge: Judge, call: Call) -> bool:
+    """Whether the wrong outputs are what the reference gives once it overflows."""
+    lost = Reruns(judge.variants, call.inputs, "extreme").rounded or {}
+
+    def is_alike(name: str) -> bool:
+        got, wanted = call.outputs.get(name), call.expected.get(name)
+        if got is None or wanted is None or name not in lost or not got.shape == wanted.shape == lost[name].shape:
+            return False
+        error, theirs = norms(got, wanted)[0], norms(lost[name], wanted)[0]
+        return math.isinf(theirs) if math.isinf(error) else norms(got, lost[name])[0] < error / 2
+
+    return all(is_alike(finding.tensor) for finding in call.verdict.findings)
+
+
+def _misfit(judge: Judge, call: Call, names: Sequence[str]) -> float:
+    """How many times larger or smaller than the judge's floor the error is. Infinite if it is of another kind."""
+    reruns = Reruns(judge.variants, call.inputs)
+    if not set(names) <= call.outputs.keys() & call.expected.keys() or not reruns.rounded:
+        return math.inf
+    misfit = max(_output_misfit(judge.output(name, reruns, call.outputs, call.expected)) for name in names)
+    return (
+        misfit
+        if misfit < _ALIKE and judge.compare_with(reruns, call.outputs, call.expected).status == "ok"
+        else math.inf
+    )
+
+
+def _output_misfit(output: Output) -> float:
+    if not output.is_float or output.actual.shape != output.expected.shape or output.has_own_tolerance:
+        return math.inf
+    ruler, actual = output.ruler, output.comparable(output.actual)
+    error, floor = ruler.measure(actual), Floor(output).of_rounding()
+    if output.expected.size < _FEWEST or not (floor[L2] and 0 < error[L2] < math.inf):
+        return math.inf
+    pairs = blocks(ruler.without_fills(actual), ruler.expected)
+    along = sum(float(np.dot((got - wanted).astype(np.float64), wanted)) for got, wanted in pairs)
+    is_scaled = abs(along) > 0.8 * error[L2] * ruler.size[L2]
+    is_local = error[PEAK] / error[L2] > 2.5 * floor[PEAK] / floor[L2]
+    return math.inf if is_scaled or is_local else float(max(error[L2] / floor[L2], floor[L2] / error[L2]))

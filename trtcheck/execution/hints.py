@@ -1,0 +1,34 @@
+"""The hint for a failure against the reference."""
+
+import dataclasses
+
+from trtcheck.cases import corners
+from trtcheck.compare import hints
+from trtcheck.core import Call, Case
+from trtcheck.core.precision import coarser_than
+from trtcheck.execution.runner import Runner
+
+
+def hint_for(runner: Runner, case: Case) -> str:
+    engine, reference = runner.engine, runner.engine.reference
+    assert reference
+    judge, precision, space = engine.judge(case.profile), engine.precision, engine.valid_inputs(case.profile).space
+
+    def made(case: Case) -> Call:
+        runner.restart()
+        call = runner.call(runner.prepare(case))
+        return call.judged(judge.compare(call.outputs, call.expected, call.inputs, call.standing), call.expected)
+
+    if not (failing := made(case)).failed or not failing.outputs:
+        return ""
+    # A candidate's own types leave no doubt.
+    shown = precision.shown.precisions
+    coarser = [name for name in coarser_than(precision.name) if name in shown or not engine.target.is_candidate]
+    if (hint := hints.overflow_hint(judge, failing)) or not coarser:
+        return hint
+    odd = space.case(corners.odd_sizes(space))
+    unpadded = tuple((feed.name, "full") for feed in space.feeds.values() if "full" in feed.distributions)
+    others = [made(other) for other in (odd, dataclasses.replace(odd, values=unpadded, seed=1))]
+    return hints.precision_hint(
+        (judge.at(reference, name) for name in coarser), failing, [call for call in others if call.outputs]
+    )

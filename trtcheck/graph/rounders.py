@@ -1,0 +1,144 @@
+"""The nodes that round, shake or quantize one tensor."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from trtcheck.core import Array
+from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
+
+# Inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
+GAIN, SALT, OVERFLOW = "~gain", "~salt", "~overflow"
+# Another order of operations may overflow a little sooner.
+CEILING = FLOAT16_MAX / 2
+# One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
+# not several times it. Counting a third of it makes the tolerance twice the imitation's error.
+_QUANTIZATION_SHARE = 1 / 3
+# An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
+_CALIBRATED = 0.8
+_LEVELS = {"int8": 127.0, "int4": 7.0}
+
+
+class Rounder:
+    """Each method takes a tensor's name, and gives the name of its changed copy."""
+
+    def __init__(self, *, probe: bool) -> None:
+        self._probe, self._may_overflow = probe, False
+        self._numbers = itertools.count()
+        self._scalars: dict[float, str] = {}
+        self._constants: list[TensorProto] = []
+        self._nodes: list[NodeProto] = []
+
+    @contextmanager
+    def collecting(self) -> Iterator[list[NodeProto]]:
+        """The nodes of one graph."""
+        enclosing, self._nodes = self._nodes, []
+        yield self._nodes
+        self._nodes = enclosing
+
+    def finish(self, graph: GraphProto) -> None:
+        graph.initializer.extend(self._constants)
+        names = [GAIN, SALT] if self._probe else []
+        names += [OVERFLOW] if self._may_overflow else []
+        graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in names)
+
+    def add(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+
+    def emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        name = f"~{next(self._numbers)}"
+        self.add(helper.make_node(operator, inputs, [name], **attributes))
+        return name
+
+    def round(self, value: str, precision: str, *, may_overflow: bool) -> str:
+        """A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
+        if precision != "fp16":
+            return self._dither(value, self._keep_bits(value, ROUNDOFF[precision]), ROUNDOFF[precision])
+        half = self.emit("Cast", self.emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+        fits = self.emit("Less", self.emit("Abs", value), self._scalar(CEILING))
+        self._may_overflow |= may_overflow
+        beyond = self.emit("Mul", value, OVERFLOW) if may_overflow else value
+        return self._dither(value, self.emit("Where", fits, half, beyond), ROUNDOFF[precision])
+
+    def round_weight(self, weight: Array, precision: str) -> str:
+        """Once, and not in every run. A probe gives all of its errors one factor."""
+        with np.errstate(all="ignore"):
+            scaled = weight * np.float32(_splitter(ROUNDOFF[precision]))
+            coarse = weight.astype(np.float16).astype(np.float32) if precision == "fp16" else scaled - (scaled - weight)
+            error = np.nan_to_num(coarse - weight, nan=0, posinf=0, neginf=0)
+        if not self._probe:
+            return self._constant(weight + error)
+        return self.emit("Add", self._constant(weight), self.emit("Mul", self._constant(error), self._noise(SALT)))
+
+    def shake(self, value: str, precision: str) -> str:
+        """In a probe, add the error of one more rounding, by position: also to values that are equal or exact."""
+        if not self._probe:
+            return value
+        # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
+        sizes = self.emit("Max", self.emit("Cast", self.emit("Shape", value), to=TensorProto.FLOAT), self._scalar(1.0))
+        shape = self.emit("Cast", sizes, to=TensorProto.INT64)
+        count = self.emit("Cast", self.emit("Size", self.emit("ConstantOfShape", shape)), to=TensorProto.FLOAT)
+        positions = self.emit("Range", self._scalar(0.0), count, self._scalar(1.0))
+        noise = self._noise(self.emit("Mul", self.emit("Reshape", positions, shape), SALT))
+        unit = self.emit("Mul", self.emit("Abs", value), self._scalar(ROUNDOFF[precision] / 2))
+        shaken = self.emit("Add", value, self.emit("Mul", self.emit("Add", unit, self._scalar(1e-30)), noise))
+        return self.emit("Where", self.emit("IsNaN", shaken), value, shaken)
+
+    def quantize(self, value: str, kind: str, limits: tuple[float, float] | None, *, may_clip: bool) -> str:
+        if limits:
+            # A known clipping is part of the value and not of the noise: a probe must not multiply it.
+            kept = value = self._clamp(value, *map(self._scalar, limits))
+            reach = self._scalar((limits[1] - limits[0]) / 2)
+        else:
+            reach = self.emit("Add", self.emit("ReduceMax", self.emit("Abs", value), keepdims=0), self._scalar(1e-30))
+            top = self.emit("Mul", reach, self._scalar(_CALIBRATED if may_clip else 1.0))
+            kept = self._clamp(value, self.emit("Neg", top), top)
+        if kind == "fp8":
+            coarse = self._keep_bits(kept, 2.0**-4)
+        else:
+            step = self.emit("Div", reach, self._scalar(_LEVELS[kind]))
+            coarse = self.emit("Mul", self.emit("Round", self.emit("Div", kept, step)), step)
+        error = self.emit("Mul", self.emit("Sub", coarse, value), self._scalar(_QUANTIZATION_SHARE))
+        return self._dither(value, self.emit("Add", value, error), ROUNDOFF["fp16"])
+
+    def _keep_bits(self, value: str, roundoff: float) -> str:
+        # Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
+        scaled = self.emit("Mul", value, self._scalar(_splitter(roundoff)))
+        high = self.emit("Sub", scaled, self.emit("Sub", scaled, value))
+        return self.emit("Where", self.emit("IsNaN", high), value, high)
+
+    def _dither(self, value: str, coarse: str, roundoff: float) -> str:
+        if not self._probe:
+            return coarse
+        error = self.emit("Sub", coarse, value)
+        share = self.emit("Div", error, self.emit("Add", self.emit("Abs", value), self._scalar(1e-30)))
+        # Equal values get equal factors, so errors add up here wherever they do in an engine.
+        phase = self.emit("Mul", share, self.emit("Mul", SALT, self._scalar(1 / roundoff)))
+        shaken = self.emit("Add", value, self.emit("Mul", error, self._noise(phase)))
+        return self.emit("Where", self.emit("IsNaN", shaken), coarse, shaken)
+
+    def _noise(self, phase: str) -> str:
+        """Factors with the root mean square GAIN."""
+        offset = self.emit("Mul", SALT, self._scalar(next(self._numbers) % 97 + 1.0))
+        wave = self.emit("Sin", self.emit("Add", phase, offset))
+        return self.emit("Mul", wave, self.emit("Mul", GAIN, self._scalar(2**0.5)))
+
+    def _clamp(self, value: str, low: str, high: str) -> str:
+        return self.emit("Min", self.emit("Max", value, low), high)
+
+    def _scalar(self, value: float) -> str:
+        if value not in self._scalars:
+            self._scalars[value] = self._constant(np.array(value, np.float32))
+        return self._scalars[value]
+
+    def _constant(self, array: Array) -> str:
+        self._constants.append(numpy_helper.from_array(array, f"~{next(self._numbers)}"))
+        return self._constants[-1].name
+
+
+def _splitter(roundoff: float) -> float:
+    return roundoff * 2**24 + 1

@@ -1,0 +1,54 @@
+"""The worker as one that holds an engine, and does not let a reference's crash pass for the engine's."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from trtcheck.config.settings import Target
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.execution import stages
+from trtcheck.execution.runner import Runner
+from trtcheck.worker.client import DEFAULT_TIMEOUT, Crash, Worker
+from trtcheck.worker.messages import STARTING, Request, Resource
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_REFERENCE_STAGES = (stages.LOADING_REFERENCE, stages.REFERENCE)
+
+
+class ReferenceCrash(TrtcheckError):
+    """On the CPU too."""
+
+
+class EngineWorker(Worker):
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        super().__init__(timeout)
+        self.moved_to_cpu: dict[Path | None, str] = {}
+        """The references that have crashed and then worked on the CPU, and how they crashed."""
+
+    def call(
+        self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Run `function(runner, ...)` in the worker, with `target` loaded."""
+        on_cpu = dataclasses.replace(target, settings=dataclasses.replace(target.settings, reference_device="cpu"))
+
+        def ask(target: Target) -> R:
+            return cast(R, self.request(target.engine, Request(function, args, kwargs, Resource(Runner, target))))
+
+        try:
+            return ask(on_cpu if target.reference in self.moved_to_cpu else target)
+        except Crash as crash:
+            # Between two requests, the reference is at work on the next case.
+            if not target.reference or crash.stage not in (*_REFERENCE_STAGES, STARTING):
+                raise
+            cause = crash.cause
+        try:
+            answer = ask(on_cpu)
+        except Crash as crash:
+            if crash.stage not in _REFERENCE_STAGES:
+                raise
+            summary = f"the reference {target.reference} broke down, and not the engine: {crash.cause}"
+            raise ReferenceCrash(summary, *crash.details) from None
+        self.moved_to_cpu[target.reference] = cause
+        return answer
