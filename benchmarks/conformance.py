@@ -59,6 +59,8 @@ def _baked(original, values):
     model.CopyFrom(original)
     graph, opset = model.graph, model.opset_import[0].version
     graph.name, model.ir_version, node = "operator", min(model.ir_version, 10), graph.node[-1]
+    if node.op_type == "LayerNormalization":  # Its statistics are for training, and TensorRT gives none.
+        del node.output[1:], graph.output[1:]
     for value, array in zip(list(graph.input), values, strict=True):
         if value.name not in node.input:
             continue

@@ -150,7 +150,11 @@ def _whisper():
         **tokens,
     )
     inputs = {"features": Input(("batch", 80, 200)), "decoder_input_ids": Input(("batch", "target"), "ids")}
-    return Net(model, lambda model, x, ids: model(x, decoder_input_ids=ids, use_cache=False).logits, inputs, ["logits"])
+
+    def call(model, x, ids):
+        return model(x, decoder_input_ids=ids, decoder_attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+    return Net(model, call, inputs, ["logits"])
 
 
 def _wav2vec2():

@@ -109,6 +109,9 @@ def _open(model: ModelProto, provider: str, optimize: bool) -> Any:
     options.enable_mem_pattern = False  # It keeps a plan for every shape it has seen.
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif any(tensor.data_type == onnx.TensorProto.FLOAT16 for _, tensor in models.constants(model.graph)):
+        # ONNX Runtime 1.32 crashes in its last passes on a float16 LSTM or GRU.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:
