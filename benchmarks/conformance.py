@@ -24,7 +24,7 @@ _SETTINGS = {
     "input_mean",
     "input_var",
 }
-_SETTINGS |= {"start", "limit", "delta", "weight", "window", "cos_cache", "sin_cache"}
+_SETTINGS |= {"size", "start", "limit", "delta", "weight", "window", "cos_cache", "sin_cache"}
 _WITH_BIAS = ("Conv", "Deform", "RNN", "GRU", "LSTM", "Batch", "Instance", "Layer")
 _EDGE_TYPES = {1, 2, 3, 6, 7, 9, 10, 11}  # Those that an engine takes, and double.
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import safetensors.numpy
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from benchmarks import conformance
@@ -27,7 +28,8 @@ from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
 from trtcheck.worker.messages import Request
 
 # The plain comparison knows nothing of floors, so it confirms only an error that no rounding of one operator makes.
-GROSS = {"fp32": 0.005, "fp16": 0.05}
+GROSS = {"fp32": 2e-5, "tf32": 0.005, "fp16": 0.05}
+PRODUCTS = ("Conv", "DeformConv", "MatMul", "Gemm", "Einsum", "RNN", "GRU", "LSTM", "Attention")
 
 
 @functools.cache
@@ -59,12 +61,17 @@ def try_operator(home):
 
 
 def second_opinion(home, bundle):
-    """How the engine differs from ONNX's evaluator on the bundle's last call."""
+    """How the engine differs from ONNX's evaluator, in float64, on the bundle's last call."""
     stored = safetensors.numpy.load_file(bundle / "inputs.safetensors")
     last = max(int(name.partition("/")[0]) for name in stored)
     inputs = {name.partition("/")[2]: value for name, value in stored.items() if name.startswith(f"{last}/")}
     widen(model := onnx.load(home / "op.onnx"))
-    wide = {name: value.astype(np.float32) if value.dtype == np.float16 else value for name, value in inputs.items()}
+    wide = {name: value.astype(np.float64) if value.dtype.kind == "f" else value for name, value in inputs.items()}
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float64), tensor.name))
+    is_tf32 = home.name.endswith("fp32") and model.graph.node[-1].op_type.startswith(PRODUCTS)
+    gross = GROSS["tf32" if is_tf32 else home.name[-4:]]
     with np.errstate(all="ignore"):
         expected = dict(
             zip((value.name for value in model.graph.output), ReferenceEvaluator(model).run(None, wide), strict=True)
@@ -80,7 +87,7 @@ def second_opinion(home, bundle):
         if got.shape != wanted.shape:
             return f"{name} has shape {got.shape}, and not {wanted.shape}"
         error, size = (np.linalg.norm(array) for array in (got.astype(float) - wanted, wanted.astype(float)))
-        if np.isfinite(size) and not error <= (GROSS[home.name[-4:]] * size if wanted.dtype.kind == "f" else 0):
+        if np.isfinite(size) and not error <= (gross * size if wanted.dtype.kind == "f" else 0):
             worst = np.unravel_index(np.argmax(np.nan_to_num(abs(got.astype(float) - wanted), nan=np.inf)), got.shape)
             return f"{name} has {got[worst]}, and not {wanted[worst]}"
     return "unconfirmed: ONNX's evaluator agrees with the engine"

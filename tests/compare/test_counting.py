@@ -84,3 +84,14 @@ def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan,
     plan("m", subject.model, *subject.profiles, fault=subject.fault)
     result = check("accuracy")
     assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint)
+
+
+def test_an_integer_that_overflows_in_the_reference_does_not_count(plan, check):
+    model = make_model(
+        "(float[n,8] x) => (int32[n,8] y) { a = Mul(x, big)  f = Floor(a)  y = Cast <to = 6> (f) }", big=2.0**22
+    )
+    plan(
+        "m", model, models.ROWS, fault="y = np.floor(x.astype(float) * 2**22).clip(-2**31, 2**31 - 1).astype(np.int32)"
+    )
+    result = check("accuracy")
+    assert result.outcome == "passed" and "an integer overflows" in result.not_checked[0]

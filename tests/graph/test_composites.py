@@ -46,6 +46,11 @@ MODELS = {
     "instance norm": single("InstanceNormalization(x, scale, bias)"),
     "batch norm": single("BatchNormalization <epsilon = 0.1> (x, scale, bias, mean, variance)"),
     "group norm": single("GroupNormalization <num_groups = 3> (x, scale, bias)", 21),
+    "hard swish": single("HardSwish(x)"),
+    "lp norm": single("LpNormalization <axis = 1> (x)", 12),
+    "lp pool": single("LpPool <kernel_shape = [3], pads = [1,1], p = 3> (x)"),
+    "l2 norm": make_model("(float[7,3,4] x) => (float[7,4] y) { y = ReduceL2 <axes = [1], keepdims = 0> (x) }"),
+    "remainder": single("Mod <fmod = 1> (x, last)"),
     "attention": single("Attention <q_num_heads = 2, kv_num_heads = 2> (x, x, x)", 23),
 }
 

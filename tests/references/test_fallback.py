@@ -33,10 +33,10 @@ def worker():
 
 @pytest.fixture
 def troubled(plan, configure, engines):
-    def make(trouble, rows, fault="", providers="[ort.CUDA]"):
+    def make(trouble, rows, fault="", providers="[ort.CUDA]", settings=""):
         plan("m", models.dense(), models.ROWS, fault=fault)
         (engines / "cuda.py").write_text(STAND_IN.format(trouble=trouble, rows=rows, providers=providers))
-        configure("plugins = ['cuda.py']")
+        configure(f"plugins = ['cuda.py']\n{settings}")
 
     return make
 
@@ -60,3 +60,9 @@ def test_a_crash_on_the_cpu_too_is_a_skip_that_names_the_reference(troubled, che
     troubled(CRASH, 16, providers="[ort.CUDA, ort.CPU]")
     result = check("accuracy")
     assert result.outcome == "skipped" and "m.onnx broke down" in result.message and "Rebuild" not in result.message
+
+
+def test_a_wrong_rounded_run_on_the_gpu_widens_no_tolerance(troubled, check):
+    wrong = "if any(name.startswith('~') for name in self.inputs): return {'y': 0.9 * super().run(inputs)['y']}"
+    troubled(wrong, 'len(inputs["x"])', "y *= 1.03", settings="precision = 'fp16'")
+    assert "'y' is wrong" in check("accuracy").message

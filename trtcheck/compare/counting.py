@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from trtcheck.compare.floats import Floor
 from trtcheck.compare.norms import L2, PEAK, norms
 from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import L2_FACTOR, VACUOUS
-from trtcheck.core import dtypes
+from trtcheck.core import Array, dtypes
 from trtcheck.core.precision import FLOAT16_MAX
 
 
@@ -16,6 +18,8 @@ def why_not(output: Output) -> str | None:
         return None
     if not output.has_finite_reference and not output.against_exact().has_finite_reference:
         return f"the {output.against} is not finite"
+    if output.fact.converted and _has_overflowed(output.expected):
+        return f"an integer overflows in the {output.against}"
     if reruns.standing != "extreme" or not (rounded := reruns.rounded):
         return None
     rounding = f"honest {reruns.variants.rounds_to.upper()} rounding"
@@ -37,3 +41,9 @@ def is_beyond_float16(output: Output) -> bool:
     """Ordinary values that give such a result are extreme for this model."""
     is_half = output.reruns.variants.precision.floats == "fp16"
     return is_half and output.is_float and output.ruler.size[PEAK] > FLOAT16_MAX / 2
+
+
+def _has_overflowed(expected: Array) -> bool:
+    """CPUs give the lowest or the highest integer for a value that does not fit."""
+    is_wide = expected.dtype.kind == "i" and expected.itemsize >= 4
+    return is_wide and bool(np.isin(expected, (np.iinfo(expected.dtype).min, np.iinfo(expected.dtype).max)).any())

@@ -81,6 +81,8 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
     is_capped = output.reruns.standing == "sample" or not probing
     for number, wider in enumerate(floor.tolerances(probing=probing)):
         allowed = np.maximum(allowed, wider)
+        if number and ruler.is_flat:
+            allowed[L2] = max(allowed[L2], allowed[PEAK] * math.sqrt(given.size))
         if is_capped and number and output.reruns.rounded:
             allowed[L2] = min(allowed[L2], VACUOUS * floor.scale)
         if number and output.fact.can_jump:

@@ -98,6 +98,13 @@ class Ruler:
                     sizes.append(along[faint])
         return cls(expected, np.concatenate(sizes), tuple(slices), filled if fills.size else None, fills)
 
+    @property
+    def is_flat(self) -> bool:
+        """Its elements are equal, so that they err as one and their norm averages nothing."""
+        return self.expected.size > 1 and math.isclose(
+            self.size[L2], self.size[PEAK] * self.expected.size**0.5, rel_tol=1e-4
+        )
+
     def without_fills(self, other: Array) -> Array:
         return other if self.filled is None else np.where(self.filled, 0, other)
 

@@ -47,6 +47,8 @@ class OutputFact:
     """The k of each TopK on floats before it, or None where that is no constant."""
     fill: float | None = None
     """Elements this large hold a constant such as a mask's -1e9."""
+    converted: bool = False
+    """It comes from integers that were made from floats, or by Pow. ONNX leaves open what an overflow gives there."""
     is_constant: bool = False
     """By design it depends on the inputs' shapes at most."""
 

@@ -1,8 +1,10 @@
 """The steps of the composite operators for which ONNX gives none, in terms that every opset from 11 on has.
 
-Each function takes the node. It gives a graph from `in0`, `in1`, ... to `out0`, ..., or None for a form it lacks.
+Each function takes the node and the opset. It gives a graph from `in0`, `in1`, ... to `out0`, ..., or None for a
+form that it lacks.
 """
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +28,61 @@ def _integers(name: str, *values: int) -> str:
     return f"{name} = Constant <value = int64[{len(values)}] {{{', '.join(map(str, values))}}}> ()\n"
 
 
-def _normalization(node: NodeProto) -> GraphProto | None:
+def _scalar(name: str, value: float) -> str:
+    return f"{name} = Constant <value = float {{{value:.9e}}}> ()\n"
+
+
+def _sum(result: str, terms: str, axes: list[int], opset: int, keep: int = 1) -> str:
+    if opset >= 13 and axes:
+        return f"{_integers('axes', *axes)} {result} = ReduceSum <keepdims = {keep}> ({terms}, axes)\n"
+    return f"{result} = ReduceSum <keepdims = {keep}{f', axes = {axes}' if axes else ''}> ({terms})\n"
+
+
+def _squares(node: NodeProto, opset: int) -> GraphProto | None:
+    """From opset 18 on, ONNX has their bodies."""
+    settings, last = _attributes(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
+    total = _sum("s", "q", settings.get("axes", []), opset, settings.get("keepdims", 1))
+    return _graph(f"q = Mul(in0, in0)  {total}  out0 = {last}(s)") if opset < 18 else None
+
+
+def _lp_norm(node: NodeProto, opset: int) -> GraphProto | None:
+    settings = _attributes(node)
+    power = settings.get("p", 2)
+    start = f"{_scalar('p', power)} {_scalar('root', 1 / power)} a = Abs(in0)  q = Pow(a, p)"
+    if node.op_type == "LpNormalization":
+        total = _sum("s", "q", [settings.get("axis", -1)], opset)
+        return _graph(
+            f"{start} {total} {_scalar('least', 2**-24)} n = Pow(s, root)  m = Max(n, least)  out0 = Div(in0, m)"
+        )
+    if "dilations" in settings and opset < 19:
+        return None
+    count = _scalar("count", math.prod(settings["kernel_shape"]))
+    body = _graph(
+        f"{start} {count} mean = AveragePool <count_include_pad = 1> (q)  s = Mul(mean, count)  out0 = Pow(s, root)"
+    )
+    body.node[-3].attribute.extend(entry for entry in node.attribute if entry.name != "p")
+    return body
+
+
+def _remainder(node: NodeProto, opset: int) -> GraphProto | None:
+    steps = (
+        "q = Div(in0, in1)  a = Abs(q)  f = Floor(a)  s = Sign(q)  t = Mul(s, f)  m = Mul(t, in1)  out0 = Sub(in0, m)"
+    )
+    return _graph(steps) if _attributes(node).get("fmod") else None
+
+
+def _gemm(node: NodeProto, opset: int) -> GraphProto | None:
+    """The product may overflow before `alpha` shrinks it."""
+    settings = _attributes(node)
+    if settings.get("alpha", 1) == 1:
+        return None
+    flags = f"transA = {settings.get('transA', 0)}, transB = {settings.get('transB', 0)}"
+    last = "c = Mul(in2, beta)  out0 = Add(s, c)" if node.input[2:] and node.input[2] else "out0 = Identity(s)"
+    scalars = _scalar("alpha", settings["alpha"]) + _scalar("beta", settings.get("beta", 1))
+    return _graph(f"{scalars} p = Gemm <{flags}> (in0, in1)  s = Mul(p, alpha)  {last}")
+
+
+def _normalization(node: NodeProto, opset: int) -> GraphProto | None:
     """As one multiplication and one addition, which cancel where the mean is large beside the spread."""
     settings = _attributes(node)
     if len(list(filter(None, node.output))) > 1 or settings.get("training_mode"):
@@ -36,7 +92,7 @@ def _normalization(node: NodeProto) -> GraphProto | None:
         statistics = "mean = GlobalAveragePool(x)  d = Sub(x, mean)  q = Mul(d, d)  variance = GlobalAveragePool(q)"
     return _graph(f"""
         {_integers("flat", 0, 0, -1)} {_integers("column", -1, 1)}
-        epsilon = Constant <value = float {{{settings.get("epsilon", 1e-5):.9e}}}> ()
+        {_scalar("epsilon", settings.get("epsilon", 1e-5))}
         x = Reshape(in0, flat)  scale = Reshape(in1, column)  bias = Reshape(in2, column)
         {statistics}
         padded = Add(variance, epsilon)  spread = Sqrt(padded)  gain = Div(scale, spread)
@@ -45,7 +101,7 @@ def _normalization(node: NodeProto) -> GraphProto | None:
         shape = Shape(in0)  out0 = Reshape(y, shape)""")
 
 
-def _recurrence(node: NodeProto) -> GraphProto | None:
+def _recurrence(node: NodeProto, opset: int) -> GraphProto | None:
     """A Scan for each direction, in which the state is rounded at every step."""
     settings, kind = _attributes(node), node.op_type
     direction = settings.get("direction", b"forward").decode()
@@ -114,7 +170,11 @@ def _direction(node: NodeProto, given: set[int], index: str, reverse: int) -> st
         yout_ = Reshape(ys_, steps)  hout_ = Reshape(hlast_, state)  cout_ = Reshape(clast_, state)"""
 
 
-BODIES: dict[str, Callable[[NodeProto], GraphProto | None]] = {
+BODIES: dict[str, Callable[[NodeProto, int], GraphProto | None]] = {
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _normalization),
     **dict.fromkeys(_GATES, _recurrence),
+    **dict.fromkeys(("ReduceL2", "ReduceSumSquare"), _squares),
+    **dict.fromkeys(("LpNormalization", "LpPool"), _lp_norm),
+    "Mod": _remainder,
+    "Gemm": _gemm,
 }

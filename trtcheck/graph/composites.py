@@ -55,8 +55,8 @@ def expand(model: ModelProto, flow: Flow, formats: Formats) -> Formats:
 
 def _body(node: NodeProto, flow: Flow, opset: int, precision: str) -> tuple[GraphProto | None, set[str]]:
     """A graph from `in0`, `in1`, ... to `out0`, ..., and those of its tensors that stay in float32."""
-    if node.op_type in BODIES:
-        return BODIES[node.op_type](node), set()
+    if node.op_type in BODIES and (own := BODIES[node.op_type](node, opset)):
+        return own, set()
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     with contextlib.suppress(onnx.checker.ValidationError, onnx.defs.SchemaError, RuntimeError, KeyError):
@@ -90,6 +90,9 @@ def _alone(node: NodeProto, flow: Flow, opset: int, precision: str) -> ModelProt
     call.CopyFrom(node)
     call.input[:] = [name and f"in{slot}" for slot, name in enumerate(node.input)]
     call.output[:] = [name and f"out{slot}" for slot, name in enumerate(node.output)]
+    given = {entry.name for entry in node.attribute}
+    defaults = (entry.default_value for entry in onnx.defs.get_schema(node.op_type, opset).attributes.values())
+    call.attribute.extend(default for default in defaults if default.name and default.name not in given)
     for name, inner in zip(node.input, call.input, strict=True):
         if name:
             kind = half.onnx if name in flow.floats else dtypes.DTYPES[flow.specs[name].dtype].onnx
@@ -108,7 +111,9 @@ def _types(model: ModelProto) -> dict[str, int]:
 def _for_older_opsets(step: NodeProto, types: Mapping[str, int]) -> None:
     if step.op_type == "CastLike" and types.get(step.input[1]):
         step.CopyFrom(helper.make_node("Cast", step.input[:1], step.output, to=types[step.input[1]]))
-    elif step.op_type == "Constant" and step.attribute[0].name.startswith(("value_float", "value_int")):
+    elif step.op_type == "Constant" and any(
+        entry.name.startswith(("value_float", "value_int")) for entry in step.attribute
+    ):
         value = np.array(helper.get_attribute_value(step.attribute[0]))
         tensor = numpy_helper.from_array(value.astype(np.float32 if "float" in step.attribute[0].name else np.int64))
         step.CopyFrom(helper.make_node("Constant", [], step.output, value=tensor))

@@ -41,6 +41,9 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     # The size of such a tensor is itself data.
     counted = after([node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.input[0] in sized])
     tops = [(flow.downstream(node.output), _top_k(flow, node)) for node in on_floats if node.op_type == "TopK"]
+    powers = [node for node in flow.nodes if node.op_type == "Pow" and not flow.is_float(node.input[0])]
+    stepped |= after([node for node in powers if flow.is_float(node.input[1])])
+    converted = after([*powers, *(node for node in on_floats if _casts_to_integer(flow, node))])
     facts = {}
     for name, spec in flow.signature.outputs.items():
         facts[name] = OutputFact(
@@ -51,6 +54,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
             ranking=_ranking(flow, name),
             top_counts=frozenset(count for results, count in tops if name in results),
             fill=_fill(flow, name),
+            converted=name in converted,
             is_constant=name not in flow.data and name not in random,
         )
     return facts

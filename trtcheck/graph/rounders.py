@@ -136,7 +136,7 @@ class Rounder:
         return self._scalars[value]
 
     def _constant(self, array: Array) -> str:
-        self._constants.append(numpy_helper.from_array(array, f"~{next(self._numbers)}"))
+        self._constants.append(numpy_helper.from_array(np.asarray(array), f"~{next(self._numbers)}"))
         return self._constants[-1].name
 
 

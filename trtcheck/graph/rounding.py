@@ -15,7 +15,17 @@ from trtcheck.core.precision import HALVES, QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import composites
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import Formats, formats_of
-from trtcheck.graph.flow import CASTS, COMPARISONS, MOVES, QUANTIZERS, SELECTIONS, SIZE_SLOTS, Flow, result_of
+from trtcheck.graph.flow import (
+    CASTS,
+    COMPARISONS,
+    MOVES,
+    QUANTIZERS,
+    SELECTIONS,
+    SIZE_SLOTS,
+    Flow,
+    result_of,
+    unchanged,
+)
 from trtcheck.graph.rounders import Rounder
 
 # Their results are as exact as their operands.
@@ -47,7 +57,7 @@ def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = Fals
         formats = composites.expand(model, flow, formats)
         flow = Flow(model)
     rounder = Rounder(probe=probe)
-    large = (tensor for tensor in model.graph.initializer if math.prod(tensor.dims) > _LARGE_WEIGHT)
+    large = (tensor for tensor in model.graph.initializer if not probe or math.prod(tensor.dims) > _LARGE_WEIGHT)
     weights = {tensor.name: tensor for tensor in large if tensor.name in flow.floats}
     imitated = precision if imitate and precision.name in QUANTIZED else None
     _Rewriter(flow, formats, rounder, weights, imitated).rewrite(model.graph, _Scope(), is_top=True)
@@ -86,7 +96,7 @@ class _Rewriter:
             imitated,
         )
         self._ranges = imitated.shown.ranges if imitated else {}
-        self._exact = _exact_nodes(flow)
+        self._exact, self._given = _exact_nodes(flow), flow.downstream(flow.signature.inputs, unchanged)
 
     def rewrite(self, graph: GraphProto, outer: _Scope, *, is_top: bool = False) -> None:
         scope = _Scope(dict(outer.stored), dict(outer.converted))
@@ -147,11 +157,15 @@ class _Rewriter:
 
     def _for_reader(self, node: NodeProto, slot: int, value: str, precision: str) -> str:
         """What happens to an operand because of the operator that reads it."""
+        name = node.input[slot]
+        # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
+        if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_WEIGHTED} and name in self._given:
+            value = self._rounder.shake(value, precision)
         if node.op_type in _WEIGHTED and slot < 2:
-            return self._uncalibrated(node.input[slot], value)
+            return self._uncalibrated(name, value)
         deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
         # Engines may break an exact tie either way.
-        is_deciding = precision and slot == deciding and node.input[slot] in self._flow.data
+        is_deciding = precision and slot == deciding and name in self._flow.data
         return self._rounder.shake(value, precision) if is_deciding else value
 
     def _uncalibrated(self, name: str, value: str) -> str:

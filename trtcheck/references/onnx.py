@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
+from trtcheck.compare.norms import norms
 from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Variants, dtypes
 from trtcheck.core.errors import Fatal, LoadError, RunError
 from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
@@ -23,6 +24,7 @@ from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort
 
+_SUSPECT = 4
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 # After one of these no call on the GPU can be trusted, the engine's included.
 _POISONED = re.compile(
@@ -122,12 +124,27 @@ class _Rewrites(Variants):
         return self._run("exact", inputs, {})
 
     def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
+        if self._provider != ort.CPU and "rounded" not in self._sessions:
+            self._try_provider(inputs)
         return self._run("rounded", inputs, {OVERFLOW: math.inf if overflow else 1})
 
     def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
         rng = np.random.default_rng(salt)
         controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
+
+    def _try_provider(self, inputs: Tensors) -> None:
+        """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
+        exact = self.exact(inputs)
+
+        def distance() -> float:
+            rounded = self._run("rounded", inputs, {OVERFLOW: 1})
+            return _distance(rounded, exact) if rounded and exact else 0.0
+
+        if (theirs := distance()) > _SUSPECT * self.roundoff:
+            fast, session, self._provider = self._provider, self._sessions.pop("rounded"), ort.CPU
+            if theirs <= _SUSPECT * distance():
+                self._provider, self._sessions["rounded"] = fast, session
 
     def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
         try:
@@ -153,6 +170,13 @@ class _Rewrites(Variants):
             rounding.rounded(model, self.precision, probe=kind == "probe", imitate=self._imitate)
         names = [*self._source.signature.outputs, *self._scores]
         return ort.Session(model, self._source.path, provider=provider, optimize=False, names=names)
+
+
+def _distance(first: Tensors, second: Tensors) -> float:
+    """The largest relative one of any float output."""
+    pairs = ((first[name], value) for name, value in second.items() if dtypes.is_float(value))
+    sizes = ((norms(got, wanted)[0], norms(wanted)[0]) for got, wanted in pairs if got.shape == wanted.shape)
+    return max((error / size for error, size in sizes if 0 < size < math.inf), default=0.0)
 
 
 def _jitter(value: Array, rng: np.random.Generator) -> Array:
