@@ -3,6 +3,7 @@
     python -m benchmarks.architectures export DIR [--trained] [--jobs 2] [NAME ...]
     python -m benchmarks.architectures mutants DIR [--jobs 2]
     python -m benchmarks.architectures honest DIR [--jobs 12]      # needs a GPU
+    python -m benchmarks.architectures mixed DIR NAME ...          # FP32 models that take a mask
 
 `export` needs timm, torchvision, transformers and onnxscript. `mutants` runs on the TensorRT double in tests/.
 """
@@ -22,6 +23,8 @@ from benchmarks import mutants
 from benchmarks.running import DOUBLE, first_failure, in_parallel, run_one
 from tests.plans import bounds, double_plan
 from trtcheck.config.discover import discover
+from trtcheck.config.profiles import ranges
+from trtcheck.config.settings import Settings, Target
 from trtcheck.core.errors import LoadError
 from trtcheck.execution.runner import Runner
 from trtcheck.harness.engine_worker import EngineWorker
@@ -83,17 +86,30 @@ def try_honest(home):
     except LoadError as error:
         return {"model": home.name, "outcome": "not built", "message": str(error)}
     (engines / "trtcheck.toml").write_text('[engines.net]\nonnx = "../net.onnx"\nkernel_specialization = "none"\n')
+    return _accuracy(*discover([engines]), home)
+
+
+def try_mixed(home):
+    """Candidates with FP16 products and all else in float32: one honest, and one that ignores its mask."""
+    (engines := home / "mixed").mkdir(exist_ok=True)
+    honest = mutants.with_half_products(onnx.load(home / "net.onnx"))
+    profiles, rows = ranges(_profiles(home)), []
+    for name, model in (("honest", honest), ("mask ignored", mutants.mutate(honest, "mask", 0)[0])):
+        onnx.save(model, engines / "net.onnx")
+        target = Target("net", engines / "net.onnx", home / "net.onnx", Settings(profiles=profiles), folder=engines)
+        rows.append(_accuracy(target, home) | {"model": f"{home.name}, {name}"})
+    return rows
+
+
+def _accuracy(target, home):
     with EngineWorker() as worker:
         folders = Folders(home / "golden", home / "examples", home / "failures")
-        result = run_one(worker, *discover([engines]), "accuracy", examples=20, seed=1, folders=folders)
-    closest = result.closest
+        result = run_one(worker, target, "accuracy", examples=20, seed=1, folders=folders)
+    shown = ("outcome", "message", "counts", "weak", "runtime", "reference", "seconds")
     return {
         "model": home.name,
-        **{
-            key: getattr(result, key)
-            for key in ("outcome", "message", "counts", "weak", "runtime", "reference", "seconds")
-        },
-        "used": closest.used if closest else 0,
+        **{key: getattr(result, key) for key in shown},
+        "error": max(result.typical_error.values(), default=0),
         "detects": result.least_sensitive if result.detects else None,
     }
 
@@ -112,19 +128,22 @@ def show_mutants(rows):
 
 
 def show_honest(rows):
-    print("| Model | Outcome | Cases | Share of the tolerance | Detects |\n|---|---|---|---|---|")
+    print("| Model | Outcome | Cases | Error | Detects |\n|---|---|---|---|---|")
     for row in rows:
         if "counts" in row:
-            print(f"| {row['model']} | {row['outcome']} | {row['counts']} | {row['used']:.2f} | {row['detects']} |")
+            print(f"| {row['model']} | {row['outcome']} | {row['counts']} | {row['error']:.1e} | {row['detects']} |")
     print(dict(Counter(row["outcome"] for row in rows)))
     for row in rows:
         if row["message"]:
             print(f"{row['model']}: {row['message']}")
 
 
+STEPS = {"mutants": try_mutants, "honest": try_honest, "mixed": try_mixed}
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("step", choices=("export", "mutants", "honest"))
+    parser.add_argument("step", choices=("export", *STEPS))
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--trained", action="store_true", help="also fetch trained models from Hugging Face")
@@ -145,7 +164,7 @@ def main():
         os.environ["TRTCHECK_TENSORRT"] = "tensorrt"
     rows = []
     with (args.folder / f"{args.step}.jsonl").open("a") as log:
-        for found in in_parallel(try_mutants if args.step == "mutants" else try_honest, homes, args.jobs):
+        for found in in_parallel(STEPS[args.step], homes, args.jobs):
             rows += found if isinstance(found, list) else [found]
             print(json.dumps(found), file=log, flush=True)
     (show_mutants if args.step == "mutants" else show_honest)(sorted(rows, key=lambda row: row["model"]))

@@ -119,6 +119,21 @@ def mutate(model, kind, seed):
     return (mutant, what) if what else None
 
 
+def with_half_products(model):
+    """An honest conversion, in place: each MatMul is float16, and all else stays float32."""
+    for node in [node for node in model.graph.node if node.op_type == "MatMul"]:
+        (result,), (first, second) = node.output, node.input
+        halves = [f"{result}_{part}" for part in ("first", "second", "half")]
+        casts = (
+            helper.make_node("Cast", [name], [half], to=_FLOATS[1])
+            for name, half in ((first, halves[0]), (second, halves[1]))
+        )
+        _insert(model, node, *casts, helper.make_node("MatMul", halves[:2], halves[2:]))
+        node.CopyFrom(helper.make_node("Cast", halves[2:], [result], to=_FLOATS[0]))
+    del model.graph.value_info[:]
+    return model
+
+
 def outputs_of(model, inputs):
     """None if it does not run. The CPU provider computes most of a float16 graph in float32."""
     options = onnxruntime.SessionOptions()

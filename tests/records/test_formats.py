@@ -123,7 +123,7 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
         ("'y' is wrong", "tf32"),
         ("", "tf32"),
     ]
-    assert new == old
+    assert new == [{**result, "detects": {}, "weak": []} for result in old]
 
 
 @pytest.mark.parametrize("results", [None, 3, [3], [{"outcome": "failed"}], [{"precision": 1}]])

@@ -373,7 +373,7 @@ def test_an_ultralytics_prefix_is_skipped(plan):
     path.write_bytes(len(metadata).to_bytes(4, "little") + metadata + path.read_bytes())
     with Engine(path) as engine:
         assert_array_equal(engine.context().run({"x": rows(1)})["y"], rows(1) * 2)
-        assert engine.precisions() == {"fp16"}
+        assert engine.arithmetic().precisions == {"fp16"}
 
 
 @pytest.mark.parametrize(

@@ -17,16 +17,22 @@ def shown_by(metadata: Mapping[str, Any], inspected: str) -> Arithmetic:
     flags = metadata["args"] if isinstance(metadata.get("args"), dict) else {}
     found = {precision for flag, precision in (("half", "fp16"), ("int8", "int8")) if flags.get(flag)}
     found |= {precision for value, precision in _QUANTIZE.items() if str(flags.get("quantize")) == value}
-    wide: set[str] = set()
-    narrow: set[str] = set()
-    for layer in json.loads(inspected or "{}", strict=False).get("Layers", ()):
-        # Its key is "Format/Datatype" up to TensorRT 10, and "Datatype" after that.
-        tensors = (*layer.get("Inputs", ()), *layer.get("Outputs", ()))
-        types = " ".join(str(value) for tensor in tensors for key, value in tensor.items() if key.endswith("Datatype"))
-        reduced = {precision for precision, words in _TYPES.items() if re.search(rf"\b({words})\b", types)}
-        found |= reduced
-        # A layer that mixes types does not say which of its nodes have which.
-        (wide if types and not reduced else narrow).update(_NODE.findall(layer.get("Metadata", "")))
-    return Arithmetic(
-        precisions=frozenset(found), float32_nodes=frozenset(wide - narrow - {""}) if narrow else frozenset()
-    )
+    return Arithmetic(precisions=frozenset(found | _reduced(inspected)), float32_nodes=_float32_nodes(inspected))
+
+
+def _reduced(text: str) -> set[str]:
+    """The key is "Format/Datatype" up to TensorRT 10, and "Datatype" after that."""
+    return {name for name, words in _TYPES.items() if re.search(rf'Datatype"\s*:\s*"[^"]*\b({words})\b', text)}
+
+
+def _float32_nodes(inspected: str) -> frozenset[str]:
+    """A layer that mixes types does not say which of its nodes have which."""
+    try:
+        layers = json.loads(inspected, strict=False)["Layers"]
+    except (ValueError, KeyError):  # The types can be read without it, and only a sharper tolerance is lost.
+        return frozenset()
+    nodes: dict[bool, set[str]] = {True: set(), False: set()}
+    for layer in layers:
+        text = json.dumps(layer)
+        nodes["Datatype" in text and not _reduced(text)].update(_NODE.findall(layer.get("Metadata", "")))
+    return frozenset(nodes[True] - nodes[False] - {""}) if _reduced(inspected) else frozenset()

@@ -165,7 +165,7 @@ class Plan:
         trt, layers = self.library.trt, ""
         if self.handle.profiling_verbosity == trt.ProfilingVerbosity.DETAILED:
             layers = self.handle.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
-        return shown_by(self._metadata, layers)
+        return shown_by(self._metadata, layers or "")
 
     def device_memory(self, profile: int) -> int:
         """The bytes of scratch memory that a context needs on this profile."""
