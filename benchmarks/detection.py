@@ -114,8 +114,9 @@ def main():
     sys.path.insert(0, DOUBLE)
     os.environ["TRTCHECK_TENSORRT"] = "tensorrt"
     subjects, seeds = {**planted.faults(), **planted.honest()}, range(1, args.seeds + 1)
+    # With no underscore, a name tells no precision either.
     untold = {
-        f"untold_{name}": dataclasses.replace(subject, settings=re.sub("precision = .*", "", subject.settings))
+        name.replace("_", ""): dataclasses.replace(subject, settings=re.sub("precision = .*", "", subject.settings))
         for name, subject in subjects.items()
         if subject.group == "honest"
     }

@@ -33,17 +33,18 @@ PRODUCTS = ("Conv", "DeformConv", "MatMul", "Gemm", "Einsum", "RNN", "GRU", "LST
 
 
 @functools.cache
-def worker():
+def worker(job):
+    """One for checks and one for builds, since a worker is replaced when its libraries have leaked."""
     return EngineWorker(timeout=20)
 
 
 def try_operator(home):
-    """The builder and the second opinion run in the worker too, since either may crash."""
+    """The builder and the second opinion run in a worker too, since either may crash."""
     row, model, engine = {"model": home.name}, home / "op.onnx", home / "op.engine"
     try:
-        engine.write_bytes(worker().request(model, Request(build_plan, (model,))))
+        engine.write_bytes(worker("builds").request(model, Request(build_plan, (model,))))
         folders = Folders(home / "golden", home / "examples", home / "failures")
-        result = run_one(worker(), *discover([home]), "accuracy", examples=10, seed=1, folders=folders)
+        result = run_one(worker("checks"), *discover([home]), "accuracy", examples=10, seed=1, folders=folders)
     except TrtcheckError as error:
         return {**row, "outcome": "not built", "message": str(error)}
     row |= {"outcome": "weak" if result.weak else result.outcome, "message": result.message, "runtime": result.runtime}
@@ -53,7 +54,7 @@ def try_operator(home):
         row["outcome"] = "no valid input"
     elif result.outcome == "failed":
         try:
-            row["opinion"] = worker().request(model, Request(second_opinion, (home, home / result.bundle)))
+            row["opinion"] = worker("builds").request(model, Request(second_opinion, (home, home / result.bundle)))
         except TrtcheckError as error:
             row["opinion"] = f"unconfirmed: {error.summary[-200:]}"
         row["outcome"] = "unconfirmed" if row["opinion"].startswith("unconfirmed") else "confirmed"

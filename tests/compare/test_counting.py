@@ -72,13 +72,14 @@ FAINT_MASK = (
     ("subject", "hint"),
     [
         (HONEST["bf16_attention"], 'set precision = "bf16"'),
+        (HONEST["ties_top_k"], 'set precision = "bf16"'),
         (planted.Subject(SQUARES, [models.ROWS], "y = np.where(abs(x) > 256, np.inf, y)"), 'set precision = "fp16"'),
         (planted.Subject(*planted.TEXT, FAINT_MASK), ""),
         (planted.Subject(*planted.DENSE, "y[:, 0] = np.nan"), ""),
         (FAULTS["argmax_skips_last"], ""),
         (FAULTS["scale_of_one_percent"], ""),
     ],
-    ids=["bf16", "overflow", "mask", "nan", "class", "scale"],
+    ids=["bf16", "bf16, few elements", "overflow", "mask", "nan", "class", "scale"],
 )
 def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan, check, subject, hint):
     plan("m", subject.model, *subject.profiles, fault=subject.fault)

@@ -1,7 +1,7 @@
 """Causes of a failure that are not faults of TensorRT. Each is named only where the reference bears it out."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -37,11 +37,9 @@ def precision_hint(coarser: Iterable[Judge], failing: Call, others: Sequence[Cal
             and _overflows(judge, failing)
         ):
             return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
-        misfits[precision] = _misfit(judge, failing, names)
-        for call in others:
-            misfits[precision] = max(
-                misfits[precision], _misfit(judge, call, names) if misfits[precision] < _ALIKE else 0
-            )
+        if judge.compare(failing.outputs, failing.expected, failing.inputs).status == "ok":
+            every = (misfit for call in (failing, *others) for misfit in _misfits(judge, call, names))
+            misfits[precision] = max(every, default=math.inf)
     best = min(misfits, key=misfits.__getitem__, default=None)
     if not best or misfits[best] >= _ALIKE:
         return ""
@@ -62,25 +60,20 @@ def _overflows(judge: Judge, call: Call) -> bool:
     return all(is_alike(finding.tensor) for finding in call.verdict.findings)
 
 
-def _misfit(judge: Judge, call: Call, names: Sequence[str]) -> float:
-    """How many times larger or smaller than the judge's floor the error is. Infinite if it is of another kind."""
+def _misfits(judge: Judge, call: Call, names: Sequence[str]) -> Iterator[float]:
+    """How many times larger or smaller than the judge's floor each error is, where there are enough floats to tell."""
     reruns = Reruns(judge.variants, call.inputs)
-    if not set(names) <= call.outputs.keys() & call.expected.keys() or not reruns.rounded:
-        return math.inf
-    misfit = max(_output_misfit(judge.output(name, reruns, call.outputs, call.expected)) for name in names)
-    return (
-        misfit
-        if misfit < _ALIKE and judge.compare_with(reruns, call.outputs, call.expected).status == "ok"
-        else math.inf
-    )
+    for name in set(names) & call.outputs.keys() & call.expected.keys() if reruns.rounded else ():
+        output = judge.output(name, reruns, call.outputs, call.expected)
+        if output.is_float and output.actual.shape == output.expected.shape and output.expected.size >= _FEWEST:
+            yield _misfit(output)
 
 
-def _output_misfit(output: Output) -> float:
-    if not output.is_float or output.actual.shape != output.expected.shape or output.has_own_tolerance:
-        return math.inf
+def _misfit(output: Output) -> float:
+    """Infinite for an error of another kind than rounding."""
     ruler, actual = output.ruler, output.comparable(output.actual)
     error, floor = ruler.measure(actual), Floor(output).of_rounding()
-    if output.expected.size < _FEWEST or not (floor[L2] and 0 < error[L2] < math.inf):
+    if not (floor[L2] and 0 < error[L2] < math.inf):
         return math.inf
     pairs = blocks(ruler.without_fills(actual), ruler.expected)
     along = sum(float(np.dot((got - wanted).astype(np.float64), wanted)) for got, wanted in pairs)

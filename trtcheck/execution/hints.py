@@ -28,7 +28,7 @@ def hint_for(runner: Runner, case: Case) -> str:
         return hint
     odd = space.case(corners.odd_sizes(space))
     unpadded = tuple((feed.name, "full") for feed in space.feeds.values() if "full" in feed.distributions)
-    others = [made(other) for other in (odd, dataclasses.replace(odd, values=unpadded, seed=1))]
+    others = [made(other) for other in (odd, dataclasses.replace(space.case(space.corner("opt"), 1), values=unpadded))]
     return hints.precision_hint(
         (judge.at(reference, name) for name in coarser), failing, [call for call in others if call.outputs]
     )
