@@ -30,7 +30,7 @@ def test_ordinary_values_count_although_float16_would_overflow_on_them(plan, che
     plan("m_fp16", model, models.ROWS, fault="y[3:] *= 1.05")
     assert "x float32[4,8] normal" in (message := check("accuracy").message) and "overflows" not in message
     plan("m_fp16", model, models.ROWS, fault="y *= 0")
-    assert "FP16 overflows on this input in the reference too" in check("accuracy").message
+    assert "The model overflows FP16 on this input" in check("accuracy").message
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,11 @@ def test_an_integer_that_overflows_in_the_reference_does_not_count(plan, check):
     )
     result = check("accuracy")
     assert result.outcome == "passed" and "an integer overflows" in result.not_checked[0]
+
+
+def test_an_infinite_mask_is_not_taken_for_an_overflow(plan, check):
+    model = make_model(
+        "(float[n,8] x) => (float[n,8] y) { y = Where(kept, x, low) }", kept=np.arange(8) > 2, low=-np.inf
+    )
+    plan("m_fp16", model, models.ROWS, fault="y *= 1.04")
+    assert "relative error 4.0e-02" in (message := check("accuracy").message) and "overflows" not in message

@@ -104,3 +104,33 @@ def test_faint_noise_hides_no_error(candidates):
 
     assert candidates(noisy(1.0), noisy(1.0), strict=True).outcome == "passed"
     assert "'y' is wrong" in candidates(noisy(1.01), noisy(1.0)).message
+
+
+@pytest.mark.parametrize(("low", "size"), [(-1000.0, 8), (-1e9, 2000)], ids=["modest", "in a large table"])
+def test_a_mask_that_is_a_table_of_biases(reference, low, size):
+    bias = np.where(np.arange(size) % 3, 0, low)
+    loaded = reference(
+        make_model(f"(float[2,{size}] x) => (float[2,{size}] y) {{ y = Add(x, bias) }}", bias=bias), "fp16"
+    )
+    x = np.random.default_rng(0).standard_normal((2, size), np.float32)
+    with pytest.raises(AssertionError):
+        assert_matches({"y": np.float32(1.04 * x + bias)}, loaded, {"x": x})
+
+
+def test_a_bfloat16_candidate_loses_the_integers_that_its_engine_would(candidates):
+    def through(kind):
+        return make_model(f"(int64[4] n) => (int64[4] y) {{ f = Cast <to = {kind}> (n)  y = Cast <to = 7> (f) }}")
+
+    assert "has to be exact" in candidates(through(16), through(1), "inputs.n.range = [1, 5000]").message
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("", "passed"), ("y = np.argsort(x @ state['w'])[:, -2]", "failed")])
+def test_a_wide_margin_is_shown_and_does_not_excuse_every_pick(plan, check, fault, outcome):
+    model = make_model(
+        "(float[64,64] x) => (int64[64] y) { s = MatMul(x, w)  y = ArgMax <axis = 1, keepdims = 0> (s) }",
+        w=weights(0, 64, 50) * 0.3,
+    )
+    weight = "from trtcheck.commands.demo.text import weights\nstate['w'] = weights(0, 64, 50)\n"
+    plan("m_int8", model, {}, fault=weight + fault)
+    result = check("accuracy", examples=0)
+    assert result.outcome == outcome and (fault or "quantized" in result.weak[0])

@@ -33,7 +33,9 @@ def test_each_output_has_its_own_figure(plan, check, configure):
     configure("outputs.z.rtol = 0.12")
     result = check("accuracy", strict=True)
     assert (result.outcome, result.weak) == ("passed", [])
-    assert 1e-3 <= result.detects.pop("y") <= 5e-3 and result.detects == {"z": 0.15, "best": 0, "shape": 0}
+    assert check("accuracy", seed=5).detects == result.detects
+    assert all(1e-3 <= result.detects.pop(name) <= 1e-2 for name in ("y", "best"))
+    assert result.detects == {"z": 0.15, "shape": 0}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 from trtcheck.core import Array, Finding, Ranking, dtypes
 
+_FEW_TIES = 4
+
 
 def compare_integers(output: Output, *, probing: bool) -> Finding | None:
     actual, expected = (
@@ -16,11 +18,11 @@ def compare_integers(output: Output, *, probing: bool) -> Finding | None:
         return None
     summary, ranking, reruns = "differs, and has to be exact", output.fact.ranking, output.reruns
     if probing and ranking and reruns.exact:
-        scores, rounded, margin = reruns.exact[ranking.scores], (reruns.rounded or reruns.exact)[ranking.scores], 0.0
-        if dtypes.is_float(scores) and rounded.shape == scores.shape:
-            margin = PEAK_FACTOR * _ranking_floor(scores, rounded, expected, ranking, output.roundoff)
-        wrong = _misranked(actual, expected, scores.astype(np.float64), ranking, margin)
+        scores, margin = reruns.exact[ranking.scores].astype(np.float64), ranking_margin(output)
+        wrong = _misranked(actual, expected, scores, ranking, margin)
         summary = f"picks an index twice, or one whose score is over {margin:.1e} from the right one's"
+        if not wrong.any() and _are_too_many(output, inexact := _misranked(actual, expected, scores, ranking, 0)):
+            wrong, summary = inexact, "picks another index far more often than rounding makes the reference do"
     elif probing and output.fact.can_jump and reruns.rounded:
         envelope, summary = Envelope(expected, 0), "differs where no value is near a tie or a threshold"
         for number, probe in enumerate(reruns.leaps(output.name, PROBES)):
@@ -30,6 +32,25 @@ def compare_integers(output: Output, *, probing: bool) -> Finding | None:
             if not wrong.any() or (number >= FEW_PROBES and not envelope.has_leapt):
                 break
     return output.wrong(summary, wrong) if wrong.any() else None
+
+
+def ranking_margin(output: Output) -> float:
+    """How far below the right one's a chosen index's score may be."""
+    ranking, exact = output.fact.ranking, output.reruns.exact
+    assert ranking and exact
+    scores, rounded = exact[ranking.scores], (output.reruns.rounded or exact)[ranking.scores]
+    if not dtypes.is_float(scores) or rounded.shape != scores.shape:
+        return 0.0
+    return PEAK_FACTOR * _ranking_floor(scores, rounded, output.expected, ranking, output.roundoff)
+
+
+def _are_too_many(output: Output, near_misses: Array) -> bool:
+    """Each may be a tie, but a wide margin must not excuse them all."""
+    count = int(np.count_nonzero(near_misses))
+    probes = (probe for probe in output.reruns.leaps(output.name, FEW_PROBES) if probe.shape == near_misses.shape)
+    return count > _FEW_TIES and all(
+        count > _FEW_TIES + 2 * np.count_nonzero(probe != output.expected) for probe in probes
+    )
 
 
 def _misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:

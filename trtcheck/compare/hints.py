@@ -20,9 +20,10 @@ _FEWEST = 8
 def overflow_hint(judge: Judge, call: Call) -> str:
     if judge.variants.precision.floats != "fp16" or call.standing == "extreme" or not _overflows(judge, call):
         return ""
+    advice = "" if call.standing == "sample" else " If such an input cannot occur, give the inputs' real `range`."
     return (
-        "FP16 overflows on this input in the reference too. Keep that part of the model in float32 "
-        "(`trtcheck locate` names it), or give the inputs' real `range` if this one cannot occur."
+        "The model overflows FP16 on this input: rounded to FP16, the reference gives the same. "
+        f"Keep that part in float32; `trtcheck locate` names it.{advice}"
     )
 
 
@@ -48,14 +49,18 @@ def precision_hint(coarser: Iterable[Judge], failing: Call, others: Sequence[Cal
 
 def _overflows(judge: Judge, call: Call) -> bool:
     """Whether the wrong outputs are what the reference gives once it overflows."""
-    lost = Reruns(judge.variants, call.inputs, "extreme").rounded or {}
+    reruns = Reruns(judge.variants, call.inputs)
+    lost, kept = reruns.as_extreme.rounded or {}, reruns.rounded or {}
 
     def is_alike(name: str) -> bool:
-        got, wanted = call.outputs.get(name), call.expected.get(name)
-        if got is None or wanted is None or name not in lost or not got.shape == wanted.shape == lost[name].shape:
+        if any(name not in results for results in (call.outputs, call.expected, lost, kept)):
             return False
-        error, theirs = norms(got, wanted)[0], norms(lost[name], wanted)[0]
-        return math.isinf(theirs) if math.isinf(error) else norms(got, lost[name])[0] < error / 2
+        output = judge.output(name, reruns, call.outputs, call.expected)
+        got, overflowed, unlimited = (output.comparable(results[name]) for results in (call.outputs, lost, kept))
+        if not got.shape == overflowed.shape == unlimited.shape or not norms(overflowed, unlimited)[0]:
+            return False
+        error = norms(got, unlimited)[0]
+        return math.isinf(norms(overflowed)[0]) if math.isinf(error) else norms(got, overflowed)[0] < error / 2
 
     return all(is_alike(finding.tensor) for finding in call.verdict.findings)
 

@@ -14,6 +14,7 @@ from trtcheck.compare.norms import L2, Ruler, norms
 from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Array, Finding, OutputFact, dtypes, show_shape
+from trtcheck.core.facts import SURELY_FILL
 
 # Converters to float16 clamp a mask's constant to -1e4 or to -65504, and engines let it become -inf.
 _CLAMPED, _BEYOND_FLOAT16 = 9.9e3, 6e4
@@ -70,7 +71,7 @@ class Output:
 
     def comparable(self, other: Array) -> Array:
         """Another result, with zeros where it has a NaN or an infinity that is meant."""
-        if not (self.fact.fill or self.rule.non_finite) or other.shape != self.expected.shape or not self.is_float:
+        if not self._may_be_infinite or other.shape != self.expected.shape or not self.is_float:
             return other
         got = self._unclamped(other)
         meant = (np.isinf(got) & (got == self.expected)) | (
@@ -80,7 +81,7 @@ class Output:
 
     def non_finite(self) -> Finding | None:
         """NaN or infinity where none is expected, or the other way round."""
-        may_be_meant = self.fact.fill or self.rule.non_finite
+        may_be_meant = self._may_be_infinite
         if not dtypes.is_float(self.actual) or (not may_be_meant and math.isfinite(norms(self.actual)[0])):
             return None
         if self.actual.shape == self.expected.shape:
@@ -91,12 +92,20 @@ class Output:
             else explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
         )
 
+    @property
+    def _may_be_infinite(self) -> bool:
+        return self.rule.non_finite or self._has_huge_fill
+
+    @property
+    def _has_huge_fill(self) -> bool:
+        return (self.fact.fill or 0) >= _BEYOND_FLOAT16 / 2
+
     def _unclamped(self, other: Array) -> Array:
         """With the fills that float16 cannot hold put back."""
         got, wanted = other.astype(np.float32), self.expected.astype(np.float32)
-        if not self.fact.fill or self.reruns.variants.precision.floats != "fp16":
+        if not self._has_huge_fill or self.reruns.variants.precision.floats != "fp16":
             return got
-        beyond = np.abs(wanted) >= np.where(wanted < 0, _BEYOND_FLOAT16, max(2 * _BEYOND_FLOAT16, self.fact.fill))
+        beyond = np.abs(wanted) >= np.where(wanted < 0, _BEYOND_FLOAT16, SURELY_FILL)
         return np.where(beyond & (np.where(wanted < 0, -got, got) >= _CLAMPED), wanted, got)
 
     def wrong_shape(self) -> Finding:

@@ -5,10 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trtcheck.compare.discrete import ranking_margin
 from trtcheck.compare.judge import Judge
+from trtcheck.compare.norms import L2, norms
+from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import VACUOUS, Reruns
 from trtcheck.core import Array, Tensors
 
+_MASKED = 5e3
 _SIZES = [
     size for power in range(-7, 0) for step in (1, 1.5, 2, 3, 5, 7) if (size := float(f"{step}e{power}")) <= VACUOUS
 ]
@@ -34,14 +38,27 @@ def smallest_errors(judge: Judge, reruns: Reruns, expected: Tensors, name: str) 
     value, rng = output.expected, np.random.default_rng(0)
     if not value.size:
         return [None]
+    if output.fact.ranking and reruns.exact:
+        return [_hidden_by_margin(output, reruns.exact[output.fact.ranking.scores])]
     if not output.is_float:
         order = rng.permutation(value.size)
         return [least(lambda size: _changed(value, order, size))]
     # Fills, NaN and infinity stay as they are.
-    plain = np.asarray(output.ruler.expected, np.float32)
-    noise = rng.choice(np.array([-1, 1], np.float32), value.shape) * np.float32(output.ruler.size[0] / value.size**0.5)
+    plain = np.asarray(output.ruler.expected if output.ruler.size[L2] else output.truth, np.float32)
+    noise = rng.choice(np.array([-1, 1], np.float32), value.shape) * np.float32(norms(plain)[0] / value.size**0.5)
     noise = np.where(plain == value, noise, 0)
     return [least(lambda size, error=error: np.asarray(value + np.float32(size) * error)) for error in (plain, noise)]  # type: ignore[misc]
+
+
+def _hidden_by_margin(output: Output, scores: Array) -> float | None:
+    """A few picks show an error in their scores only by luck. Two scores that are each off by half the margin pass."""
+    with np.errstate(invalid="ignore"):
+        racing = scores[np.abs(scores) < _MASKED].astype(np.float64)
+    margin = ranking_margin(output)
+    if not margin:
+        return 0.0
+    spread = float(racing.std()) if racing.size > 1 else 0.0
+    return next((size for size in _SIZES if size * spread >= margin / 2), None)
 
 
 def _changed(value: Array, order: Array, size: float) -> Array:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from trtcheck.core.specs import TensorSpec
 
+SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the constant.
+
 
 @dataclass(frozen=True)
 class InputFact:

@@ -8,6 +8,7 @@ from trtcheck import references
 from trtcheck.cases.learn import LearnedSpace
 from trtcheck.cases.samples import find_samples
 from trtcheck.compare.tolerance import PooledFloor
+from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core import Case, Description, Signature, __version__, files, sizes_of, tightest
 from trtcheck.core.errors import ConfigError, InputError
 from trtcheck.core.precision import EnginePrecision
@@ -38,8 +39,8 @@ def set_up(runner: Runner, profile: int) -> Setup:
     valid, judge = engine.valid_inputs(profile), engine.judge(profile)
     notes, not_checked, refusals = [], [], valid.refusals
     if runner.runtime.profiles_are_guessed:
-        where = engine.target.where("profiles")
-        notes.append(f"No profile is configured, so the sizes are a guess. Set them under {where}.")
+        config = engine.target.config or CONFIG_NAME
+        notes.append(f"No profile is configured, so the sizes are a guess. Set `profiles` in {config}.")
         refusals = refusals if not valid.usable else {}
     if not judge.floors and judge.variants.problem:
         notes.append(f"Tolerances come from the table, since {judge.variants.problem}")

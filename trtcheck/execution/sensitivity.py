@@ -113,7 +113,7 @@ def _cause_of_tolerance(judge: Judge, name: str) -> str:
     if fact.random:
         return "it is random. Export the model with its noise as an input."
     if variants.imitates_quantization or variants.rounds_to != variants.precision.floats:
-        return "the engine is quantized and the reference is not. Name the Q/DQ graph as `onnx`."
+        return "the engine is quantized and the reference is not. Check a plan against its quantized ONNX too."
     if variants.is_quantized:
         return "codes that flip under rounding move it that far. Check a float build of the model too."
     if fact.can_jump:

@@ -6,6 +6,7 @@ since a converter and a second export both change names.
 
 import difflib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from trtcheck.graph.flow import CASTS, MOVES, QUANTIZERS, Flow, result_of
 from trtcheck.graph.model import attribute, subgraphs
 
 _PASSED_THROUGH = MOVES | CASTS | {"QuantizeLinear", "DequantizeLinear"}
+_INTEGER_KERNEL = re.compile("QLinear|DynamicQuantize|QGemm|QAttention|QEmbed|MatMulInteger|ConvInteger")
 _CODES = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}
 
 
@@ -47,7 +49,7 @@ def arithmetic_of(flow: Flow) -> Arithmetic:
     dtypes = {spec.dtype for spec in flow.specs.values()}
     found = {DTYPES[dtype].precision or "" for dtype in dtypes & {"float16", "bfloat16", "fp8"}}
     coded = [node for node in flow.nodes if node.op_type in {*QUANTIZERS, "DequantizeLinear", "MatMulNBits"}]
-    integer_kernels = any(node.op_type.startswith(("QLinear", "MatMulInteger", "ConvInteger")) for node in flow.nodes)
+    integer_kernels = any(_INTEGER_KERNEL.match(node.op_type) for node in flow.nodes)
     if "fp8" not in found and (coded or integer_kernels):
         found.add("int8")
     on_data = integer_kernels or any(node.input[0] in flow.data and node.op_type != "MatMulNBits" for node in coded)

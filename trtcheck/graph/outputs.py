@@ -1,8 +1,13 @@
 """What the graph says about how each output can be judged."""
 
-from onnx import NodeProto, numpy_helper
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from trtcheck.core import DTYPES, OutputFact, Ranking
+from trtcheck.core.facts import SURELY_FILL
 from trtcheck.graph.flow import CASTS, COMPARISONS, MOVES, QUANTIZERS, RANDOM, RESHAPES, SELECTIONS, Flow, sets_size
 from trtcheck.graph.model import attribute
 
@@ -10,10 +15,12 @@ _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "Thresholde
 # A huge value in one of their operands comes out huge, and leaves the other elements alone.
 _CARRIERS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Concat", "Pad", "Trilu", "LogSoftmax"}
 _CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "ReduceMin", *MOVES, *CASTS}
-_LEAST_FILL, _SURELY_FILL = 1e4, 1e6
+_MASKING, _HUGE = -100, 1e4
 
 
-def output_facts(flow: Flow) -> dict[str, OutputFact]:
+def output_facts(flow: Flow, constants: Mapping[str, TensorProto]) -> dict[str, OutputFact]:
+    """`constants` have their values, which the flow's large ones lack."""
+
     def after(nodes: list[NodeProto]) -> set[str]:
         # TopK's values do not jump when two of them trade places; only its indices do.
         results = (node.output[1:] if node.op_type == "TopK" else node.output for node in nodes)
@@ -44,7 +51,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     powers = [node for node in flow.nodes if node.op_type == "Pow" and not flow.is_float(node.input[0])]
     stepped |= after([node for node in powers if flow.is_float(node.input[1])])
     converted = after([*powers, *(node for node in on_floats if _casts_to_integer(flow, node))])
-    facts = {}
+    least_huge, facts = functools.cache(functools.partial(_least_huge, flow, constants)), {}
     for name, spec in flow.signature.outputs.items():
         facts[name] = OutputFact(
             random=name in random,
@@ -53,7 +60,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
             data_dependent=name in sized and (spec.shape is None or -1 in spec.shape),
             ranking=_ranking(flow, name),
             top_counts=frozenset(count for results, count in tops if name in results),
-            fill=_fill(flow, name),
+            fill=_fill(flow, name, least_huge),
             converted=name in converted,
             is_constant=name not in flow.data and name not in random,
         )
@@ -65,19 +72,20 @@ def _top_k(flow: Flow, node: NodeProto) -> int | None:
     return int(count) if count else None
 
 
-def _fill(flow: Flow, output: str) -> float | None:
+def _fill(flow: Flow, output: str, least_huge: Callable[[str], float | None]) -> float | None:
     """Half of the least huge constant that can reach the output, as a mask's -1e9 does."""
-    sizes = []
-    for name in flow.upstream([output], lambda node, _: node.op_type in _CARRIERS) & set(flow.floats):
-        tensors = [flow.constants[name]] if name in flow.constants else []
-        tensors += [
-            entry.t for node in flow.writers[name] if node.op_type == "ConstantOfShape" for entry in node.attribute
-        ]
-        for tensor in tensors:
-            if tensor.raw_data or tensor.float_data or tensor.int32_data:  # The skeleton has only small ones.
-                sizes += abs(numpy_helper.to_array(tensor).astype(float)).ravel().tolist()
-    least = min((size for size in sizes if size >= _LEAST_FILL), default=None)
-    return least and min(least / 2, _SURELY_FILL)
+    sources = flow.upstream([output], lambda node, _: node.op_type in _CARRIERS) & set(flow.floats)
+    least = min(filter(None, map(least_huge, sources)), default=None)
+    return least and min(least / 2, SURELY_FILL)
+
+
+def _least_huge(flow: Flow, constants: Mapping[str, TensorProto], name: str) -> float | None:
+    made = (entry.t for node in flow.writers[name] if node.op_type == "ConstantOfShape" for entry in node.attribute)
+    if (tensor := constants.get(name) or next(made, None)) is None:
+        return None
+    values = numpy_helper.to_array(tensor).astype(np.float32, copy=False)
+    huge = np.abs(values[(values <= _MASKING) | (values >= _HUGE)])
+    return float(huge.min()) if huge.size else None
 
 
 def _is_random(flow: Flow, node: NodeProto) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtcheck.core.precision import HALVES, QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import composites
@@ -36,11 +36,12 @@ _SETTINGS = {
     "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Shape": (0,), "Size": (0,),
 }  # fmt: skip
 _WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+_RECURRENT = ("RNN", "GRU", "LSTM")
 # The operands that tensor cores multiply, which are all that TF32 rounds.
 _MULTIPLIED = {
     **dict.fromkeys((*_WEIGHTED, "DeformConv"), (0, 1)),
     **dict.fromkeys(("Einsum", "Attention"), (0, 1, 2, 4, 5)),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), (0, 1, 2, 5)),
+    **dict.fromkeys(_RECURRENT, (0, 1, 2, 5)),
 }
 _SUMS = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
 _LARGE_WEIGHT = 1024
@@ -66,6 +67,22 @@ def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = Fals
         for index in reversed(range(len(entries))):
             if entries[index].name in weights and entries[index].name not in used:
                 del entries[index]
+    rounder.finish(model.graph)
+
+
+def emulate_bfloat16(model: ModelProto, typed: Flow) -> None:
+    """Round just the results that were bfloat16 before `model` was widened, in place."""
+    rounder = Rounder(probe=False)
+    for graph in reversed(list(models.graphs(model.graph))):
+        with rounder.collecting() as nodes:
+            for node in graph.node:
+                rounder.add(node)
+                for slot, name in enumerate(list(node.output)):
+                    if typed.floats.get(name) == "bfloat16" and node.op_type not in {*MOVES, "Constant"}:
+                        node.output[slot] = f"{name}~wide"
+                        coarse = rounder.round(node.output[slot], "bf16", may_overflow=False)
+                        rounder.add(helper.make_node("Identity", [coarse], [name]))
+        models.replace_nodes(graph, nodes)
     rounder.finish(model.graph)
 
 
@@ -161,7 +178,7 @@ class _Rewriter:
         # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
         if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_WEIGHTED} and name in self._given:
             value = self._rounder.shake(value, precision)
-        if node.op_type in _WEIGHTED and slot < 2:
+        if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
             return self._uncalibrated(name, value)
         deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
         # Engines may break an exact tie either way.

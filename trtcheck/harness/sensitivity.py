@@ -1,5 +1,6 @@
 """Saying what a pass could have seen, and failing one that could have seen too little."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trtcheck.cases import corners
@@ -28,13 +29,18 @@ def assess(run: CheckRun, passed: Sequence[Call]) -> None:
 
 
 def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
-    """A small ordinary case is cheap and typical. A sample or two come next, and extreme values last."""
+    """A small ordinary case is cheap and typical, and with seed 0 the same in every run.
+
+    A sample or two come next, and extreme values last.
+    """
     odd = tuple(corners.odd_sizes(run.space()).items())
     samples = [call.case for call in passed if call.standing == "sample"]
     ranked = sorted(
         passed, key=lambda call: (call.case.sizes != odd, call.standing == "extreme", bool(call.case.values))
     )
-    return list(dict.fromkeys([ranked[0].case, *samples[:2], *(call.case for call in ranked)]))
+    return list(
+        dict.fromkeys([dataclasses.replace(ranked[0].case, seed=0), *samples[:2], *(call.case for call in ranked)])
+    )
 
 
 def _line(name: str, entry: Sensitivity) -> str:

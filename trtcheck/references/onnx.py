@@ -69,7 +69,8 @@ class OnnxReference(ReferenceSource):
         self._sessions = _Sessions(lambda on: ort.Session(models.copy_of(self._model), path, provider=on), provider)
         self.runtime = ort.label(self._sessions.first.provider)
         self.arithmetic = arithmetic_of(self._flow)
-        self.input_facts, self.output_facts = input_facts(self._flow), output_facts(self._flow)
+        self.input_facts = input_facts(self._flow)
+        self.output_facts = output_facts(self._flow, dict(models.constants(self._model.graph)))
 
     @classmethod
     def read_signature(cls, path: Path) -> Signature:

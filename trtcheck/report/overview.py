@@ -35,7 +35,8 @@ class Overview:
 
     def row(self, results: Mapping[str, Result]) -> list[str]:
         every = list(results.values())
-        closest = next(filter(None, (result.closest for result in self.having(every, "needs_reference"))), None)
+        passed = (result for result in self.having(every, "needs_reference") if result.outcome == "passed")
+        closest = next(filter(None, (result.closest for result in passed)), None)
         timings = [timing for result in every for timing in result.timings if timing.method != "graph"]
         timing = next((timing for timing in timings if timing.corner == "opt"), timings[0] if timings else None)
         return [

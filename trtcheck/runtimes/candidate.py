@@ -15,7 +15,7 @@ from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
 from trtcheck.core import DTYPES, Array, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import Arithmetic, EnginePrecision
+from trtcheck.core.precision import Arithmetic
 from trtcheck.core.protocols import Context, Guarded, Runtime
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding
@@ -48,7 +48,7 @@ class Candidate(Runtime):
         self._arithmetic = arithmetic_of(self._flow)
         if "bf16" in self._arithmetic.precisions:  # The CPU provider has no bfloat16 kernels.
             widen(model)
-            rounding.rounded(model, EnginePrecision("bf16", shown=self._arithmetic, float32="fp32"))
+            rounding.emulate_bfloat16(model, self._flow)
             self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
         self.environment = {"candidate": self.runtime}
         self._session = ort.Session(model, path, names=list(self.signature.outputs))

@@ -71,7 +71,7 @@ class ICudaEngine:
             self._model = Candidate(path, ranges, "the double")
         self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
         self._specs = {**self._inputs, **self._outputs}
-        self._unknown = {name for name, fact in output_facts(self._model._flow).items() if fact.data_dependent}
+        self._unknown = {name for name, fact in output_facts(self._model._flow, {}).items() if fact.data_dependent}
         self._output_shapes = {}
         self.num_io_tensors = len(self._specs)
         self.num_optimization_profiles = len(self._model.profiles)
