@@ -14,6 +14,7 @@ from trtcheck.compare.tolerance import FEW_PROBES, FLOAT32_NOISE, L2_FACTOR, PEA
 from trtcheck.core import Array, Finding, Score, dtypes
 
 FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
+_HUGE = 1 << 20
 _GROSS = 4  # So many times the tolerance is more than further probes could excuse.
 
 
@@ -24,6 +25,7 @@ class Floor:
         self._output, self._ruler = output, output.ruler
         jump = tolerance.jump_size(self._ruler.size[PEAK], output.roundoff) if output.fact.can_jump else math.inf
         self.envelope = Envelope(output.truth, jump)
+        self.has_thresholds = output.fact.can_jump or output.reruns.variants.is_quantized
         self._share = tolerance.share_of_floor(output.reruns.variants, output.expected.size)
 
     @property
@@ -37,8 +39,21 @@ class Floor:
         output, factors = self._output, self._ruler.weights(L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR)
         yield self._pooled()
         yield factors * (self.of_rounding() if output.reruns.rounded else self._of_the_table())
-        for probe in output.reruns.probes(output.name, PROBES if probing else 0):
-            yield factors / L2_FACTOR * self._steady(probe)
+        if probing and self.has_thresholds:
+            yield from (
+                factors / L2_FACTOR * self._steady(probe) for probe in output.reruns.probes(output.name, PROBES)
+            )
+        elif probing:
+            yield from (factors / L2_FACTOR * error for error in self._smooth_probes())
+
+    def _smooth_probes(self) -> Iterator[Array]:
+        """With no threshold to cross, a probe's opposite tells nothing new. In a huge output, luck averages out."""
+        output, known = self._output, self._output.reruns.probe_errors
+        for number in range(0, FEW_PROBES if output.expected.size > _HUGE else PROBES, 2):
+            if (output.name, number) not in known and (outputs := output.reruns.probe(number)):
+                known[output.name, number] = self._steady(outputs[output.name])
+            if (output.name, number) in known:
+                yield known[output.name, number]
 
     def of_rounding(self) -> Array:
         rounded = self._output.reruns.rounded
@@ -88,7 +103,10 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
         if number and output.fact.can_jump:
             actual = np.where(floor.envelope.excuses(given, output.fact.selected), output.truth, given)
             error = ruler.measure(actual)
-        is_gross = number > FEW_PROBES and (error[:FILLS] > _GROSS * allowed[:FILLS]).any()
+        is_gross = (
+            number > (FEW_PROBES if floor.has_thresholds else FEW_PROBES // 2)
+            and (error[:FILLS] > _GROSS * allowed[:FILLS]).any()
+        )
         if ((error <= allowed).all() and number >= thorough) or (is_gross and not floor.envelope.has_leapt):
             break
     size = ruler.size[L2] or 1.0

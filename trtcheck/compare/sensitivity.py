@@ -38,11 +38,10 @@ def smallest_errors(judge: Judge, reruns: Reruns, expected: Tensors, name: str) 
     value, rng = output.expected, np.random.default_rng(0)
     if not value.size:
         return [None]
-    if output.fact.ranking and reruns.exact:
-        return [_hidden_by_margin(output, reruns.exact[output.fact.ranking.scores])]
     if not output.is_float:
-        order = rng.permutation(value.size)
-        return [least(lambda size: _changed(value, order, size))]
+        order, ranking = rng.permutation(value.size), output.fact.ranking
+        hidden = [_hidden_by_margin(output, reruns.exact[ranking.scores])] if ranking and reruns.exact else []
+        return [least(lambda size: _changed(value, order, size)), *hidden]
     # Fills, NaN and infinity stay as they are.
     plain = np.asarray(output.ruler.expected if output.ruler.size[L2] else output.truth, np.float32)
     noise = rng.choice(np.array([-1, 1], np.float32), value.shape) * np.float32(norms(plain)[0] / value.size**0.5)

@@ -87,6 +87,8 @@ class Reruns:
         # Where a case counts come what may, an overflow must not widen its tolerance.
         self._overflow = standing == "extreme"
         self._probes: dict[int, Tensors | None] = {}
+        self.probe_errors: dict[tuple[str, int], Array] = {}
+        """By output and probe, where only the size of its error matters."""
 
     @functools.cached_property
     def exact(self) -> Tensors | None:
@@ -104,16 +106,18 @@ class Reruns:
         """Of an output that is random."""
         return [outputs[name] for _ in range(count) if (outputs := self.variants.exact(self._inputs))]
 
-    def probes(self, name: str, count: int) -> Iterator[Array]:
+    def probe(self, number: int) -> Tensors | None:
         """They come in opposite pairs, so that one of the two crosses a near threshold."""
-        for number in range(count):
-            outputs = self._probes.get(number) or self.variants.probe(
-                self._inputs, salt=number // 2, gain=(-1) ** number * L2_FACTOR, overflow=self._overflow
-            )
-            if outputs:
-                if sum(value.nbytes for value in outputs.values()) <= _WORTH_KEEPING:
-                    self._probes[number] = outputs
-                yield outputs[name]
+        if number in self._probes:
+            return self._probes[number]
+        gain = (-1) ** number * L2_FACTOR
+        outputs = self.variants.probe(self._inputs, salt=number // 2, gain=gain, overflow=self._overflow)
+        if not outputs or sum(value.nbytes for value in outputs.values()) <= _WORTH_KEEPING:
+            self._probes[number] = outputs
+        return outputs
+
+    def probes(self, name: str, count: int) -> Iterator[Array]:
+        return (outputs[name] for number in range(count) if (outputs := self.probe(number)))
 
     def leaps(self, name: str, count: int) -> Iterator[Array]:
         """The rounded run, then probes. A count sums many ties, and no probe need tip them as plain rounding does."""

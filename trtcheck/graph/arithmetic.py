@@ -29,6 +29,8 @@ class Format:
     own: str
     operands: tuple[str, ...] = ()
     """Of those that come to it in half precision. The others are ""."""
+    is_approximate: bool = False
+    """Its result is off by more than its rounding."""
 
     def of_operand(self, slot: int) -> str:
         return (self.operands[slot] if slot < len(self.operands) else "") or self.own

@@ -29,6 +29,7 @@ _ONE_STEP = {
     *CASTS,
     *RANDOM,
 }
+_APPROXIMATED = {"Elu"}  # On TensorRT-RTX 1.6 a float16 Elu is off by up to 4 units in the last place.
 _FIRST_BODIES = 18  # The opset in which most activations got theirs.
 
 
@@ -46,7 +47,9 @@ def expand(model: ModelProto, flow: Flow, formats: Formats) -> Formats:
                 continue
             names = _rename(body, node)
             for inner in models.graphs(body):
-                nodes |= {result_of(step): Format(own) for step in inner.node}
+                nodes |= {
+                    result_of(step): Format(own, is_approximate=node.op_type in _APPROXIMATED) for step in inner.node
+                }
             nodes |= {names[name]: Format("fp32") for name in float32 if name in names}
             expanded += body.node
         models.replace_nodes(graph, expanded)

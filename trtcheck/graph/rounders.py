@@ -20,6 +20,7 @@ CEILING = FLOAT16_MAX / 2
 _QUANTIZATION_SHARE = 1 / 3
 # An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
 _CALIBRATED = 0.8
+_USUAL = 0.35  # The mean size of a rounding error, as a share of the largest.
 _LEVELS = {"int8": 127.0, "int4": 7.0}
 
 
@@ -114,8 +115,11 @@ class Rounder:
     def _dither(self, value: str, coarse: str, roundoff: float) -> str:
         if not self._probe:
             return coarse
-        error = self.emit("Sub", coarse, value)
-        share = self.emit("Div", error, self.emit("Add", self.emit("Abs", value), self._scalar(1e-30)))
+        error, size = self.emit("Sub", coarse, value), self.emit("Add", self.emit("Abs", value), self._scalar(1e-30))
+        share = self.emit("Div", error, size)
+        # That a rounding happens to fall well is luck, which the engine's slightly different value will not have.
+        usual = self.emit("Max", self.emit("Abs", error), self.emit("Mul", size, self._scalar(_USUAL * roundoff)))
+        error = self.emit("Mul", self.emit("Sign", error), usual)
         # Equal values get equal factors, so errors add up here wherever they do in an engine.
         phase = self.emit("Mul", share, self.emit("Mul", SALT, self._scalar(1 / roundoff)))
         shaken = self.emit("Add", value, self.emit("Mul", error, self._noise(phase)))

@@ -148,7 +148,8 @@ class _Rewriter:
             if name in self._ranges:
                 scope.stored[name] = self._quantized(name, name), own
             elif rounds and node.op_type not in _EXACT:
-                value = self._rounder.shake(name, own) if node.op_type in _SUMS and own in HALVES else name
+                is_shaken = own in HALVES and (node.op_type in _SUMS or format_.is_approximate)
+                value = self._rounder.shake(name, own) if is_shaken else name
                 scope.stored[name] = self._rounder.round(value, own, may_overflow=name in self._flow.data), own
             elif not models.subgraphs(node):
                 held = (operands[source] or scope.stored.get(source, ("", ""))[1] for source in operands)
@@ -176,7 +177,7 @@ class _Rewriter:
         """What happens to an operand because of the operator that reads it."""
         name = node.input[slot]
         # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
-        if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_WEIGHTED} and name in self._given:
+        if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and name in self._given:
             value = self._rounder.shake(value, precision)
         if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
             return self._uncalibrated(name, value)
