@@ -57,7 +57,7 @@ def try_mutants(home, plan=PLAN):
     model, example = onnx.load(home / "net.onnx"), dict(np.load(home / "example.npz"))
     original, rows, engine = mutants.outputs_of(model, example), [], home / "net.engine"
     engine.write_bytes(double_plan(model, _profiles(home)))
-    with Runner(*discover([home])) as runner:
+    with Runner(*discover([home], deep=False)) as runner:
         for number, kind in enumerate(plan):
             # Most single changes are too small to count, so each place in the plan has several tries.
             for seed in range(1 if kind == "mask" else 4):

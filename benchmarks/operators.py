@@ -25,7 +25,7 @@ from trtcheck.graph.widen import widen
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
 from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
-from trtcheck.worker.messages import Request
+from trtcheck.worker.messages import Request, Stage, announce
 
 # The plain comparison knows nothing of floors, so it confirms only an error that no rounding of one operator makes.
 GROSS = {"fp32": 2e-5, "tf32": 0.005, "fp16": 0.05}
@@ -38,11 +38,16 @@ def worker(job):
     return EngineWorker(timeout=20)
 
 
+def build(model):
+    announce(Stage("building the engine", calls=3))
+    return build_plan(model)
+
+
 def try_operator(home):
     """The builder and the second opinion run in a worker too, since either may crash."""
     row, model, engine = {"model": home.name}, home / "op.onnx", home / "op.engine"
     try:
-        engine.write_bytes(worker("builds").request(model, Request(build_plan, (model,))))
+        engine.write_bytes(worker("builds").request(model, Request(build, (model,))))
         folders = Folders(home / "golden", home / "examples", home / "failures")
         result = run_one(worker("checks"), *discover([home]), "accuracy", examples=10, seed=1, folders=folders)
     except TrtcheckError as error:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import conformance
 from tests import models
 from tests.plans import bounds
 from trtcheck.commands.demo.text import make_model, weights
@@ -46,3 +47,8 @@ def test_the_fault_after_a_smallest_first_call(plan, check):
     plan("m", models.strided_convolutions(), models.FAULT_PROFILE)
     results = (check(name, examples=50) for name in ("accuracy", "sequence"))
     assert any("is wrong after a change of shape" in result.message for result in results)
+
+
+def test_causal_attention_on_a_padded_cache(plan, check):
+    plan("m", conformance.models()["attention_4d_gqa_causal_nonpad_decode-fp32"], {})
+    assert "'Y' is wrong" in check("accuracy").message

@@ -1,5 +1,6 @@
 """ONNX files as references."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -34,3 +35,8 @@ def test_a_broken_onnx(tmp_path, data, message):
     (path := tmp_path / "m.onnx").write_bytes(data)
     with pytest.raises(TrtcheckError, match=f"m.onnx: .*{message}"):
         Reference(path)
+
+
+def test_float_indices_of_a_one_hot_are_truncated(reference):
+    model = make_model("(float[2] x) => (float[2,3] y) { y = OneHot(x, depth, values) }", depth=3.0, values=[0.0, 1.0])
+    assert reference(model).run({"x": np.float32([1.25, -1.5])})["y"].tolist() == [[0, 1, 0], [0, 0, 1]]

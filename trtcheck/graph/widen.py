@@ -1,4 +1,6 @@
-"""Rewrites that let ONNX Runtime's Python API run a graph with narrow floats."""
+"""Rewrites that let ONNX Runtime's Python API run a graph with narrow floats, and run it as ONNX says."""
+
+from collections.abc import Container
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
@@ -24,6 +26,21 @@ def widen(model: ModelProto) -> None:
                     _widen_tensor(attribute.t)
                 elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
                     attribute.i = TensorProto.FLOAT
+
+
+def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:
+    """ONNX casts float indices to int64 first. ONNX Runtime 1.30 does not, and sets nothing for 1.25."""
+    for graph in models.graphs(model.graph):
+        places = [
+            place for place, node in enumerate(graph.node) if node.op_type == "OneHot" and node.input[0] in floats
+        ]
+        for place in reversed(places):
+            node = graph.node[place]
+            whole, indices = f"{node.output[0]}~whole", f"{node.output[0]}~indices"
+            given, node.input[0] = node.input[0], indices
+            # And back, since it has kernels for only some mixes of types.
+            graph.node.insert(place, helper.make_node("Cast", [whole], [indices], to=TensorProto.FLOAT))
+            graph.node.insert(place, helper.make_node("Cast", [given], [whole], to=TensorProto.INT64))
 
 
 def _widen_tensor(tensor: TensorProto) -> None:

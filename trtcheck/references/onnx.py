@@ -21,7 +21,7 @@ from trtcheck.graph.flow import Flow
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
-from trtcheck.graph.widen import widen
+from trtcheck.graph.widen import truncate_one_hot_indices, widen
 from trtcheck.runtimes import ort
 
 _SUSPECT = 4
@@ -65,6 +65,7 @@ class OnnxReference(ReferenceSource):
             if spec.dtype in ("sequence", "map", "optional"):
                 raise LoadError(f"{path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")
         widen(self._model)
+        truncate_one_hot_indices(self._model, self._flow.floats)
         provider = ort.CUDA if device == "auto" and ort.cuda_works() else ort.CPU
         self._sessions = _Sessions(lambda on: ort.Session(models.copy_of(self._model), path, provider=on), provider)
         self.runtime = ort.label(self._sessions.first.provider)
