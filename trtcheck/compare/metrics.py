@@ -57,7 +57,8 @@ class _Added(Metric):
         self._ask = functools.partial(extensions.verdict_of, f"The metric {name!r}", metric.compare)
 
     def compare(self, group: OutputGroup) -> Verdict:
-        if findings := [finding for output in group.outputs if (finding := _screened(output, any_length=True))]:
+        suspects = [output.against_exact() for output in group.outputs if _screened(output, any_length=True)]
+        if findings := [finding for output in suspects if (finding := _screened(output, any_length=True))]:
             return Verdict(findings)
         verdict = self._ask(_own(group, group.expected))
         if verdict.findings and group.outputs[0].reruns.exact:
