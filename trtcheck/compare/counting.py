@@ -33,8 +33,8 @@ def why_not(output: Output) -> str | None:
         return f"{rounding} overflows"
     if output.has_own_tolerance or output.fact.random:
         return None
-    floor = Floor(output).of_rounding()[L2]
-    return f"{rounding} swamps it" if L2_FACTOR * floor > VACUOUS * Floor(output).scale else None
+    floor = Floor(output)
+    return f"{rounding} swamps it" if L2_FACTOR * floor.of_rounding()[L2] > VACUOUS * floor.scale else None
 
 
 def is_beyond_float16(output: Output) -> bool:

@@ -43,7 +43,7 @@ class Output:
 
     @property
     def has_own_tolerance(self) -> bool:
-        return self.rule.atol is not None or self.rule.rtol is not None
+        return self.rule.has_tolerance
 
     @functools.cached_property
     def truth(self) -> Array:

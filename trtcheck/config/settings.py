@@ -41,6 +41,10 @@ class OutputRule:
     ignore: bool = False
     non_finite: bool = False
 
+    @property
+    def has_tolerance(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
 
 @dataclass(frozen=True)
 class ShapeRange:

@@ -7,6 +7,7 @@ from trtcheck.compare import hints
 from trtcheck.core import Call, Case
 from trtcheck.core.precision import coarser_than
 from trtcheck.execution.runner import Runner
+from trtcheck.execution.trials import against_reference
 
 
 def hint_for(runner: Runner, case: Case) -> str:
@@ -17,7 +18,7 @@ def hint_for(runner: Runner, case: Case) -> str:
     def made(case: Case) -> Call:
         runner.restart()
         call = runner.call(runner.prepare(case))
-        return call.judged(judge.compare(call.outputs, call.expected, call.inputs, call.standing), call.expected)
+        return call.judged(against_reference(runner, call), call.expected)
 
     if not (failing := made(case)).failed or not failing.outputs:
         return ""

@@ -100,7 +100,7 @@ def _weakness(judge: Judge, name: str, entry: Sensitivity, *, was_measured: bool
         return f"the reference gave nothing but zeros, or nothing at all. {_REAL_INPUTS}"
     if entry.never_varied:
         return f"the reference gave the same for every input. {_REAL_INPUTS}"
-    is_users = rule.compare not in metrics.BUILT_IN or rule.atol is not None or rule.rtol is not None
+    is_users = rule.compare not in metrics.BUILT_IN or rule.has_tolerance
     if entry.is_sharp or (is_users and not entry.is_blind):
         return ""
     if is_users:

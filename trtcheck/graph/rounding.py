@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core.precision import HALVES, QUANTIZED, ROUNDOFF, EnginePrecision
+from trtcheck.core.precision import HALVES, ROUNDOFF, EnginePrecision
 from trtcheck.graph import composites
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import Formats, formats_of
@@ -60,7 +60,7 @@ def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = Fals
     rounder = Rounder(probe=probe)
     large = (tensor for tensor in model.graph.initializer if not probe or math.prod(tensor.dims) > _LARGE_WEIGHT)
     weights = {tensor.name: tensor for tensor in large if tensor.name in flow.floats}
-    imitated = precision if imitate and precision.name in QUANTIZED else None
+    imitated = precision if imitate else None
     _Rewriter(flow, formats, rounder, weights, imitated).rewrite(model.graph, _Scope(), is_top=True)
     used = {name for graph in models.graphs(model.graph) for node in graph.node for name in node.input}
     for entries in (model.graph.initializer, model.graph.input):

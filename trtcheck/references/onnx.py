@@ -156,8 +156,10 @@ class _Rewrites(Variants):
                 self._sessions[kind] = _Sessions(functools.partial(self._open, kind), provider)
             if not (sessions := self._sessions[kind]):
                 return None
-            taken = {name: np.float32(value) for name, value in controls.items() if name in sessions.first.inputs}
-            return sessions.run({**inputs, **{name: np.asarray(value) for name, value in taken.items()}})
+            taken = {
+                name: np.array(value, np.float32) for name, value in controls.items() if name in sessions.first.inputs
+            }
+            return sessions.run({**inputs, **taken})
         except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
             return None
