@@ -21,6 +21,7 @@ settings.load_profile("tests")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the contract and GPU tests on real TensorRT")
     parser.addoption("--bindings", action="store_true", help="run the tests against NVIDIA's real bindings")
+    parser.addoption("--torch", action="store_true", help="also run the tests that need torch")
     parser.addoption("--browser", action="store_true", help="also run the tests that need Chromium")
 
 
@@ -36,7 +37,7 @@ def pytest_configure(config):
         from trtcheck.runtimes.tensorrt.library import library
 
         try:
-            open_gpu(None)
+            open_gpu()
             library()
         except LoadError as error:
             raise pytest.UsageError(f"--gpu: {error}") from None
@@ -50,6 +51,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if "torch" in marks and not config.getoption("torch"):
+            return False
         if config.getoption("gpu"):
             return bool(marks & {"gpu", "contract"})
         if "browser" in marks:

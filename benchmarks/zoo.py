@@ -23,6 +23,8 @@ DIMENSIONS = {
     "target": (1, 6, 12),
     "past": (1, 15, 31),
     "total": (2, 16, 32),
+    "height": (64, 160, 256),
+    "width": (64, 160, 256),
 }
 
 
@@ -78,6 +80,11 @@ def _torchvision(name, side=96, **options):
 
     model = torchvision.models.get_model(name, weights=None, **options)
     return Net(model, lambda model, x: out["out"] if isinstance(out := model(x), dict) else out, _image(side), ["y"])
+
+
+def _of_any_size(net):
+    net.inputs = {"image": Input(("batch", 3, "height", "width"))}
+    return net
 
 
 def _timm(name, side=96, **options):
@@ -242,11 +249,13 @@ TRAINED = {
     "trained_minilm": lambda: _encoder(_pretrained("sentence-transformers/all-MiniLM-L6-v2")),
     "trained_t5_small": lambda: _encoder(_pretrained("google-t5/t5-small", "T5EncoderModel")),
 }
+# Exported only when asked for by name.
+OTHERS = {"mobilenet_v3_any_size": lambda: _of_any_size(RANDOM["mobilenet_v3"]())}
 
 
 def make(name):
     torch.manual_seed(0)
-    return TRAINED[name]().eval() if name in TRAINED else _like_trained(RANDOM[name]())
+    return TRAINED[name]().eval() if name in TRAINED else _like_trained((RANDOM | OTHERS)[name]())
 
 
 @torch.no_grad()

@@ -1,4 +1,6 @@
 import contextlib
+import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -10,10 +12,11 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
-from trtcheck import Reference
+from trtcheck import Engine, Reference
 from trtcheck.checks import registry
 from trtcheck.commands import main
 from trtcheck.config.discover import discover
+from trtcheck.devices import open_gpu
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.suite import Options, Suite
 from trtcheck.records.report import read_report
@@ -188,3 +191,24 @@ def reference(tmp_path):
         return Reference(tmp_path / "m.onnx", precision=precision)
 
     return load
+
+
+@pytest.fixture
+def torch():
+    """For a test with the marker `torch`."""
+    return importlib.import_module("torch")
+
+
+@pytest.fixture(params=["cuda-bindings", pytest.param("torch", marks=pytest.mark.torch)])
+def back_end(request, monkeypatch, pytestconfig):
+    """The one that `trtcheck.Engine` gets."""
+    if request.param != "torch":
+        monkeypatch.setattr(Engine, "_open_gpu", staticmethod(open_gpu))
+    elif not pytestconfig.getoption("gpu"):
+        monkeypatch.setattr("trtcheck.devices.with_torch.open_device", lambda _: _host_torch_device())
+    return request.param
+
+
+@functools.cache
+def _host_torch_device():
+    return importlib.import_module("torch_device").HostTorchDevice(0)

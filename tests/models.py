@@ -1,5 +1,7 @@
 """Small graphs that many tests share."""
 
+from onnx import helper
+
 from tests.plans import bounds
 from trtcheck.commands.demo.text import make_model, weights
 
@@ -8,6 +10,7 @@ MORE_ROWS = {"x": bounds([8, 8], [32, 8], [64, 8])}
 ANCHORS = {"features": bounds([1, 8], [40, 8], [300, 8])}
 IMAGES = {"image": bounds([1, 3, 8, 8], [2, 3, 16, 16], [4, 3, 40, 40])}
 TOKENS = dict.fromkeys(("input_ids", "attention_mask"), bounds([1, 1], [2, 16], [4, 70]))
+LEADING = {"x": bounds([1, 3], [4, 3], [9, 3]), "scores": bounds([1], [4], [9])}
 FAULT_PROFILE = {"x": bounds([1, 3, 32, 32], [4, 3, 224, 224], [8, 3, 256, 256])}
 # Faults for the double, by the check that finds each.
 HISTORY = "if history and len(history[0].inputs['x']) == 1 and len(x) > 2: y *= 1.06"
@@ -70,3 +73,12 @@ def strided_convolutions():
         w3=weights(3, 512, 256, 3, 3),
         **{f"b{n}": weights(9 + n, 64 << n) / 5 for n in range(4)},
     )
+
+
+def sum_of_leading():
+    """Its output's shape is fixed, and still TensorRT has to wait for a count."""
+    model = leading()
+    model.graph.node[-1].output[0] = "kept"
+    model.graph.node.append(helper.make_node("ReduceSum", ["kept", "zero"], ["y"], keepdims=0))
+    del model.graph.output[0].type.tensor_type.shape.dim[0]
+    return model

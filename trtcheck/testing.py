@@ -85,12 +85,7 @@ def assert_matches(
 
 
 def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
-    def array(value: Any) -> Array:
-        if not hasattr(value, "detach"):
-            return np.asarray(value)
-        from trtcheck.runtimes.tensorrt.tensors import to_numpy
-
-        row = dtypes.find("torch", str(value.dtype).removeprefix("torch."))
-        return to_numpy(value.detach(), row.name) if row else np.asarray(value.detach().cpu())
-
-    return {name: array(value) for name, value in tensors.items()}
+    return {
+        name: dtypes.from_torch(value) if hasattr(value, "detach") else np.asarray(value)
+        for name, value in tensors.items()
+    }

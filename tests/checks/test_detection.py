@@ -6,7 +6,6 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-import torch
 
 from benchmarks import planted
 from trtcheck import Reference, assert_matches
@@ -43,7 +42,9 @@ def test_a_fault_as_faint_as_tf32_rounding_is_caught_once_the_precision_is_state
     assert "call 1" in next(results).message
 
 
-@pytest.mark.parametrize("name", HONEST)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.torch] * ("torch" in HONEST[name].fault)) for name in HONEST]
+)
 def test_an_honest_engine_passes(outcomes, name):
     assert {(result.outcome, result.message) for result in outcomes(HONEST[name])} == {("passed", "")}
 
@@ -54,8 +55,8 @@ def test_a_count_of_many_ties_may_be_what_plain_rounding_makes_it(seed, tmp_path
     onnx.save(planted.COUNT, tmp_path / "m.onnx")
     reference = Reference(tmp_path / "m.onnx", precision="fp16")
     x = np.random.default_rng(seed).standard_normal((197, 64), np.float32)
-    left, right = (torch.from_numpy(value).half().float() for value in (x, weights(0, 64, 50)))
-    count = ((left @ right).half() > 0.5).sum().numpy()
+    left, right = (value.astype(np.float16).astype(np.float32) for value in (x, weights(0, 64, 50)))
+    count = np.asarray(((left @ right).astype(np.float16) > 0.5).sum())
     assert count != reference.run({"x": x})["y"]
     assert_matches({"y": count}, reference, {"x": x})
     with pytest.raises(AssertionError):

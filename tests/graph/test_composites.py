@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from tests.rounders import X
 from trtcheck import assert_matches
@@ -70,16 +69,15 @@ def test_the_steps_compute_what_the_operator_does(reference, name):
 
 def test_an_activation_may_round_inside_itself_and_is_still_checked(reference):
     loaded, x = reference(make_model("(float[16,8] x) => (float[16,8] y) { y = Elu(x) }"), "fp16"), X * np.float32(1e-3)
-    half = torch.from_numpy(x).half()
-    verdict = loaded.judge.compare(
-        {"y": torch.where(half > 0, half, half.exp() - 1).float().numpy()}, loaded.run({"x": x}), {"x": x}
-    )
+    half = x.astype(np.float16)
+    verdict = loaded.judge.compare({"y": np.where(half > 0, half, np.exp(half) - 1)}, loaded.run({"x": x}), {"x": x})
     assert verdict.status == "ok" and verdict.scores["y"].error > 0.05
     with pytest.raises(AssertionError):
         assert_matches({"y": 1.01 * loaded.run({"x": X})["y"]}, loaded, {"x": X})
 
 
-def test_a_state_that_is_kept_for_long_may_drift_as_it_does_in_float16(reference):
+@pytest.mark.torch
+def test_a_state_that_is_kept_for_long_may_drift_as_it_does_in_float16(reference, torch):
     cell, x = torch.nn.LSTMCell(8, 16), np.random.default_rng(0).standard_normal((300, 2, 8), np.float32) / 1000
     for seed, parameter in enumerate(cell.parameters()):
         parameter.data = torch.from_numpy(weights(seed, *parameter.shape, fan_in=200))

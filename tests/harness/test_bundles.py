@@ -43,9 +43,9 @@ def test_the_bundles_own_script(failing, plan, monkeypatch, model, profile, faul
     assert "trtcheck" not in "".join(re.findall(r"^(?:import|from) .*", script.read_text(), re.MULTILINE))
     main = runpy.run_path(str(script))["main"]
     monkeypatch.setattr(sys, "argv", ["repro.py"])
-    assert main("cpu") == 1
+    assert main() == 1
     plan("m", model, profile)
-    assert main("cpu") == 0
+    assert main() == 0
 
 
 def test_the_printed_polygraphy_command_reproduces_a_failure(candidate, engines):

@@ -89,7 +89,7 @@ def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_pyte
     ("environment", "message"),
     [
         ({"PYTHONPATH": ""}, "TensorRT is not installed"),
-        ({"DOUBLE_WITHOUT_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}, "No GPU is usable"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "No GPU is usable"),
     ],
 )
 def test_plans_with_nothing_to_run_them_are_red(plan, run_pytest, environment, message):

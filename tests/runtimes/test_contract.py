@@ -1,21 +1,21 @@
-"""What the runner promises, on the double and on real TensorRT alike."""
+"""What the runner promises, on the double and on real TensorRT alike, with torch and without."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_array_equal
 
 from tests import models
+from tests.arrays import GpuArray
 from tests.plans import bounds
 from trtcheck import Engine, TrtcheckError
 from trtcheck.commands.demo.text import make_model
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES, from_torch
 from trtcheck.runtimes.tensorrt import memory
 
-pytestmark = pytest.mark.contract
+pytestmark = [pytest.mark.contract, pytest.mark.usefixtures("back_end")]
 LONG = 1_000_000_000  # Cycles: about half a second.
 ONNX_NAMES = {"float32": "float", "fp8": "float8e4m3fn"}
 
@@ -33,17 +33,6 @@ def engine(plan):
 @pytest.fixture
 def context(engine):
     return engine.context()
-
-
-@pytest.fixture
-def device(engine):
-    return engine.gpu.device
-
-
-def on_device(array, device, offset=0):
-    """A tensor `offset` bytes past an aligned address."""
-    buffer = memory.Buffer(array.nbytes + offset, device)
-    return buffer.bytes[offset:].view(torch.float32).reshape(array.shape).copy_(torch.from_numpy(array))
 
 
 def test_tensors_and_profiles_are_described(engine):
@@ -76,7 +65,6 @@ def test_one_context_changes_shape_and_profile(context):
         ({"x": rows(2)[:, :7]}, r"shape \[2,7\]"),
         ({"x": rows(2)[0]}, r"shape \[8\]"),
         ({"x": rows(2).astype(np.float64)}, "is float64, but the engine takes float32.*cast=True"),
-        ({"x": torch.zeros(2, 8, dtype=torch.float16)}, "is float16, but"),
         ({"x": [[1.0] * 8]}, "is a list"),
         ({"X": rows(2)}, "Did you mean 'x'"),
         ({}, "'x' .* is missing"),
@@ -88,61 +76,47 @@ def test_bad_inputs_are_refused_and_the_context_lives_on(context, inputs, messag
     assert_array_equal(context.run({"x": rows(2)})["y"], rows(2) * 2)
 
 
-def test_cast_on_request(context):
-    for value in (rows(2).astype(np.int64), torch.from_numpy(rows(2)).double(), rows(2).astype(">f4")):
+def test_cast_on_request(engine, context):
+    wide = GpuArray(rows(2).astype(np.int64), engine.gpu)
+    for value in (rows(2).astype(np.int64), rows(2).astype(">f4"), wide):
         assert_array_equal(context.run({"x": value}, cast=True)["y"], rows(2) * 2, strict=True)
-
-
-def test_awkward_arrays(context, device):
-    frozen = rows(4)
-    frozen.flags.writeable = False
-    for value in (
-        rows(4)[::-1],
-        np.asfortranarray(rows(4)),
-        rows(8)[::2],
-        frozen,
-        np.broadcast_to(rows(1), (4, 8)),
-    ):
-        assert_array_equal(context.run({"x": value})["y"], value * 2)
-    transposed = torch.from_numpy(rows(8)).to(device).T
-    assert_array_equal(context.run({"x": transposed})["y"], rows(8).T * 2)
-    assert_array_equal(context.run({"x": on_device(rows(3), device, offset=4)})["y"], rows(3) * 2)
-    assert_array_equal(context.run({"x": torch.ones(2, 8, requires_grad=True)})["y"], np.full((2, 8), 2))
+    with pytest.raises(TrtcheckError, match="is int64, but"):
+        context.run({"x": wide})
 
 
 class OnlyDLPack:
-    def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize("wrap", [lambda tensor: tensor, OnlyDLPack])
-def test_device_inputs_are_not_copied(context, device, wrap):
-    tensor = on_device(rows(4), device)
-    result = context.run({"x": wrap(tensor)}, output="torch")["y"]
-    assert context._native.handle.get_tensor_address("x") == tensor.data_ptr()
-    assert result.device == device
-    assert torch.equal(result, tensor * 2)
+def test_awkward_arrays(engine, context):
+    frozen = rows(4)
+    frozen.flags.writeable = False
+    views = (rows(4)[::-1], np.asfortranarray(rows(4)), rows(8)[::2], frozen, np.broadcast_to(rows(1), (4, 8)))
+    for value in views:
+        assert_array_equal(context.run({"x": value})["y"], value * 2)
+    assert_array_equal(context.run({"x": OnlyDLPack(rows(3))})["y"], rows(3) * 2)
+    assert_array_equal(context.run({"x": GpuArray(rows(3), engine.gpu, offset=4)})["y"], rows(3) * 2)
+    transposed, backwards = (
+        GpuArray(rows(8), engine.gpu, strides=(4, 32)),
+        GpuArray(rows(8), engine.gpu, strides=(-32, 4)),
+    )
+    backwards.__cuda_array_interface__["data"] = (backwards.memory.address + 7 * 32, False)
+    assert_array_equal(context.run({"x": transposed})["y"], rows(8).T * 2)
+    assert_array_equal(context.run({"x": backwards})["y"], rows(8)[::-1] * 2)
 
 
-@pytest.mark.gpu
-def test_a_raw_device_pointer_can_be_wrapped(context, device):
-    tensor = on_device(rows(4), device)
-
-    class Pointer:
-        def __init__(self):
-            self.__cuda_array_interface__ = {
-                "shape": (4, 8), "typestr": "<f4", "data": (tensor.data_ptr(), False), "version": 3, "stream": 1,
-            }  # fmt: skip
-
-    assert_array_equal(context.run({"x": Pointer()})["y"], rows(4) * 2)
-    assert context._native.handle.get_tensor_address("x") == tensor.data_ptr()
+def test_device_inputs_are_not_copied(engine, context):
+    array = GpuArray(rows(4), engine.gpu)
+    assert_array_equal(context.run({"x": array})["y"], rows(4) * 2)
+    assert context._native.handle.get_tensor_address("x") == array.memory.address
 
 
-@pytest.mark.parametrize("output", ["numpy", "torch"])
-def test_outputs_are_never_overwritten(context, output):
-    results = [context.run({"x": rows(4, start)}, output=output)["y"] for start in range(4)]
+def test_outputs_are_never_overwritten(context):
+    results = [context.run({"x": rows(4, start)})["y"] for start in range(4)]
+    results += [context.guarded_run({"x": rows(4, start)})[0]["y"] for start in range(4, 8)]
     for start, result in enumerate(results):
-        assert result.tolist() == (rows(4, start) * 2).tolist()
+        assert_array_equal(result, rows(4, start) * 2)
 
 
 def test_a_loop_of_equal_shapes_can_be_interrupted_by_anything(context):
@@ -159,22 +133,26 @@ def test_a_loop_of_equal_shapes_can_be_interrupted_by_anything(context):
 
 
 def test_enqueue_then_wait_on_the_callers_streams(engine, context):
-    first, second = engine.gpu.new_stream(), engine.gpu.new_stream()
-    with engine.gpu.on(first):
-        engine.gpu.delay(50_000_000)
+    with engine.gpu.current():
+        first, second = engine.gpu.new_stream(), engine.gpu.new_stream()
+        engine.gpu.delay(first, 50_000_000)
     streams = [first, second.cuda_stream, None, first]
     calls = [context.enqueue({"x": rows(2 + n, n)}, stream=stream) for n, stream in enumerate(streams)]
     for n, call in reversed(list(enumerate(calls))):
         assert_array_equal(call.wait()["y"], rows(2 + n, n) * 2)
 
 
-def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, device):
-    tensor = on_device(rows(4), device)
-    context.run({"x": tensor})
-    with engine.gpu.on(engine.gpu.current_stream()):
-        engine.gpu.delay(LONG)
-        tensor.add_(1)
-    assert_array_equal(context.run({"x": tensor})["y"], rows(4, 1) * 2)
+@pytest.mark.parametrize("is_named", [False, True], ids=["the caller's stream", "the stream that the array names"])
+def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, is_named):
+    gpu = engine.gpu
+    array, later = GpuArray(rows(4), gpu), GpuArray(rows(4, 1), gpu)
+    context.run({"x": array})
+    with gpu.current():
+        stream = gpu.new_stream() if is_named else gpu.callers_stream()
+        gpu.delay(stream, LONG)
+        gpu.copy(array.memory, later.memory, stream)
+    array.__cuda_array_interface__["stream"] = stream.cuda_stream if is_named else None
+    assert_array_equal(context.run({"x": array})["y"], rows(4, 1) * 2)
 
 
 @pytest.mark.parametrize(
@@ -186,23 +164,23 @@ def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, device)
     ],
     ids=["a call on another stream", "a change of profile", "closing"],
 )
-def test_a_call_in_flight_is_waited_for(engine, context, device, step):
-    gpu, inputs = engine.gpu, {"x": on_device(rows(8), device)}
-    stream, ended = gpu.new_stream(), gpu.new_event()
-    for earlier in (stream, None):  # A first call on a stream allocates, which may wait for the whole GPU.
-        context.enqueue(inputs, stream=earlier).wait()
-    with gpu.on(stream):
-        gpu.delay(LONG)
-    call = context.enqueue(inputs, stream=stream)
-    ended.record(stream)
-    assert not ended.query()
-    step(context, inputs)
-    assert ended.query()
+def test_a_call_in_flight_is_waited_for(engine, context, step):
+    gpu, inputs = engine.gpu, {"x": GpuArray(rows(8), engine.gpu)}
+    with gpu.current():
+        stream, ended = gpu.new_stream(), gpu.new_event()
+        for earlier in (stream, None):  # A first call on a stream allocates, which may wait for the whole GPU.
+            context.enqueue(inputs, stream=earlier).wait()
+        gpu.delay(stream, LONG)
+        call = context.enqueue(inputs, stream=stream)
+        ended.record(stream)
+        assert not ended.query()
+        step(context, inputs)
+        assert ended.query()
     assert_array_equal(call.wait()["y"], rows(8) * 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype_goes_in_and_comes_out(plan, dtype):
+def test_every_dtype_goes_in_and_comes_out(plan, dtype, back_end):
     kind, scale = ONNX_NAMES.get(dtype, dtype), {"one": 1.0, "zero": np.zeros((), DTYPES[dtype].numpy)}
     if dtype in ("int8", "fp8"):
         body = "a = DequantizeLinear(x, one, zero)  b = Transpose(a)  y = QuantizeLinear(b, one, zero)"
@@ -221,8 +199,12 @@ def test_every_dtype_goes_in_and_comes_out(plan, dtype):
         result = context.run({"x": value})["y"]
         assert result.dtype == value.dtype
         assert result.tobytes() == value.T.tobytes()
-        tensor = context.run({"x": value}, output="torch")["y"]
-        assert tensor.dtype == getattr(torch, DTYPES[dtype].torch)
+        assert context.guarded_run({"x": value})[0]["y"].tobytes() == result.tobytes()
+        if back_end == "torch":
+            tensor = context.run({"x": value}, output="torch")["y"]
+            assert (
+                str(tensor.dtype) == f"torch.{DTYPES[dtype].torch}" and from_torch(tensor).tobytes() == result.tobytes()
+            )
 
 
 def test_scalars_and_static_shapes(plan):
@@ -241,10 +223,10 @@ def test_empty_tensors(plan):
     )
     with Engine(plan("m", model, {"past": bounds([0, 8], [2, 8], [4, 8]), **models.ROWS})) as engine:
         context = engine.context()
-        for past in (rows(0), rows(2), torch.zeros(0, 8, device=engine.gpu.device)):
+        for count, past in ((0, rows(0)), (2, rows(2)), (0, GpuArray(rows(0), engine.gpu))):
             outputs = context.run({"past": past, "x": rows(1, 50)})
-            assert outputs["y"].tolist() == past.tolist() + rows(1, 50).tolist()
-            assert outputs["z"].shape == tuple(past.shape)
+            assert outputs["y"].tolist() == rows(count).tolist() + rows(1, 50).tolist()
+            assert outputs["z"].shape == (count, 8)
 
 
 def test_shape_tensors(plan):
@@ -253,8 +235,9 @@ def test_shape_tensors(plan):
         assert engine.signature.inputs["size"].is_shape
         assert engine.profiles[0].bounds["size"] == limits
         context, x = engine.context(), np.float32([[2]])
-        for size in (np.array([5, 7]), np.array([1, 2]), torch.tensor([3, 3], device=engine.gpu.device)):
-            assert_array_equal(context.run({"x": x, "size": size})["y"], np.full(size.tolist(), 4))
+        for size in (np.array([5, 7]), np.array([1, 2])):
+            for given in (size, GpuArray(size, engine.gpu)):
+                assert_array_equal(context.run({"x": x, "size": given})["y"], np.full(size, 4))
         with pytest.raises(TrtcheckError, match=r"'size' has values \[6,1\]"):
             context.run({"x": x, "size": np.array([6, 1])})
 
@@ -274,15 +257,15 @@ def test_an_aliased_output_updates_its_input_in_place(plan):
     )
     with Engine(plan("m", model)) as engine:
         context, host = engine.context(), np.zeros((1, 2, 6, 4), np.float32)
-        cache = on_device(host, engine.gpu.device)
+        cache = GpuArray(host, engine.gpu)
         new = np.ones((1, 2, 1, 4), np.float32)
-        first, second = (
-            context.run({"cache": cache, "new": new, "at": np.array([at])}, output="torch")["out"] for at in (1, 4)
-        )
+        calls = [context.enqueue({"cache": cache, "new": new, "at": np.array([at])}) for at in (1, 4)]
+        second, first = (call.wait()["out"] for call in reversed(calls))
         assert first[0, 0, :, 0].tolist() == [0, 1, 0, 0, 0, 0]
-        assert second[0, 0, :, 0].tolist() == cache[0, 0, :, 0].tolist() == [0, 1, 0, 0, 1, 0]
+        assert second[0, 0, :, 0].tolist() == cache.read()[0, 0, :, 0].tolist() == [0, 1, 0, 0, 1, 0]
         assert context.run({"cache": host, "new": new, "at": np.array([0])})["out"].sum() == 8
-        assert not host.any()
+        outputs, faults = context.guarded_run({"cache": host, "new": new, "at": np.array([0])})
+        assert outputs["out"].sum() == 8 and not faults and not host.any()
 
 
 # TensorRT builds CHW16 only for a DLA, so test_loading.py holds that one to the double alone.
@@ -302,7 +285,12 @@ def test_vectorized_layouts(plan, layout, edge):
     value = (np.arange(np.prod(shape)) % modulus).reshape(shape).astype(dtype)
     with Engine(plan("m", model, formats={edge: layout})) as engine:
         assert engine._plan.handle.get_tensor_format(edge, 0).name == layout
-        assert_array_equal(engine.context().run({"x": value})["y"], -value, strict=True)
+        context = engine.context()
+        for given in (value, GpuArray(value, engine.gpu)):
+            assert_array_equal(context.run({"x": given})["y"], -value, strict=True)
+        outputs, faults = context.guarded_run({"x": value})
+        assert_array_equal(outputs["y"], -value, strict=True)
+        assert not faults
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int32", "int64", "bool"])
@@ -315,7 +303,7 @@ def test_data_dependent_outputs_grow_shrink_and_vanish(plan, dtype):
         for count in counts:
             scores = np.where(np.arange(900) < count, 1, -1).astype(np.float32)
             results.append(context.run({"x": x, "scores": scores})["y"])
-            addresses.append(context._native.growing["y"].buffer.address)
+            addresses.append(context._native.growing["y"].buffer.memory.address)
         for count, result in zip(counts, results, strict=True):
             assert_array_equal(result, x[:count], strict=True)
         assert len(set(addresses[2:])) == 1
@@ -335,6 +323,29 @@ def test_an_allocator_error_reaches_the_caller(plan, monkeypatch):
             patch.setattr(memory, "Buffer", full)
             context.run(inputs)
         assert_array_equal(context.run(inputs)["y"], inputs["x"])
+
+
+def test_a_failed_capture_spoils_nothing(plan):
+    inputs = {"x": rows(4)[:, :3], "scores": np.float32([1, 1, -1, -1])}
+    with Engine(plan("m", models.sum_of_leading(), models.LEADING)) as engine:
+        context = engine.context()
+        with pytest.raises(TrtcheckError, match="needs the host"):
+            context.capture(inputs)
+        assert_array_equal(engine.context().run(inputs)["y"], inputs["x"][:2].sum(0))
+    with Engine(plan("other", models.doubler(), models.ROWS)) as engine:
+        replay = engine.context().capture({"x": rows(2)})
+        assert_array_equal(replay({"x": rows(2, 5)})[0]["y"], rows(2, 5) * 2)
+
+
+def test_the_delay_holds_a_stream_for_its_cycles(engine):
+    gpu = engine.gpu
+    with gpu.current():
+        stream, events = gpu.new_stream(), [gpu.new_event(timing=True) for _ in range(3)]
+        for event, cycles in zip(events, (LONG // 10, LONG // 20, LONG // 10), strict=True):
+            gpu.delay(stream, cycles)
+            event.record(stream)
+        events[-1].synchronize()
+        assert events[1].milliseconds_to(events[2]) > 1.5 * events[0].milliseconds_to(events[1]) > 15
 
 
 def test_a_pool_serves_many_threads(engine):

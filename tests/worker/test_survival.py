@@ -16,9 +16,8 @@ from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.report import read_report
 
 CUDA_FAULT = """
-import tensorrt.host
-def poisoned(self): raise RuntimeError('CUDA error: an illegal memory access was encountered')
-tensorrt.host.Event.synchronize = tensorrt.host.HostGpu.synchronize = poisoned"""
+from cuda.bindings import driver
+driver.STATE.fault = driver.CUresult.CUDA_ERROR_ILLEGAL_MEMORY_ACCESS"""
 LOGGED = "context._engine._logger.log(1, 'last words'); "
 FAULTS = {
     "segfault": ({"fault": f"if len(x) > 2: {LOGGED}ctypes.string_at(0)"}, ["crashed", "SIGSEGV", "running the engine", "[3,8]", "TensorRT: last words"]),

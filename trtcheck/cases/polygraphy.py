@@ -1,6 +1,7 @@
-"""Inputs and outputs in Polygraphy's JSON."""
+"""Inputs and outputs in Polygraphy's JSON. It imports torch wherever that is installed, unless it is hidden."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from trtcheck.core import Array, Tensors
 from trtcheck.core.errors import RecordError
+from trtcheck.core.extensions import hidden
 
 
 def _serde() -> Any:
@@ -21,7 +23,9 @@ def _serde() -> Any:
 def read_inputs(path: Path) -> list[dict[str, Array]]:
     """What `polygraphy run --save-inputs` wrote."""
     try:
-        stored = _serde().from_json(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        with nullcontext() if '"tensor":' in text else hidden("torch"):
+            stored = _serde().from_json(text)
         feeds = stored if isinstance(stored, list) else [stored]
         return [{name: np.asarray(value) for name, value in feed.items()} for feed in feeds]
     except Exception as error:  # Its decoders raise whatever NumPy, torch or base64 do.
@@ -30,10 +34,12 @@ def read_inputs(path: Path) -> list[dict[str, Array]]:
         ) from None
 
 
+@hidden("torch")
 def encode_inputs(calls: Sequence[Tensors]) -> bytes:
     return str(_serde().to_json([dict(call) for call in calls])).encode()
 
 
+@hidden("torch")
 def encode_outputs(runner: str, calls: Sequence[Tensors]) -> bytes:
     serde = _serde()
     from polygraphy.comparator import RunResults

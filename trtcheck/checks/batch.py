@@ -93,7 +93,7 @@ class Batch(Experiment):
         if (reference := runner.engine.reference) and not runner.engine.target.settings.independent_rows:
             for variation, inputs in varied.items():
                 independent &= _unaffected(reference, variation, inputs, first.expected, rows)
-        with runner.new_context(first.case.profile) as context:
+        with runner.new_context(first.case) as context:
             first = runner.call(first, context)
             if first.status != "ok":
                 return [first, other]

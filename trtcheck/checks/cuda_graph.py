@@ -26,19 +26,12 @@ class CudaGraph(Experiment):
             self.conduct(run, [space.case(dict(corner.sizes), run.seed + number) for number in range(1 + _REPLAYS)])
         run.require_a_check()
 
-    def replay(self, run: CheckRun, cases: Sequence[Case]) -> list[Call]:
-        try:
-            return super().replay(run, cases)
-        except Skipped:
-            run.suite.worker.close()  # A failed capture can leave CUDA's state in doubt.
-            raise
-
     def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
         """Capture the first case, and replay with the values of each."""
         prepared = [runner.prepare(case) for case in cases]
         if refused := next((call for call in prepared if not call.reached_engine), None):
             return [call.with_verdict(refused.verdict) for call in prepared]
-        with runner.new_context(cases[0].profile) as context:
+        with runner.new_context(cases[0]) as context:
             plain = [runner.call(call, context) for call in prepared]
             if any(call.status != "ok" for call in plain):
                 return plain

@@ -1,5 +1,6 @@
 """golden: the engine gives what it gave when it was recorded."""
 
+import functools
 import statistics
 import tempfile
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from trtcheck.core import Call, Case, Profile, has_grown, show_bounds
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import counted
 from trtcheck.execution.stored import StoredOutputs, stored_trial
-from trtcheck.harness import recording
+from trtcheck.harness import recording, warmth
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun, Failed, Lacking
@@ -116,12 +117,18 @@ def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, re
     then: dict[str, list[float]] = {}
     now: dict[str, list[float]] = {}
     inputs, outputs = str(folder / stored.inputs.file), folder / stored.outputs.file
+
+    def attempt(case: Case) -> Call:
+        against = StoredOutputs(outputs, stored.cases[case.sample_index], same_onnx)
+        return run.attempt(stored_trial, case, against, fresh=not case.sample_index)
+
     for index, entry in enumerate(stored.cases):
         case = Case(profile, sample=inputs, sample_index=index, standing="ordinary", label=f"golden: {entry.label}")
-        calls.append(call := run.attempt(stored_trial, case, StoredOutputs(outputs, entry, same_onnx), fresh=not index))
+        calls.append(call := attempt(case))
         run.count(call)
         if call.failed:
-            report(run, calls, remark=remark, stored=entry)
+            needs = warmth.remark(run, calls, functools.partial(map, attempt))
+            report(run, calls, remark=f"{needs} {remark}".strip(), stored=entry)
         for name in call.verdict.true_errors.keys() & entry.scores.keys():
             then.setdefault(name, []).append(entry.scores[name].error)
             now.setdefault(name, []).append(call.verdict.true_errors[name])

@@ -17,6 +17,7 @@ from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
+from trtcheck.harness.warmth import as_cold
 
 _STEPS = 6
 
@@ -41,7 +42,10 @@ class SequenceCheck(PlainCheck):
         for batch in itertools.count() if run.is_open_ended else range(1 if run.examples else 0):
             if run.is_overdue:
                 break
-            _explore(run, strategies.derive_seed(run.seed, batch))
+            seed = strategies.derive_seed(run.seed, batch)
+            _explore(run, seed)
+            if batch and run.description.has_cache and not run.is_overdue:
+                _follow(run, as_cold(strategies.draw_cases(run.space(), 2, seed)))
         run.require_a_check()
 
 
@@ -60,7 +64,7 @@ def _follow(run: CheckRun, script: list[Case]) -> None:
 
 
 def _scripts(run: CheckRun) -> Iterator[list[Case]]:
-    """Small to large, large to small and back, and through every other profile."""
+    """Small to large, large to small and back, through other profiles, and on cold contexts."""
     space, seeds = run.space(), itertools.count(run.seed)
 
     def at(which: str, space: Space = space) -> Case:
@@ -74,9 +78,17 @@ def _scripts(run: CheckRun) -> Iterator[list[Case]]:
         # A kernel that is made for the first shape and kept for the next shows on only some fresh contexts.
         for number in range(max(2, run.examples // 4)):
             yield [at("min"), at("opt" if number % 4 == 3 else "odd")]
-    for other in run.description.profiles:
-        if other.index != space.profile:
-            yield [at("opt", run.space(other.index)), at("opt"), at("max", run.space(other.index)), at("min")]
+    for other in _others(run):
+        yield [at("opt", other), at("opt"), at("max", other), at("min")]
+    if run.description.has_cache:
+        yield as_cold([at("min"), at("odd")])
+
+
+def _others(run: CheckRun) -> list[Space]:
+    """The two neighbours, and one that goes by the seed. With all of them, the work would grow with their square."""
+    own, count = run.profile.index, len(run.description.profiles)
+    steps = (1, -1, 2 + run.seed % max(count - 3, 1))
+    return [run.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
 
 def _explore(run: CheckRun, seed: int) -> None:
@@ -85,7 +97,7 @@ def _explore(run: CheckRun, seed: int) -> None:
     # Engines specialize on their first call, so each context starts on another shape.
     edges, drawn = corners.openers(space, seed), strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
-    others = [run.space(profile.index) for profile in run.description.profiles if profile.index != space.profile]
+    others = _others(run)
     walk = _Walk(run)
 
     class Machine(RuleBasedStateMachine):

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     probes: dict[str, Callable[[], str]] = {
         "TensorRT": lambda: library().version,
         "GPU": lambda: ", ".join(
-            [open_gpu(None).name, *(f"{name} {version}" for name, version in monitor.versions().items())]
+            [open_gpu().name, *(f"{name} {version}" for name, version in monitor.versions().items())]
         ),
         "reference": _reference,
     }

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from trtcheck.core import Array
+from trtcheck.core import Array, dtypes
 
+T = TypeVar("T")
 _BLOCK, _STRETCH = 1 << 16, 1 << 22
+_THREADS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
@@ -27,15 +30,24 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
         yield tuple(part if part.dtype in (np.float32, np.float64) else part.astype(np.float32) for part in parts)
 
 
+def in_stretches(function: Callable[..., T], *arrays: Array) -> list[T]:
+    """The function of each stretch of the flattened arrays. NumPy lets go of the interpreter, so threads share them."""
+    flat = [array.reshape(-1) for array in arrays]
+    if flat[0].size <= _STRETCH:
+        return [function(*flat)]
+    starts = range(0, flat[0].size, _STRETCH)
+    return list(_THREADS.map(lambda start: function(*(array[start : start + _STRETCH] for array in flat)), starts))
+
+
+def is_equal(first: Array, second: Array) -> bool:
+    """Bit for bit."""
+    same_size = first.shape == second.shape and first.itemsize == second.itemsize
+    return same_size and all(in_stretches(np.array_equal, dtypes.raw_bytes(first), dtypes.raw_bytes(second)))
+
+
 def norms(array: Array, minus: Array | None = None) -> tuple[float, float]:
     """The L2 and the maximum norm of `array - minus`. Both are infinite if an element is not finite."""
-    flat = [part.reshape(-1) for part in (array, minus) if part is not None]
-    if array.size <= _STRETCH:
-        sums = [_sums(*flat)]
-    else:  # NumPy lets go of the interpreter, so threads share the work.
-        stretches = [[part[start : start + _STRETCH] for part in flat] for start in range(0, array.size, _STRETCH)]
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            sums = list(threads.map(lambda parts: _sums(*parts), stretches))
+    sums = in_stretches(_sums, array) if minus is None else in_stretches(_sums, array, minus)
     return math.sqrt(sum(squares for squares, _ in sums)), max(peak for _, peak in sums)
 
 

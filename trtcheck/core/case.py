@@ -27,6 +27,8 @@ class Case:
     sample_index: int = 0
     standing: Standing | None = None
     """Of stored inputs that are not a user's sample."""
+    cold: bool = False
+    """A context that it opens compiles its own kernels, and shares no runtime cache."""
     label: str = field(default="", compare=False)
 
     def resized(self, sizes: Mapping[str, int]) -> Case:

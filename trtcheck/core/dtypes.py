@@ -89,3 +89,13 @@ def dense(array: Any) -> Array:
 
 def raw_bytes(array: Array) -> Array:
     return dense(array).reshape(-1).view(np.uint8)
+
+
+def from_torch(tensor: Any) -> Array:
+    """torch and NumPy exchange neither bfloat16 nor fp8, so those travel as integers of their size."""
+    import torch
+
+    tensor = tensor.detach().cpu()
+    if not (row := find("torch", str(tensor.dtype).removeprefix("torch."))):
+        return np.asarray(tensor)
+    return np.asarray(tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))).view(row.numpy)

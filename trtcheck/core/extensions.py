@@ -30,6 +30,18 @@ def import_code(name: str) -> ModuleType:
     return module
 
 
+@contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """Make importing a module fail, unless it is imported already."""
+    is_new = module not in sys.modules
+    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_new:
+            del sys.modules[module]
+
+
 def installed(group: str, built_in: Collection[str]) -> dict[str, metadata.EntryPoint]:
     found: dict[str, metadata.EntryPoint] = {}
     for entry in sorted(metadata.entry_points(group=group), key=lambda entry: entry.name):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+from trtcheck.core.device import Device
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.precision import Arithmetic
 from trtcheck.core.specs import Profile, Signature
@@ -24,16 +25,6 @@ class Closing(Protocol):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class Gpu(Protocol):
-    uuid: str
-
-    def pinned(self, size: int) -> Any: ...
-
-    def synchronize(self) -> None: ...
-
-    def release_cache(self) -> None: ...
 
 
 class Stopwatch(Protocol):
@@ -82,12 +73,14 @@ class Runtime(Closing, Protocol):
     signature: Signature
     profiles: tuple[Profile, ...]
     profiles_are_guessed: bool = False
-    gpu: Gpu | None = None
+    gpu: Device | None = None
+    has_cache: bool = False
+    """Its contexts compile kernels, which warm ones share."""
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False) -> Context:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
 
-    def pool(self, size: int) -> AbstractContextManager[ContextLender]: ...
+    def pool(self, size: int, *, warm: bool = False) -> AbstractContextManager[ContextLender]: ...
 
     def arithmetic(self) -> Arithmetic:
         """What it shows of how it computes."""

@@ -155,3 +155,5 @@ class Description:
     profiles: tuple[Profile, ...]
     environment: Mapping[str, str]
     """The versions of the libraries, and the GPU."""
+    has_cache: bool = False
+    """Its contexts can be warm or cold."""

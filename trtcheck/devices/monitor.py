@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import time
 from typing import Any
 
@@ -33,8 +32,8 @@ def _ask(function: str, uuid: str | None = None, *arguments: Any) -> Any:
 
 
 def versions() -> dict[str, str]:
-    torch = sys.modules.get("torch")
-    found = {"driver": _ask("nvmlSystemGetDriverVersion"), "cuda": torch and torch.version.cuda}
+    cuda = _ask("nvmlSystemGetCudaDriverVersion")
+    found = {"driver": _ask("nvmlSystemGetDriverVersion"), "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}"}
     return {name: str(version) for name, version in found.items() if version}
 
 

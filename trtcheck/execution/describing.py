@@ -31,7 +31,9 @@ def describe(runner: Runner) -> Description:
     runtime = runner.runtime
     environment = {"trtcheck": __version__, "python": platform.python_version(), **runtime.environment}
     environment |= monitor.versions() if runtime.gpu else {}
-    return Description(runtime.runtime, runtime.library, runtime.signature, runtime.profiles, environment)
+    return Description(
+        runtime.runtime, runtime.library, runtime.signature, runtime.profiles, environment, runtime.has_cache
+    )
 
 
 def set_up(runner: Runner, profile: int) -> Setup:
@@ -59,6 +61,12 @@ def set_up(runner: Runner, profile: int) -> Setup:
         notes=tuple(notes),
         not_checked=tuple(not_checked),
     )
+
+
+def set_up_beside_a_context(runner: Runner, profile: int) -> Setup:
+    """The first context compiles for seconds, and so long does the reference take to load and calibrate."""
+    with runner.creating_ahead(profile):
+        return set_up(runner, profile)
 
 
 def precision(runner: Runner) -> str:

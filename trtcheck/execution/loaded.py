@@ -15,9 +15,9 @@ from trtcheck.worker.messages import announce
 
 
 class LoadedEngine(Closing):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, with_torch: bool = False) -> None:
         self.target = target
-        self.runtime = loading.load_runtime(target)
+        self.runtime = loading.load_runtime(target, with_torch=with_torch)
         self.rules = loading.output_rules(target, self.runtime)
         self.valid_inputs, self.judge = functools.cache(self._valid_inputs), functools.cache(self._judge)
         # These files can be large, so only the last of each kind is kept.

@@ -18,7 +18,7 @@ from trtcheck.execution.stages import LOADING
 from trtcheck.worker.messages import STARTING, announce
 
 
-def load_runtime(target: Target) -> Runtime:
+def load_runtime(target: Target, *, with_torch: bool = False) -> Runtime:
     """The libraries are imported before the stage begins, since that is not the engine's time."""
     settings = target.settings
     runtime: Runtime
@@ -28,11 +28,11 @@ def load_runtime(target: Target) -> Runtime:
         announce(LOADING)
         runtime = Candidate(target.engine, settings.profiles, target.where("profiles"))
     else:
-        from trtcheck.runtimes.tensorrt.engine import Engine, warm_up
+        from trtcheck.runtimes.tensorrt.engine import Engine, EngineWithoutTorch, warm_up
 
         warm_up()
         announce(LOADING)
-        runtime = Engine(
+        runtime = (Engine if with_torch else EngineWithoutTorch)(
             target.engine,
             plugins=settings.plugins,
             allow_host_code=settings.allow_host_code,

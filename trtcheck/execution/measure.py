@@ -40,7 +40,7 @@ def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
     if not call.reached_engine:
         return call.lightened()
     runner.restart()
-    with runner.new_context(case.profile, settled=True) as context:
+    with runner.new_context(case, settled=True) as context:
         call = runner.call(call, context)
         if call.status != "ok":
             return call.lightened()

@@ -1,7 +1,9 @@
 """Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
 
 import dataclasses
+from collections.abc import Iterator
 from concurrent import futures
+from contextlib import contextmanager
 
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.compare.tolerance import PooledFloor
@@ -21,10 +23,11 @@ class Runner(Closing):
         self.engine = LoadedEngine(target)
         self.runtime = self.engine.runtime
         if gpu := self.runtime.gpu:
-            keep_pools_in(lambda size: gpu.pinned(size).numpy())
+            keep_pools_in(gpu.pinned)
         self.usual_sizes: dict[int, dict[str, PooledFloor]] = {}
         """By profile, how large each output has been."""
         self._context: Context | None = None
+        self._spare: Context | None = None
         self._helper = futures.ThreadPoolExecutor(1)
         self._ahead: dict[Case, futures.Future[Call]] = {}
 
@@ -61,10 +64,25 @@ class Runner(Closing):
             self.engine.valid_inputs(case.profile)
             self._ahead[case] = self._helper.submit(self._prepare, case)
 
-    def new_context(self, profile: int, *, settled: bool = False) -> Context:
-        announce(stages.CREATING)
+    @contextmanager
+    def creating_ahead(self, profile: int) -> Iterator[None]:
+        """Meanwhile make the context that will be asked for next. If that fails, asking for it shows why."""
+        creation = self._helper.submit(self.runtime.context, profile, warm=True)
         try:
-            return self.runtime.context(profile, settled=settled)
+            yield
+        finally:
+            announce(stages.CREATING)
+            self._spare = None if creation.exception() else creation.result()
+
+    def new_context(self, case: Case, *, settled: bool = False) -> Context:
+        announce(stages.CREATING)
+        spare, self._spare = self._spare, None
+        if spare and spare.profile.index == case.profile and not (settled or case.cold):
+            return spare
+        if spare:
+            spare.close()
+        try:
+            return self.runtime.context(case.profile, settled=settled, warm=not case.cold)
         except RunError as error:
             stages.refusal(error, self.runtime.gpu)
             raise
@@ -82,7 +100,7 @@ class Runner(Closing):
         if not prepared.reached_engine:
             return prepared
         if context is None:
-            context = self._context = self._context or self.new_context(prepared.case.profile)
+            context = self._context = self._context or self.new_context(prepared.case)
         announce(Stage("running the engine", 1, prepared.description))
         try:
             context.set_profile(prepared.case.profile)

@@ -2,7 +2,7 @@
 
 import re
 
-from trtcheck.core import Finding, Gpu
+from trtcheck.core import Device, Finding
 from trtcheck.core.errors import DeviceMemoryError, Fatal, TrtcheckError
 from trtcheck.worker.messages import Stage
 
@@ -16,13 +16,14 @@ REFERENCE = Stage("running the reference")
 _OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory", re.IGNORECASE)  # In the words of CUDA and of TensorRT.
 
 
-def refusal(error: TrtcheckError, gpu: Gpu | None) -> Finding:
+def refusal(error: TrtcheckError, gpu: Device | None) -> Finding:
     """The finding for a call that failed, unless the worker cannot go on after it."""
     if isinstance(error, DeviceMemoryError) or _OUT_OF_MEMORY.search(str(error)):
         raise Fatal("out_of_memory", error.summary)
     try:
         if gpu:
-            gpu.synchronize()
+            with gpu.current():
+                gpu.synchronize()
     except RuntimeError as sticky:
         raise Fatal("cuda_error", str(sticky).strip().partition("\n")[0]) from None
     return Finding("refused", "", error.summary, log=error.details)

@@ -4,9 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from trtcheck.compare.norms import norms
+from trtcheck.compare.norms import is_equal, norms
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.core import Call, Case, Tensors, Verdict, dtypes
 from trtcheck.execution.runner import Runner
@@ -34,7 +32,7 @@ def assess_values(runner: Runner, call: Call) -> Call:
     """Against the reference. With none, against a fresh context, which must also agree with itself."""
     if runner.engine.reference:
         return call.judged(against_reference(runner, call), call.expected)
-    with runner.new_context(call.case.profile) as context:
+    with runner.new_context(call.case) as context:
         first = runner.call(call, context)
         second = runner.call(call, context) if first.outputs else first
     if not second.outputs:
@@ -64,10 +62,7 @@ def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdic
 
 
 def identical(first: Tensors, second: Tensors) -> bool:
-    return all(
-        first[name].shape == value.shape and np.array_equal(dtypes.raw_bytes(first[name]), dtypes.raw_bytes(value))
-        for name, value in second.items()
-    )
+    return all(is_equal(first[name], value) for name, value in second.items())
 
 
 def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, PooledFloor]:

@@ -30,6 +30,7 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         StoredCall(call.case.profile, call.description, call.status, call.verdict.scores, tuple(call.verdict.findings))
         for call in calls
     )
+    is_warm = run.description.has_cache and not calls[0].case.cold
     bundle = Bundle(
         engine=target.name,
         check=run.result.check,
@@ -37,7 +38,7 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         onnx_path=str(target.reference) if target.reference else None,
         engine_folder=str(target.folder),
         engine_sha256=digest([target.engine]),
-        environment=dict(run.description.environment),
+        environment={**run.description.environment, **(bundles.WARM_CACHE if is_warm else {})},
         seed=run.options.seed,
         precision=cast(Precision, run.ask(describing.precision)),
         settings=bundles.without_code(target.settings),

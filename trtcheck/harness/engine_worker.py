@@ -31,20 +31,15 @@ class EngineWorker(Worker):
         self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Run `function(runner, ...)` in the worker, with `target` loaded."""
-        on_cpu = dataclasses.replace(target, settings=dataclasses.replace(target.settings, reference_device="cpu"))
-
-        def ask(target: Target) -> R:
-            return cast(R, self.request(target.engine, Request(function, args, kwargs, Resource(Runner, target))))
-
         try:
-            return ask(on_cpu if target.reference in self.moved_to_cpu else target)
+            return self.call_once(target, function, *args, **kwargs)
         except Crash as crash:
             # Between two requests, the reference is at work on the next case.
             if not target.reference or crash.stage not in (*_REFERENCE_STAGES, STARTING):
                 raise
             cause = crash.cause
         try:
-            answer = ask(on_cpu)
+            answer = self.call_once(_on_cpu(target), function, *args, **kwargs)
         except Crash as crash:
             if crash.stage not in _REFERENCE_STAGES:
                 raise
@@ -52,3 +47,14 @@ class EngineWorker(Worker):
             raise ReferenceCrash(summary, *crash.details) from None
         self.moved_to_cpu[target.reference] = cause
         return answer
+
+    def call_once(
+        self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """The same, with any crash left to the caller."""
+        resource = Resource(Runner, _on_cpu(target) if target.reference in self.moved_to_cpu else target)
+        return cast(R, self.request(target.engine, Request(function, args, kwargs, resource)))
+
+
+def _on_cpu(target: Target) -> Target:
+    return dataclasses.replace(target, settings=dataclasses.replace(target.settings, reference_device="cpu"))

@@ -1,6 +1,7 @@
 """Ending a check on a failure: its text, its bundle, and its place in the example database."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -10,7 +11,7 @@ from trtcheck.core import Call, Case, first_failure
 from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
 from trtcheck.execution.hints import hint_for
-from trtcheck.harness import bundles
+from trtcheck.harness import bundles, warmth
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.shrink import Failure, investigate
@@ -31,13 +32,13 @@ def try_last_failure(run: CheckRun) -> None:
             try_again(run, cases)
 
 
-def tries_for(cases: Sequence[Case]) -> range:
-    """A failure that takes several calls may show on only some fresh contexts."""
-    return range(1 if len(cases) == 1 else 6)
+def tries_for(run: CheckRun, cases: Sequence[Case]) -> range:
+    """A failure that takes several calls may show on only some fresh contexts. One try may only fill the cache."""
+    return range(1 + run.description.has_cache if len(cases) == 1 else 6)
 
 
 def try_again(run: CheckRun, cases: Sequence[Case]) -> None:
-    for _ in tries_for(cases):
+    for _ in tries_for(run, cases):
         if (sequence := CallSequence(run)).fails(cases):
             fail(run, sequence.calls)
 
@@ -61,6 +62,7 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
     facts = [f"Call {len(calls)} is right on a fresh context."] if failure.right_when_fresh else []
     if failure.reproduced:
         facts.append(f"Reproduced {counted(failure.reproduced, 'time')} in {failure.attempts}.")
+        facts.append(warmth.remark(run, calls, functools.partial(run.check.replay, run)))
     else:
         facts.append(f"It comes and goes: seen, then not reproduced in {failure.attempts} replays.")
         if len(calls) > _SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
@@ -68,7 +70,7 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
             calls = (calls[0], *calls[1 - _SHOWN_CALLS :])
     if failure.cut_short:
         facts.append("Shrinking ran out of time.")
-    report(run, calls, _circumstance(failure), remark=" ".join(facts), hints=_hints(run, failure))
+    report(run, calls, _circumstance(failure), remark=" ".join(filter(None, facts)), hints=_hints(run, failure))
 
 
 def _hints(run: CheckRun, failure: Failure) -> list[str]:

@@ -1,11 +1,13 @@
 """The two kinds of built-in check."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from trtcheck.core import Call, Case
 from trtcheck.execution import trials
 from trtcheck.execution.runner import Runner
+from trtcheck.harness import warmth
 from trtcheck.harness.check import Check
 from trtcheck.harness.failure import report
 from trtcheck.harness.run import CheckRun, crashed
@@ -48,7 +50,7 @@ class Experiment(Check, ABC):
         for call in calls:
             run.count(call)
         if any(call.failed for call in calls):
-            report(run, calls)
+            report(run, calls, remark=warmth.remark(run, calls, functools.partial(self.replay, run)))
 
 
 def _perform(

@@ -12,8 +12,9 @@ from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness.check import Check
 from trtcheck.harness.run import CheckRun
+from trtcheck.harness.warmth import as_cold
 from trtcheck.records import storage
-from trtcheck.records.bundle import MANIFEST, Bundle
+from trtcheck.records.bundle import MANIFEST, WARM_CACHE, Bundle
 from trtcheck.records.golden import StoredCase
 
 # A call that failed has counted once, and nothing may excuse it now.
@@ -39,7 +40,7 @@ def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
         is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
         standing = "extreme" if is_unchecked else _STANDINGS.get(call.status, "extreme")
         cases.append(Case(profile.index, sample=path, sample_index=index, standing=standing, label=folder.name))
-    return cases
+    return as_cold(cases, not WARM_CACHE.items() <= bundle.environment.items())
 
 
 def profile_of(check: Check, cases: Sequence[Case]) -> int:

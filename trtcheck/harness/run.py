@@ -11,7 +11,6 @@ from trtcheck.cases.strategies import derive_seed
 from trtcheck.core import HEADLINES, Call, Case, Finding, Result, Verdict
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import command, nearby
-from trtcheck.execution import describing
 from trtcheck.execution.describing import Setup
 from trtcheck.execution.runner import Runner
 from trtcheck.harness.engine_worker import ReferenceCrash
@@ -64,7 +63,6 @@ class CheckRun:
         self.is_misconfigured = False
         self.deadline: float | None = None
         self.progress: Callable[[str], None] = lambda text: None
-        self._setups: dict[int, Setup] = {}
 
     def fail(self, headline: str, *details: str) -> NoReturn:
         raise Failed(headline, *details)
@@ -121,13 +119,12 @@ class CheckRun:
 
     def setup(self, profile: int | None = None) -> Setup:
         index = self.profile.index if profile is None else profile
-        if index not in self._setups:
-            setup = self._setups[index] = self.ask(describing.set_up, index)
-            if index == self.profile.index:
-                self.result.reference, self.result.inferred = setup.reference, setup.space.describe()
-                self.result.set_precision(setup.precision.name, setup.precision.source)
-                self.result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
-        return self._setups[index]
+        setup = self.suite.setup(index)
+        if index == self.profile.index and not self.result.inferred:
+            self.result.reference, self.result.inferred = setup.reference, setup.space.describe()
+            self.result.set_precision(setup.precision.name, setup.precision.source)
+            self.result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
+        return setup
 
     def space(self, profile: int | None = None) -> Space:
         return self.setup(profile).space

@@ -13,6 +13,7 @@ from trtcheck.cases.space import Dim
 from trtcheck.core import Call, Case
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
+from trtcheck.harness.warmth import as_cold
 
 SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
@@ -46,12 +47,10 @@ class _Shrinker:
         return [call.case for call in self._best]
 
     def investigate(self) -> Failure:
-        whole = self._cases
-        # Most faults need no history, and most of the rest only the first call or the one before.
-        guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
-        if len(whole) == 1:
-            guesses = [(whole, _PAIR_TRIES)]
-        if seen_again := any(self._fails(guess, tries, always=True) for guess, tries in guesses):
+        # Warm contexts cost far less, so they come first wherever the failure was seen.
+        if seen_again := self._comes_back(cold=False) or (
+            self._run.description.has_cache and self._comes_back(cold=True)
+        ):
             self._drop_calls()
             self._simplify()
         cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
@@ -68,6 +67,14 @@ class _Shrinker:
                 self._best = tuple(sequence.calls)
         right_when_fresh = bool(alone) and all(alone) and any(outcomes)
         return Failure(self._best, sum(outcomes), len(outcomes), right_when_fresh, self._cut_short)
+
+    def _comes_back(self, *, cold: bool) -> bool:
+        whole, self._deadline = as_cold(self._cases, cold), time.monotonic() + SECONDS
+        # Most faults need no history, and most of the rest only the first call or the one before.
+        guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
+        if len(whole) == 1:
+            guesses = [(whole, _PAIR_TRIES)]
+        return any(self._fails(guess, tries, always=True) for guess, tries in guesses)
 
     @property
     def _has_time(self) -> bool:

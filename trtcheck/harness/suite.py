@@ -10,12 +10,14 @@ from trtcheck.config.settings import Target
 from trtcheck.core import Result, extensions
 from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.execution import describing
+from trtcheck.execution.describing import Setup
 from trtcheck.harness import pinning
 from trtcheck.harness.check import Check
 from trtcheck.harness.engine_worker import EngineWorker, ReferenceCrash
 from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking, Skipped
 from trtcheck.records.golden import Golden
 from trtcheck.records.writes import Folders
+from trtcheck.worker.client import Crash
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Suite:
         self.description = worker.call(target, describing.describe)
         self.recording: tuple[Golden, str] | TrtcheckError | None = None
         """How --trt-update-golden went. It records all profiles at once."""
+        self._setups: dict[tuple[int, bool], Setup] = {}
+        self._may_overlap, self._notes = self.description.has_cache and bool(target.reference), list[str]()
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
 
@@ -45,6 +49,28 @@ class Suite:
     def reference_digest(self) -> str | None:
         path = self.target.reference
         return self.worker.call(self.target, describing.reference_digest, path) if path else None
+
+    def setup(self, profile: int) -> Setup:
+        """It names the reference's device, so it is made again if that changes."""
+
+        def key() -> tuple[int, bool]:
+            return profile, self.target.reference in self.worker.moved_to_cpu
+
+        if key() not in self._setups:
+            setup = self._first_setup(profile) or self.worker.call(self.target, describing.set_up, profile)
+            self._setups[key()] = setup
+        return self._setups[key()]
+
+    def _first_setup(self, profile: int) -> Setup | None:
+        """Nothing tells which of two threads has crashed. Their work is then done again in turn, which does."""
+        if not self._may_overlap:
+            return None
+        self._may_overlap = False
+        try:
+            return self.worker.call_once(self.target, describing.set_up_beside_a_context, profile)
+        except Crash as crash:
+            self._notes.append(f"While the first context and the reference were loaded together, {crash.cause}.")
+            return None
 
     def run(
         self,
@@ -61,6 +87,8 @@ class Suite:
         run.deadline, run.progress = deadline, progress or run.progress
         _conclude(run)
         run.tally.list_unchecked()
+        run.result.notes += self._notes
+        self._notes.clear()
         if run.result.reference and (cause := self.worker.moved_to_cpu.get(self.target.reference)):
             note = f'The reference crashed, and has run on the CPU since: {cause}. Set reference_device = "cpu".'
             run.result.notes.append(note)

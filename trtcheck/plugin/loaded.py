@@ -28,7 +28,7 @@ class FixtureEngine(Closing):
             # A plan that has just crashed the worker would take pytest with it.
             if isinstance(suite := config.stash[CHECKER].suite(name), TrtcheckError):
                 raise suite
-            self._engine, self._strict = LoadedEngine(suite.target), suite.options.strict
+            self._engine, self._strict = LoadedEngine(suite.target, with_torch=True), suite.options.strict
         self.runtime = self._engine.runtime
 
     def profile(self, index: int) -> Profile:

@@ -18,6 +18,8 @@ from trtcheck.records.storage import Blob
 
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
+# In the environment of a failure that had one. Without it, the calls were made on a cold context.
+WARM_CACHE = {"runtime_cache": "warm"}
 POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
 
 

@@ -1,4 +1,4 @@
-"""Shows a trtcheck failure with nothing but TensorRT, torch and NumPy.
+"""Shows a trtcheck failure with nothing but TensorRT, cuda-bindings and NumPy.
 
     python repro.py [ENGINE [PLUGIN.so ...]]
 
@@ -16,37 +16,61 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from cuda.bindings import driver as cu
 
 HERE = Path(__file__).parent
-STORED = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "I8": "int8"}
-STORED |= {"U8": "uint8", "I32": "int32", "I64": "int64", "BOOL": "bool"}
-ENGINE_TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+# By safetensors' name and by TensorRT's. NumPy has neither bfloat16 nor fp8, so those are held as their bits.
+BFLOAT16, FP8 = np.dtype([("bfloat16", "u2")]), np.dtype([("fp8", "u1")])
+TYPES: dict[str, Any] = {"F32": "f4", "F16": "f2", "F8_E4M3": FP8, "I8": "i1", "U8": "u1", "I32": "i4", "I64": "i8"}
+TYPES |= {"FLOAT": "f4", "HALF": "f2", "FP8": FP8, "INT8": "i1", "UINT8": "u1", "INT32": "i4", "INT64": "i8"}
+TYPES |= {"BF16": BFLOAT16, "BOOL": "?"}
 
 
-def load(file: str, call: int) -> dict[str, torch.Tensor]:
+def checked(answer: tuple[Any, ...]) -> Any:
+    assert not answer[0], answer[0]
+    return answer[-1]
+
+
+def load(file: str, call: int) -> dict[str, Any]:
     data = (HERE / file).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
     for key, entry in json.loads(data[8:start]).items():
         if key.startswith(f"{call}/"):
             first, last = entry["data_offsets"]
-            dtype = getattr(torch, STORED[entry["dtype"]])
-            raw = torch.from_numpy(np.frombuffer(data[start + first : start + last], np.uint8).copy())
-            tensors[key.partition("/")[2]] = (raw.view(dtype) if last > first else raw.to(dtype)).reshape(
-                entry["shape"]
-            )
+            flat = np.frombuffer(data[start + first : start + last], TYPES[entry["dtype"]])
+            tensors[key.partition("/")[2]] = flat.reshape(entry["shape"])
     return tensors
 
 
-def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], device: str) -> dict[str, torch.Tensor]:
-    memory, shapes, allocators = {}, {}, []
+def as_numbers(array: Any) -> Any:
+    if array.dtype == BFLOAT16:
+        return (array["bfloat16"].astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if array.dtype == FP8:
+        bits = array["fp8"].astype(np.int32)
+        exponent = bits >> 3 & 15
+        size = ((bits & 7) + 8 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 10)
+        return np.where(bits & 127 == 127, np.nan, np.where(bits >> 7, -size, size))
+    return array
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    if size:
+        checked(cu.cuMemcpyAsync(target, source, size, stream))
+    checked(cu.cuStreamSynchronize(stream))
+
+
+def run(trt: Any, engine: Any, context: Any, inputs: dict[str, Any], stream: int) -> dict[str, Any]:
+    addresses, shapes, allocators, blocks = {}, {}, [], []
 
     def reserve(name: str, size: int) -> int:
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        block = torch.zeros(size + 512, dtype=torch.uint8, device="cpu" if on_host else device)
-        memory[name] = block[-block.data_ptr() % 512 :]
-        return memory[name].data_ptr()
+        block = int(checked(cu.cuMemHostAlloc(size + 512, 0) if on_host else cu.cuMemAlloc(size + 512)))
+        blocks.append((cu.cuMemFreeHost if on_host else cu.cuMemFree, block))
+        addresses[name] = block + -block % 512
+        checked(cu.cuMemsetD8Async(block, 0, size + 512, stream))
+        checked(cu.cuStreamSynchronize(stream))
+        return addresses[name]
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
         def reallocate_output_async(self, name: str, old: Any, size: int, alignment: int, stream: Any) -> int:
@@ -56,14 +80,12 @@ def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], de
             shapes[name] = tuple(shape)
 
     for name, value in inputs.items():
-        assert context.set_input_shape(name, tuple(value.shape)) and context.set_tensor_address(
-            name, reserve(name, value.nbytes)
-        )
-        memory[name][: value.nbytes].view(value.dtype).copy_(value.reshape(-1))
+        assert context.set_input_shape(name, value.shape), f"TensorRT refused the shape of {name}"
+        context.set_tensor_address(name, reserve(name, value.nbytes))
+        copy(addresses[name], value.ctypes.data, value.nbytes, stream)
     context.infer_shapes()
     names = [name for name in map(engine.get_tensor_name, range(engine.num_io_tensors)) if name not in inputs]
-    kinds = {name: engine.get_tensor_dtype(name).name for name in names}
-    dtypes = {name: getattr(torch, ENGINE_TYPES.get(kind, kind.lower())) for name, kind in kinds.items()}
+    dtypes = {name: np.dtype(TYPES[engine.get_tensor_dtype(name).name]) for name in names}
     for name in names:
         shapes[name] = tuple(context.get_tensor_shape(name))
         if -1 in shapes[name]:
@@ -71,28 +93,35 @@ def run(trt: Any, engine: Any, context: Any, inputs: dict[str, torch.Tensor], de
             context.set_output_allocator(name, allocators[-1])
         else:
             context.set_tensor_address(name, reserve(name, int(np.prod(shapes[name])) * dtypes[name].itemsize))
-    assert context.execute_async_v3(0), "TensorRT refused the call"
-    sizes = {name: int(np.prod(shapes[name])) * dtypes[name].itemsize for name in names}
-    return {name: memory[name][: sizes[name]].cpu().view(dtypes[name]).reshape(shapes[name]) for name in names}
+    assert context.execute_async_v3(stream), "TensorRT refused the call"
+    outputs = {name: np.empty(shapes[name], dtypes[name]) for name in names}
+    for name, output in outputs.items():
+        copy(output.ctypes.data, addresses.get(name, 0), output.nbytes, stream)
+    for free, block in blocks:
+        free(block)
+    return outputs
 
 
-def fault(got: torch.Tensor, wanted: torch.Tensor, score: dict[str, float] | None) -> str:
+def fault(got: Any, wanted: Any, score: dict[str, float] | None) -> str:
+    got, wanted = as_numbers(got), as_numbers(wanted)
     if got.shape != wanted.shape:
         return f"shape {list(got.shape)}, expected {list(wanted.shape)}"
-    if not wanted.is_floating_point() or not wanted.numel():
-        return "" if torch.equal(got.to(wanted.dtype), wanted) else "differs"
-    gap = got.double() - wanted.double()
-    error, peak = float(gap.norm()) / (float(wanted.double().norm()) or 1.0), float(gap.abs().max())
+    if wanted.dtype.kind != "f" or not wanted.size:
+        return "" if np.array_equal(got, wanted) else "differs"
+    gap = got.astype(float) - wanted.astype(float)
+    error, peak = np.linalg.norm(gap) / (np.linalg.norm(wanted.astype(float)) or 1.0), np.abs(gap).max()
     allowed, allowed_peak = (score["allowed"], score["allowed_peak"]) if score else (np.inf, np.inf)
     if error <= allowed and peak <= allowed_peak and np.isfinite(peak):
         return ""
     return f"relative error {error:.1e} (allowed {allowed:.1e}), off by up to {peak:.1e} (allowed {allowed_peak:.1e})"
 
 
-def main(device: str = "cuda") -> int:
+def main() -> int:
     bundle = json.loads((HERE / "bundle.json").read_text(encoding="utf-8"))
     trt = importlib.import_module("tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt")
-    torch.zeros(1, device=device)
+    checked(cu.cuInit(0))
+    checked(cu.cuCtxPushCurrent(checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(0))))))
+    stream = int(checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
     logger = trt.Logger(trt.Logger.WARNING)
     trt.init_libnvinfer_plugins(logger, "")
     for plugin in sys.argv[2:]:
@@ -103,18 +132,23 @@ def main(device: str = "cuda") -> int:
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan)
     assert engine, "TensorRT cannot load the plan"
-    failed = False
+    failed, configs = False, []
+    if bundle["environment"].get("runtime_cache") == "warm":  # The first try fills it for the others.
+        configs.append(engine.create_runtime_config())
+        cache = configs[0].create_runtime_cache()
+        configs[0].set_runtime_cache(cache)
     for attempt in range(1, 13):
-        context = engine.create_execution_context()
+        context = engine.create_execution_context(*configs)
         for index, call in enumerate(bundle["calls"]):
-            context.set_optimization_profile_async(call["profile"], 0)
-            outputs = run(trt, engine, context, load(bundle["inputs"]["file"], index), device)
+            context.set_optimization_profile_async(call["profile"], stream)
+            outputs = run(trt, engine, context, load(bundle["inputs"]["file"], index), stream)
             blamed = {finding["tensor"] for finding in call["findings"]}
             for name, wanted in load(bundle["expected"]["file"], index).items():
                 if name in blamed:
                     problem = fault(outputs[name], wanted, call["scores"].get(name)) if name in outputs else "missing"
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
+        del context
         if failed:
             return 1
     return 0

@@ -53,10 +53,10 @@ class Candidate(Runtime):
         self.environment = {"candidate": self.runtime}
         self._session = ort.Session(model, path, names=list(self.signature.outputs))
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False) -> CandidateContext:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)
 
-    def pool(self, size: int) -> AbstractContextManager[Candidate]:
+    def pool(self, size: int, *, warm: bool = False) -> AbstractContextManager[Candidate]:
         """Its contexts cost nothing, so it lends a new one each time."""
         return nullcontext(self)
 

@@ -2,26 +2,27 @@
 
 It keeps the real one's traps: calls that return False, a shape outside the profile that is
 accepted, a request for zero bytes, swapped keyword names. The contract tests hold it to the real one.
-Importing it also points trtcheck at `HostGpu`.
+Its streams are those of the driver's double in cuda/.
 """
 
 import enum
 import json
 import os
 
-from trtcheck.devices import gpu
+from .api import (  # noqa: F401
+    CREATORS,
+    ICudaEngine,
+    IExecutionContext,
+    ILogger,
+    IOutputAllocator,
+    LayerInformationFormat,
+    ProfilingVerbosity,
+    TensorIOMode,
+    TensorLocation,
+)
 
-from .api import ICudaEngine, IExecutionContext, ILogger, IOutputAllocator
-from .host import HostGpu
-
-__all__ = ["ICudaEngine", "IExecutionContext", "ILogger", "IOutputAllocator"]
 __version__ = os.environ.get("DOUBLE_VERSION", "10.16.0.double")
 MAGIC = b"DBLE"
-
-if not os.environ.get("DOUBLE_WITHOUT_GPU"):
-    gpu.Gpu = HostGpu
-
-from .api import CREATORS, LayerInformationFormat, ProfilingVerbosity, TensorIOMode, TensorLocation  # noqa: E402, F401
 
 BuilderFlag = enum.Enum("BuilderFlag", "TF32")
 

@@ -1,7 +1,8 @@
 """The double's engine and context.
 
 A plan's header may hold Python source as `fault`. It runs after each computation, with the inputs
-and outputs as variables and with `profile`, `history`, `state`, `context` and `replaying` besides.
+and outputs as variables and with `profile`, `history`, `state`, `context` and `captured` besides.
+`warm` says whether an earlier context has filled this one's runtime cache.
 """
 
 import ctypes
@@ -15,13 +16,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
 
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.errors import RunError
+from trtcheck.graph.flow import sets_size
 from trtcheck.graph.outputs import output_facts
 from trtcheck.runtimes.candidate import Candidate
-
-from .host import STATE, STREAMS, Clock
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
@@ -72,6 +73,8 @@ class ICudaEngine:
         self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
         self._specs = {**self._inputs, **self._outputs}
         self._unknown = {name for name, fact in output_facts(self._model._flow, {}).items() if fact.data_dependent}
+        flow = self._model._flow
+        self._waits = any(sets_size(node, slot) for name in flow.data for node, slot in flow.readers[name])
         self._output_shapes = {}
         self.num_io_tensors = len(self._specs)
         self.num_optimization_profiles = len(self._model.profiles)
@@ -118,13 +121,28 @@ class ICudaEngine:
     def create_engine_inspector(self):
         return SimpleNamespace(get_engine_information=lambda format: self._header["layers"])
 
-    def create_execution_context(self):
-        return IExecutionContext(self)
+    def create_runtime_config(self):
+        return RuntimeConfig()
+
+    def create_execution_context(self, config=None):
+        exec(self._header.get("on_context", ""), {"os": os, "time": time, "cache": config and config.cache})
+        return IExecutionContext(self, config and config.cache)
+
+
+class RuntimeConfig:
+    cache = None
+
+    def create_runtime_cache(self):
+        return SimpleNamespace(is_filled=False)
+
+    def set_runtime_cache(self, cache):
+        self.cache = cache
+        return True
 
 
 class IExecutionContext:
-    def __init__(self, engine):
-        self._engine = engine
+    def __init__(self, engine, cache):
+        self._engine, self._cache, self._warm = engine, cache, bool(cache and cache.is_filled)
         self._shapes, self._addresses, self._allocators = {}, {}, {}
         self._history = []
         self.active_optimization_profile = 0
@@ -165,8 +183,12 @@ class IExecutionContext:
         values = {name: self._read(name) for name, spec in engine._inputs.items() if spec.is_shape}
         key = repr(([self._shapes[name] for name in engine._inputs], values))
         if key not in engine._output_shapes:
+            # What lies on the device may not have arrived yet.
+            blanks = {
+                name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy) for name, spec in engine._inputs.items()
+            }
             try:
-                results = engine._model._session.run({name: self._read(name) for name in engine._inputs})
+                results = engine._model._session.run({**blanks, **values})
             except RunError as error:
                 self._refuse(f"Shape mismatch: {error}")
                 raise RuntimeError("infer_shapes() failed.") from None
@@ -180,19 +202,16 @@ class IExecutionContext:
         for name in engine._specs:
             if not self._addresses.get(name) and name not in self._allocators:
                 return self._refuse(f"No address or allocator is set for {name}.")
-        if getattr(STATE, "captured", None) is not None:
-            if engine._unknown:
-                return self._refuse("operation not permitted when stream is capturing")
-            frozen = {name: self._read(name) for name in engine._inputs}
-            STATE.captured.append(self._later(frozen))
-            return True
-        stream = STREAMS[stream_handle]
-        # A data-dependent shape makes TensorRT wait, and a refusal has to be known now. Stream 0 is ordered with
-        # all of torch's work, which here happens at once.
-        if engine._unknown or "refusal" in engine._header.get("fault", "") or not stream_handle:
-            stream.synchronize()
+        stream = self._stream = driver.STREAMS[stream_handle]
+        is_captured = stream.captured is not None
+        # A data-dependent shape makes TensorRT wait, and a refusal has to be known now.
+        if engine._waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
+            try:
+                stream.wait()
+            except driver.Failure as failure:
+                return self._refuse(failure.args[0].name)
             return self._compute(None)
-        stream.pending.append(self._later(None))
+        stream.add(self._later({name: self._read(name) for name in engine._inputs} if is_captured else None))
         return True
 
     def _later(self, captured):
@@ -205,7 +224,7 @@ class IExecutionContext:
             is_done = self._compute(captured)
             self._shapes, self._addresses = newer
             if not is_done:
-                raise RuntimeError("CUDA error: unspecified launch failure")
+                raise driver.Failure(driver.CUresult.CUDA_ERROR_LAUNCH_FAILURE)
 
         return work
 
@@ -230,12 +249,15 @@ class IExecutionContext:
             "np": np, "os": os, "time": time, "ctypes": ctypes, "context": self, "history": self._history,
             "profile": self.active_optimization_profile, "state": engine._state, "captured": captured,
             "compute": engine._model._session.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
+            "warm": self._warm,
             **inputs, **{name: value.copy() for name, value in outputs.items()},
         }  # fmt: skip
         with np.errstate(all="ignore"):
             exec(engine._header.get("fault", ""), scope)
         self._history.append(SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs))
-        Clock.milliseconds += float(scope["milliseconds"])
+        if self._cache:
+            self._cache.is_filled = True
+        driver.STATE.milliseconds += float(scope["milliseconds"])
         if scope["refusal"]:
             return self._refuse(scope["refusal"])
         return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)
@@ -254,6 +276,7 @@ class IExecutionContext:
             if not address or address % 512:
                 return self._refuse(f"The allocator of {name} gave no aligned memory.")
             self._allocators[name].notify_shape(name, value.shape)
+            self._stream.wait()  # The write comes after whatever the allocator has queued.
         written = np.ones(value.shape, bool)
         if unwritten is not None:
             written[unwritten] = False

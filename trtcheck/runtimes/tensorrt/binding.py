@@ -1,31 +1,31 @@
 """One call's tensors, placed in memory and made known to a TensorRT context."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
+import numpy as np
 
-from trtcheck.core import Finding, Shape, show_shape
+from trtcheck.compare.norms import is_equal
+from trtcheck.core import Array, DeviceArray, Finding, Guarded, Memory, Shape, Stream, show_shape
 from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
+from trtcheck.devices.host import HOST
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
 from trtcheck.runtimes.tensorrt.plan import Plan
-from trtcheck.runtimes.tensorrt.tensors import torch_dtype
-
-_HOST = torch.device("cpu")
+from trtcheck.runtimes.tensorrt.tensors import Tensor, to_host
 
 
 class NativeContext:
     """TensorRT's own context, with what has to live as long: its configuration and its outputs' allocators."""
 
-    def __init__(self, plan: Plan, settled: bool) -> None:
+    def __init__(self, plan: Plan, *, settled: bool, warm: bool) -> None:
         self.plan = plan
-        self.handle, self._config = plan.create_context(settled)
+        self.handle, self._config = plan.create_context(settled=settled, warm=warm)
         self.growing: dict[str, GrowingOutput] = {}
 
     def growing_output(self, name: str) -> GrowingOutput:
         if name not in self.growing:
-            output = GrowingOutput(self.plan.library.trt, self.plan.gpu.device)
+            output = GrowingOutput(self.plan.library.trt, self.plan.gpu)
             # An address left from a call with a known shape would be offered to the allocator as its own.
             if not (
                 self.handle.set_tensor_address(name, 0) and self.handle.set_output_allocator(name, output.allocator)
@@ -44,22 +44,21 @@ class NativeContext:
 class Binding:
     """Holds on to everything that the GPU may touch until the call ends.
 
-    Build and use it with the call's stream current. With `poison`, every tensor gets a guarded
-    buffer of its own, so that `memory_faults` can tell what the engine did to them. With `own`, a plain one.
+    With `poison`, every tensor gets a guarded buffer of its own, so that `inspect` can tell what the engine did to
+    them. With `own`, a plain one.
     """
 
-    def __init__(
-        self, context: NativeContext, tensors: Mapping[str, torch.Tensor], *, poison: int | None, own: bool
-    ) -> None:
-        self._context, self._plan = context, context.plan
+    def __init__(self, context: NativeContext, stream: Stream, *, poison: int | None, own: bool) -> None:
+        self._context, self._plan, self._gpu, self.stream = context, context.plan, context.plan.gpu, stream
         self._profile = context.handle.active_optimization_profile
         self._poison, self._own = poison, own or poison is not None
-        self._sources = tensors
-        self.memory: dict[str, torch.Tensor] = {}
-        self._buffers: dict[str, Buffer] = {}
-        self._originals: dict[str, torch.Tensor] = {}
-        self._shapes: dict[str, Shape] = {}
+        self.memory: dict[str, Memory] = {}
         self.growing: dict[str, GrowingOutput] = {}
+        self._buffers: dict[str, Buffer] = {}
+        self._sources: dict[str, Memory] = {}
+        self._shapes: dict[str, Shape] = {}
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             self._bind_input(name, tensor)
         outputs = self._plan.signature.outputs
@@ -72,78 +71,68 @@ class Binding:
             if name not in on_host:
                 self._bind_output(name)
 
-    def launch(self, stream: Any) -> None:
+    def launch(self) -> None:
         for output in self.growing.values():
-            output.begin(self._poison)
-        done = self._handle.execute_async_v3(stream.cuda_stream)
+            output.begin(self._poison, self.stream)
+        done = self._handle.execute_async_v3(self.stream.cuda_stream)
         for name, output in self.growing.items():
             if output.error:
                 raise DeviceMemoryError(f"There is no memory for the output {name!r}: {output.error}") from output.error
         if not done:
             raise RunError(f"TensorRT could not run the engine on {self._given()}.")
+        for name in self.growing:
+            self._take_grown(name)
 
-    def capture(self, stream: Any) -> Any:
-        """The launch as a CUDA graph, which has `replay()`."""
+    def capture(self) -> Callable[[], None]:
+        """The launch as a CUDA graph."""
         if self.growing:
             raise RunError(f"the shape of {', '.join(map(repr, self.growing))} depends on the data.")
-        self.launch(stream)  # The first call after a change of shape does work that a graph cannot hold.
-        stream.synchronize()
+        self.launch()  # The first call after a change of shape does work that a graph cannot hold.
+        self._gpu.synchronize(self.stream)
         try:
-            return self._plan.gpu.capture(stream, lambda: self.launch(stream))
-        except RunError:
+            return self._gpu.capture(self.stream, self.launch)
+        except (RunError, RuntimeError):
             raise RunError("TensorRT needs the host in the middle of a call.") from None
 
-    def refill(self, tensors: Mapping[str, torch.Tensor], poison: int) -> None:
+    def refill(self, tensors: Mapping[str, Tensor], poison: int) -> None:
         """Put new values of the same shapes at the same addresses, in a binding that was made with a poison."""
         for name, buffer in self._buffers.items():
             if name in tensors:
-                self._fill(name, buffer, self._layout(name).pack(tensors[name].to(buffer.bytes.device)))
+                self._fill(name, self._packed(name, tensors[name]))
             elif name not in self._plan.on_host:
-                buffer.reuse(buffer.capacity, poison)
+                buffer.reuse(buffer.capacity, poison, self.stream)
 
-    def outputs(self) -> dict[str, torch.Tensor]:
-        """The results of the last launch, in memory that no later binding writes to."""
-        results = {}
-        for name, spec in self._plan.signature.outputs.items():
-            layout, dtype = self._layout(name), torch_dtype(spec.dtype)
-            memory, shape = self._grown(name) if name in self.growing else (self.memory[name], self._shapes[name])
-            needed = layout.elements(shape) * dtype.itemsize
-            if needed > memory.numel():
-                raise RunError(
-                    f"TensorRT gave {name!r} the shape {show_shape(shape)}, which takes {needed} bytes, "
-                    f"but asked for {memory.numel()}."
-                )
-            is_reused = name in self.growing or name in self._plan.aliases
-            results[name] = layout.unpack(memory[:needed].clone() if is_reused else memory, shape, dtype)
-        return results
+    def keep_outputs(self) -> None:
+        """Move the results of the last launch to memory that no later binding writes to."""
+        for name in (*self.growing, *self._plan.aliases):
+            kept = Buffer(self.memory[name].size, self._gpu, self.stream).memory
+            self._gpu.copy(kept, self.memory[name], self.stream)
+            self.memory[name] = kept
 
-    def memory_faults(self) -> list[Finding]:
-        """Each thing that the finished call must not have done."""
-        grown = {name: output.buffer for name, output in self.growing.items() if output.buffer}
-        buffers = {**self._buffers, **grown}
-        kept = {name: data for name, data in self._originals.items() if name not in self._plan.aliases.values()}
-        if self._is_clean(buffers, kept):
-            return []
+    def output(self, name: str, *, on_host: bool) -> Tensor:
+        """Of a call that has ended. NumPy undoes a vectorized layout, so such an output is on the host anyway."""
+        memory, layout, dtype = self.memory[name], self._layout(name), self._plan.signature.outputs[name].dtype
+        if not (on_host or layout.spatial or name in self._plan.on_host):
+            shape = self._shapes[name]
+            return DeviceArray(memory.part(0, layout.size(shape, dtype)), dtype, shape)
+        return self._unpacked(name, to_host(DeviceArray(memory, "uint8", (memory.size,)), self._gpu))
+
+    def inspect(self) -> Guarded:
+        """Wait for a launch with a poison. Gives its outputs, and each thing that it must not have done."""
+        seen = {name: buffer.snapshot(self.stream) for name, buffer in self._buffers.items() if buffer.home is not HOST}
+        self._gpu.synchronize(self.stream)
+        seen |= {name: buffer.snapshot(self.stream) for name, buffer in self._buffers.items() if buffer.home is HOST}
         faults = [
             Finding("out_of_bounds", name, f"the engine wrote {place}")
-            for name, buffer in buffers.items()
-            if (place := buffer.trespass())
+            for name, snapshot in seen.items()
+            if (place := snapshot.trespass())
         ]
-        for name, original in kept.items():
-            if not torch.equal(original, self.memory[name]):
-                changed = int((original != self.memory[name]).sum())
-                faults.append(Finding("input_modified", name, f"{changed} of its {original.numel()} bytes changed"))
-        return faults
-
-    def _is_clean(self, buffers: Mapping[str, Buffer], inputs: Mapping[str, torch.Tensor]) -> bool:
-        """The usual answer, for one wait on the GPU. False only means that each buffer needs a look."""
-        if self._plan.on_host or len({buffer.poison for buffer in buffers.values()}) != 1:
-            return False
-        poison = next(iter(buffers.values())).poison
-        assert poison is not None
-        flags = [(torch.cat([zone for buffer in buffers.values() for zone in buffer.guards()]) != poison).any()]
-        flags += [(original != self.memory[name]).any() for name, original in inputs.items()]
-        return not torch.stack(flags).any()
+        for name, source in self._sources.items():
+            if name not in self._plan.aliases.values() and not is_equal(source.owner, seen[name].data):
+                changed = np.count_nonzero(source.owner != seen[name].data)
+                faults.append(Finding("input_modified", name, f"{changed} of its {source.size} bytes changed"))
+        outputs = self._plan.signature.outputs
+        return {name: self._unpacked(name, seen[self._plan.aliases.get(name, name)].data) for name in outputs}, faults
 
     @property
     def _handle(self) -> Any:
@@ -153,43 +142,44 @@ class Binding:
     def _layout(self, name: str) -> Layout:
         return self._plan.layouts[name, self._profile]
 
-    def _device(self, name: str) -> torch.device:
-        return _HOST if name in self._plan.on_host else self._plan.gpu.device
-
     def _given(self) -> str:
-        return ", ".join(f"{name} {show_shape(tensor.shape)}" for name, tensor in self._sources.items())
+        return ", ".join(f"{name} {show_shape(self._shapes[name])}" for name in self._plan.signature.inputs)
 
-    def _allocate(self, name: str, size: int) -> Buffer:
-        buffer = self._buffers[name] = Buffer(size, self._device(name), self._poison)
-        self._place(name, buffer.bytes, buffer.address)
-        return buffer
+    def _packed(self, name: str, tensor: Tensor) -> Memory:
+        layout = self._layout(name)
+        if isinstance(tensor, DeviceArray) and not layout.spatial and self._poison is None:
+            return tensor.memory
+        return Memory.of(layout.pack(to_host(tensor, self._gpu)))
 
-    def _place(self, name: str, memory: torch.Tensor, address: int) -> None:
+    def _unpacked(self, name: str, data: Array) -> Array:
+        return self._layout(name).unpack(data, self._shapes[name], self._plan.signature.outputs[name].dtype)
+
+    def _allocate(self, name: str, size: int) -> None:
+        home = HOST if name in self._plan.on_host else self._gpu
+        self._buffers[name] = Buffer(size, home, self.stream, self._poison)
+        self._place(name, self._buffers[name].memory)
+
+    def _place(self, name: str, memory: Memory) -> None:
         self.memory[name] = memory
-        if not self._handle.set_tensor_address(name, address):
+        if not self._handle.set_tensor_address(name, memory.address):
             raise RunError(f"TensorRT refused the address of {name!r}.")
 
-    def _fill(self, name: str, buffer: Buffer, data: torch.Tensor) -> None:
-        buffer.bytes.copy_(data)
-        if self._poison is not None:
-            self._originals[name] = buffer.bytes.clone()
+    def _fill(self, name: str, source: Memory) -> None:
+        self._sources[name] = source
+        self._buffers[name].home.copy(self.memory[name], source, self.stream)
 
-    def _bind_input(self, name: str, tensor: torch.Tensor) -> None:
-        if not self._handle.set_input_shape(name, tuple(tensor.shape)):
+    def _bind_input(self, name: str, tensor: Tensor) -> None:
+        self._shapes[name] = tensor.shape
+        if not self._handle.set_input_shape(name, tensor.shape):
             raise InputError(f"TensorRT refused the shape {show_shape(tensor.shape)} for {name!r}.")
-        layout, device = self._layout(name), self._device(name)
-        data = layout.pack(tensor.to(device) if layout.spatial else tensor)
-        in_place = (
-            not self._own
-            and data.device == device
-            and name not in self._plan.on_host
-            and data.numel() > 0
-            and data.data_ptr() % ALIGNMENT == 0
-        )
-        if in_place:
-            self._place(name, data, data.data_ptr())
+        source = self._packed(name, tensor)
+        is_on_device = isinstance(tensor, DeviceArray) and source is tensor.memory
+        if is_on_device and not self._own and source.size and source.address % ALIGNMENT == 0:
+            self._sources[name] = source
+            self._place(name, source)
         else:
-            self._fill(name, self._allocate(name, data.numel()), data)
+            self._allocate(name, source.size)
+            self._fill(name, source)
 
     def _infer_shapes(self) -> None:
         # That each shape was accepted does not mean that they agree with each other.
@@ -201,21 +191,26 @@ class Binding:
             raise RunError(f"TensorRT lacks the shape or the values of {', '.join(unspecified)}.")
 
     def _bind_output(self, name: str) -> None:
-        shape = tuple(self._handle.get_tensor_shape(name))
+        shape = self._shapes[name] = tuple(self._handle.get_tensor_shape(name))
         if source := self._plan.aliases.get(name):
-            self._shapes[name] = shape
-            self._place(name, self.memory[source], self._handle.get_tensor_address(source))
+            self._place(name, self.memory[source])
         elif -1 in shape or name in self._context.growing:
             self.growing[name] = self._context.growing_output(name)
         else:
-            self._shapes[name] = shape
-            itemsize = torch_dtype(self._plan.signature.outputs[name].dtype).itemsize
-            self._allocate(name, self._layout(name).elements(shape) * itemsize)
+            self._allocate(name, self._layout(name).size(shape, self._plan.signature.outputs[name].dtype))
 
-    def _grown(self, name: str) -> tuple[torch.Tensor, Shape]:
+    def _take_grown(self, name: str) -> None:
         output = self.growing[name]
-        shape = tuple(self._handle.get_tensor_shape(name)) if output.shape is None else output.shape
+        shape = self._shapes[name] = (
+            tuple(self._handle.get_tensor_shape(name)) if output.shape is None else output.shape
+        )
         if -1 in shape:
             raise RunError(f"TensorRT ran, but never told the shape of {name!r}.")
-        nothing = torch.empty(0, dtype=torch.uint8, device=self._device(name))
-        return output.buffer.bytes if output.buffer else nothing, shape
+        buffer = self._buffers[name] = output.buffer or Buffer(0, self._gpu, self.stream, self._poison)
+        needed = self._layout(name).size(shape, self._plan.signature.outputs[name].dtype)
+        if needed > buffer.memory.size:
+            raise RunError(
+                f"TensorRT gave {name!r} the shape {show_shape(shape)}, which takes {needed} bytes, "
+                f"but asked for {buffer.memory.size}."
+            )
+        self.memory[name] = buffer.memory.part(0, needed)

@@ -7,6 +7,8 @@ from typing import Any
 
 from trtcheck.core import Bounds
 from trtcheck.core.errors import LoadError
+from trtcheck.core.extensions import hidden
+from trtcheck.devices import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 
 
@@ -46,7 +48,7 @@ def build_plan(
     backend = polygraphy_backend()
     from polygraphy.exception import PolygraphyException
 
-    with found.explained():
+    with found.explained(), hidden("torch"):  # Polygraphy imports it wherever it is installed.
         try:
             builder, network, parser = backend.network_from_onnx_path(str(onnx), strongly_typed=not flag)
             config = builder_config(builder, network, profiles, tf32=tf32, **({flag: True} if flag else {}))
@@ -65,11 +67,18 @@ def builder_config(builder: Any, network: Any, profiles: Sequence[Mapping[str, B
             wanted[-1].add(name, limits.min, limits.opt, limits.max)
     if not library().is_rtx:
         return backend.create_config(builder, network, profiles=wanted, **flags)
-    import torch
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
     # Without a GPU, RTX builds for its default targets, which leave out the data-centre cards.
-    config = CreateConfigRTX(profiles=wanted, use_gpu=torch.cuda.is_available())(builder, network)
+    config = CreateConfigRTX(profiles=wanted, use_gpu=_has_gpu())(builder, network)
     if not flags["tf32"]:
         config.clear_flag(library().trt.BuilderFlag.TF32)
     return config
+
+
+def _has_gpu() -> bool:
+    try:
+        open_gpu()
+    except LoadError:
+        return False
+    return True

@@ -6,58 +6,45 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-import torch
-
-from trtcheck.core import Guarded, Profile, Tensors, pick_profile, protocols, show_shape, sizes_of
+from trtcheck.core import Guarded, Profile, Tensors, pick_profile, protocols, sizes_of
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.runtimes.tensorrt import fast_path
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.poison import POISONS, with_poison
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch
-from trtcheck.runtimes.tensorrt.tensors import to_numpy, to_torch
+from trtcheck.runtimes.tensorrt.tensors import convert
 
 Output = Literal["numpy", "torch"]
-
-
-def convert(plan: Plan, inputs: Mapping[str, Any], *, cast: bool) -> dict[str, torch.Tensor]:
-    plan.signature.check_names(inputs)
-    tensors = {}
-    for name, spec in plan.signature.inputs.items():
-        tensor = tensors[name] = to_torch(inputs[name], spec, cast, plan.gpu)
-        if spec.is_shape and tuple(tensor.shape) != spec.shape:
-            raise InputError(f"Input {name!r} has shape {show_shape(tensor.shape)}; the engine takes {spec}.")
-    return tensors
 
 
 class PendingCall:
     """Work that was enqueued. Its inputs must not change until `wait` returns."""
 
-    def __init__(self, plan: Plan, binding: Binding, stream: Any, on_finish: Callable[[], None]) -> None:
-        self._plan, self.binding, self._on_finish = plan, binding, on_finish
-        self._outputs = binding.outputs()
+    def __init__(self, plan: Plan, binding: Binding, on_finish: Callable[[], None]) -> None:
+        self._plan, self._binding, self._on_finish = plan, binding, on_finish
+        binding.keep_outputs()
         self.finished = plan.gpu.new_event()
-        self.finished.record(stream)
+        self.finished.record(binding.stream)
 
     def wait(self, *, output: Output = "numpy") -> dict[str, Any]:
         """Block until the results are there. No later call overwrites them."""
         if output not in ("numpy", "torch"):
             raise InputError(f"output is {output!r}. Pass 'numpy' or 'torch'.")
-        with self._plan.working():
+        plan = self._plan
+        with plan.working():
             self.finished.synchronize()
             self._on_finish()
-            if output == "torch":
-                for tensor in self._outputs.values():
-                    self._plan.gpu.hand_over(tensor)
-                return dict(self._outputs)
-            specs = self._plan.signature.outputs
-            return {name: to_numpy(tensor, specs[name].dtype) for name, tensor in self._outputs.items()}
+            results = {name: self._binding.output(name, on_host=output == "numpy") for name in plan.signature.outputs}
+            if output == "numpy":
+                return results
+            return {name: plan.gpu.export(value, on_device=name not in plan.on_host) for name, value in results.items()}
 
 
 class Context(protocols.Context):
     """Runs an engine, one call after the other. Get one from `Engine.context`."""
 
-    def __init__(self, plan: Plan, profile: int | Profile, settled: bool) -> None:
+    def __init__(self, plan: Plan, profile: int | Profile, *, settled: bool, warm: bool) -> None:
         self._plan = plan
         self._in_flight: deque[PendingCall] = deque()
         self._fast_path: fast_path.FastPath | None = None
@@ -65,7 +52,7 @@ class Context(protocols.Context):
         self._profile = plan.profiles[0]
         pick_profile(plan.profiles, profile)
         with plan.working():
-            self._native = NativeContext(plan, settled)
+            self._native = NativeContext(plan, settled=settled, warm=warm)
             self.stream = self._last_stream = plan.gpu.new_stream()
         self.set_profile(profile)
 
@@ -85,7 +72,7 @@ class Context(protocols.Context):
             return
         self._fast_path = self._last_key = None
         with self._plan.working():
-            self._last_stream.synchronize()
+            self._plan.gpu.synchronize(self._last_stream)
             if not self._native.handle.set_optimization_profile_async(wanted.index, self.stream.cuda_stream):
                 raise RunError(f"TensorRT could not switch to profile {wanted.index}.")
             self._last_stream = self.stream
@@ -95,8 +82,8 @@ class Context(protocols.Context):
         """Run the engine and wait for its outputs. `cast` converts inputs of another dtype."""
         key = fast_path.key_of(inputs) if output == "numpy" else None
         if key and key == self._last_key and not self._fast_path and fast_path.suits(self._native, inputs):
-            with self._bound(inputs, own=True) as (binding, stream):
-                self._fast_path = fast_path.FastPath(self._native, binding, stream)
+            with self._bound(inputs, own=True) as binding:
+                self._fast_path = fast_path.FastPath(self._native, binding)
             self._last_key = key
         if self._fast_path and key == self._last_key:
             return self._fast_path.run(inputs)
@@ -109,60 +96,51 @@ class Context(protocols.Context):
 
         It runs after this context's earlier calls, and after what torch's current stream holds now.
         """
-        return self._enqueue(inputs, stream=stream, cast=cast)
+        with self._bound(inputs, stream=stream, cast=cast) as binding:
+            binding.launch()
+            call = PendingCall(self._plan, binding, self._forget_finished)
+            self._in_flight.append(call)
+            self._forget_finished()
+        return call
 
     def guarded_run(self, inputs: Tensors) -> Guarded:
         def call(poison: int) -> Guarded:
-            pending = self._enqueue(inputs, poison=poison)
-            return pending.wait(), pending.binding.memory_faults()
+            with self._bound(inputs, poison=poison) as binding:
+                binding.launch()
+                return binding.inspect()
 
         return with_poison(call)
 
     def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
-        with self._bound(inputs, poison=POISONS[0]) as (binding, stream):
-            graph = binding.capture(stream)
+        with self._bound(inputs, poison=POISONS[0]) as binding:
+            graph = binding.capture()
 
         def replay(values: Tensors, poison: int) -> Guarded:
-            with self._plan.working(), self._plan.gpu.on(stream):
+            with self._plan.working():
                 binding.refill(convert(self._plan, values, cast=False), poison)
-                graph.replay()
-                pending = PendingCall(self._plan, binding, stream, self._forget_finished)
-            return {name: value.copy() for name, value in pending.wait().items()}, binding.memory_faults()
+                graph()
+                return binding.inspect()
 
         return lambda values: with_poison(functools.partial(replay, values))
 
     @contextmanager
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> Iterator[Stopwatch]:
-        with self._bound(inputs) as (binding, stream):
-            binding.launch(stream)
-            stream.synchronize()
+        gpu = self._plan.gpu
+        with self._bound(inputs) as binding:
             if graph:
-                yield Stopwatch(self._plan.gpu, stream, binding.capture(stream).replay, "graph")
+                yield Stopwatch(gpu, binding.stream, binding.capture(), "graph")
             else:
-                method = "blocking" if binding.growing else "queued"
-                yield Stopwatch(self._plan.gpu, stream, lambda: binding.launch(stream), method)
+                binding.launch()
+                gpu.synchronize(binding.stream)
+                yield Stopwatch(gpu, binding.stream, binding.launch, "blocking" if binding.growing else "queued")
 
     def close(self) -> None:
         if self.is_closed:
             return
-        # After a CUDA fault nothing is running any more, and the caller has had its error.
-        with suppress(RuntimeError):
-            self._last_stream.synchronize()
+        self._drain()
         self._in_flight.clear()
         self._fast_path = self._last_key = None
         self._native.close()
-
-    def _enqueue(self, inputs: Mapping[str, Any], **options: Any) -> PendingCall:
-        with self._bound(inputs, **options) as (binding, stream):
-            try:
-                binding.launch(stream)
-                call = PendingCall(self._plan, binding, stream, self._forget_finished)
-            except RunError:
-                stream.synchronize()  # Part of the work may be queued, and its buffers are about to go.
-                raise
-        self._forget_finished()
-        self._in_flight.append(call)
-        return call
 
     @contextmanager
     def _bound(
@@ -173,8 +151,7 @@ class Context(protocols.Context):
         cast: bool = False,
         poison: int | None = None,
         own: bool = False,
-    ) -> Iterator[tuple[Binding, Any]]:
-        """Bind the inputs, and make their stream current."""
+    ) -> Iterator[Binding]:
         self._require_open()
         self._fast_path = self._last_key = None
         gpu = self._plan.gpu
@@ -183,11 +160,20 @@ class Context(protocols.Context):
             # TensorRT has been seen to accept a shape outside the profile.
             self._profile.require(sizes_of(self._plan.signature, tensors))
             stream = self.stream if stream is None else gpu.as_stream(stream)
-            for earlier in {self._last_stream, gpu.current_stream()} - {stream}:
-                stream.wait_stream(earlier)
-            self._last_stream = stream
-            with gpu.on(stream):
-                yield Binding(self._native, tensors, poison=poison, own=own), stream
+            gpu.order(stream, after=self._last_stream)
+            gpu.order(stream, after=gpu.callers_stream())
+            self._last_stream, binding = stream, Binding(self._native, stream, poison=poison, own=own)
+            try:
+                binding.bind(tensors)
+                yield binding
+            except BaseException:
+                self._drain()  # Part of the work may be queued, and its buffers are about to go.
+                raise
+
+    def _drain(self) -> None:
+        # After a CUDA fault nothing is running any more, and the caller has had its error.
+        with suppress(RuntimeError), self._plan.gpu.current():
+            self._plan.gpu.synchronize(self._last_stream)
 
     def _require_open(self) -> None:
         if self.is_closed:

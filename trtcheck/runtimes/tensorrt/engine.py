@@ -1,32 +1,28 @@
 """A plan as users and the checks see it: its tensors, its profiles, and contexts to run it."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from trtcheck.config.settings import SPECIALIZATIONS
 from trtcheck.core import Profile, Runtime, files, tightest
 from trtcheck.core.errors import InputError, LoadError, suggest
 from trtcheck.core.precision import Arithmetic
-from trtcheck.devices import open_gpu
+from trtcheck.devices import open_gpu, open_gpu_with_torch
+from trtcheck.runtimes.tensorrt.context import Context
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.plan import Plan
-
-if TYPE_CHECKING:
-    from trtcheck.runtimes.tensorrt.context import Context
-    from trtcheck.runtimes.tensorrt.pool import Pool
+from trtcheck.runtimes.tensorrt.pool import Pool
 
 
 def warm_up() -> None:
     """Import the libraries and start CUDA. Loading an engine will say what is wrong with them."""
     with contextlib.suppress(LoadError):
         library()
-        open_gpu(None)
+        open_gpu()
 
 
 class Engine(Runtime):
@@ -36,6 +32,8 @@ class Engine(Runtime):
     version-compatible plan run the code it carries. `kernel_specialization` is "lazy", "eager" or
     "none" on TensorRT-RTX, and has no effect on TensorRT.
     """
+
+    _open_gpu = staticmethod(open_gpu_with_torch)
 
     def __init__(
         self,
@@ -59,27 +57,23 @@ class Engine(Runtime):
                 plugins=[os.fspath(plugin) for plugin in listed],
                 allow_host_code=allow_host_code,
                 specialization=kernel_specialization,
-                device=device,
+                open_gpu=functools.partial(self._open_gpu, device),
             )
         except LoadError as error:
             raise LoadError(f"{self.path}: {error.summary}", *error.details) from error.__cause__
         self.runtime, self.library, self.gpu = plan.runtime, plan.library.name, plan.gpu
-        self.signature, self.profiles = plan.signature, plan.profiles
+        self.signature, self.profiles, self.has_cache = plan.signature, plan.profiles, plan.library.is_rtx
         self.environment = {"tensorrt": plan.library.version, "gpu": plan.gpu.name}
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False) -> Context:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> Context:
         """A new execution context, for one thread at a time."""
-        from trtcheck.runtimes.tensorrt.context import Context
-
-        context = Context(self._plan, profile, settled)
+        context = Context(self._plan, profile, settled=settled, warm=warm)
         self._contexts.add(context)
         return context
 
-    def pool(self, size: int) -> Pool:
+    def pool(self, size: int, *, warm: bool = False) -> Pool:
         """Up to `size` contexts that any number of threads can share."""
-        from trtcheck.runtimes.tensorrt.pool import Pool
-
-        return Pool(self._plan, self.context, size)
+        return Pool(self._plan, functools.partial(self.context, warm=warm), size)
 
     def profile_for(self, shapes: Mapping[str, Sequence[int]]) -> Profile:
         """The tightest profile that takes these shapes. For a shape tensor, give its values."""
@@ -96,3 +90,9 @@ class Engine(Runtime):
 
     def device_memory(self, profile: int) -> int:
         return self._plan.device_memory(profile)
+
+
+class EngineWithoutTorch(Engine):
+    """For the worker, where importing torch would take longer than most checks."""
+
+    _open_gpu = staticmethod(open_gpu)

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
-from trtcheck.core import DTYPES, Array
+from trtcheck.core import DTYPES, Array, Memory
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 
 _MOST_PINNED = 64 << 20
-_WORTH_THREADS = 1 << 20
 
 
 def key_of(inputs: Mapping[str, Any]) -> object:
@@ -35,37 +33,25 @@ def suits(context: NativeContext, inputs: Mapping[str, Array]) -> bool:
 
 
 class FastPath:
-    def __init__(self, context: NativeContext, binding: Binding, stream: Any) -> None:
-        self._plan, self._binding, self._stream, self._gpu = context.plan, binding, stream, context.plan.gpu
-        signature = context.plan.signature
+    def __init__(self, context: NativeContext, binding: Binding) -> None:
+        self._plan, self._binding, signature = context.plan, binding, context.plan.signature
 
-        def staged(name: str, dtype: str) -> tuple[str, torch.Tensor, torch.Tensor, Array]:
-            device = binding.memory[name]
-            host = self._gpu.pinned(device.numel())
-            shape = tuple(context.handle.get_tensor_shape(name))
-            return name, device, host, host.numpy().view(DTYPES[dtype].numpy).reshape(shape)
+        def staged(name: str, dtype: str) -> tuple[str, Memory, Memory, Array]:
+            host = self._plan.gpu.pinned(binding.memory[name].size)
+            array = host.view(DTYPES[dtype].numpy).reshape(tuple(context.handle.get_tensor_shape(name)))
+            return name, binding.memory[name], Memory.of(host), array
 
         self._inputs = [staged(name, spec.dtype) for name, spec in signature.inputs.items()]
         self._outputs = [staged(name, spec.dtype) for name, spec in signature.outputs.items()]
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        stream, library = self._stream, self._plan.library
-        mark, before = library.mark(), self._gpu.enter(stream)
-        try:
+        gpu, stream = self._plan.gpu, self._binding.stream
+        with self._plan.working():
             for name, device, host, array in self._inputs:
-                value = inputs[name]
-                if value.nbytes >= _WORTH_THREADS and value.flags.c_contiguous and value.flags.writeable:
-                    host.copy_(torch.from_numpy(value.reshape(-1).view(np.uint8)))
-                else:
-                    array[...] = value
-                device.copy_(host, non_blocking=True)
-            self._binding.launch(stream)
+                array[...] = inputs[name]
+                gpu.copy(device, host, stream)
+            self._binding.launch()
             for _, device, host, _ in self._outputs:
-                host.copy_(device, non_blocking=True)
-            stream.synchronize()
-        except Exception:
-            with self._plan.working(mark):
-                raise
-        finally:
-            self._gpu.leave(before)
+                gpu.copy(host, device, stream)
+            gpu.synchronize(stream)
         return {name: array.copy() for name, _, _, array in self._outputs}

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-from trtcheck.core import Shape
-from trtcheck.runtimes.tensorrt.tensors import BITS
+from trtcheck.core import DTYPES, Array, Shape, dtypes
 
 
 @dataclass(frozen=True)
@@ -24,36 +23,34 @@ class Layout:
     def _padded(self, channels: int) -> int:
         return -(-channels // self.vector) * self.vector
 
-    def elements(self, shape: Shape) -> int:
+    def _elements(self, shape: Shape) -> int:
         if not self.spatial:
             return math.prod(shape)
         outer, channels, inner = self._split(shape)
         return outer * self._padded(channels) * inner
 
-    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's bytes as the engine reads them. TensorRT wants the padding to be zero."""
-        data = tensor.view(BITS[tensor.element_size()])
-        if self.spatial:
-            outer, channels, inner = self._split(tuple(tensor.shape))
-            padded = data.new_zeros(outer, self._padded(channels), inner)
-            padded[:, :channels] = data.reshape(outer, channels, inner)
-            group = padded.shape[1] if self.channels_last else self.vector
-            data = padded.reshape(outer, padded.shape[1] // max(group, 1), group, inner).transpose(2, 3)
-        flat = data.contiguous().reshape(-1)
-        # A tensor of one element counts as contiguous whatever its stride, but cannot be viewed as bytes.
-        return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    def size(self, shape: Shape, dtype: str) -> int:
+        return self._elements(shape) * DTYPES[dtype].numpy.itemsize
 
-    def unpack(self, memory: torch.Tensor, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """The tensor that the engine wrote at the start of `memory`; a view when the layout is linear."""
-        if 0 in shape:
-            return memory.new_empty(shape, dtype=dtype)
-        data = memory[: self.elements(shape) * dtype.itemsize].view(BITS[dtype.itemsize])
-        if self.spatial:
+    def pack(self, array: Array) -> Array:
+        """The array's bytes as the engine reads them. TensorRT wants the padding to be zero."""
+        if self.spatial and array.size:
+            outer, channels, inner = self._split(array.shape)
+            padded = np.zeros((outer, self._padded(channels), inner), array.dtype)
+            padded[:, :channels] = array.reshape(outer, channels, inner)
+            group = padded.shape[1] if self.channels_last else self.vector
+            array = padded.reshape(outer, -1, group, inner).swapaxes(2, 3)
+        return dtypes.raw_bytes(array)
+
+    def unpack(self, data: Array, shape: Shape, dtype: str) -> Array:
+        """The array that the engine wrote at the start of these bytes; a view when the layout is linear."""
+        array = data[: self.size(shape, dtype)].view(DTYPES[dtype].numpy)
+        if self.spatial and array.size:
             outer, channels, inner = self._split(shape)
             group = self._padded(channels) if self.channels_last else self.vector
-            data = data.reshape(outer, -1, inner, group).transpose(2, 3).reshape(outer, -1, inner)
-            data = data[:, :channels].contiguous()
-        return data.reshape(shape).view(dtype)
+            array = array.reshape(outer, -1, inner, group).swapaxes(2, 3).reshape(outer, -1, inner)
+            array = dtypes.dense(array[:, :channels])
+        return array.reshape(shape)
 
 
 # By the name of the TensorFormat. The DLA formats pad rows by a rule of the device, and are refused.

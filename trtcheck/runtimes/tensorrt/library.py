@@ -55,14 +55,10 @@ class Library:
 
         return Logger()
 
-    def mark(self) -> int:
-        """A place in the log."""
-        return next(self._numbers)
-
     @contextmanager
-    def explained(self, mark: int | None = None) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         """Add to an error what TensorRT logged meanwhile: its calls only return False or None."""
-        start = self.mark() if mark is None else mark
+        start = next(self._numbers)
         try:
             yield
         except TrtcheckError as error:
@@ -115,5 +111,5 @@ def library() -> Library:
         raise LoadError(f"TensorRT is installed but unusable: {'; '.join(problems)}. Reinstall it.")
     raise LoadError(
         "TensorRT is not installed. Install the one that built the engines: "
-        "`pip install torch tensorrt` or `pip install torch tensorrt-rtx`."
+        "`pip install tensorrt` or `pip install tensorrt-rtx`."
     )

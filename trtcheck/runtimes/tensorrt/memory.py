@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
-import torch
+import numpy as np
 
-from trtcheck.core import Shape
+from trtcheck.core import Array, Device, Memory, Shape, Stream
+from trtcheck.core.device import Allocator
 
 ALIGNMENT = 256
 GUARD = 4096
@@ -17,56 +18,64 @@ class Buffer:
     With a `poison` byte, the buffer starts out full of it, and so does a guard zone on each side.
     """
 
-    def __init__(self, size: int, device: torch.device, poison: int | None = None, alignment: int = ALIGNMENT) -> None:
+    def __init__(
+        self, size: int, home: Allocator, stream: Stream, poison: int | None = None, alignment: int = ALIGNMENT
+    ) -> None:
         guard = 0 if poison is None else GUARD
-        self.capacity = size
-        self._block = torch.empty(size + alignment + 2 * guard, dtype=torch.uint8, device=device)
-        self._start = guard + -(self._block.data_ptr() + guard) % alignment
-        self.address = self._block.data_ptr() + self._start
-        self.reuse(size, poison)
+        self.capacity, self.home = size, home
+        self._block = home.allocate(size + alignment + 2 * guard, stream)
+        self._start = guard + -(self._block.address + guard) % alignment
+        self.reuse(size, poison, stream)
 
-    def reuse(self, size: int, poison: int | None) -> None:
-        self.bytes = self._block[self._start : self._start + size]
-        self.poison = poison
+    def reuse(self, size: int, poison: int | None, stream: Stream) -> None:
+        self.memory, self._poison = self._block.part(self._start, size), poison
         if poison is not None:
-            self._block.fill_(poison)
+            self.home.fill(self._block, poison, stream)
 
-    def guards(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._block[: self._start], self._block[self._start + self.bytes.numel() :]
+    def snapshot(self, stream: Stream) -> "Snapshot":
+        """It holds the bytes once the stream has been waited for."""
+        copy = self.home.pinned(self._block.size)
+        self.home.copy(Memory.of(copy), self._block, stream)
+        return Snapshot(copy, self._start, self.memory.size, self._poison)
+
+
+class Snapshot:
+    """A buffer with its guard zones, on the host."""
+
+    def __init__(self, block: Array, start: int, size: int, poison: int | None) -> None:
+        self._before, self.data, self._after = block[:start], block[start : start + size], block[start + size :]
+        self._poison = poison
 
     def trespass(self) -> str | None:
         """Where the guard zones were written to, if they were."""
-        before, after = self.guards()
-        if self.poison is None or not (torch.cat([before, after]) != self.poison).any():
-            return None
-        if len(hits := (after != self.poison).nonzero()):
-            return f"up to {int(hits[-1]) + 1} bytes past its end"
-        return f"up to {len(before) - int((before != self.poison).nonzero()[0])} bytes before its start"
+        if (hits := np.flatnonzero(self._after != self._poison)).size:
+            return f"up to {hits[-1] + 1} bytes past its end"
+        if (hits := np.flatnonzero(self._before != self._poison)).size:
+            return f"up to {len(self._before) - hits[0]} bytes before its start"
+        return None
 
 
 class GrowingOutput:
     """The memory of one data-dependent output. It is reused from call to call and only grows."""
 
-    def __init__(self, trt: Any, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, trt: Any, gpu: Device) -> None:
+        self._gpu = gpu
         self.buffer: Buffer | None = None
         self.allocator = _allocator_class(trt)(self)
-        self.begin(None)
 
-    def begin(self, poison: int | None) -> None:
-        self._poison = poison
+    def begin(self, poison: int | None, stream: Stream) -> None:
+        self._poison, self._stream = poison, stream
         self.shape: Shape | None = None
         self.error: Exception | None = None
 
     def reserve(self, size: int, alignment: int) -> int:
         # TensorRT would print an exception and drop it, so it is kept for the caller.
         try:
-            old = self.buffer
-            if old and size <= old.capacity and old.address % max(alignment, 1) == 0:
-                old.reuse(size, self._poison)
-                return old.address
-            self.buffer = Buffer(size, self._device, self._poison, max(alignment, ALIGNMENT))
-            return self.buffer.address
+            if self.buffer and size <= self.buffer.capacity and self.buffer.memory.address % max(alignment, 1) == 0:
+                self.buffer.reuse(size, self._poison, self._stream)
+            else:
+                self.buffer = Buffer(size, self._gpu, self._stream, self._poison, max(alignment, ALIGNMENT))
+            return self.buffer.memory.address
         except Exception as error:
             self.error = error
             return 0
@@ -77,7 +86,7 @@ class GrowingOutput:
 
 @functools.cache
 def _allocator_class(trt: Any) -> Any:
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+    class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
         def __init__(self, output: GrowingOutput) -> None:
             trt.IOutputAllocator.__init__(self)
             self._output = output
@@ -91,4 +100,4 @@ def _allocator_class(trt: Any) -> Any:
         def notify_shape(self, name: str, shape: Any) -> None:
             self._output.shape = tuple(shape)
 
-    return Allocator
+    return OutputAllocator

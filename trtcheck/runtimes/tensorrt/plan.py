@@ -2,16 +2,16 @@
 
 import mmap
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core import Bounds, Profile, Signature, TensorSpec, dtypes, files
+from trtcheck.core import Bounds, Device, Profile, Signature, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Arithmetic
-from trtcheck.devices import open_gpu
 from trtcheck.runtimes.tensorrt.layers import shown_by
+from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 from trtcheck.runtimes.tensorrt.library import library
 
 _REBUILD = "Rebuild it here with `trtcheck build`."
@@ -43,11 +43,12 @@ class Plan:
         plugins: Iterable[str],
         allow_host_code: bool,
         specialization: str | None,
-        device: int | None,
+        open_gpu: Callable[[], Device],
     ) -> None:
         self.path, self._specialization = path, specialization
         self.library = library()
-        self.gpu = open_gpu(device)
+        self.gpu = open_gpu()
+        self._cache: Any = None
         self.runtime = f"{self.library.version}, {self.gpu.name}"
         for plugin in plugins:
             self.library.load_plugin(plugin)
@@ -56,17 +57,18 @@ class Plan:
         self._describe()
 
     def close(self) -> None:
+        self._cache = None
         self.handle: Any = None
         self._runtime: Any = None
 
     @contextmanager
-    def working(self, mark: int | None = None) -> Iterator[None]:
-        """Make the plan's GPU current, and explain an error with what TensorRT logged since `mark`."""
-        with self.library.explained(mark):
+    def working(self) -> Iterator[None]:
+        """Make the plan's GPU current, and explain an error with what TensorRT logged meanwhile."""
+        with self.library.explained():
             try:
                 with self.gpu.current():
                     yield
-            except RuntimeError as error:  # How torch reports CUDA's errors.
+            except RuntimeError as error:
                 raise RunError(str(error).strip().partition("\n")[0]) from error
 
     def _load(self, allow_host_code: bool) -> None:
@@ -92,8 +94,6 @@ class Plan:
             raise LoadError(f"{self.library.version} cannot start ({error}). Check the driver.") from None
 
     def _describe(self) -> None:
-        from trtcheck.runtimes.tensorrt.layout import LAYOUTS
-
         trt, engine = self.library.trt, self.handle
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         indices = range(engine.num_optimization_profiles)
@@ -142,17 +142,21 @@ class Plan:
             raise LoadError(f"profile {index} gives no bounds for {spec.name!r}. {_REBUILD}")
         return Bounds(*(tuple(map(int, corner)) for corner in corners))
 
-    def create_context(self, settled: bool) -> tuple[Any, Any]:
-        """An execution context, and the runtime configuration that has to outlive it."""
+    def create_context(self, *, settled: bool, warm: bool) -> tuple[Any, Any]:
+        """An execution context, and what has to outlive it."""
         if self.handle is None:
             raise RunError(f"{self.path}: the engine is closed. Load it again.")
         config = None
         specialization = "eager" if settled and self._specialization != "none" else self._specialization
-        if specialization and self.library.is_rtx:
-            strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
+        if self.library.is_rtx and (specialization or warm):
             config = self.handle.create_runtime_config()
-            strategy = getattr(strategies, specialization.upper())
-            config.dynamic_shapes_kernel_specialization_strategy = strategy
+            if specialization:
+                strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
+                config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization.upper())
+            if warm:
+                self._cache = self._cache or config.create_runtime_cache()
+                if not (self._cache and config.set_runtime_cache(self._cache)):
+                    raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
             handle = self.handle.create_execution_context(config)
         else:
             handle = self.handle.create_execution_context()

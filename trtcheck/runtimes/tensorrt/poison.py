@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trtcheck.compare import explain
+from trtcheck.compare.norms import in_stretches
 from trtcheck.core import Array, Finding, Guarded
 
 # Both are large as floats, so that an engine that adds to its output shows too.
@@ -14,7 +15,7 @@ POISONS = (0x7B, 0xF6)
 def with_poison(call: Callable[[int], Guarded]) -> Guarded:
     """An element that equals the poison may be a true result, so it has to equal a second poison too."""
     outputs, findings = call(POISONS[0])
-    suspects = {name: mask for name, value in outputs.items() if (mask := _poisoned(value, POISONS[0])).any()}
+    suspects = {name: _poisoned(value, POISONS[0]) for name, value in outputs.items() if any(in_stretches(_any, value))}
     if suspects:
         again, _ = call(POISONS[1])
         for name, mask in suspects.items():
@@ -27,6 +28,10 @@ def with_poison(call: Callable[[int], Guarded]) -> Guarded:
                 place = f"{name}[{','.join(map(str, first))}] is the first{explain.where(unwritten)}"
                 findings.append(Finding("unwritten", name, summary, place))
     return outputs, findings
+
+
+def _any(array: Array) -> bool:
+    return bool(_poisoned(array, POISONS[0]).any())
 
 
 def _poisoned(array: Array, poison: int) -> Array:

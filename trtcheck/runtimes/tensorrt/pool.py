@@ -7,8 +7,9 @@ from typing import Any
 
 from trtcheck.core import Closing, Profile, sizes_of, tightest
 from trtcheck.core.errors import InputError, RunError
-from trtcheck.runtimes.tensorrt.context import Context, Output, convert
+from trtcheck.runtimes.tensorrt.context import Context, Output
 from trtcheck.runtimes.tensorrt.plan import Plan
+from trtcheck.runtimes.tensorrt.tensors import convert
 
 
 class Pool(Closing):
@@ -40,7 +41,8 @@ class Pool(Closing):
 
     def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Run on a free context, with the tightest profile for these inputs."""
-        tensors = convert(self._plan, inputs, cast=cast)
+        with self._plan.working():
+            tensors = convert(self._plan, inputs, cast=cast)
         with self.context(tightest(self._plan.profiles, sizes_of(self._plan.signature, tensors))) as context:
             return context.run(tensors, output=output)
 

@@ -4,7 +4,8 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+
+from trtcheck.core import Device, Stream
 
 _BATCH = 10
 _CYCLES_PER_MILLISECOND = 2_000_000
@@ -14,7 +15,7 @@ _LONGEST_DELAY = 64 * _CYCLES_PER_MILLISECOND
 class Stopwatch:
     """`method` is "queued" or "graph", or "blocking" for an engine that waits for the GPU within a call."""
 
-    def __init__(self, gpu: Any, stream: Any, launch: Callable[[], None], method: str) -> None:
+    def __init__(self, gpu: Device, stream: Stream, launch: Callable[[], None], method: str) -> None:
         self._gpu, self._stream, self._launch, self.method = gpu, stream, launch, method
         self._delay = _CYCLES_PER_MILLISECOND // 2
         self._batch = _BATCH
@@ -30,7 +31,7 @@ class Stopwatch:
         while True:
             events = [self._gpu.new_event(timing=True) for _ in range(self._batch + 2)]
             if self.method != "blocking":
-                self._gpu.delay(self._delay)
+                self._gpu.delay(self._stream, self._delay)
             events[0].record(self._stream)
             for event in events[1:]:
                 start = time.perf_counter()
@@ -41,7 +42,7 @@ class Stopwatch:
             events[-1].synchronize()
             if was_ahead or self.method == "blocking":
                 # The first call follows the delay and not another call, so it is left out.
-                return [before.elapsed_time(after) for before, after in itertools.pairwise(events[1:])]
+                return [before.milliseconds_to(after) for before, after in itertools.pairwise(events[1:])]
             if self._delay < _LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.

@@ -1,0 +1,19 @@
+"""The torch back end on torch's CPU tensors and the double's streams."""
+
+import contextlib
+
+import torch
+
+from trtcheck.devices.cuda import CudaDevice
+from trtcheck.devices.with_torch import TorchDevice
+
+
+class HostTorchDevice(TorchDevice):
+    place = torch.device("cpu")
+    new_stream, callers_stream = CudaDevice.new_stream, CudaDevice.callers_stream
+
+    def _on(self, stream):
+        return contextlib.nullcontext()
+
+    def _hand_over(self, block):
+        pass
