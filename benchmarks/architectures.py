@@ -47,7 +47,7 @@ def export(folder, name, exporter, precision):
     return home
 
 
-def _profiles(home):
+def profiles_of(home):
     stored = json.loads((home / "profile.json").read_text())
     return [{name: bounds(row["min"], row["opt"], row["max"]) for name, row in stored.items()}]
 
@@ -56,7 +56,7 @@ def try_mutants(home, plan=PLAN):
     """A row for each mutant that is large enough. The engine has no configuration, and its name says nothing."""
     model, example = onnx.load(home / "net.onnx"), dict(np.load(home / "example.npz"))
     original, rows, engine = mutants.outputs_of(model, example), [], home / "net.engine"
-    engine.write_bytes(double_plan(model, _profiles(home)))
+    engine.write_bytes(double_plan(model, profiles_of(home)))
     with Runner(*discover([home], deep=False)) as runner:
         for number, kind in enumerate(plan):
             # Most single changes are too small to count, so each place in the plan has several tries.
@@ -68,7 +68,7 @@ def try_mutants(home, plan=PLAN):
                     continue
                 size = mutants.size_of(changed, original, in_any_order=home.name.startswith("yolos"))
                 if size > LEAST[home.name[-4:]]:
-                    engine.write_bytes(double_plan(made[0], _profiles(home)))
+                    engine.write_bytes(double_plan(made[0], profiles_of(home)))
                     caught = first_failure(runner) is not None
                     rows.append({"model": home.name, "kind": kind, "what": made[1], "size": size, "caught": caught})
                     break
@@ -82,7 +82,7 @@ def try_honest(home):
 
     (engines := home / "honest").mkdir(exist_ok=True)
     try:
-        (engines / "net.engine").write_bytes(build_plan(home / "net.onnx", _profiles(home)))
+        (engines / "net.engine").write_bytes(build_plan(home / "net.onnx", profiles_of(home)))
     except LoadError as error:
         return {"model": home.name, "outcome": "not built", "message": str(error)}
     (engines / "trtcheck.toml").write_text('[engines.net]\nonnx = "../net.onnx"\nkernel_specialization = "none"\n')
@@ -93,7 +93,7 @@ def try_mixed(home):
     """Candidates with FP16 products and all else in float32: one honest, and one that ignores its mask."""
     (engines := home / "mixed").mkdir(exist_ok=True)
     honest = mutants.with_half_products(onnx.load(home / "net.onnx"))
-    profiles, rows = ranges(_profiles(home)), []
+    profiles, rows = ranges(profiles_of(home)), []
     for name, model in (("honest", honest), ("mask ignored", mutants.mutate(honest, "mask", 0)[0])):
         onnx.save(model, engines / "net.onnx")
         target = Target("net", engines / "net.onnx", home / "net.onnx", Settings(profiles=profiles), folder=engines)

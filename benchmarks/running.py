@@ -4,11 +4,16 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import time
+from collections import Counter
 from concurrent import futures
 from pathlib import Path
+from types import SimpleNamespace
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
@@ -31,6 +36,44 @@ def run_pytest(home, engines, *words, **environment):
     done = subprocess.run(command, cwd=home, env={**os.environ, **environment}, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stdout + done.stderr
     return json.loads((home / "report" / "report.json").read_text())["results"]
+
+
+def timed(command, folder, **environment):
+    """Its seconds, and the peak resident bytes of its largest process."""
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
+        start, environment = time.perf_counter(), {**os.environ, "CUDA_CACHE_PATH": cache, **environment}
+        with subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        seconds, _ = time.perf_counter() - start, log.seek(0)
+        assert os.waitstatus_to_exitcode(status) in ((0, 1) if "pytest" in command else (0,)), log.read()
+    return seconds, usage.ru_maxrss * 1024
+
+
+def timed_pytest(home, engines, *words, watched=True, **environment):
+    """With no plugin but ours. `watched` samples the worker's stage, for a profile."""
+    home.mkdir(parents=True)
+    (home / "pytest.ini").write_text("[pytest]\n")
+    if watched:
+        shutil.copy(Path(__file__).with_name("stages.py"), home / "conftest.py")
+    ours = ["-p", "trtcheck.plugin", f"--engine-dir={engines}", "--trt-report=report", "--trt-seed=1"]
+    command = [sys.executable, "-m", "pytest", *ours, *words]
+    seconds, peak = timed(command, home, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)
+    results = json.loads((home / "report" / "report.json").read_text())["results"]
+    stages = json.loads((home / "stages.json").read_text()) if watched else {}
+    checks = Counter()
+    for result in results:
+        checks[result["check"]] += result["seconds"]
+    parts = (
+        ", ".join(f"{name} {spent:.1f}" for name, spent in part.items() if spent >= 0.1) for part in (checks, stages)
+    )
+    return SimpleNamespace(
+        seconds=seconds,
+        peak=peak,
+        results=results,
+        cases=sum(sum(result["counts"].values()) for result in results),
+        failures="".join(f"\n{result['message']}" for result in results if result["outcome"] == "failed"),
+        profile="by check: {}; by stage: {}".format(*parts),
+    )
 
 
 def run_one(worker, target, check, **options):

@@ -8,7 +8,7 @@ from trtcheck.harness.engine_worker import EngineWorker
 STAND_IN = """
 import os, signal, time
 from trtcheck.core.errors import RunError
-from trtcheck.runtimes import ort
+from trtcheck.runtimes import cuda_provider, ort
 
 class Session(ort.Session):
     def __init__(self, model, path, *, provider=ort.CPU, **options):
@@ -20,7 +20,7 @@ class Session(ort.Session):
             {trouble}
         return super().run(inputs)
 
-ort.Session, ort.cuda_works = Session, lambda: True
+ort.Session, cuda_provider.problem = Session, lambda: None
 """
 REFUSAL, CRASH = "raise RunError('CUDNN_STATUS_NOT_SUPPORTED')", "os.kill(os.getpid(), signal.SIGFPE)"
 

@@ -26,23 +26,31 @@ def _installed(*packages: str) -> list[str]:
     return found
 
 
+def _gpu() -> str:
+    name = open_gpu().name
+    from trtcheck.devices.driver import mismatch
+
+    return ", ".join([name, *map(" ".join, monitor.versions().items()), *filter(None, [mismatch()])])
+
+
 def _reference() -> str:
     from trtcheck.runtimes import ort
+    from trtcheck.runtimes.cuda_provider import problem
 
-    return ort.label(ort.CUDA if ort.cuda_works() else ort.CPU)
+    return f"{ort.label(ort.CPU)}. No CUDA provider: {problem()}" if problem() else ort.label(ort.CUDA)
 
 
 def run(args: argparse.Namespace) -> int:
-    libraries = _installed("pytest", "hypothesis", "pytest-xdist", "numpy", "onnx", "polygraphy", "torch")
+    libraries = _installed(
+        "pytest", "hypothesis", "pytest-xdist", "numpy", "onnx", "polygraphy", "cuda-bindings", "torch"
+    )
     say(
         f"{'trtcheck':<10} {__version__}, on Python {platform.python_version()}",
         f"{'libraries':<10} {', '.join(libraries)}",
     )
     probes: dict[str, Callable[[], str]] = {
         "TensorRT": lambda: library().version,
-        "GPU": lambda: ", ".join(
-            [open_gpu().name, *(f"{name} {version}" for name, version in monitor.versions().items())]
-        ),
+        "GPU": _gpu,
         "reference": _reference,
     }
     unusable = set()

@@ -70,6 +70,8 @@ class Device(Allocator, Protocol):
 
     name: str
     uuid: str
+    cuda_major: int
+    """The newest CUDA that the driver runs."""
 
     def current(self) -> AbstractContextManager[None]:
         """TensorRT works on the calling thread's current device."""

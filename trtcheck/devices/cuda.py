@@ -64,6 +64,7 @@ class CudaDevice(Device):
         self.index, handle = index, call(cu.cuDeviceGet, index)
         self.name = call(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode()
         self.uuid = f"GPU-{uuid.UUID(bytes=call(cu.cuDeviceGetUuid, handle).bytes)}"
+        self.cuda_major = call(cu.cuDriverGetVersion) // 1000
         # The one that TensorRT, ONNX Runtime and torch use too.
         self._context = call(cu.cuDevicePrimaryCtxRetain, handle)
         self._blocks = BlockCache(lambda size: int(call(cu.cuMemAlloc, size)), cu.cuMemFree)

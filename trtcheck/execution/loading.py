@@ -57,7 +57,7 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
 
 
 def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:
-    from trtcheck.graph import model as models
+    from trtcheck.graph import weights
     from trtcheck.graph.arithmetic import arithmetic_of
     from trtcheck.graph.flow import Flow
 
@@ -71,7 +71,9 @@ def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | 
     named = precisions.from_file_name(target.engine)
     signs = {
         "the engine": dataclasses.replace(own, precisions=own.precisions | edges),
-        "build_from": arithmetic_of(Flow(models.load(Path(path)))) if path and Path(path).exists() else Arithmetic(),
+        "build_from": arithmetic_of(Flow(weights.load(Path(path))[0]))
+        if path and Path(path).exists()
+        else Arithmetic(),
         "the ONNX": reference.arithmetic if reference else Arithmetic(),
         "the file's name": Arithmetic(precisions=frozenset([named] if named else [])),
     }

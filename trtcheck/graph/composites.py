@@ -52,7 +52,7 @@ def expand(model: ModelProto, flow: Flow, formats: Formats) -> Formats:
                 }
             nodes |= {names[name]: Format("fp32") for name in float32 if name in names}
             expanded += body.node
-        models.replace_nodes(graph, expanded)
+        models.replace(graph.node, expanded)
     return Formats(formats.default, nodes, formats.outputs)
 
 

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -15,7 +17,7 @@ from trtcheck.core.errors import LoadError
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
 _PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)
-_SMALL_CONSTANT = 1024
+SMALL_CONSTANT = 1024
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -47,11 +49,11 @@ def opset_of(model: ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
 
 
-def replace_nodes(graph: GraphProto, nodes: Sequence[NodeProto]) -> None:
-    """`nodes` may include the graph's own."""
-    old = len(graph.node)
-    graph.node.extend(nodes)
-    del graph.node[:old]
+def replace(field: Any, entries: Sequence[Any]) -> None:
+    """Of a repeated field. `entries` may include its own."""
+    old = len(field)
+    field.extend(entries)
+    del field[:old]
 
 
 def copy_of(model: ModelProto) -> ModelProto:
@@ -82,19 +84,32 @@ def model_files(path: Path) -> list[Path]:
     return [path, *_data_files(read(path), path)]
 
 
-def load(path: Path) -> ModelProto:
-    """The model with its weights, and with its local functions inlined."""
-    model = read(path)
+@contextmanager
+def loading_data(model: ModelProto, path: Path) -> Iterator[None]:
     try:
-        data_files = _data_files(model, path)
-        for file in data_files:
+        for file in _data_files(model, path):
             files.require_content(file)
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        onnx.load_external_data_for_model(model, str(path.parent))
+        yield
     except (LoadError, OSError, ValueError, onnx.checker.ValidationError) as error:
         raise LoadError(f"{path}: its external data cannot be loaded: {error}") from None
+
+
+def completed(model: ModelProto, path: Path) -> ModelProto:
+    """With its local functions inlined, and with whatever external data it still refers to."""
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    onnx.load_external_data_for_model(model, str(path.parent))
     return model
+
+
+def load(path: Path) -> ModelProto:
+    """The whole model in one message. To run one, `weights.load` needs far less memory."""
+    with loading_data(model := read(path), path):
+        return completed(model, path)
+
+
+def declared(tensor: TensorProto, name: str = "") -> ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name or tensor.name, tensor.data_type, tensor.dims)
 
 
 def real_inputs(graph: GraphProto) -> list[ValueInfoProto]:
@@ -131,7 +146,7 @@ def skeleton(model: ModelProto) -> ModelProto:
     """A copy without its weights' values: enough for shape inference, and never over 2 GB."""
     light = copy_of(model)
     for _, tensor in constants(light.graph):
-        if math.prod(tensor.dims) > _SMALL_CONSTANT:
+        if math.prod(tensor.dims) > SMALL_CONSTANT:
             tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
     return copy_of(light)  # A message keeps the memory of what was cleared from it; its copy does not.
 
@@ -162,5 +177,5 @@ def infer(
         if value.type.tensor_type.elem_type
     }
     for name, tensor in constants(light.graph):
-        specs[name] = spec_of(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+        specs[name] = spec_of(declared(tensor, name))
     return specs

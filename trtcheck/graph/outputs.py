@@ -10,6 +10,7 @@ from trtcheck.core import DTYPES, OutputFact, Ranking
 from trtcheck.core.facts import SURELY_FILL
 from trtcheck.graph.flow import CASTS, COMPARISONS, MOVES, QUANTIZERS, RANDOM, RESHAPES, SELECTIONS, Flow, sets_size
 from trtcheck.graph.model import attribute
+from trtcheck.graph.weights import Weights
 
 _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "ThresholdedRelu", "Shrink", "Mod", "Unique"}
 # A huge value in one of their operands comes out huge, and leaves the other elements alone.
@@ -18,8 +19,8 @@ _CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "Redu
 _MASKING, _HUGE = -100, 1e4
 
 
-def output_facts(flow: Flow, constants: Mapping[str, TensorProto]) -> dict[str, OutputFact]:
-    """`constants` have their values, which the flow's large ones lack."""
+def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weights) -> dict[str, OutputFact]:
+    """`constants` and `weights` have the values that the flow's large constants lack."""
 
     def after(nodes: list[NodeProto]) -> set[str]:
         # TopK's values do not jump when two of them trade places; only its indices do.
@@ -51,7 +52,7 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto]) -> dict[str, 
     powers = [node for node in flow.nodes if node.op_type == "Pow" and not flow.is_float(node.input[0])]
     stepped |= after([node for node in powers if flow.is_float(node.input[1])])
     converted = after([*powers, *(node for node in on_floats if _casts_to_integer(flow, node))])
-    least_huge, facts = functools.cache(functools.partial(_least_huge, flow, constants)), {}
+    least_huge, facts = functools.cache(functools.partial(_least_huge, flow, constants, weights)), {}
     for name, spec in flow.signature.outputs.items():
         facts[name] = OutputFact(
             random=name in random,
@@ -79,11 +80,11 @@ def _fill(flow: Flow, output: str, least_huge: Callable[[str], float | None]) ->
     return least and min(least / 2, SURELY_FILL)
 
 
-def _least_huge(flow: Flow, constants: Mapping[str, TensorProto], name: str) -> float | None:
+def _least_huge(flow: Flow, constants: Mapping[str, TensorProto], weights: Weights, name: str) -> float | None:
     made = (entry.t for node in flow.writers[name] if node.op_type == "ConstantOfShape" for entry in node.attribute)
     if (tensor := constants.get(name) or next(made, None)) is None:
         return None
-    values = numpy_helper.to_array(tensor).astype(np.float32, copy=False)
+    values = np.asarray(weights[name].array if name in weights else numpy_helper.to_array(tensor), np.float32)
     huge = np.abs(values[(values <= _MASKING) | (values >= _HUGE)])
     return float(huge.min()) if huge.size else None
 

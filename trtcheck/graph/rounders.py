@@ -10,6 +10,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtcheck.core import Array
 from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
+from trtcheck.graph.weights import Weight, Weights, stub
 
 # Inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
 GAIN, SALT, OVERFLOW = "~gain", "~salt", "~overflow"
@@ -21,6 +22,7 @@ _QUANTIZATION_SHARE = 1 / 3
 # An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
 _CALIBRATED = 0.8
 _USUAL = 0.35  # The mean size of a rounding error, as a share of the largest.
+_BLOCK = 1 << 16
 _LEVELS = {"int8": 127.0, "int4": 7.0}
 
 
@@ -30,6 +32,7 @@ class Rounder:
     def __init__(self, *, probe: bool) -> None:
         self._probe, self._may_overflow = probe, False
         self._numbers = itertools.count()
+        self._errors: set[str] = set()
         self._scalars: dict[float, str] = {}
         self._constants: list[TensorProto] = []
         self._nodes: list[NodeProto] = []
@@ -65,15 +68,21 @@ class Rounder:
         beyond = self.emit("Mul", value, OVERFLOW) if may_overflow else value
         return self._dither(value, self.emit("Where", fits, half, beyond), ROUNDOFF[precision])
 
-    def round_weight(self, weight: Array, precision: str) -> str:
-        """Once, and not in every run. A probe gives all of its errors one factor."""
-        with np.errstate(all="ignore"):
-            scaled = weight * np.float32(_splitter(ROUNDOFF[precision]))
-            coarse = weight.astype(np.float16).astype(np.float32) if precision == "fp16" else scaled - (scaled - weight)
-            error = np.nan_to_num(coarse - weight, nan=0, posinf=0, neginf=0)
-        if not self._probe:
-            return self._constant(weight + error)
-        return self.emit("Add", self._constant(weight), self.emit("Mul", self._constant(error), self._noise(SALT)))
+    def round_constant(self, values: Array, precision: str) -> str:
+        """Once, and not in every run."""
+        return self._constant(values + _rounding_error(values, precision))
+
+    def round_weight(self, name: str, precision: str, weights: Weights) -> str:
+        """Its error joins the `weights`, where other copies of the graph find it. A probe gives that one factor."""
+        weight, error = weights[name], f"{name}~{precision}"
+        if weight.precision and precision in (weight.precision, "tf32", "fp32"):
+            return name
+        if error not in weights:
+            weights[error] = Weight(_rounding_error(weight.array, precision))
+        if error not in self._errors:
+            self._errors.add(error)
+            self._constants.append(stub(error, weight.array))
+        return self.emit("Add", name, self.emit("Mul", error, self._noise(SALT)) if self._probe else error)
 
     def shake(self, value: str, precision: str) -> str:
         """In a probe, add the error of one more rounding, by position: also to values that are equal or exact."""
@@ -146,3 +155,19 @@ class Rounder:
 
 def _splitter(roundoff: float) -> float:
     return roundoff * 2**24 + 1
+
+
+def _rounding_error(values: Array, precision: str) -> Array:
+    """Block by block, since a weight may take gigabytes. What would overflow stays as it is."""
+    flat, errors = values.reshape(-1), np.empty(values.size, np.float32)
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _BLOCK):
+            block = flat[start : start + _BLOCK]
+            if precision == "fp16":
+                coarse = block.astype(np.float16).astype(np.float32)
+            else:
+                scaled = block * np.float32(_splitter(ROUNDOFF[precision]))
+                coarse = scaled - (scaled - block)
+            error = np.subtract(coarse, block, out=errors[start : start + _BLOCK])
+            error[~np.isfinite(error)] = 0
+    return errors.reshape(values.shape)

@@ -5,7 +5,6 @@ a pseudo-random factor that its inputs GAIN and SALT control. Values that the pr
 exactly, such as the ones and zeros of a mask, stay exact in both.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -27,6 +26,7 @@ from trtcheck.graph.flow import (
     unchanged,
 )
 from trtcheck.graph.rounders import Rounder
+from trtcheck.graph.weights import Weights
 
 # Their results are as exact as their operands.
 _EXACT = {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
@@ -44,10 +44,11 @@ _MULTIPLIED = {
     **dict.fromkeys(_RECURRENT, (0, 1, 2, 5)),
 }
 _SUMS = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
-_LARGE_WEIGHT = 1024
 
 
-def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = False, imitate: bool = False) -> None:
+def rounded(
+    model: ModelProto, weights: Weights, precision: EnginePrecision, *, probe: bool = False, imitate: bool = False
+) -> None:
     """Rewrite the widened `model` in place. Its outputs keep their order, not their names.
 
     It gains the inputs that `Rounder` names. `imitate` quantizes as the engine does, although this graph does not.
@@ -58,14 +59,17 @@ def rounded(model: ModelProto, precision: EnginePrecision, *, probe: bool = Fals
         formats = composites.expand(model, flow, formats)
         flow = Flow(model)
     rounder = Rounder(probe=probe)
-    large = (tensor for tensor in model.graph.initializer if not probe or math.prod(tensor.dims) > _LARGE_WEIGHT)
-    weights = {tensor.name: tensor for tensor in large if tensor.name in flow.floats}
-    imitated = precision if imitate else None
-    _Rewriter(flow, formats, rounder, weights, imitated).rewrite(model.graph, _Scope(), is_top=True)
+    # A probe shakes a small constant element by element, like any other tensor.
+    small = (tensor for tensor in model.graph.initializer if not probe and tensor.name not in weights)
+    constants = {tensor.name: tensor for tensor in small if tensor.name in flow.floats}
+    rewriter = _Rewriter(
+        flow, formats, rounder, weights=weights, constants=constants, imitated=precision if imitate else None
+    )
+    rewriter.rewrite(model.graph, _Scope(), is_top=True)
     used = {name for graph in models.graphs(model.graph) for node in graph.node for name in node.input}
     for entries in (model.graph.initializer, model.graph.input):
         for index in reversed(range(len(entries))):
-            if entries[index].name in weights and entries[index].name not in used:
+            if entries[index].name in constants and entries[index].name not in used:
                 del entries[index]
     rounder.finish(model.graph)
 
@@ -82,7 +86,7 @@ def emulate_bfloat16(model: ModelProto, typed: Flow) -> None:
                         node.output[slot] = f"{name}~wide"
                         coarse = rounder.round(node.output[slot], "bf16", may_overflow=False)
                         rounder.add(helper.make_node("Identity", [coarse], [name]))
-        models.replace_nodes(graph, nodes)
+        models.replace(graph.node, nodes)
     rounder.finish(model.graph)
 
 
@@ -102,16 +106,13 @@ class _Rewriter:
         flow: Flow,
         formats: Formats,
         rounder: Rounder,
-        weights: dict[str, TensorProto],
+        *,
+        weights: Weights,
+        constants: dict[str, TensorProto],
         imitated: EnginePrecision | None,
     ) -> None:
-        self._flow, self._formats, self._rounder, self._weights, self._imitated = (
-            flow,
-            formats,
-            rounder,
-            weights,
-            imitated,
-        )
+        self._flow, self._formats, self._rounder, self._imitated = flow, formats, rounder, imitated
+        self._weights, self._constants = weights, constants
         self._ranges = imitated.shown.ranges if imitated else {}
         self._exact, self._given = _exact_nodes(flow), flow.downstream(flow.signature.inputs, unchanged)
 
@@ -127,7 +128,7 @@ class _Rewriter:
                     value.name = self._rounder.emit(
                         "Identity", self._uncalibrated(value.name, held) if is_top else held
                     )
-        models.replace_nodes(graph, nodes)
+        models.replace(graph.node, nodes)
 
     def _rewrite_node(self, original: NodeProto, scope: _Scope) -> None:
         node, format_ = NodeProto(), self._formats.of(original)
@@ -167,7 +168,9 @@ class _Rewriter:
             return value
         if (name, precision) not in scope.converted:
             if value in self._weights:
-                coarse = self._rounder.round_weight(numpy_helper.to_array(self._weights[name]), precision)
+                coarse = self._rounder.round_weight(name, precision, self._weights)
+            elif value in self._constants:
+                coarse = self._rounder.round_constant(numpy_helper.to_array(self._constants[name]), precision)
             else:
                 coarse = self._rounder.round(value, precision, may_overflow=name in self._flow.data)
             scope.converted[name, precision] = coarse

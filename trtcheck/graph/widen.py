@@ -44,7 +44,9 @@ def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:
 
 
 def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type in _HALVES:
+    if tensor.data_type in _HALVES and not (tensor.raw_data or tensor.int32_data):  # Its values are held apart.
+        tensor.data_type = TensorProto.FLOAT
+    elif tensor.data_type in _HALVES:
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
 

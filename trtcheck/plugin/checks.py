@@ -42,21 +42,34 @@ class Checker:
         self.targets = {target.name: target for target in targets}
         self._worker = EngineWorker(timeout)
         config.add_cleanup(self._worker.close)
-        self._suites: dict[str, Suite | TrtcheckError] = {}
+        self._suites: dict[str, Suite] = {}
         self._last_items: dict[str, CheckItem] = {}
         self._end = None if budget is None else time.monotonic() + budget - node.spent
         self._searches_left, self._others_left, self._other_seconds = 0.0, 0.0, [0.0]
         self._last_heard = time.monotonic()
 
-    def suite(self, name: str) -> Suite | TrtcheckError:
-        """The engine's checks, or why it cannot be loaded."""
-        if name not in self._suites:
-            self._progress(f"loading {name}, engine {len(self._suites) + 1} of {len(self.targets)}")
-            try:
-                self._suites[name] = Suite(self.targets[name], self._worker, self.options)
+    @functools.cached_property
+    def profile_counts(self) -> dict[str, int | TrtcheckError]:
+        """For each engine, or why it cannot be loaded."""
+        found = self._node.share_out(list(self.targets), self._count_profiles)
+        return {
+            name: entry if isinstance(entry, int) else (ConfigError if entry[0] else TrtcheckError)(*entry[1:])
+            for name, entry in found.items()
+        }
+
+    def _count_profiles(self, name: str) -> int | list[object]:
+        self._progress(f"loading {name}, engine {list(self.targets).index(name) + 1} of {len(self.targets)}")
+        try:
+            count = len(self._suite(name).description.profiles)
+            if len(self.targets) > 1 or self._node.is_worker:  # Otherwise its checks come next.
                 self._worker.release(self.targets[name].engine)
-            except TrtcheckError as error:
-                self._suites[name] = error.with_traceback(None)
+        except TrtcheckError as error:
+            return [isinstance(error, ConfigError), error.summary, *error.details]
+        return count
+
+    def _suite(self, name: str) -> Suite:
+        if name not in self._suites:
+            self._suites[name] = Suite(self.targets[name], self._worker, self.options)
         return self._suites[name]
 
     def absentees(self) -> dict[str, tuple[Check, TrtcheckError]]:
@@ -70,14 +83,12 @@ class Checker:
         """The result, what is to be stored, and whether the configuration was at fault."""
         check = item.check
         if item.problem:
-            result = Result(item.engine, item.profile, check.name)
-            headline = "the engine cannot be loaded" if item.engine in self.targets else "the engine is not there"
-            is_misconfigured = isinstance(item.problem, ConfigError)
-            result.fail("the configuration is wrong" if is_misconfigured else headline, *item.problem.args)
-            return result, [], is_misconfigured
-        suite = self.suite(item.engine)
-        assert isinstance(suite, Suite)
-        with self._node.gpu_turn(alone=check.needs_gpu_alone and not suite.target.is_candidate):
+            return self._unloadable(item, item.problem)
+        with self._node.gpu_turn(alone=check.needs_gpu_alone and not self.targets[item.engine].is_candidate):
+            try:
+                suite = self._suite(item.engine)
+            except TrtcheckError as error:  # Another of xdist's workers could load it.
+                return self._unloadable(item, error)
             self._last_heard = time.monotonic()
             progress = functools.partial(self._progress, f"{item.name}: ")
             run = suite.run(check, item.profile, deadline=self._deadline(check), progress=progress)
@@ -90,6 +101,12 @@ class Checker:
             self._others_left -= 1
             self._other_seconds.append(run.result.seconds)
         return run.result, run.writes, run.is_misconfigured
+
+    def _unloadable(self, item: CheckItem, problem: TrtcheckError) -> tuple[Result, list[Write], bool]:
+        result, is_misconfigured = Result(item.engine, item.profile, item.check.name), isinstance(problem, ConfigError)
+        headline = "the engine cannot be loaded" if item.engine in self.targets else "the engine is not there"
+        result.fail("the configuration is wrong" if is_misconfigured else headline, *problem.args)
+        return result, [], is_misconfigured
 
     def _deadline(self, check: Check) -> float | None:
         """An even share of what is left, once the checks of fixed length have had theirs."""
@@ -132,6 +149,8 @@ class Checker:
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
         self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
+        if not self._last_items:
+            self._worker.close()
         checks = [item.check for item in items if isinstance(item, CheckItem) and not item.problem]
         searches, busy = (sum(check.searches for check in checks), max(min(self._node.workers, len(self.targets)), 1))
         self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
@@ -159,8 +178,8 @@ class Checker:
         ]
         rows = []
         for name in names:
-            suite = self.suite(name)
-            every = range(len(suite.description.profiles)) if isinstance(suite, Suite) else None
+            count = self.profile_counts[name]
+            every = range(count) if isinstance(count, int) else None
             chosen = [indices] if isinstance(indices, int) else indices
             rows += [(name, index) for index in every or [0] if chosen is None or every is None or index in chosen]
         if not rows:

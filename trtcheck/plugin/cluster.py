@@ -3,19 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from trtcheck.core.text import nearby
 from trtcheck.devices import monitor
@@ -55,6 +57,20 @@ class Node:
             if not alone:
                 gate.close()
             yield
+
+    def share_out(self, names: Sequence[str], work: Callable[[str], Any]) -> dict[str, Any]:
+        """`work` gives JSON. On each host one worker does it for a name, and the others read its result."""
+        if not self._locks:
+            return {name: work(name) for name in names}
+        found = {}
+        for timeout in (0, -1):  # What is free first, then what others have begun.
+            for name in (name for name in names if name not in found):
+                path = self._locks.parent / hashlib.sha256(ascii(name).encode()).hexdigest()
+                with contextlib.suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout):
+                    if not path.exists():
+                        path.write_text(json.dumps(work(name)))
+                    found[name] = json.loads(path.read_text())
+        return {name: found[name] for name in names}
 
 
 def has_other_hosts(config: pytest.Config) -> bool:

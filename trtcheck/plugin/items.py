@@ -29,12 +29,11 @@ class CheckCollector(pytest.Collector):
     def collect(self) -> Iterable[pytest.Item]:
         registry = self.checker.options.checks.values()
         for name, target in self.checker.targets.items():
-            suite = self.checker.suite(name)
-            if isinstance(suite, TrtcheckError):
-                yield from self._items(name, registry, 1, suite)
+            count = self.checker.profile_counts[name]
+            if isinstance(count, TrtcheckError):
+                yield from self._items(name, registry, 1, count)
             else:
-                checks = [check for check in registry if check.applies_to(target)]
-                yield from self._items(name, checks, len(suite.description.profiles))
+                yield from self._items(name, [check for check in registry if check.applies_to(target)], count)
         for name, (check, problem) in self.checker.absentees().items():
             yield from self._items(name, [check], 1, problem)
 

@@ -26,9 +26,10 @@ class FixtureEngine(Closing):
     def __init__(self, config: pytest.Config, name: str) -> None:
         with _plainly():
             # A plan that has just crashed the worker would take pytest with it.
-            if isinstance(suite := config.stash[CHECKER].suite(name), TrtcheckError):
-                raise suite
-            self._engine, self._strict = LoadedEngine(suite.target, with_torch=True), suite.options.strict
+            checker = config.stash[CHECKER]
+            if isinstance(problem := checker.profile_counts[name], TrtcheckError):
+                raise problem
+            self._engine, self._strict = LoadedEngine(checker.targets[name], with_torch=True), checker.options.strict
         self.runtime = self._engine.runtime
 
     def profile(self, index: int) -> Profile:

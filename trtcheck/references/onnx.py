@@ -15,14 +15,15 @@ from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Var
 from trtcheck.core.errors import Fatal, LoadError, RunError
 from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import model as models
-from trtcheck.graph import rounding
+from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
+from trtcheck.graph.weights import Weights
 from trtcheck.graph.widen import truncate_one_hot_indices, widen
-from trtcheck.runtimes import ort
+from trtcheck.runtimes import cuda_provider, ort
 
 _SUSPECT = 4
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
@@ -55,23 +56,28 @@ class _Sessions:
         return self._open_on(ort.CPU).run(inputs)
 
 
+def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -> ort.Session:
+    return ort.Session(models.copy_of(model), path, weights=shared, provider=provider)
+
+
 class OnnxReference(ReferenceSource):
     def __init__(self, path: Path, device: str) -> None:
         super().__init__(path, device)
-        self._model = models.load(path)
+        self._model, self._weights = weights.load(path)
         self._flow = Flow(self._model)
         self.signature = self._flow.signature
         for spec in self.signature.outputs.values():
             if spec.dtype in ("sequence", "map", "optional"):
                 raise LoadError(f"{path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")
         widen(self._model)
+        weights.widen(self._weights)
         truncate_one_hot_indices(self._model, self._flow.floats)
-        provider = ort.CUDA if device == "auto" and ort.cuda_works() else ort.CPU
-        self._sessions = _Sessions(lambda on: ort.Session(models.copy_of(self._model), path, provider=on), provider)
+        provider = ort.CUDA if device == "auto" and not cuda_provider.problem() else ort.CPU
+        self._sessions = _Sessions(functools.partial(_open_plain, self._model, self._weights, path), provider)
         self.runtime = ort.label(self._sessions.first.provider)
         self.arithmetic = arithmetic_of(self._flow)
         self.input_facts = input_facts(self._flow)
-        self.output_facts = output_facts(self._flow, dict(models.constants(self._model.graph)))
+        self.output_facts = output_facts(self._flow, dict(models.constants(self._model.graph)), self._weights)
 
     @classmethod
     def read_signature(cls, path: Path) -> Signature:
@@ -88,7 +94,8 @@ class OnnxReference(ReferenceSource):
     def variants(self, precision: EnginePrecision) -> Variants:
         rankings = (fact.ranking for fact in self.output_facts.values() if fact.ranking)
         scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))
-        return _Rewrites(self, self._model, precision, provider=self._sessions.first.provider, scores=scores)
+        provider = self._sessions.first.provider
+        return _Rewrites(self, self._model, self._weights, precision, provider=provider, scores=scores)
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
         results = {
@@ -107,6 +114,7 @@ class _Rewrites(Variants):
         self,
         source: ReferenceSource,
         model: ModelProto,
+        shared: Weights,
         precision: EnginePrecision,
         *,
         provider: str,
@@ -120,6 +128,7 @@ class _Rewrites(Variants):
         self.rounds_to = precision.name if self._imitate else precision.floats
         self.roundoff = ROUNDOFF[self.rounds_to]
         self._source, self._model, self._provider, self._scores = source, model, provider, scores
+        self._weights = dict(shared)  # It gains their rounding errors, which go when this does.
         self._sessions: dict[str, _Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
@@ -171,9 +180,11 @@ class _Rewrites(Variants):
             model.ir_version = max(model.ir_version, 6)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._scores)
         if kind != "exact":
-            rounding.rounded(model, self.precision, probe=kind == "probe", imitate=self._imitate)
+            rounding.rounded(model, self._weights, self.precision, probe=kind == "probe", imitate=self._imitate)
         names = [*self._source.signature.outputs, *self._scores]
-        return ort.Session(model, self._source.path, provider=provider, optimize=False, names=names)
+        return ort.Session(
+            model, self._source.path, weights=self._weights, provider=provider, optimize=False, names=names
+        )
 
 
 def _distance(first: Tensors, second: Tensors) -> float:

@@ -17,8 +17,7 @@ from trtcheck.core import DTYPES, Array, Profile, Signature, Tensors, dtypes, pi
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Arithmetic
 from trtcheck.core.protocols import Context, Guarded, Runtime
-from trtcheck.graph import model as models
-from trtcheck.graph import rounding
+from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.widen import widen
@@ -40,7 +39,7 @@ class Candidate(Runtime):
 
     def __init__(self, path: Path, profiles: Sequence[Mapping[str, ShapeRange]], where: str) -> None:
         self.path = path
-        model = models.load(path)
+        model, shared = weights.load(path)
         self._flow = Flow(model)
         self.signature = engine_signature(self._flow, path)
         self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
@@ -48,10 +47,11 @@ class Candidate(Runtime):
         self._arithmetic = arithmetic_of(self._flow)
         if "bf16" in self._arithmetic.precisions:  # The CPU provider has no bfloat16 kernels.
             widen(model)
+            weights.widen(shared)
             rounding.emulate_bfloat16(model, self._flow)
             self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
         self.environment = {"candidate": self.runtime}
-        self._session = ort.Session(model, path, names=list(self.signature.outputs))
+        self._session = ort.Session(model, path, weights=shared, names=list(self.signature.outputs))
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)

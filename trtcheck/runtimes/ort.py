@@ -1,11 +1,7 @@
 """An ONNX Runtime session that takes and gives every dtype of the table."""
 
-import contextlib
-import functools
-import io
 import re
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,18 +11,22 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
-from trtcheck.core import Array, dtypes
+from trtcheck.core import Array, Memory, dtypes
 from trtcheck.core.errors import LoadError, RunError
+from trtcheck.devices import open_gpu
 from trtcheck.graph import model as models
+from trtcheck.graph.weights import Weights, as_inputs, embed
 from trtcheck.graph.widen import expose_as_float32
 
 try:
-    import onnxruntime
+    import onnxruntime as onnxruntime
 except ImportError as error:
     raise LoadError(f"ONNX Runtime cannot be imported ({error}). Run `pip install onnxruntime-gpu`.") from None
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
+# An optimized session folds and repacks constant weights, which is faster and takes several times their size.
+_MOST_EMBEDDED = 128 << 20
 
 
 def label(provider: str) -> str:
@@ -41,34 +41,18 @@ def _reason(error: Exception) -> str:
     return text.replace("Non-zero status code returned while running", "in the")[:500]
 
 
-@functools.cache
-def cuda_works() -> bool:
-    """Whether the CUDA provider computes. It is listed as available on machines where it cannot start."""
-    if CUDA not in onnxruntime.get_available_providers():
-        return False
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    with contextlib.suppress(ImportError):
-        import torch  # It brings the CUDA libraries that the provider needs.
-
-        if torch.version.cuda and not torch.cuda.is_available():
-            return False
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> probe (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = Conv(x, x) }'
-    )
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            session = Session(model, Path("probe"), provider=CUDA)
-        return session.provider == CUDA and session.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].item() == 4
-    except (LoadError, RunError):
-        return False
-
-
 class Session:
-    """Takes over `model`. `names` renames the outputs, in order."""
+    """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied."""
 
     def __init__(
-        self, model: ModelProto, path: Path, *, provider: str = CPU, optimize: bool = True, names: Sequence[str] = ()
+        self,
+        model: ModelProto,
+        path: Path,
+        *,
+        weights: Weights | None = None,
+        provider: str = CPU,
+        optimize: bool = True,
+        names: Sequence[str] = (),
     ) -> None:
         self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
@@ -78,12 +62,22 @@ class Session:
             for value in models.real_inputs(model.graph)
             if (row := dtypes.find("onnx", value.type.tensor_type.elem_type))
         }
+        weights = weights or {}
         try:
-            self._session = _open(model, provider, optimize)
+            options = _options(model, optimize)
+            if optimize and sum(weight.array.nbytes for weight in weights.values()) <= _MOST_EMBEDDED:
+                embed(model, weights)
+                weights = {}
+            self._weights = as_inputs(model, weights)
+            if self._weights:  # By default all that depends on weights alone would be computed first, and held at once.
+                options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            self._session = _open(model, options, provider)
+            self.provider: str = self._session.get_providers()[0]
+            if self.provider == CUDA:
+                _upload(self._weights)
         except Exception as error:  # ONNX Runtime's exceptions have no common base.
             raise LoadError(f"{path}: ONNX Runtime cannot load this model: {_reason(error)}") from None
         self._session.disable_fallback()
-        self.provider: str = self._session.get_providers()[0]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Inputs are cast to the model's dtypes."""
@@ -91,7 +85,7 @@ class Session:
         with np.errstate(over="ignore", invalid="ignore"):
             feeds = {name: np.asarray(value, self.inputs.get(name), order="C") for name, value in feeds.items()}
         try:
-            results = self._session.run(None, feeds)
+            results = self._results(feeds)
         except Exception as error:
             raise RunError(_reason(error)) from None
         return {
@@ -99,10 +93,38 @@ class Session:
             for name, row, result in zip(self._names, self._declared, results, strict=True)
         }
 
+    def _results(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
+        if self.provider != CUDA or not self._weights:
+            weights = {name: weight.array for name, weight in self._weights.items()}
+            return list(self._session.run(None, {**weights, **feeds}))
+        binding = self._session.io_binding()
+        for name, weight in self._weights.items():
+            assert weight.on_gpu
+            binding.bind_input(name, "cuda", 0, weight.array.dtype.type, weight.array.shape, weight.on_gpu.address)
+        for name, value in feeds.items():
+            binding.bind_cpu_input(name, value)
+        for output in self._session.get_outputs():
+            binding.bind_output(output.name)
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding)
+        return list(binding.copy_outputs_to_cpu())
 
-def _open(model: ModelProto, provider: str, optimize: bool) -> Any:
+
+def _upload(weights: Weights) -> None:
+    """Into memory of our own, since ONNX Runtime's would stay taken for the life of the process."""
+    gpu = open_gpu(0)
+    with gpu.current():
+        stream = gpu.new_stream()
+        for weight in weights.values():
+            if not weight.on_gpu:
+                weight.on_gpu = gpu.allocate(weight.array.nbytes, stream)
+                gpu.copy(weight.on_gpu, Memory.of(weight.array), stream)
+        gpu.synchronize(stream)
+
+
+def _options(model: ModelProto, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     # Several sessions take turns here, and a spinning pool would hold the cores from the next one.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fused int8 kernels can saturate.
@@ -112,6 +134,10 @@ def _open(model: ModelProto, provider: str, optimize: bool) -> Any:
     elif any(tensor.data_type == onnx.TensorProto.FLOAT16 for _, tensor in models.constants(model.graph)):
         # ONNX Runtime 1.32 crashes in its last passes on a float16 LSTM or GRU.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    return options
+
+
+def _open(model: ModelProto, options: Any, provider: str) -> Any:
     cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:

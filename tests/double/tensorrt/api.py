@@ -72,7 +72,7 @@ class ICudaEngine:
             self._model = Candidate(path, ranges, "the double")
         self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
         self._specs = {**self._inputs, **self._outputs}
-        self._unknown = {name for name, fact in output_facts(self._model._flow, {}).items() if fact.data_dependent}
+        self._unknown = {name for name, fact in output_facts(self._model._flow, {}, {}).items() if fact.data_dependent}
         flow = self._model._flow
         self._waits = any(sets_size(node, slot) for name in flow.data for node, slot in flow.readers[name])
         self._output_shapes = {}
@@ -183,12 +183,8 @@ class IExecutionContext:
         values = {name: self._read(name) for name, spec in engine._inputs.items() if spec.is_shape}
         key = repr(([self._shapes[name] for name in engine._inputs], values))
         if key not in engine._output_shapes:
-            # What lies on the device may not have arrived yet.
-            blanks = {
-                name: np.zeros(self._shapes[name], DTYPES[spec.dtype].numpy) for name, spec in engine._inputs.items()
-            }
             try:
-                results = engine._model._session.run({**blanks, **values})
+                results = self._on_blanks(values)
             except RunError as error:
                 self._refuse(f"Shape mismatch: {error}")
                 raise RuntimeError("infer_shapes() failed.") from None
@@ -196,6 +192,18 @@ class IExecutionContext:
         for name, shape in engine._output_shapes[key].items():
             self._shapes[name] = engine._outputs[name].shape if name in engine._unknown else shape
         return []
+
+    def _on_blanks(self, values):
+        """What lies on the device may not have arrived yet. Zeros suit an index, and ones a divisor."""
+
+        def run(fill):
+            blanks = {name: np.full(self._shapes[name], fill) for name in self._engine._inputs}
+            return self._engine._model._session.run({**blanks, **values})
+
+        try:
+            return run(0)
+        except RunError:
+            return run(1)
 
     def execute_async_v3(self, stream_handle):
         engine = self._engine

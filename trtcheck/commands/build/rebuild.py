@@ -17,6 +17,7 @@ from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stages import BUILDING
 from trtcheck.graph import model as models
+from trtcheck.graph import weights
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.harness.engine_worker import EngineWorker
@@ -48,7 +49,7 @@ def _build(source: Path, settings: Settings, where: str) -> bytes:
     from trtcheck.runtimes.candidate import engine_signature
 
     announce(BUILDING)
-    flow = Flow(models.load(source))
+    flow = Flow(weights.load(source)[0])
     profiles, assumed = declared_profiles(engine_signature(flow, source), settings.profiles, where)
     if assumed:
         raise ConfigError(

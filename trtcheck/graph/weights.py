@@ -1,0 +1,72 @@
+"""A model's large weights, held once and apart from its graph. Copies of the graph then cost next to nothing."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from trtcheck.core import Array, Memory, dtypes
+from trtcheck.graph import model as models
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+# ONNX Runtime takes these as NumPy arrays, bfloat16 once it is widened.
+_HELD_APART = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, *_HALVES)
+
+
+@dataclass
+class Weight:
+    array: Array
+    precision: str = ""
+    """The half precision that it was widened from, if any."""
+    on_gpu: Memory | None = None
+    """Its copy there, once a session has needed one."""
+
+
+Weights = dict[str, Weight]
+"""By the name of an initializer that has a type and a shape, but no values."""
+
+
+def load(path: Path) -> tuple[ModelProto, Weights]:
+    """With its local functions inlined."""
+    model, weights = models.read(path), {}
+    with models.loading_data(model, path):
+        for tensor in model.graph.initializer:
+            if tensor.data_type in _HELD_APART and math.prod(tensor.dims) > models.SMALL_CONSTANT:
+                # A message keeps all the memory that it has ever had, so the values pass through one of their own.
+                alone = TensorProto()
+                alone.CopyFrom(tensor)
+                weights[tensor.name] = Weight(numpy_helper.to_array(alone, str(path.parent)))
+                tensor.CopyFrom(stub(tensor.name, weights[tensor.name].array))
+        return models.completed(models.copy_of(model), path), weights
+
+
+def stub(name: str, array: Array) -> TensorProto:
+    row = dtypes.of(array.dtype)
+    assert row
+    return TensorProto(name=name, data_type=row.onnx, dims=array.shape)
+
+
+def widen(weights: Weights) -> None:
+    for name, weight in weights.items():
+        if (row := dtypes.of(weight.array.dtype)) and row.onnx in _HALVES:
+            weights[name] = Weight(weight.array.astype(np.float32), row.precision or "")
+
+
+def embed(model: ModelProto, weights: Weights) -> None:
+    """Make them constants of the model, which an optimizer can fold."""
+    for tensor in model.graph.initializer:
+        if tensor.name in weights:
+            tensor.raw_data = weights[tensor.name].array.tobytes()
+
+
+def as_inputs(model: ModelProto, weights: Weights) -> Weights:
+    """Make those that the model has its inputs, and give them."""
+    graph = model.graph
+    stubs = {tensor.name: tensor for tensor in graph.initializer if tensor.name in weights}
+    inputs = [value for value in graph.input if value.name not in stubs]
+    inputs += [models.declared(tensor) for tensor in stubs.values()]
+    models.replace(graph.input, inputs)
+    models.replace(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in stubs])
+    return {name: weights[name] for name in stubs}
