@@ -139,3 +139,15 @@ def test_batch_leaves_a_graph_that_mixes_rows_alone(plan, check):
     assert "depends on that row alone" in check("batch").message
     plan("m", models.dense(), models.ROWS, fault="y[1:2] *= 1.1")
     assert check("batch").outcome == "failed"
+
+
+def test_a_profile_visits_a_few_others_however_many_there_are(plan, check, tmp_path):
+    log, visited = tmp_path / "profiles", set()
+    plan("m", models.dense(), *[models.ROWS] * 9, fault=f"open({str(log)!r}, 'a').write(str(profile))")
+    for seed in range(4):
+        log.write_text("")
+        assert check("sequence", profile=4, seed=seed, examples=2).outcome == "passed"
+        now = set(log.read_text())
+        assert len(now) == 4 and now > set("345")
+        visited |= now
+    assert len(visited) > 4

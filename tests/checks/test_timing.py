@@ -142,3 +142,14 @@ def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, 
     result = check("timing", strict=True, update_timings=True)
     assert result.outcome == "passed" and result.timings[0].method == "cpu"
     assert not (tmp_path / "golden").exists()
+
+
+@pytest.mark.contract
+def test_a_failed_capture_leaves_the_worker_sound(plan, check, worker):
+    plan("m", models.sum_of_leading(), models.LEADING)
+    plan("next", models.dense(), models.ROWS)
+    result, process = check("timing", "m"), worker._process
+    assert result.timings and "as a CUDA graph: TensorRT needs the host" in result.not_checked[0]
+    assert "cannot be captured" in check("cuda_graph", "m").message
+    assert [check(*test).outcome for test in (("accuracy", "m"), ("cuda_graph", "next"))] == ["passed"] * 2
+    assert worker._process is process

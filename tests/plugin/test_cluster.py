@@ -110,3 +110,12 @@ def test_a_time_budget_is_shared_among_the_engines(plan, run_pytest):
     done = run_pytest("-k", "accuracy", "--trt-time-budget=0.001")
     assert done.code == 0 and [result.counts for result in done.report.results] == [{"ok": 3}] * 3
     assert "the time budget is spent" in done.text
+
+
+def test_each_engine_is_loaded_once_to_collect_it_and_once_to_check_it(plan, run_pytest, tmp_path):
+    for name in "abc":
+        plan(name, models.dense(), models.ROWS, on_load=f"open({str(tmp_path / 'loads')!r}, 'a').write({name!r})")
+    plan("broken", models.dense(), models.ROWS, version="9")
+    done = run_pytest("-n", "3", "-k", "signature")
+    assert sorted((tmp_path / "loads").read_text()) == list("aabbcc")
+    assert list(done.failures()) == ["signature[broken-p0]"] and "another version" in done.text

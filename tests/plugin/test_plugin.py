@@ -1,6 +1,7 @@
 """The pytest command, as a user runs it."""
 
 import json
+import os
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
@@ -182,3 +183,25 @@ def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):
         return json.loads((tmp_path / "r/report.json").read_text())["results"][0]["trials"]
 
     assert shapes() != shapes()
+
+
+@pytest.mark.contract
+def test_nothing_imports_torch(plan, run_pytest, tmp_path):
+    """Polygraphy catches an ImportError, so this torch leaves a mark too."""
+    (blocked := tmp_path / "blocked").mkdir()
+    (blocked / "torch.py").write_text("open(__file__ + '.imported', 'w')\nraise ImportError('torch is blocked')")
+    path = os.pathsep.join([str(blocked), os.environ.get("PYTHONPATH", "")])
+    plan("honest", models.dense(), models.ROWS)
+    plan("wrong", models.dense(seed=1), models.ROWS, reference=models.dense())
+    done = run_pytest("-k", "honest or accuracy", "--trt-update-golden", PYTHONPATH=path)
+    assert list(done.failures()) == ["accuracy[wrong-p0]"] and list(done.outcomes().values()).count("passed") == 7
+    for words in (["repro.py"], ["-m", "trtcheck", "replay", "."]):
+        again = subprocess.run(
+            [sys.executable, *words],
+            cwd=tmp_path / "report/failures/wrong-p0-accuracy",
+            env={**os.environ, "PYTHONPATH": path},
+            capture_output=True,
+            text=True,
+        )
+        assert again.returncode == 1 and "relative error" in again.stdout, again.stderr
+    assert not (blocked / "torch.py.imported").exists()

@@ -8,6 +8,7 @@ from trtcheck.harness.engine_worker import EngineWorker
 STAND_IN = """
 import os, signal, time
 from trtcheck.core.errors import RunError
+from trtcheck.references import onnx
 from trtcheck.runtimes import cuda_provider, ort
 
 class Session(ort.Session):
@@ -20,7 +21,7 @@ class Session(ort.Session):
             {trouble}
         return super().run(inputs)
 
-ort.Session, cuda_provider.problem = Session, lambda: None
+ort.Session, cuda_provider.problem, onnx._QUICK_SECONDS = Session, lambda: None, 0
 """
 REFUSAL, CRASH = "raise RunError('CUDNN_STATUS_NOT_SUPPORTED')", "os.kill(os.getpid(), signal.SIGFPE)"
 

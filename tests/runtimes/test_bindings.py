@@ -5,6 +5,7 @@ TRTCHECK_BINDINGS lists folders that each hold one of tensorrt_lean or tensorrt_
 
 import ast
 import functools
+import inspect
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from cuda.bindings import driver
 
 import trtcheck
 from tests import models
@@ -64,6 +66,8 @@ NAMES = [
     *(f"DataType.{row.tensorrt}" for row in DTYPES.values()), *(f"TensorFormat.{name}" for name in LAYOUTS),
 ]  # fmt: skip
 RTX_ONLY = [
+    "IRuntimeConfig.create_runtime_cache",
+    "IRuntimeConfig.set_runtime_cache",
     "IRuntimeConfig.dynamic_shapes_kernel_specialization_strategy",
     *(f"DynamicShapesKernelSpecializationStrategy.{name}" for name in ("LAZY", "EAGER", "NONE")),
 ]
@@ -207,3 +211,15 @@ def test_build_carries_on_past_failures_and_leaves_a_ready_folder(build, plan, c
         targets["configured"].settings.samples == (str(tmp_path / "new/*.npy"),)
         and (tmp_path / "new/real.npy").exists()
     )
+
+
+@pytest.mark.parametrize("folder", os.environ.get("TRTCHECK_CUDA_BINDINGS", "unset").split(os.pathsep))
+def test_cuda_bindings_have_what_we_call_with_the_parameters_of_the_double(folder):
+    sources = "".join(path.read_text() for path in [*PACKAGE.glob("devices/*.py"), PACKAGE / "records/repro.py"])
+    used = sorted(set(re.findall(r"\bcu\.((?:cu|CU)[\w.]+)", sources)))
+    command = [sys.executable, "-c", DESCRIBE, "cuda.bindings.driver", *used]
+    documents = json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": folder}))
+    assert len(used) > 35 and [name for name in used if documents[name] is None] == []
+    for name in (name for name in used if hasattr(getattr(driver, name, None), "__wrapped__")):
+        declared = re.match(rf"\s*{name}\((.*?)\)", documents[name])[1]
+        assert len(declared.split(", ") if declared else []) == len(inspect.signature(getattr(driver, name)).parameters)

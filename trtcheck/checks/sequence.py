@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 from hypothesis import strategies as st
@@ -10,12 +11,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from trtcheck.cases import corners, strategies
 from trtcheck.cases.space import Sizes, Space
-from trtcheck.core import Call, Case
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core import Case
 from trtcheck.harness.failure import fail, try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
 from trtcheck.harness.run import CheckRun, Failed
+from trtcheck.harness.scouting import scouting
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.warmth import as_cold
 
@@ -34,19 +35,29 @@ class SequenceCheck(PlainCheck):
             run.result.notes.append("With no reference, a reused context is compared with a fresh one.")
             try_pinned(run)  # With one, `accuracy` has them.
         try_last_failure(run)
-        for number, script in enumerate(_scripts(run)):
-            if number and run.is_overdue:
-                run.result.not_checked.append("further sequences: the time budget is spent")
-                break
-            _follow(run, script)
-        for batch in itertools.count() if run.is_open_ended else range(1 if run.examples else 0):
+        others = _others(run)
+        with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.
+            first = helper.submit(_walks, run, run.space(), others, 0) if run.examples else None
+            for number, script in enumerate(_scripts(run, others)):
+                if number and run.is_overdue:
+                    run.result.not_checked.append("further sequences: the time budget is spent")
+                    break
+                _follow(run, script)
+        later = (_walks(run, run.space(), others, batch) for batch in itertools.count(1)) if run.is_open_ended else ()
+        _explore(run, itertools.chain([first.result()] if first else [], later))
+        run.require_a_check()
+
+
+def _explore(run: CheckRun, batches: Iterable[list[list[Case]]]) -> None:
+    with scouting(run) as expect:
+        for walks in batches:
             if run.is_overdue:
                 break
-            seed = strategies.derive_seed(run.seed, batch)
-            _explore(run, seed)
-            if batch and run.description.has_cache and not run.is_overdue:
-                _follow(run, as_cold(strategies.draw_cases(run.space(), 2, seed)))
-        run.require_a_check()
+            expect([case for walk in walks for case in walk])
+            for walk in walks:
+                sequence = CallSequence(run)
+                if sequence.fails(itertools.takewhile(lambda _: not run.is_overdue, walk)):
+                    fail(run, sequence.calls)
 
 
 def _follow(run: CheckRun, script: list[Case]) -> None:
@@ -63,7 +74,7 @@ def _follow(run: CheckRun, script: list[Case]) -> None:
             )
 
 
-def _scripts(run: CheckRun) -> Iterator[list[Case]]:
+def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
     """Small to large, large to small and back, through other profiles, and on cold contexts."""
     space, seeds = run.space(), itertools.count(run.seed)
 
@@ -78,7 +89,7 @@ def _scripts(run: CheckRun) -> Iterator[list[Case]]:
         # A kernel that is made for the first shape and kept for the next shows on only some fresh contexts.
         for number in range(max(2, run.examples // 4)):
             yield [at("min"), at("opt" if number % 4 == 3 else "odd")]
-    for other in _others(run):
+    for other in others:
         yield [at("opt", other), at("opt"), at("max", other), at("min")]
     if run.description.has_cache:
         yield as_cold([at("min"), at("odd")])
@@ -91,74 +102,48 @@ def _others(run: CheckRun) -> list[Space]:
     return [run.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
 
-def _explore(run: CheckRun, seed: int) -> None:
-    space = run.space()
-    contexts = max(2, run.examples // _STEPS)
+def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> list[list[Case]]:
+    """The calls of each context. They are drawn before any is made, which leaves the shrinking to `fail`."""
+    seed, contexts = strategies.derive_seed(run.seed, batch), max(2, run.examples // _STEPS)
     # Engines specialize on their first call, so each context starts on another shape.
     edges, drawn = corners.openers(space, seed), strategies.draw_cases(space, contexts, seed)
     openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
-    others = _others(run)
-    walk = _Walk(run)
+    walks: list[list[Case]] = []
 
     class Machine(RuleBasedStateMachine):
         @initialize()
         def first_call(self) -> None:
-            walk.start(next(openers))
+            self.cases = [next(openers)]
+            walks.append(self.cases)
 
         @rule(case=strategies.cases(space))
         def change_values(self, case: Case) -> None:
-            walk.call(case.resized(walk.sizes))
+            self.cases.append(case.resized(self.sizes))
 
         @rule(case=strategies.cases(space), pick=st.sampled_from([max, min]))
         def grow_or_shrink(self, case: Case, pick: Callable[[int, int], int]) -> None:
-            walk.call(case.resized(space.fit({name: pick(size, walk.sizes[name]) for name, size in case.sizes})))
+            self.cases.append(
+                case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes}))
+            )
 
         @rule(case=strategies.cases(space))
         def change_shape(self, case: Case) -> None:
-            walk.call(case)
+            self.cases.append(case)
 
         @rule(back=st.integers(1, _STEPS), seed=strategies.below(4096))
         def go_back(self, back: int, seed: int) -> None:
-            walk.call(dataclasses.replace(walk.cases[-1 - back % len(walk.cases)], seed=seed))
+            self.cases.append(dataclasses.replace(self.cases[-1 - back % len(self.cases)], seed=seed))
 
         @precondition(lambda self: bool(others))
         @rule(case=st.one_of([strategies.cases(other) for other in others or [space]]), home=strategies.cases(space))
         def visit_another_profile(self, case: Case, home: Case) -> None:
-            walk.call(case)
-            walk.call(home)
+            self.cases += [case, home]
+
+        @property
+        def sizes(self) -> Sizes:
+            """Of the last call on the check's own profile."""
+            return next(dict(case.sizes) for case in reversed(self.cases) if case.profile == space.profile)
 
     settings = strategies.generation(contexts, stateful_step_count=_STEPS)
     run_state_machine_as_test(hypothesis.seed(seed)(Machine), settings=settings)
-    if walk.error:
-        raise walk.error
-    if walk.failure:
-        fail(run, walk.failure)
-
-
-class _Walk:
-    """The state machine's calls. A failure or an error is kept and not raised, which leaves the shrinking to `fail`."""
-
-    def __init__(self, run: CheckRun) -> None:
-        self._run = run
-        self.failure: list[Call] = []
-        self.error: TrtcheckError | None = None
-
-    def start(self, case: Case) -> None:
-        self._sequence = CallSequence(self._run)
-        self.cases: list[Case] = []
-        self.call(case)
-
-    def call(self, case: Case) -> None:
-        self.cases.append(case)
-        if self.failure or self.error or self._run.is_overdue:
-            return
-        try:
-            if self._sequence.call(case).failed:
-                self.failure = self._sequence.calls
-        except TrtcheckError as error:
-            self.error = error
-
-    @property
-    def sizes(self) -> Sizes:
-        """Of the last call on the check's own profile."""
-        return next(dict(case.sizes) for case in reversed(self.cases) if case.profile == self._run.profile.index)
+    return [*walks, as_cold(walks[-1][:2])] if batch and run.description.has_cache else walks

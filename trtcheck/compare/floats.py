@@ -91,7 +91,7 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
     """`thorough` measures the case's own floor even if the output passes without it."""
     ruler, floor = output.ruler, Floor(output)
     given = actual = output.comparable(output.actual)
-    error, allowed = ruler.measure(actual), np.zeros_like(ruler.size)
+    error, allowed = output.error, np.zeros_like(ruler.size)
     # A sample passes only if it is right. So does any case at first sight, before the exact reference is asked.
     is_capped = output.reruns.standing == "sample" or not probing
     for number, wider in enumerate(floor.tolerances(probing=probing)):

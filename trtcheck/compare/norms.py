@@ -14,8 +14,9 @@ import numpy as np
 from trtcheck.core import Array, dtypes
 
 T = TypeVar("T")
-_BLOCK, _STRETCH = 1 << 16, 1 << 22
-_THREADS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+# With smaller blocks, threads spend their time handing the interpreter to each other.
+_BLOCK, _STRETCH = 1 << 19, 1 << 22
+THREADS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
 _FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
@@ -36,7 +37,7 @@ def in_stretches(function: Callable[..., T], *arrays: Array) -> list[T]:
     if flat[0].size <= _STRETCH:
         return [function(*flat)]
     starts = range(0, flat[0].size, _STRETCH)
-    return list(_THREADS.map(lambda start: function(*(array[start : start + _STRETCH] for array in flat)), starts))
+    return list(THREADS.map(lambda start: function(*(array[start : start + _STRETCH] for array in flat)), starts))
 
 
 def is_equal(first: Array, second: Array) -> bool:

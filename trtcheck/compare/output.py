@@ -54,6 +54,11 @@ class Output:
     def ruler(self) -> Ruler:
         return Ruler.of(self.truth, self.pooled.faint_axes, self.fact.fill)
 
+    @functools.cached_property
+    def error(self) -> Array:
+        """The ruler's measure of the actual output, which must have the expected shape."""
+        return self.ruler.measure(self.comparable(self.actual))
+
     @property
     def has_finite_reference(self) -> bool:
         return not dtypes.is_float(self.expected) or math.isfinite(self.ruler.size[L2])
@@ -82,7 +87,7 @@ class Output:
     def non_finite(self) -> Finding | None:
         """NaN or infinity where none is expected, or the other way round."""
         may_be_meant = self._may_be_infinite
-        if not dtypes.is_float(self.actual) or (not may_be_meant and math.isfinite(norms(self.actual)[0])):
+        if not dtypes.is_float(self.actual) or (not may_be_meant and self._is_finite):
             return None
         if self.actual.shape == self.expected.shape:
             return explain.non_finite(self.name, self._unclamped(self.actual), self.expected, self.against)
@@ -91,6 +96,12 @@ class Output:
             if may_be_meant
             else explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
         )
+
+    @property
+    def _is_finite(self) -> bool:
+        """The error has to be measured anyway, and tells it without another pass over a large output."""
+        has_error = self.is_float and self.actual.shape == self.expected.shape
+        return (has_error and bool(np.isfinite(self.error).all())) or math.isfinite(norms(self.actual)[0])
 
     @property
     def _may_be_infinite(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.compare.explain import gaps
-from trtcheck.compare.norms import L2, PEAK, Ruler, norms
+from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, norms
 from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
@@ -115,6 +115,11 @@ class Reruns:
         if not outputs or sum(value.nbytes for value in outputs.values()) <= _WORTH_KEEPING:
             self._probes[number] = outputs
         return outputs
+
+    def make_probes(self) -> None:
+        """All at once, where they will be needed: each is many small steps, which leave most cores idle."""
+        if self.variants.is_quick and self.probe(0) and 0 in self._probes:
+            list(THREADS.map(self.probe, range(2, PROBES, 2)))
 
     def probes(self, name: str, count: int) -> Iterator[Array]:
         return (outputs[name] for number in range(count) if (outputs := self.probe(number)))

@@ -82,6 +82,10 @@ class Runtime(Closing, Protocol):
 
     def pool(self, size: int, *, warm: bool = False) -> AbstractContextManager[ContextLender]: ...
 
+    def empty_cache(self) -> None:
+        """Later warm contexts share nothing with earlier ones."""
+        return None
+
     def arithmetic(self) -> Arithmetic:
         """What it shows of how it computes."""
 

@@ -18,6 +18,8 @@ class Variants:
     """It quantizes activations as the engine does, although the reference does not."""
     is_quantized = False
     """The reference quantizes activations itself."""
+    is_quick = False
+    """The CPU runs the reference in milliseconds. It is known after the first `exact`."""
     problem = ""
     """Why one of them could not be made."""
 

@@ -65,8 +65,11 @@ def set_up(runner: Runner, profile: int) -> Setup:
 
 def set_up_beside_a_context(runner: Runner, profile: int) -> Setup:
     """The first context compiles for seconds, and so long does the reference take to load and calibrate."""
-    with runner.creating_ahead(profile):
-        return set_up(runner, profile)
+    with runner.creating_ahead(profile) as is_created:
+        setup = set_up(runner, profile)
+        if not is_created() and (variants := runner.engine.judge(profile).variants).is_quick:
+            variants.probe(runner.inputs(setup.space.case(setup.space.corner("min"))), salt=0, gain=1)  # To load it.
+        return setup
 
 
 def precision(runner: Runner) -> str:

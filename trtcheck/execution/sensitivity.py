@@ -51,6 +51,8 @@ def measure(runner: Runner, cases: Sequence[Case]) -> dict[str, Sensitivity]:
             value = call.expected[name]
             if value.size and (not dtypes.is_float(value) or value.any()):
                 tries[name] += 1
+                if dtypes.is_float(value) and not judge.rules[name].has_tolerance:
+                    reruns.make_probes()
                 found[name] = _better(found[name], smallest_errors(judge, reruns, call.expected, name))
     for name in variation.constant:
         found[name] = dataclasses.replace(found[name], never_varied=True)

@@ -4,6 +4,7 @@ Hypothesis's shrinker does not serve here: it cannot start from a corner case, g
 that comes and goes, and has no limit on the contexts and worker restarts that it spends.
 """
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from dataclasses import dataclass
 
 from trtcheck.cases.space import Dim
 from trtcheck.core import Call, Case
+from trtcheck.execution.runner import Runner
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.warmth import as_cold
+from trtcheck.worker.client import Crash
 
 SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
@@ -31,6 +34,7 @@ class Failure:
 
 
 def investigate(run: CheckRun, calls: Sequence[Call]) -> Failure:
+    run.recall_scouts()
     return _Shrinker(run, calls).investigate()
 
 
@@ -57,6 +61,9 @@ class _Shrinker:
         alone: list[bool] = []
         while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
             alone.append(CallSequence(self._run, counted=False).call(cases[-1]).status == "ok")
+        if self._run.description.has_cache:  # So that the count holds for `replay`, whose cache starts empty.
+            with contextlib.suppress(Crash):
+                self._run.ask(Runner.forget_kernels)
         outcomes: list[bool] = []
         while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
             if outcomes and not self._has_time:

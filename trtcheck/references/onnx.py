@@ -1,9 +1,11 @@
 """An ONNX file as the reference, run by ONNX Runtime with float16 and bfloat16 widened to float32."""
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,9 @@ from trtcheck.graph.widen import truncate_one_hot_indices, widen
 from trtcheck.runtimes import cuda_provider, ort
 
 _SUSPECT = 4
+# The rounded graphs have thousands of small nodes. On a GPU they take a second or more to load, and up to four for a
+# run beside another process. So they stay on the CPU if a plain run there takes less than this.
+_QUICK_SECONDS = 0.1
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 # After one of these no call on the GPU can be trusted, the engine's included.
 _POISONED = re.compile(
@@ -132,11 +137,18 @@ class _Rewrites(Variants):
         self._sessions: dict[str, _Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
-        return self._run("exact", inputs, {})
+        is_first = "exact" not in self._sessions
+        if is_first:
+            self._load("exact")
+        start = time.perf_counter()
+        outputs = self._run("exact", inputs, {})
+        if is_first and outputs and time.perf_counter() - start < _QUICK_SECONDS:
+            self.is_quick, self._provider = True, ort.CPU
+        return outputs
 
     def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
-        if self._provider != ort.CPU and "rounded" not in self._sessions:
-            self._try_provider(inputs)
+        if self._provider != ort.CPU and "rounded" not in self._sessions and (exact := self.exact(inputs)):
+            self._try_provider(inputs, exact)
         return self._run("rounded", inputs, {OVERFLOW: math.inf if overflow else 1})
 
     def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
@@ -144,34 +156,41 @@ class _Rewrites(Variants):
         controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
 
-    def _try_provider(self, inputs: Tensors) -> None:
+    def _try_provider(self, inputs: Tensors, exact: Tensors) -> None:
         """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
-        exact = self.exact(inputs)
 
         def distance() -> float:
             rounded = self._run("rounded", inputs, {OVERFLOW: 1})
-            return _distance(rounded, exact) if rounded and exact else 0.0
+            return _distance(rounded, exact) if rounded else 0.0
 
-        if (theirs := distance()) > _SUSPECT * self.roundoff:
+        if self._provider != ort.CPU and (theirs := distance()) > _SUSPECT * self.roundoff:
             fast, session, self._provider = self._provider, self._sessions.pop("rounded"), ort.CPU
             if theirs <= _SUSPECT * distance():
                 self._provider, self._sessions["rounded"] = fast, session
 
-    def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
-        try:
-            if kind not in self._sessions:
-                self._sessions[kind] = None
+    def _load(self, kind: str) -> _Sessions | None:
+        if kind not in self._sessions:
+            self._sessions[kind] = None
+            with self._noting_trouble(kind):
                 provider = ort.CPU if kind == "exact" else self._provider
                 self._sessions[kind] = _Sessions(functools.partial(self._open, kind), provider)
-            if not (sessions := self._sessions[kind]):
-                return None
+        return self._sessions[kind]
+
+    def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
+        if sessions := self._load(kind):
             taken = {
                 name: np.array(value, np.float32) for name, value in controls.items() if name in sessions.first.inputs
             }
-            return sessions.run({**inputs, **taken})
+            with self._noting_trouble(kind):
+                return sessions.run({**inputs, **taken})
+        return None
+
+    @contextlib.contextmanager
+    def _noting_trouble(self, kind: str) -> Iterator[None]:
+        try:
+            yield
         except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
-            return None
 
     def _open(self, kind: str, provider: str) -> ort.Session:
         model = models.copy_of(self._model)

@@ -20,7 +20,7 @@ class NativeContext:
 
     def __init__(self, plan: Plan, *, settled: bool, warm: bool) -> None:
         self.plan = plan
-        self.handle, self._config = plan.create_context(settled=settled, warm=warm)
+        self.handle, self._kept = plan.create_context(settled=settled, warm=warm)
         self.growing: dict[str, GrowingOutput] = {}
 
     def growing_output(self, name: str) -> GrowingOutput:
@@ -36,7 +36,7 @@ class NativeContext:
 
     def close(self) -> None:
         self.handle = None
-        self._config = None
+        self._kept = None
         for output in self.growing.values():
             output.close()
 

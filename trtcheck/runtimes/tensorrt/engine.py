@@ -85,6 +85,9 @@ class Engine(Runtime):
             context.close()
         self._plan.close()
 
+    def empty_cache(self) -> None:
+        self._plan.cache = None
+
     def arithmetic(self) -> Arithmetic:
         return self._plan.arithmetic()
 

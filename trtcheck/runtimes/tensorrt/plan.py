@@ -48,7 +48,7 @@ class Plan:
         self.path, self._specialization = path, specialization
         self.library = library()
         self.gpu = open_gpu()
-        self._cache: Any = None
+        self.cache: Any = None
         self.runtime = f"{self.library.version}, {self.gpu.name}"
         for plugin in plugins:
             self.library.load_plugin(plugin)
@@ -57,7 +57,7 @@ class Plan:
         self._describe()
 
     def close(self) -> None:
-        self._cache = None
+        self.cache = None
         self.handle: Any = None
         self._runtime: Any = None
 
@@ -154,15 +154,15 @@ class Plan:
                 strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
                 config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization.upper())
             if warm:
-                self._cache = self._cache or config.create_runtime_cache()
-                if not (self._cache and config.set_runtime_cache(self._cache)):
+                self.cache = self.cache or config.create_runtime_cache()
+                if not (self.cache and config.set_runtime_cache(self.cache)):
                     raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
             handle = self.handle.create_execution_context(config)
         else:
             handle = self.handle.create_execution_context()
         if handle is None:
             raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
-        return handle, config
+        return handle, (config, self.cache if warm else None)
 
     def arithmetic(self) -> Arithmetic:
         """Layers tell only if the plan was built with detailed verbosity."""
