@@ -1,7 +1,7 @@
 """What a user waits for: whole processes, start-up included, on FP16 engines with dynamic shapes. Needs a GPU.
 
     python -m benchmarks.architectures export DIR --exporter script bert vit llama mobilenet_v3_any_size
-    python -m benchmarks.speed DIR --old CHECKOUT [--jobs 1] [--rows whole accuracy thousand] [NAME ...]
+    python -m benchmarks.speed DIR [--old CHECKOUT] [--jobs 1] [NAME ...]
 
 CHECKOUT has the commit to compare with, which needs torch. Each process starts with an empty cache of the driver's
 compiler, as in CI. Under each row stands where the worker's time went.
@@ -10,6 +10,7 @@ compiler, as in CI. Under each row stands where the worker's time went.
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +23,12 @@ from benchmarks.running import timed, timed_pytest
 from trtcheck.cases.formula import evaluate
 from trtcheck.graph import model as models
 from trtcheck.graph.widen import widen
+from trtcheck.runtimes import cuda_provider
 from trtcheck.runtimes.tensorrt.build import build_plan
 
-MODELS = ("bert", "vit", "llama", "mobilenet_v3_any_size")
-ROWS = {"whole": (), "accuracy": ("-k", "accuracy"), "thousand": ("-k", "accuracy", "--trt-examples=1000")}
+MODELS = ("mobilenet_v3_any_size", "bert", "vit", "llama")
+TOO_LONG = ("mobilenet_v3_any_size", "thousand")  # Each new shape takes either tool a second.
+ROWS = {"accuracy": ("-k", "accuracy"), "thousand": ("-k", "accuracy", "--trt-examples=1000")}
 
 
 def prepare(export, home):
@@ -41,10 +44,9 @@ def prepare(export, home):
             node.input[:] = [f"{name}~wide" if name == value.name else name for name in node.input]
         model.graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [f"{value.name}~wide"], to=1))
     onnx.save(model, home / "wide.onnx")
-    return engines
 
 
-def time_polygraphy(home, result):
+def time_polygraphy(home, row, result):
     """On the shapes of each of our cases, in their order."""
 
     def shape(spec, sizes):
@@ -53,24 +55,46 @@ def time_polygraphy(home, result):
     inputs = models.signature_of(onnx.load(home / "wide.onnx")).inputs
     cases = [{name: shape(spec, trial["sizes"]) for name, spec in inputs.items()} for trial in result["trials"]]
     assert len(cases) == sum(result["counts"].values()) and "CUDA" in result["reference"]
-    (home / "shapes.json").write_text(json.dumps(cases))
+    (home / f"{row}.json").write_text(json.dumps(cases))
     script = Path(__file__).with_name("peer.py")
-    return timed([sys.executable, script, "engines/net.engine", "wide.onnx", "shapes.json"], home)[0], len(cases)
+    return timed([sys.executable, script, "engines/net.engine", "wide.onnx", f"{row}.json"], home)[0], len(cases)
 
 
-def measure(name, home, engines, args):
-    for row in args.rows:
-        ours = timed_pytest(home / row, engines, *ROWS[row])
-        if row != "whole":
-            other, (seconds, cases) = "Polygraphy", time_polygraphy(home, ours.results[0])
-        elif args.old:
-            path = os.pathsep.join([str(args.old), os.environ.get("PYTHONPATH", "")])
-            old = timed_pytest(home / "old", engines, watched=False, PYTHONPATH=path)
-            other, seconds, cases = args.old.name, old.seconds, f"{old.cases}{old.failures}"
-        else:
-            other, seconds, cases = "nothing", 0, 0
-        cells = (name, row, f"{ours.seconds:.1f}", f"{ours.cases}{ours.failures}", other, f"{seconds:.1f}", cases)
-        print(f"| {' | '.join(map(str, cells))} | {seconds / ours.seconds:.2f}x |\n    {ours.profile}", flush=True)
+def against_polygraphy(home, row):
+    ours = timed_pytest(home / row, home / "engines", *ROWS[row], CUDA_ALONE="1")
+    show(home.name, row, ours, "Polygraphy", *time_polygraphy(home, row, ours.results[0]))
+
+
+def show(name, row, ours, other, seconds, cases):
+    cells = (
+        name,
+        row,
+        f"{ours.seconds:.1f}",
+        ours.cases,
+        other,
+        f"{seconds:.1f}",
+        cases,
+        f"{seconds / ours.seconds:.2f}x",
+    )
+    print(f"| {' | '.join(map(str, cells))} |\n    {ours.profile}{ours.failures}", flush=True)
+
+
+def measure(homes, old, threads):
+    """The longest start first."""
+    path = os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])
+    pairs, others = {}, []
+    for name, home in homes.items():
+        if old:
+            theirs = threads.submit(timed_pytest, home / "old", home / "engines", watched=False, PYTHONPATH=path)
+            pairs[name] = threads.submit(timed_pytest, home / "new", home / "engines"), theirs
+        rows = [row for row in ROWS if (name, row) != TOO_LONG]
+        others += [threads.submit(against_polygraphy, home, row) for row in rows]
+    for name, (ours, theirs) in reversed(pairs.items()):
+        before = theirs.result()
+        show(name, "whole", ours.result(), old.name, before.seconds, before.cases)
+        print(f"    {old.name} {before.profile}{before.failures}", flush=True)
+    for job in others:
+        job.result()
 
 
 def main():
@@ -78,17 +102,20 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--old", type=lambda text: Path(text).absolute())
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--jobs", type=int, default=1, help="models at a time")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
     args = parser.parse_intermixed_args()
+    # Neither side should pay for the first reading of these libraries from the disk.
+    if args.old:
+        subprocess.run([sys.executable, "-c", "import torch; torch.zeros(1).cuda()"], check=True)
+    assert not cuda_provider.problem(), cuda_provider.problem()
     print(
         "| Model | Run | Seconds | Cases | Against | Seconds | Cases | Faster by |\n|---|---|---|---|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as threads:
         homes = {name: Path(scratch, name) for name in args.names or MODELS}
-        engines = {name: prepare(args.folder / f"{name}-script-fp16", home) for name, home in homes.items()}
-        for job in [threads.submit(measure, name, home, engines[name], args) for name, home in homes.items()]:
-            job.result()
+        for name, home in homes.items():
+            prepare(args.folder / f"{name}-script-fp16", home)
+        measure(homes, args.old, threads)
 
 
 if __name__ == "__main__":

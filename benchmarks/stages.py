@@ -1,6 +1,7 @@
 """A conftest.py for a timed run: it writes how long the worker spent in each stage, and has every case reported."""
 
 import json
+import os
 import threading
 import time
 from collections import Counter
@@ -8,9 +9,11 @@ from pathlib import Path
 
 from trtcheck.harness import tally
 from trtcheck.plugin.checks import CHECKER
+from trtcheck.worker import client
 
 tally._MOST_TRIALS = 10**6
 SECONDS = Counter()
+_CUDA_ALONE = "from trtcheck.references import sessions; sessions.SLOW_CHANGE_SECONDS = 1e9"
 
 
 def _watch(worker):
@@ -22,6 +25,8 @@ def _watch(worker):
 
 
 def pytest_sessionstart(session):
+    if os.environ.get("CUDA_ALONE"):  # To have the same reference as a peer, no case goes to the CPU for speed.
+        client._START = client._START.replace("main()", f"{_CUDA_ALONE}; main()")
     threading.Thread(target=_watch, args=(session.config.stash[CHECKER]._worker,), daemon=True).start()
 
 

@@ -1,4 +1,4 @@
-"""Warm and cold contexts, and scouts, on the double as TensorRT-RTX."""
+"""Warm and cold contexts, on the double as TensorRT-RTX."""
 
 import runpy
 import sys
@@ -6,14 +6,12 @@ import sys
 import pytest
 
 from tests import models
-from tests.plans import bounds
+from trtcheck.config.discover import discover
 from trtcheck.harness.engine_worker import EngineWorker
 
-WIDE = {"x": bounds([1, 8], [4, 8], [200, 8])}
-ON_A_SCOUT = "__import__('threading').current_thread().name != 'MainThread'"
-# It needs two scouts, however few cores there are, and gives them time to get ahead.
-SCOUTS = "import trtcheck.execution.scouts as scouts; scouts.MOST = 2"
-SLOW = f"time.sleep(0 if {ON_A_SCOUT} else 0.01)\n"
+
+def cache_of(runner):
+    return runner.runtime._plan.cache
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +33,7 @@ def test_most_contexts_are_warm_and_one_is_cold(plan, check, tmp_path):
     [
         ("warm", "It shows with a warm runtime cache, and did not on 5 contexts without one."),
         ("not context._cache", "It shows with no runtime cache, and did not on 5 contexts with a warm one."),
+        ("not warm", "It shows with no runtime cache, and did not on 5 contexts with a warm one."),
         ("True", "It shows with and without a runtime cache."),
     ],
 )
@@ -67,31 +66,12 @@ def test_a_crash_of_the_first_context_is_the_engines_although_the_reference_load
     assert "the engine crashed" in result.message and "while creating a context" in result.message
 
 
-def test_scouts_run_the_coming_shapes_and_change_no_result(plan, check, tmp_path):
-    log, results = tmp_path / "shapes", []
-    for on_load in (SCOUTS, SCOUTS.replace("= 2", "= 0")):
-        fault = f"{SLOW}if {ON_A_SCOUT}: open({str(log)!r}, 'a').write(f'{{len(x)}} ')"
-        plan("m", models.dense(), WIDE, on_load=on_load, fault=fault)
-        results.append(check("accuracy", seed=1))
-    scouted, tried = log.read_text().split(), {str(trial.sizes["n"]) for trial in results[0].trials}
-    assert len(scouted) == len(set(scouted)) > 10 and set(scouted) <= tried
-    assert results[0].outcome == "passed" and results[0].trials == results[1].trials
-
-
-def test_a_scouts_crash_is_put_down_to_its_shape(plan, check):
-    plan("m", models.dense(), WIDE, on_load=SCOUTS, fault=f"{SLOW}if len(x) == 129: os.abort()")
-    result = check("accuracy", examples=0)
-    assert "the engine crashed" in result.message and "call 1   x float32[129,8]" in result.message
-
-
-def test_a_crash_that_comes_only_beside_scouts_is_still_red(plan, check):
-    fault = f"state['out'] = state.get('out') or {ON_A_SCOUT}\n{SLOW}if state['out'] and not {ON_A_SCOUT}: os.abort()"
-    plan("m", models.dense(), WIDE, on_load=SCOUTS, fault=fault)
-    assert "It comes and goes" in check("accuracy", examples=0).message
-
-
-def test_memory_that_scouts_use_up_is_not_the_engines_fault(plan, check):
-    fault = f"state['out'] = state.get('out') or {ON_A_SCOUT}\n{SLOW}if state['out']: refusal = 'out of memory'"
-    plan("m", models.dense(), WIDE, on_load=SCOUTS, fault=fault)
-    result = check("accuracy", examples=0)
-    assert result.outcome == "passed" and "compiled ahead" in result.notes[-1]
+def test_a_wrong_kernel_in_the_cache_misleads_no_shrinking_and_is_dropped(plan, check, cli, worker, engines, tmp_path):
+    fault = """
+kernels = vars(context._cache or context).setdefault("kernels", {})
+y *= kernels.setdefault(len(x), 1.1 if len(x) > 2 and history and len(history[0].inputs["x"]) == 1 else 1)"""
+    plan("m", models.dense(), models.ROWS, fault=fault)
+    result = check("accuracy")
+    assert "is wrong after a change of shape" in result.message and "call 2   x float32[3,8]" in result.message
+    assert worker.call(*discover([engines]), cache_of) is None
+    assert cli("replay", tmp_path / result.bundle).code == 1

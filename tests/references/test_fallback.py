@@ -1,9 +1,15 @@
 """The reference's trouble is never the engine's. A stand-in takes the place of ONNX Runtime's CUDA provider."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from tests import models
+from trtcheck.core.errors import LoadError
 from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.references import sessions
+from trtcheck.runtimes import ort
 
 STAND_IN = """
 import os, signal, time
@@ -67,3 +73,23 @@ def test_a_wrong_rounded_run_on_the_gpu_widens_no_tolerance(troubled, check):
     wrong = "if any(name.startswith('~') for name in self.inputs): return {'y': 0.9 * super().run(inputs)['y']}"
     troubled(wrong, 'len(inputs["x"])', "y *= 1.03", settings="precision = 'fp16'")
     assert "'y' is wrong" in check("accuracy").message
+
+
+@pytest.mark.parametrize(("cpu_seconds", "last_places"), [(0.001, "cccgg"), (5, "cgggg"), (None, "ggggg")])
+def test_a_change_of_shape_goes_to_the_cpu_where_that_is_quicker(monkeypatch, cpu_seconds, last_places):
+    clock, places = [0.0], []
+    monkeypatch.setattr(sessions, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def open_on(provider):
+        def run(inputs):
+            clock[0] += cpu_seconds if provider == ort.CPU else 0.2
+            places.append("c" if provider == ort.CPU else "g")
+
+        if provider == ort.CPU and not cpu_seconds:
+            raise LoadError("an operator for CUDA alone")
+        return SimpleNamespace(provider=provider, run=run)
+
+    both = sessions.Sessions(open_on, ort.CUDA)
+    for size in (10, 11, 12, 13, 14, 15, 12, 100_000):
+        both.run({"x": np.zeros(size)})
+    assert "".join(places) == f"ggg{last_places}"

@@ -8,23 +8,23 @@ from trtcheck.core import Case, ReferenceSource
 
 class MemoryBudget:
     def __init__(self, space: Space, reference: ReferenceSource | None, megabytes: float) -> None:
-        self._reference, self._megabytes, self._room = reference, megabytes, megabytes * 2**20
-        self.most_bytes = self._bytes(space, space.case({dim.name: dim.max for dim in space.free}))
+        self._reference, self._megabytes = reference, megabytes
+        self._always_fits = self._fits(space, space.case({dim.name: dim.max for dim in space.free}))
 
     def refusal(self, space: Space, case: Case) -> str | None:
-        if case.sample or self.most_bytes <= self._room or self._bytes(space, case) <= self._room:
+        if case.sample or self._always_fits or self._fits(space, case):
             return None
         return f"it needs over the {self._megabytes:g} MB of memory_budget_mb"
 
-    def _bytes(self, space: Space, case: Case) -> int:
+    def _fits(self, space: Space, case: Case) -> bool:
         """The inputs, the outputs and the largest tensor between them count."""
-        inputs = space.input_bytes(case)
-        if not self._reference or inputs > self._room:
-            return inputs
+        room = self._megabytes * 2**20 - space.input_bytes(case)
+        if not self._reference or room < 0:
+            return room >= 0
         sizes = space.resolve(dict(case.sizes))
         shape_tensors = {
             name: np.array(spell(feed.sizes, sizes), feed.dtype).reshape(feed.shape)
             for name, feed in space.feeds.items()
             if feed.kind == "shape"
         }
-        return inputs + self._reference.result_bytes(space.shapes(case), shape_tensors)
+        return self._reference.result_bytes(space.shapes(case), shape_tensors) <= room

@@ -16,7 +16,6 @@ from trtcheck.harness.failure import fail, try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
 from trtcheck.harness.run import CheckRun, Failed
-from trtcheck.harness.scouting import scouting
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.warmth import as_cold
 
@@ -49,15 +48,13 @@ class SequenceCheck(PlainCheck):
 
 
 def _explore(run: CheckRun, batches: Iterable[list[list[Case]]]) -> None:
-    with scouting(run) as expect:
-        for walks in batches:
-            if run.is_overdue:
-                break
-            expect([case for walk in walks for case in walk])
-            for walk in walks:
-                sequence = CallSequence(run)
-                if sequence.fails(itertools.takewhile(lambda _: not run.is_overdue, walk)):
-                    fail(run, sequence.calls)
+    for walks in batches:
+        if run.is_overdue:
+            break
+        for walk in walks:
+            sequence = CallSequence(run)
+            if sequence.fails(itertools.takewhile(lambda _: not run.is_overdue, walk)):
+                fail(run, sequence.calls)
 
 
 def _follow(run: CheckRun, script: list[Case]) -> None:

@@ -1,8 +1,7 @@
 """Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
 
 import dataclasses
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 
@@ -14,7 +13,6 @@ from trtcheck.core.case import Standing
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
-from trtcheck.execution.scouts import Scouts
 from trtcheck.worker.messages import Stage, announce
 
 
@@ -30,20 +28,17 @@ class Runner(Closing):
         """By profile, how large each output has been."""
         self._context: Context | None = None
         self._spare: Context | None = None
-        self._scouts, self._making = Scouts(self.runtime, self.inputs), threading.Lock()
         self._helper = futures.ThreadPoolExecutor(1)
         self._ahead: dict[Case, futures.Future[Call]] = {}
 
     def close(self) -> None:
-        self.recall_scouts()
         self._helper.shutdown()
         self.engine.close()
 
     def inputs(self, case: Case) -> dict[str, Array]:
         if case.sample:
             return self.engine.samples(case.sample)[case.sample_index]
-        with self._making:  # A user's `adjust` need not be safe on several threads.
-            return make_inputs(self.engine.valid_inputs(case.profile).space, case)
+        return make_inputs(self.engine.valid_inputs(case.profile).space, case)
 
     def prepare(self, case: Case) -> Call:
         """With its inputs and the reference's outputs, or with the verdict that it cannot be run."""
@@ -69,21 +64,10 @@ class Runner(Closing):
             self.engine.valid_inputs(case.profile)
             self._ahead[case] = self._helper.submit(self._prepare, case)
 
-    def send_scouts(self, cases: Sequence[Case]) -> bool:
-        valid = {case.profile: self.engine.valid_inputs(case.profile) for case in cases}
-        fitting = [case for case in cases if not (case.cold or valid[case.profile].over_budget(case))]
-        largest = max((profile.budget.most_bytes for profile in valid.values()), default=0)
-        return self._scouts.send(fitting, largest)
-
-    def recall_scouts(self) -> None:
-        announce(stages.CLOSING)
-        self._scouts.recall()
-
-    def forget_kernels(self) -> None:
+    def empty_cache(self) -> None:
         """The next warm context starts from an empty cache, as in a new process."""
         self.restart()
         self.runtime.empty_cache()
-        self._scouts = Scouts(self.runtime, self.inputs)
 
     @contextmanager
     def creating_ahead(self, profile: int) -> Iterator[Callable[[], bool]]:
@@ -126,7 +110,6 @@ class Runner(Closing):
         if context is None:
             context = self._context = self._context or self.new_context(prepared.case)
         announce(Stage("running the engine", 1, prepared.description))
-        self._scouts.await_shape(prepared.case)
         try:
             context.set_profile(prepared.case.profile)
             call = answered(prepared, context.guarded_run(prepared.inputs))

@@ -123,6 +123,7 @@ def report(
         trust = [*itertools.chain(*(("--plugin", plugin) for plugin in settings.plugins))]
         trust += ["--allow-host-code"] if settings.allow_host_code else []
         lines.append(f"replay:  {command('trtcheck', 'replay', run.options.folders.failures / name, *trust)}")
+    warmth.empty_cache(run)  # Or a wrong kernel could fail every later check too.
     raise Failed(*lines)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from trtcheck.cases.space import Space
@@ -61,9 +61,6 @@ class CheckRun:
         self.tally = Tally(self.result)
         self.writes: list[Write] = []
         self.is_misconfigured = False
-        self.has_scouts = False
-        self.unplaced_crash: list[Call] = []
-        """The calls up to one that ended the worker while scouts were at other shapes."""
         self.deadline: float | None = None
         self.progress: Callable[[str], None] = lambda text: None
 
@@ -111,21 +108,6 @@ class CheckRun:
             if case.sample:
                 raise
             return Call(case, verdict=Verdict(unchecked="rejected", reason=crash.summary))
-
-    def send_scouts(self, cases: Sequence[Case]) -> None:
-        self.has_scouts = bool(self._ask_of_scouts(Runner.send_scouts, cases))
-
-    def recall_scouts(self) -> None:
-        if self.has_scouts:
-            self.has_scouts = False
-            self._ask_of_scouts(Runner.recall_scouts)
-
-    def _ask_of_scouts(self, function: Callable[..., object], *args: object) -> object:
-        try:
-            return self.suite.worker.call_once(self.target, function, *args)
-        except Crash as crash:  # No case was running.
-            self.result.notes.append(f"While other contexts compiled ahead, {crash.cause}.")
-            return None
 
     def command_with(self, option: str) -> str:
         """The pytest command for this engine's folder, with one more option."""

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from trtcheck.cases import corners
@@ -13,7 +13,6 @@ from trtcheck.core.errors import ConfigError
 from trtcheck.execution.describing import sample_cases
 from trtcheck.harness.failure import fail, report
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.scouting import scouting
 from trtcheck.harness.sequence import CallSequence
 
 _BISECTIONS = 16
@@ -30,8 +29,7 @@ class Search:
     def run(self) -> None:
         """Fails the check on a finding, or if too few cases could be checked."""
         run = self._run
-        with scouting(run) as expect:
-            self._try_all(expect)
+        self._try_all()
         for name, sizes in self._reached.items():
             words = ((0, "empty"), (1, "single"))
             small = ", ".join(f"{word} {'reached' if size in sizes else 'not reached'}" for size, word in words)
@@ -42,7 +40,7 @@ class Search:
             report(run, [first.with_verdict(verdict)], remark=run.advice)
         run.require_a_check()
 
-    def _try_all(self, expect: Callable[[Sequence[Case]], None]) -> None:
+    def _try_all(self) -> None:
         run = self._run
         # The bounds get the same values in every run, so that two runs' errors can be compared.
         first = corners.bounds(self._space, 0)
@@ -53,7 +51,6 @@ class Search:
             for name, score in call.verdict.scores.items():
                 run.result.typical_error[name] = max(run.result.typical_error.get(name, 0.0), score.error)
         rest = corners.corners(self._space, run.seed)[len(first) :]
-        expect([*rest, *drawing.result()[: run.examples]])
         samples = run.ask(sample_cases, run.profile.index) if run.target.settings.samples else []
         for done, (case, upcoming) in enumerate(itertools.pairwise([*rest, *samples, None])):
             assert case
@@ -70,7 +67,7 @@ class Search:
                 )
         self._steer()
         generated = 0
-        for case, upcoming in itertools.pairwise(itertools.chain(self._generated(drawing.result(), expect), [None])):
+        for case, upcoming in itertools.pairwise(itertools.chain(self._generated(drawing.result()), [None])):
             assert case
             if run.is_overdue or (generated == run.examples and not run.is_open_ended):
                 break
@@ -78,15 +75,12 @@ class Search:
         if run.deadline is not None:
             run.result.notes.append(f"In its share of the time budget: every corner and {generated} generated cases.")
 
-    def _generated(self, first: list[Case], expect: Callable[[Sequence[Case]], None]) -> Iterator[Case]:
+    def _generated(self, first: list[Case]) -> Iterator[Case]:
         """More than were asked for, so that a rejected case can be drawn again."""
         run = self._run
         yield from first
         for batch in itertools.count(1) if run.is_open_ended else range(1, 3):
-            more = draw_cases(self._space, max(run.examples, 10), derive_seed(run.seed, batch))
-            if run.is_open_ended:
-                expect(more)
-            yield from more
+            yield from draw_cases(self._space, max(run.examples, 10), derive_seed(run.seed, batch))
 
     def _try(self, case: Case, upcoming: Case | None = None) -> Call:
         if len(self._sequence.calls) >= _LONGEST_HISTORY:  # Any longer, and a failure could not be replayed in time.

@@ -22,11 +22,7 @@ class CallSequence:
     def call(self, case: Case, upcoming: Case | None = None) -> Call:
         """The worker gets `upcoming` ready while this case runs."""
         call = self._run.attempt(trial, case, self._run.check.assessment(), fresh=self._fresh, upcoming=upcoming)
-        is_fatal = any(finding.kind in FATAL for finding in call.verdict.findings)
-        if is_fatal and self._run.has_scouts:  # They have died with the worker, so this case can now show its own part.
-            self._run.has_scouts, self._run.unplaced_crash = False, [*self.calls, call]
-            return self.call(case)
-        if upcoming and is_fatal and self._crashes(upcoming):
+        if upcoming and any(finding.kind in FATAL for finding in call.verdict.findings) and self._crashes(upcoming):
             return self.call(case)
         self._fresh = False
         if self._counted:

@@ -4,7 +4,6 @@ Hypothesis's shrinker does not serve here: it cannot start from a corner case, g
 that comes and goes, and has no limit on the contexts and worker restarts that it spends.
 """
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -12,11 +11,9 @@ from dataclasses import dataclass
 
 from trtcheck.cases.space import Dim
 from trtcheck.core import Call, Case
-from trtcheck.execution.runner import Runner
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
-from trtcheck.harness.warmth import as_cold
-from trtcheck.worker.client import Crash
+from trtcheck.harness.warmth import as_cold, empty_cache
 
 SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
@@ -34,7 +31,6 @@ class Failure:
 
 
 def investigate(run: CheckRun, calls: Sequence[Call]) -> Failure:
-    run.recall_scouts()
     return _Shrinker(run, calls).investigate()
 
 
@@ -51,29 +47,40 @@ class _Shrinker:
         return [call.case for call in self._best]
 
     def investigate(self) -> Failure:
-        # Warm contexts cost far less, so they come first wherever the failure was seen.
-        if seen_again := self._comes_back(cold=False) or (
-            self._run.description.has_cache and self._comes_back(cold=True)
-        ):
+        # Further tries cost little on warm contexts, so those come first wherever the failure was seen.
+        has_cache = self._run.description.has_cache
+        if seen_again := self._comes_back(cold=False) or (has_cache and self._comes_back(cold=True)):
             self._drop_calls()
             self._simplify()
-        cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
+        self._deadline = time.monotonic() + SECONDS / 2
+        is_right_alone, outcomes = self._is_last_right_alone(), self._repeat(self._cases, seen_again)
+        if has_cache and outcomes[0] and not any(outcomes[1:]):  # The first had an empty cache, which is like none.
+            self._deadline = time.monotonic() + SECONDS / 2
+            outcomes = cold if any(cold := self._repeat(as_cold(self._cases), seen_again)) else outcomes
+        return Failure(self._best, sum(outcomes), len(outcomes), is_right_alone and any(outcomes), self._cut_short)
+
+    def _is_last_right_alone(self) -> bool:
+        empty_cache(self._run)
         alone: list[bool] = []
-        while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
-            alone.append(CallSequence(self._run, counted=False).call(cases[-1]).status == "ok")
-        if self._run.description.has_cache:  # So that the count holds for `replay`, whose cache starts empty.
-            with contextlib.suppress(Crash):
-                self._run.ask(Runner.forget_kernels)
+        while len(self._best) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
+            alone.append(CallSequence(self._run, counted=False).call(self._cases[-1]).status == "ok")
+        return bool(alone) and all(alone)
+
+    def _repeat(self, cases: Sequence[Case], seen_again: bool) -> list[bool]:
+        empty_cache(self._run)
         outcomes: list[bool] = []
         while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
-            if outcomes and not self._has_time:
+            if len(outcomes) >= self._least_tries(cases) and not self._has_time:
                 break
             sequence = CallSequence(self._run, counted=False)
             outcomes.append(sequence.fails(cases))
             if outcomes[-1] and len(sequence.calls) == len(cases):
                 self._best = tuple(sequence.calls)
-        right_when_fresh = bool(alone) and all(alone) and any(outcomes)
-        return Failure(self._best, sum(outcomes), len(outcomes), right_when_fresh, self._cut_short)
+        return outcomes
+
+    def _least_tries(self, cases: Sequence[Case]) -> int:
+        """Warm calls take one try to fill the cache."""
+        return 2 if self._run.description.has_cache and not cases[0].cold else 1
 
     def _comes_back(self, *, cold: bool) -> bool:
         whole, self._deadline = as_cold(self._cases, cold), time.monotonic() + SECONDS
@@ -88,19 +95,21 @@ class _Shrinker:
         return time.monotonic() < self._deadline
 
     def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
-        """Replay on a fresh context, and keep the sequence if it fails. `always` grants one try out of time."""
+        """Replay on a fresh context, and keep the sequence if it fails. `always` grants a try out of time."""
         if tuple(cases) in self._tried:
             return False
         self._tried.add(tuple(cases))
-        for attempt in range(tries or self._tries):
-            if not self._has_time and (attempt or not always):
+        empty_cache(self._run)
+        least = self._least_tries(cases)
+        for attempt in range((tries or self._tries) + least - 1):
+            if not self._has_time and (attempt >= least or not always):
                 self._cut_short = True
                 break
             self._run.progress("shrinking a failure")
             sequence = CallSequence(self._run, counted=False)
             if sequence.fails(cases):
                 self._best = tuple(sequence.calls)
-                self._tries = 2 if attempt else self._tries
+                self._tries = 2 if attempt >= least else self._tries
                 return True
         return False
 

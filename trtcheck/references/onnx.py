@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import math
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from onnx import ModelProto
 
 from trtcheck.compare.norms import norms
 from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Variants, dtypes
-from trtcheck.core.errors import Fatal, LoadError, RunError
+from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding, weights
@@ -25,6 +24,7 @@ from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.graph.weights import Weights
 from trtcheck.graph.widen import truncate_one_hot_indices, widen
+from trtcheck.references.sessions import Sessions
 from trtcheck.runtimes import cuda_provider, ort
 
 _SUSPECT = 4
@@ -32,33 +32,6 @@ _SUSPECT = 4
 # run beside another process. So they stay on the CPU if a plain run there takes less than this.
 _QUICK_SECONDS = 0.1
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
-# After one of these no call on the GPU can be trusted, the engine's included.
-_POISONED = re.compile(
-    "illegal (memory|instruction)|device-side assert|misaligned address|launch failure", re.IGNORECASE
-)
-
-
-class _Sessions:
-    """One graph on a provider, and on the CPU for whatever the CUDA provider refuses."""
-
-    def __init__(self, open_on: Callable[[str], ort.Session], provider: str) -> None:
-        self._open_on = functools.cache(open_on)
-        try:
-            self.first = self._open_on(provider)
-        except LoadError:
-            if provider == ort.CPU:
-                raise
-            self.first = self._open_on(ort.CPU)
-
-    def run(self, inputs: Tensors) -> dict[str, Array]:
-        try:
-            return self.first.run(inputs)
-        except RunError as error:
-            if self.first.provider == ort.CPU:
-                raise
-            if _POISONED.search(error.summary):
-                raise Fatal("cuda_error", error.summary) from None
-        return self._open_on(ort.CPU).run(inputs)
 
 
 def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -> ort.Session:
@@ -78,7 +51,7 @@ class OnnxReference(ReferenceSource):
         weights.widen(self._weights)
         truncate_one_hot_indices(self._model, self._flow.floats)
         provider = ort.CUDA if device == "auto" and not cuda_provider.problem() else ort.CPU
-        self._sessions = _Sessions(functools.partial(_open_plain, self._model, self._weights, path), provider)
+        self._sessions = Sessions(functools.partial(_open_plain, self._model, self._weights, path), provider)
         self.runtime = ort.label(self._sessions.first.provider)
         self.arithmetic = arithmetic_of(self._flow)
         self.input_facts = input_facts(self._flow)
@@ -134,7 +107,7 @@ class _Rewrites(Variants):
         self.roundoff = ROUNDOFF[self.rounds_to]
         self._source, self._model, self._provider, self._scores = source, model, provider, scores
         self._weights = dict(shared)  # It gains their rounding errors, which go when this does.
-        self._sessions: dict[str, _Sessions | None] = {}
+        self._sessions: dict[str, Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
         is_first = "exact" not in self._sessions
@@ -168,12 +141,12 @@ class _Rewrites(Variants):
             if theirs <= _SUSPECT * distance():
                 self._provider, self._sessions["rounded"] = fast, session
 
-    def _load(self, kind: str) -> _Sessions | None:
+    def _load(self, kind: str) -> Sessions | None:
         if kind not in self._sessions:
             self._sessions[kind] = None
             with self._noting_trouble(kind):
                 provider = ort.CPU if kind == "exact" else self._provider
-                self._sessions[kind] = _Sessions(functools.partial(self._open, kind), provider)
+                self._sessions[kind] = Sessions(functools.partial(self._open, kind), provider)
         return self._sessions[kind]
 
     def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
