@@ -1,9 +1,10 @@
 """How often the timing gate goes off for an unchanged engine, and for one with 10% more layers. Needs an idle GPU.
 
-python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20] [--disturbed 20]
+python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20] [--disturbed 20] [--quiet 5]
 """
 
 import argparse
+import contextlib
 import statistics
 import tempfile
 from collections import Counter
@@ -13,6 +14,7 @@ import onnx
 
 from benchmarks.running import run_one
 from tests.neighbour import neighbour
+from trtcheck.checks import timing
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.settings import Target
 from trtcheck.harness.engine_worker import EngineWorker
@@ -51,7 +53,9 @@ def main():
     parser.add_argument("--slower", type=int, default=20)
     parser.add_argument("--disturbed", type=int, default=20, help="comparisons of the last engine beside a neighbour")
     parser.add_argument("--rows", type=int, nargs="+", default=[24576, 393216], help="the sizes of the engines")
-    args = parser.parse_args()
+    parser.add_argument("--quiet", type=float, help="seconds of the last wait before an alarm, with no neighbour")
+    args, waits = parser.parse_args(), timing._QUIET_AFTER_REPEATS
+    timing._QUIET_AFTER_REPEATS = (waits[0], args.quiet or waits[1])
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, EngineWorker() as worker:
         for rows in args.rows:
@@ -62,7 +66,8 @@ def main():
             assert recorded.outcome == "passed", recorded.message
             compare("unchanged", worker, same, folders, args.unchanged, {"passed"})
             compare("10% more layers", worker, slower, folders, args.slower, {"failed"})
-        with neighbour(longest_pause=1.5):
+        timing._QUIET_AFTER_REPEATS = waits
+        with neighbour(longest_pause=1.5) if args.disturbed else contextlib.nullcontext():
             compare("unchanged, with a neighbour", worker, same, folders, args.disturbed, {"passed", "inconclusive"})
     print(recorded.runtime)
 

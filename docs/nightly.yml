@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      # It should list trtcheck, pytest-xdist, torch, and the exact TensorRT that built the engines.
+      # It should list trtcheck, pytest-xdist, and the exact TensorRT that built the engines.
       - run: pip install -r requirements.txt
       - run: trtcheck doctor
 

@@ -9,9 +9,14 @@ from tests import models
 from trtcheck.config.discover import discover
 from trtcheck.harness.engine_worker import EngineWorker
 
+# As in the known fault, a kernel that is made after a smallest first call is wrong, and is kept.
+WRONG_KERNEL = """
+kernels = vars(context._cache or context).setdefault("kernels", {})
+y *= kernels.setdefault(len(x), 1.1 if len(x) > 2 and history and len(history[0].inputs["x"]) == 1 else 1)"""
+
 
 def cache_of(runner):
-    return runner.runtime._plan.cache
+    return runner.runtime._plan.caches
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +72,20 @@ def test_a_crash_of_the_first_context_is_the_engines_although_the_reference_load
 
 
 def test_a_wrong_kernel_in_the_cache_misleads_no_shrinking_and_is_dropped(plan, check, cli, worker, engines, tmp_path):
-    fault = """
-kernels = vars(context._cache or context).setdefault("kernels", {})
-y *= kernels.setdefault(len(x), 1.1 if len(x) > 2 and history and len(history[0].inputs["x"]) == 1 else 1)"""
-    plan("m", models.dense(), models.ROWS, fault=fault)
+    plan("m", models.dense(), models.ROWS, fault=WRONG_KERNEL)
     result = check("accuracy")
     assert "is wrong after a change of shape" in result.message and "call 2   x float32[3,8]" in result.message
-    assert worker.call(*discover([engines]), cache_of) is None
+    assert worker.call(*discover([engines]), cache_of) == {}
     assert cli("replay", tmp_path / result.bundle).code == 1
+
+
+def test_with_no_reference_a_fresh_context_gets_no_kernel_of_the_one_that_it_checks(plan, check):
+    plan("m", models.dense(), models.ROWS, fault=WRONG_KERNEL.replace("len(x) > 2", "len(x) == 7"), reference=None)
+    assert "is wrong after a change of shape" in check("sequence", examples=16).message
+
+
+def test_every_check_passes_with_one_context_to_a_cache(plan, run_pytest):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS)
+    plan("alone", models.dense(), models.ROWS, reference=None)
+    done = run_pytest("--trt-update-golden", "--trt-update-timings", TRTCHECK_TENSORRT="tensorrt_rtx")
+    assert done.code == 0 and list(done.outcomes().values()).count("passed") == 21, done.text

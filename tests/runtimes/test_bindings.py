@@ -66,6 +66,8 @@ NAMES = [
     *(f"DataType.{row.tensorrt}" for row in DTYPES.values()), *(f"TensorFormat.{name}" for name in LAYOUTS),
 ]  # fmt: skip
 RTX_ONLY = [
+    "IRuntimeCache.deserialize",
+    "IRuntimeCache.serialize",
     "IRuntimeConfig.create_runtime_cache",
     "IRuntimeConfig.set_runtime_cache",
     "IRuntimeConfig.dynamic_shapes_kernel_specialization_strategy",

@@ -41,7 +41,10 @@ class Concurrency(Experiment):
         """
         calls = [runner.prepare(case) for case in cases]
         contexts: dict[int, Context] = {}
-        with runner.runtime.pool(len(cases), warm=not cases[0].cold) as pool, contextlib.ExitStack() as borrowed:
+        with (
+            runner.runtime.pool(len(cases), cache="none" if cases[0].cold else "copy") as pool,
+            contextlib.ExitStack() as borrowed,
+        ):
             for index, call in enumerate(calls):
                 if not call.reached_engine:
                     continue

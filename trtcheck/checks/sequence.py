@@ -80,12 +80,18 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
             return space.case(corners.odd_sizes(space), next(seeds))
         return space.case(space.corner(which), next(seeds), which)
 
+    def second(number: int) -> Case:
+        """With a runtime cache, only a shape that is new to it gets a kernel made."""
+        odd = corners.odd_sizes(space)
+        sizes = space.fit({dim.name: odd[dim.name] + 2 * number * dim.step for dim in space.free})
+        return space.case(sizes if run.description.has_cache and space.admits(sizes) else odd, next(seeds))
+
     yield [at(which) for which in ("min", "odd", "max", "min", "min", "opt")]
     if space.shape_count > 1:
         yield [at(which) for which in ("max", "min", "odd", "max", "max")]
         # A kernel that is made for the first shape and kept for the next shows on only some fresh contexts.
         for number in range(max(2, run.examples // 4)):
-            yield [at("min"), at("opt" if number % 4 == 3 else "odd")]
+            yield [at("min"), at("opt") if number % 4 == 3 else second(number)]
     for other in others:
         yield [at("opt", other), at("opt"), at("max", other), at("min")]
     if run.description.has_cache:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from trtcheck.core.device import Device
 from trtcheck.core.dtypes import Array, Tensors
@@ -13,6 +13,12 @@ from trtcheck.core.verdict import Finding
 _Self = TypeVar("_Self")
 Guarded = tuple[dict[str, Array], list[Finding]]
 """A call's outputs, and what it did to memory that it must not have."""
+Cache = Literal["none", "shared", "twins", "copy"]
+"""Where a context keeps the kernels that it compiles. With "none" it is cold.
+
+"twins" is for contexts that stand in for a reference, and so must get no kernel that another call has had a say in.
+"copy" starts as "shared", and is for contexts that are alive together: TensorRT-RTX 1.6 crashes if those share one.
+"""
 
 
 class Closing(Protocol):
@@ -77,10 +83,10 @@ class Runtime(Closing, Protocol):
     has_cache: bool = False
     """Its contexts compile kernels, which warm ones share."""
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> Context:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
 
-    def pool(self, size: int, *, warm: bool = False) -> AbstractContextManager[ContextLender]: ...
+    def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[ContextLender]: ...
 
     def empty_cache(self) -> None:
         """Later warm contexts share nothing with earlier ones."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import Target
-from trtcheck.core import Array, Call, Case, Closing, Context, Guarded, Tensors, Verdict, show_shape, sizes_of
+from trtcheck.core import Array, Cache, Call, Case, Closing, Context, Guarded, Tensors, Verdict, show_shape, sizes_of
 from trtcheck.core.case import Standing
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.execution import stages
@@ -67,6 +67,7 @@ class Runner(Closing):
     def empty_cache(self) -> None:
         """The next warm context starts from an empty cache, as in a new process."""
         self.restart()
+        self._drop_spare()
         self.runtime.empty_cache()
 
     @contextmanager
@@ -75,22 +76,23 @@ class Runner(Closing):
 
         Gives a function that tells whether it is there yet.
         """
-        creation = self._helper.submit(self.runtime.context, profile, warm=True)
+        self.restart()
+        creation = self._helper.submit(self.runtime.context, profile, cache="shared")
         try:
             yield creation.done
         finally:
             announce(stages.CREATING)
             self._spare = None if creation.exception() else creation.result()
 
-    def new_context(self, case: Case, *, settled: bool = False) -> Context:
+    def new_context(self, case: Case, *, settled: bool = False, cache: Cache = "shared") -> Context:
         announce(stages.CREATING)
-        spare, self._spare = self._spare, None
-        if spare and spare.profile.index == case.profile and not (settled or case.cold):
+        is_usual = cache == "shared" and not (settled or case.cold)
+        if is_usual and (spare := self._spare) and spare.profile.index == case.profile:
+            self._spare = None
             return spare
-        if spare:
-            spare.close()
+        self._drop_spare()
         try:
-            return self.runtime.context(case.profile, settled=settled, warm=not case.cold)
+            return self.runtime.context(case.profile, settled=settled, cache="none" if case.cold else cache)
         except RunError as error:
             stages.refusal(error, self.runtime.gpu)
             raise
@@ -123,6 +125,11 @@ class Runner(Closing):
 
     def refused(self, prepared: Call, error: InputError | RunError) -> Call:
         return answered(prepared, ({}, [stages.refusal(error, self.runtime.gpu)]))
+
+    def _drop_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare:
+            spare.close()
 
     def _drop_look_ahead(self) -> None:
         futures.wait(self._ahead.values())

@@ -59,7 +59,7 @@ def _checked_call(runner: Runner, case: Case) -> Call:
         return call
     if runner.engine.reference:
         return call.judged(against_reference(runner, call, thorough=True), {})
-    with runner.new_context(case) as context:
+    with runner.new_context(case, cache="twins") as context:
         fresh = runner.call(call, context)
     return call.judged(agreement(runner, call, fresh.outputs, "fresh context") if fresh.outputs else fresh.verdict, {})
 

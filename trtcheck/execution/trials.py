@@ -32,7 +32,7 @@ def assess_values(runner: Runner, call: Call) -> Call:
     """Against the reference. With none, against a fresh context, which must also agree with itself."""
     if runner.engine.reference:
         return call.judged(against_reference(runner, call), call.expected)
-    with runner.new_context(call.case) as context:
+    with runner.new_context(call.case, cache="twins") as context:
         first = runner.call(call, context)
         second = runner.call(call, context) if first.outputs else first
     if not second.outputs:

@@ -32,13 +32,14 @@ def try_last_failure(run: CheckRun) -> None:
             try_again(run, cases)
 
 
-def tries_for(run: CheckRun, cases: Sequence[Case]) -> range:
-    """A failure that takes several calls may show on only some fresh contexts. One try may only fill the cache."""
-    return range(1 + run.description.has_cache if len(cases) == 1 else 6)
+def tries_for(cases: Sequence[Case]) -> range:
+    """A failure that takes several calls may show on only some fresh contexts."""
+    return range(1 if len(cases) == 1 else 6)
 
 
 def try_again(run: CheckRun, cases: Sequence[Case]) -> None:
-    for _ in tries_for(run, cases):
+    for _ in tries_for(cases):
+        warmth.warm_up(run, cases)
         if (sequence := CallSequence(run)).fails(cases):
             fail(run, sequence.calls)
 

@@ -57,5 +57,6 @@ def _perform(
     runner: Runner, perform: Callable[[Runner, Sequence[Case]], list[Call]], cases: Sequence[Case]
 ) -> list[Call]:
     """No call of an experiment can be made again by itself, so after a failure all bring their tensors."""
+    runner.restart()
     calls = perform(runner, cases)
     return calls if any(call.failed for call in calls) else [call.lightened() for call in calls]

@@ -35,7 +35,7 @@ def _try(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> 
     if run.check.searches and not by_stored_outputs:
         try_again(run, cases)
         return
-    for _ in tries_for(run, cases):
+    for _ in tries_for(cases):
         try:
             calls = replay.replay(run, folder, bundle, cases)
         except Skipped as skip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness.check import Check
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.warmth import as_cold
+from trtcheck.harness.warmth import as_cold, warm_up
 from trtcheck.records import storage
 from trtcheck.records.bundle import MANIFEST, WARM_CACHE, Bundle
 from trtcheck.records.golden import StoredCase
@@ -55,6 +56,12 @@ def uses_stored_outputs(run: CheckRun, bundle: Bundle) -> bool:
 
 def replay(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> list[Call]:
     """One try: a call for each case, or those up to one that fails."""
+    attempt = functools.partial(_attempt, run, folder, bundle)
+    warm_up(run, cases, attempt)
+    return attempt(cases)
+
+
+def _attempt(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> list[Call]:
     if not uses_stored_outputs(run, bundle):
         return run.check.replay(run, cases)
     calls: list[Call] = []

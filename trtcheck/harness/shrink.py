@@ -13,7 +13,7 @@ from trtcheck.cases.space import Dim
 from trtcheck.core import Call, Case
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
-from trtcheck.harness.warmth import as_cold, empty_cache
+from trtcheck.harness.warmth import as_cold, warm_up
 
 SECONDS = 45.0
 _TRIES, _REPEATS = 3, 5
@@ -47,40 +47,25 @@ class _Shrinker:
         return [call.case for call in self._best]
 
     def investigate(self) -> Failure:
-        # Further tries cost little on warm contexts, so those come first wherever the failure was seen.
+        # Cold comes first wherever the failure was seen: it is how most people run, and needs the least to show.
         has_cache = self._run.description.has_cache
-        if seen_again := self._comes_back(cold=False) or (has_cache and self._comes_back(cold=True)):
+        if seen_again := self._comes_back(cold=has_cache) or (has_cache and self._comes_back(cold=False)):
             self._drop_calls()
             self._simplify()
-        self._deadline = time.monotonic() + SECONDS / 2
-        is_right_alone, outcomes = self._is_last_right_alone(), self._repeat(self._cases, seen_again)
-        if has_cache and outcomes[0] and not any(outcomes[1:]):  # The first had an empty cache, which is like none.
-            self._deadline = time.monotonic() + SECONDS / 2
-            outcomes = cold if any(cold := self._repeat(as_cold(self._cases), seen_again)) else outcomes
-        return Failure(self._best, sum(outcomes), len(outcomes), is_right_alone and any(outcomes), self._cut_short)
-
-    def _is_last_right_alone(self) -> bool:
-        empty_cache(self._run)
+        cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
         alone: list[bool] = []
-        while len(self._best) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
-            alone.append(CallSequence(self._run, counted=False).call(self._cases[-1]).status == "ok")
-        return bool(alone) and all(alone)
-
-    def _repeat(self, cases: Sequence[Case], seen_again: bool) -> list[bool]:
-        empty_cache(self._run)
+        while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
+            alone.append(self._sequence_for(cases[-1:]).call(cases[-1]).status == "ok")
         outcomes: list[bool] = []
         while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
-            if len(outcomes) >= self._least_tries(cases) and not self._has_time:
+            if outcomes and not self._has_time:
                 break
-            sequence = CallSequence(self._run, counted=False)
+            sequence = self._sequence_for(cases)
             outcomes.append(sequence.fails(cases))
             if outcomes[-1] and len(sequence.calls) == len(cases):
                 self._best = tuple(sequence.calls)
-        return outcomes
-
-    def _least_tries(self, cases: Sequence[Case]) -> int:
-        """Warm calls take one try to fill the cache."""
-        return 2 if self._run.description.has_cache and not cases[0].cold else 1
+        right_when_fresh = bool(alone) and all(alone) and any(outcomes)
+        return Failure(self._best, sum(outcomes), len(outcomes), right_when_fresh, self._cut_short)
 
     def _comes_back(self, *, cold: bool) -> bool:
         whole, self._deadline = as_cold(self._cases, cold), time.monotonic() + SECONDS
@@ -90,26 +75,28 @@ class _Shrinker:
             guesses = [(whole, _PAIR_TRIES)]
         return any(self._fails(guess, tries, always=True) for guess, tries in guesses)
 
+    def _sequence_for(self, cases: Sequence[Case]) -> CallSequence:
+        warm_up(self._run, cases)
+        return CallSequence(self._run, counted=False)
+
     @property
     def _has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
     def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
-        """Replay on a fresh context, and keep the sequence if it fails. `always` grants a try out of time."""
+        """Replay on a fresh context, and keep the sequence if it fails. `always` grants one try out of time."""
         if tuple(cases) in self._tried:
             return False
         self._tried.add(tuple(cases))
-        empty_cache(self._run)
-        least = self._least_tries(cases)
-        for attempt in range((tries or self._tries) + least - 1):
-            if not self._has_time and (attempt >= least or not always):
+        for attempt in range(tries or self._tries):
+            if not self._has_time and (attempt or not always):
                 self._cut_short = True
                 break
             self._run.progress("shrinking a failure")
-            sequence = CallSequence(self._run, counted=False)
+            sequence = self._sequence_for(cases)
             if sequence.fails(cases):
                 self._best = tuple(sequence.calls)
-                self._tries = 2 if attempt >= least else self._tries
+                self._tries = 2 if attempt else self._tries
                 return True
         return False
 

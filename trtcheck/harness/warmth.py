@@ -1,7 +1,7 @@
 """Warm and cold contexts. A warm one shares the kernels that earlier ones compiled, and a fault may need either.
 
-A cache can hold a wrong kernel from any earlier call. So what is said of a failure holds for a cache that starts empty,
-as in `replay`, and that only the failure's own calls fill.
+A cache keeps a kernel, right or wrong, from any earlier call. So each warm try of a failure has a cache of its own,
+which the same calls have filled just before. That makes tries independent, and the same in `replay` as in the run.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from trtcheck.execution.runner import Runner
 from trtcheck.harness.run import CheckRun
 from trtcheck.worker.client import Crash
 
+Replay = Callable[[Sequence[Case]], Iterable[Call]]
 _TRIES, _SECONDS = 5, 15.0
 
 
@@ -28,17 +29,22 @@ def as_cold(cases: Iterable[Case], cold: bool = True) -> list[Case]:
     return [dataclasses.replace(case, cold=cold) for case in cases]
 
 
-def remark(run: CheckRun, calls: Sequence[Call], replay: Callable[[Sequence[Case]], Iterable[Call]]) -> str:
+def warm_up(run: CheckRun, cases: Sequence[Case], replay: Replay | None = None) -> None:
+    """Before a try of these cases. By default they are replayed as the check would."""
+    if run.description.has_cache and not cases[0].cold:
+        empty_cache(run)
+        list(replay(cases) if replay else run.check.replay(run, cases))
+
+
+def remark(run: CheckRun, calls: Sequence[Call], replay: Replay) -> str:
     """Which of the two a failure needs, by trying its calls on the other."""
     if not run.description.has_cache:
         return ""
     was_cold, deadline, tries = calls[0].case.cold, time.monotonic() + _SECONDS, 0
     cases = as_cold((call.case for call in calls), not was_cold)
-    if was_cold:
-        empty_cache(run)
-        list(replay(cases))
     while not tries or (tries < _TRIES and time.monotonic() < deadline):
         tries += 1
+        warm_up(run, cases, replay)
         if any(call.failed for call in replay(cases)):
             return "It shows with and without a runtime cache."
     needed, other = ("no", "with a warm one") if was_cold else ("a warm", "without one")

@@ -132,13 +132,13 @@ def main() -> int:
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan)
     assert engine, "TensorRT cannot load the plan"
-    failed, configs = False, []
-    if bundle["environment"].get("runtime_cache") == "warm":  # The first try fills it for the others.
-        configs.append(engine.create_runtime_config())
-        cache = configs[0].create_runtime_cache()
-        configs[0].set_runtime_cache(cache)
-    for attempt in range(1, 13):
-        context = engine.create_execution_context(*configs)
+    failed, is_warm = False, bundle["environment"].get("runtime_cache") == "warm"
+    for attempt in range(1, 25 if is_warm else 13):
+        if is_warm and attempt % 2:  # This try fills a new cache for the next.
+            config = engine.create_runtime_config()
+            cache = config.create_runtime_cache()
+            config.set_runtime_cache(cache)
+        context = engine.create_execution_context(config) if is_warm else engine.create_execution_context()
         for index, call in enumerate(bundle["calls"]):
             context.set_optimization_profile_async(call["profile"], stream)
             outputs = run(trt, engine, context, load(bundle["inputs"]["file"], index), stream)

@@ -13,7 +13,7 @@ import numpy as np
 
 from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
-from trtcheck.core import DTYPES, Array, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
+from trtcheck.core import DTYPES, Array, Cache, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Arithmetic
 from trtcheck.core.protocols import Context, Guarded, Runtime
@@ -53,10 +53,10 @@ class Candidate(Runtime):
         self.environment = {"candidate": self.runtime}
         self._session = ort.Session(model, path, weights=shared, names=list(self.signature.outputs))
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> CandidateContext:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)
 
-    def pool(self, size: int, *, warm: bool = False) -> AbstractContextManager[Candidate]:
+    def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[Candidate]:
         """Its contexts cost nothing, so it lends a new one each time."""
         return nullcontext(self)
 

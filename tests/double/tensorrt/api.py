@@ -9,9 +9,11 @@ import ctypes
 import enum
 import math
 import os
+import pickle
 import tempfile
 import time
 import traceback
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -129,11 +131,26 @@ class ICudaEngine:
         return IExecutionContext(self, config and config.cache)
 
 
+class RuntimeCache:
+    """Like the real one, it does not survive contexts that use it at the same time."""
+
+    is_filled = False
+
+    def __init__(self):
+        self.kernels, self.contexts = {}, weakref.WeakSet()
+
+    def serialize(self):
+        return pickle.dumps((self.is_filled, self.kernels))
+
+    def deserialize(self, data):
+        self.is_filled, self.kernels = pickle.loads(data)
+
+
 class RuntimeConfig:
     cache = None
 
     def create_runtime_cache(self):
-        return SimpleNamespace(is_filled=False)
+        return RuntimeCache()
 
     def set_runtime_cache(self, cache):
         self.cache = cache
@@ -143,6 +160,9 @@ class RuntimeConfig:
 class IExecutionContext:
     def __init__(self, engine, cache):
         self._engine, self._cache, self._warm = engine, cache, bool(cache and cache.is_filled)
+        if cache:
+            assert not cache.contexts, "Another context has this cache."
+            cache.contexts.add(self)
         self._shapes, self._addresses, self._allocators = {}, {}, {}
         self._history = []
         self.active_optimization_profile = 0

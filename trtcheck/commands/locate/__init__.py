@@ -21,6 +21,7 @@ from trtcheck.harness.replay import cases_of
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.suite import Options, Suite
+from trtcheck.harness.warmth import warm_up
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
@@ -121,8 +122,12 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     )
     run = CheckRun(Suite(target, whole.suite.worker, whole.options), whole.check, piece.run.profile.index)
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
-    sequences, cases = (CallSequence(run) for _ in range(12)), [call.case for call in piece.calls]
-    calls = next((sequence.calls for sequence in sequences if sequence.fails(cases)), piece.calls)
+    calls, cases = piece.calls, [call.case for call in piece.calls]
+    for _ in range(12):
+        warm_up(run, cases)
+        if (sequence := CallSequence(run)).fails(cases):
+            calls = sequence.calls
+            break
     say(f"It is in {nearby(out / old.reference.name)}.", "")
     try:
         report(run, calls)

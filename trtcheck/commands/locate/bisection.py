@@ -13,6 +13,7 @@ from trtcheck.graph import cut
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.suite import Suite
+from trtcheck.harness.warmth import warm_up
 
 _TRIES_WITH_HISTORY = 8
 
@@ -65,6 +66,7 @@ class Locator:
             target, cases = self._cutter.make(start, outputs, folder)
             run = CheckRun(Suite(target, self._run.suite.worker, self._run.options), self._run.check, cases[-1].profile)
             for _ in range(_TRIES_WITH_HISTORY if len(cases) > 1 else 1):
+                warm_up(run, cases)
                 if (sequence := CallSequence(run)).fails(cases):
                     folder = self.best.run.target.folder if self.best else self._scratch / "none"
                     self.best, outcome, problem = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails", ""

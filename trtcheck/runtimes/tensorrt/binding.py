@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trtcheck.compare.norms import is_equal
-from trtcheck.core import Array, DeviceArray, Finding, Guarded, Memory, Shape, Stream, show_shape
+from trtcheck.core import Array, Cache, DeviceArray, Finding, Guarded, Memory, Shape, Stream, show_shape
 from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
 from trtcheck.devices.host import HOST
 from trtcheck.runtimes.tensorrt.layout import Layout
@@ -18,9 +18,9 @@ from trtcheck.runtimes.tensorrt.tensors import Tensor, to_host
 class NativeContext:
     """TensorRT's own context, with what has to live as long: its configuration and its outputs' allocators."""
 
-    def __init__(self, plan: Plan, *, settled: bool, warm: bool) -> None:
+    def __init__(self, plan: Plan, *, settled: bool, cache: Cache) -> None:
         self.plan = plan
-        self.handle, self._kept = plan.create_context(settled=settled, warm=warm)
+        self.handle, self._kept = plan.create_context(settled=settled, cache=cache)
         self.growing: dict[str, GrowingOutput] = {}
 
     def growing_output(self, name: str) -> GrowingOutput:

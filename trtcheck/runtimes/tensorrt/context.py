@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from trtcheck.core import Guarded, Profile, Tensors, pick_profile, protocols, sizes_of
+from trtcheck.core import Cache, Guarded, Profile, Tensors, pick_profile, protocols, sizes_of
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.runtimes.tensorrt import fast_path
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
@@ -44,7 +44,7 @@ class PendingCall:
 class Context(protocols.Context):
     """Runs an engine, one call after the other. Get one from `Engine.context`."""
 
-    def __init__(self, plan: Plan, profile: int | Profile, *, settled: bool, warm: bool) -> None:
+    def __init__(self, plan: Plan, profile: int | Profile, *, settled: bool, cache: Cache) -> None:
         self._plan = plan
         self._in_flight: deque[PendingCall] = deque()
         self._fast_path: fast_path.FastPath | None = None
@@ -52,7 +52,7 @@ class Context(protocols.Context):
         self._profile = plan.profiles[0]
         pick_profile(plan.profiles, profile)
         with plan.working():
-            self._native = NativeContext(plan, settled=settled, warm=warm)
+            self._native = NativeContext(plan, settled=settled, cache=cache)
             self.stream = self._last_stream = plan.gpu.new_stream()
         self.set_profile(profile)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trtcheck.config.settings import SPECIALIZATIONS
-from trtcheck.core import Profile, Runtime, files, tightest
+from trtcheck.core import Cache, Profile, Runtime, files, tightest
 from trtcheck.core.errors import InputError, LoadError, suggest
 from trtcheck.core.precision import Arithmetic
 from trtcheck.devices import open_gpu, open_gpu_with_torch
@@ -65,15 +65,15 @@ class Engine(Runtime):
         self.signature, self.profiles, self.has_cache = plan.signature, plan.profiles, plan.library.is_rtx
         self.environment = {"tensorrt": plan.library.version, "gpu": plan.gpu.name}
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False, warm: bool = False) -> Context:
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
         """A new execution context, for one thread at a time."""
-        context = Context(self._plan, profile, settled=settled, warm=warm)
+        context = Context(self._plan, profile, settled=settled, cache=cache)
         self._contexts.add(context)
         return context
 
-    def pool(self, size: int, *, warm: bool = False) -> Pool:
+    def pool(self, size: int, *, cache: Cache = "none") -> Pool:
         """Up to `size` contexts that any number of threads can share."""
-        return Pool(self._plan, functools.partial(self.context, warm=warm), size)
+        return Pool(self._plan, functools.partial(self.context, cache=cache), size)
 
     def profile_for(self, shapes: Mapping[str, Sequence[int]]) -> Profile:
         """The tightest profile that takes these shapes. For a shape tensor, give its values."""
@@ -86,7 +86,7 @@ class Engine(Runtime):
         self._plan.close()
 
     def empty_cache(self) -> None:
-        self._plan.cache = None
+        self._plan.caches.clear()
 
     def arithmetic(self) -> Arithmetic:
         return self._plan.arithmetic()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core import Bounds, Device, Profile, Signature, TensorSpec, dtypes, files
+from trtcheck.core import Bounds, Cache, Device, Profile, Signature, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Arithmetic
 from trtcheck.runtimes.tensorrt.layers import shown_by
@@ -48,7 +48,7 @@ class Plan:
         self.path, self._specialization = path, specialization
         self.library = library()
         self.gpu = open_gpu()
-        self.cache: Any = None
+        self.caches: dict[Cache, Any] = {}
         self.runtime = f"{self.library.version}, {self.gpu.name}"
         for plugin in plugins:
             self.library.load_plugin(plugin)
@@ -57,7 +57,7 @@ class Plan:
         self._describe()
 
     def close(self) -> None:
-        self.cache = None
+        self.caches.clear()
         self.handle: Any = None
         self._runtime: Any = None
 
@@ -142,27 +142,34 @@ class Plan:
             raise LoadError(f"profile {index} gives no bounds for {spec.name!r}. {_REBUILD}")
         return Bounds(*(tuple(map(int, corner)) for corner in corners))
 
-    def create_context(self, *, settled: bool, warm: bool) -> tuple[Any, Any]:
+    def create_context(self, *, settled: bool, cache: Cache) -> tuple[Any, Any]:
         """An execution context, and what has to outlive it."""
         if self.handle is None:
             raise RunError(f"{self.path}: the engine is closed. Load it again.")
-        config = None
+        config = kernels = None
         specialization = "eager" if settled and self._specialization != "none" else self._specialization
-        if self.library.is_rtx and (specialization or warm):
+        if self.library.is_rtx and (specialization or cache != "none"):
             config = self.handle.create_runtime_config()
             if specialization:
                 strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
                 config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization.upper())
-            if warm:
-                self.cache = self.cache or config.create_runtime_cache()
-                if not (self.cache and config.set_runtime_cache(self.cache)):
-                    raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
+            kernels = None if cache == "none" else self._attach(config, cache)
             handle = self.handle.create_execution_context(config)
         else:
             handle = self.handle.create_execution_context()
         if handle is None:
             raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
-        return handle, (config, self.cache if warm else None)
+        return handle, (config, kernels)
+
+    def _attach(self, config: Any, cache: Cache) -> Any:
+        kernels = self.caches.get(cache) or config.create_runtime_cache()
+        if cache != "copy":
+            self.caches[cache] = kernels
+        elif shared := self.caches.get("shared"):
+            kernels.deserialize(bytes(shared.serialize()))  # If that fails, it only compiles more.
+        if not config.set_runtime_cache(kernels):
+            raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
+        return kernels
 
     def arithmetic(self) -> Arithmetic:
         """Layers tell only if the plan was built with detailed verbosity."""
