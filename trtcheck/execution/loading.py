@@ -69,11 +69,10 @@ def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | 
     own, outputs = runtime.arithmetic(), halves(runtime.signature.outputs)
     edges = {*halves(runtime.signature.inputs).values(), *outputs.values()}
     named = precisions.from_file_name(target.engine)
+    built_from = arithmetic_of(Flow(weights.load(Path(path))[0])) if path and Path(path).exists() else Arithmetic()
     signs = {
         "the engine": dataclasses.replace(own, precisions=own.precisions | edges),
-        "build_from": arithmetic_of(Flow(weights.load(Path(path))[0]))
-        if path and Path(path).exists()
-        else Arithmetic(),
+        "build_from": built_from,
         "the ONNX": reference.arithmetic if reference else Arithmetic(),
         "the file's name": Arithmetic(precisions=frozenset([named] if named else [])),
     }
