@@ -9,15 +9,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.parts import median_seconds
 from trtcheck import assert_matches
 from trtcheck.core import tensors
 from trtcheck.records import golden
+
+
+def median_seconds(call, count):
+    """After two calls that do not count."""
+    return statistics.median(timeit.repeat(call, number=1, repeat=count + 2)[2:])
 
 
 def storage(folder):

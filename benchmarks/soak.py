@@ -24,9 +24,11 @@ def resident(pid):
     return int(re.search(r"VmRSS:\\s*(\\d+)", open(f"/proc/{pid}/status").read())[1]) / 1024
 def pytest_runtest_teardown(item):
     if "accuracy" in item.name:
-        gpu = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used / 2**20
+        worker = item.config.stash[CHECKER]._worker._process.pid
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        gpu = sum(user.usedGpuMemory for user in users if user.pid == worker) / 2**20
         with open("memory.jsonl", "a") as file:
-            print(json.dumps([gpu, resident(item.config.stash[CHECKER]._worker._process.pid), resident("self")]), file=file)
+            print(json.dumps([gpu, resident(worker), resident("self")]), file=file)
 """
 
 
@@ -57,7 +59,7 @@ def main():
     print(
         f"20 engines took {seconds[0]:.0f} s and 200 took {seconds[1]:.0f} s: {seconds[1] / seconds[0]:.1f} times as long."
     )
-    print("| Median MB over engines | GPU | Worker | pytest |\n|---|---|---|---|")
+    print("| Median MB over engines | Worker on the GPU | Worker | pytest |\n|---|---|---|---|")
     for first in (10, 50, 100, 150, 190):
         medians = (statistics.median(column) for column in zip(*rows[first : first + 10], strict=True))
         print(f"| {first + 1} to {first + 10} | {' | '.join(f'{value:.0f}' for value in medians)} |")

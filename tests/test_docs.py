@@ -1,6 +1,7 @@
 """The manual's commands and examples run, and its tables miss nothing."""
 
 import dataclasses
+import importlib
 import os
 import re
 import runpy
@@ -99,3 +100,8 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_benchmark_that_the_manual_names_can_be_imported():
+    names = {name for page in PAGES for name in re.findall(r"-m (benchmarks\.\w+)", page.read_text(encoding="utf-8"))}
+    assert names and all(map(importlib.import_module, sorted(names)))
