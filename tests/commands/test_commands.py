@@ -1,9 +1,12 @@
 """demo, doctor, inspect, init and bench. `build` needs a builder, so most of it is in runtimes/test_bindings.py."""
 
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -115,3 +118,11 @@ def test_bench(plan, cli, tmp_path):
     assert entry["tensors"]["y"] == {"shape": [20, 8], "dtype": "float32"}
     wrong = cli("bench", path, "--shape", "x=99x8")
     assert wrong.code == 4 and "No profile takes these inputs" in wrong.text
+
+
+def test_a_reader_that_leaves_early_gets_no_complaint():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "trtcheck", "doctor"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")

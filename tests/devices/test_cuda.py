@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from cuda.bindings import driver
 
 from tests import models
 from trtcheck import Engine, TrtcheckError
 from trtcheck.devices.cuda import CudaDevice
+from trtcheck.graph.weights import Weight
+from trtcheck.runtimes import ort
 
 
 @pytest.fixture
@@ -62,7 +65,15 @@ def test_what_needs_torch_says_so(plan, monkeypatch):
 @pytest.mark.parametrize(
     ("driver_version", "words"),
     [
-        ("12060", ["pip install 'cuda-bindings==12.*'", "is built for CUDA 13, and the driver has CUDA 12", "<1.27"]),
+        (
+            "12060",
+            [
+                "pip install 'cuda-bindings==12.*'",
+                "is built for CUDA 13, and the driver has CUDA 12",
+                "<1.27",
+                "Only ONNX",
+            ],
+        ),
         ("13000", ["is built for CUDA 13, and finds no libcublas.so.13.", "Those installed are for CUDA 12."]),
     ],
 )
@@ -78,3 +89,16 @@ sys.exit(main(["doctor"]))"""
     monkeypatch.setenv("DOUBLE_DRIVER", driver_version)
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert [word for word in words if word not in text] == []
+
+
+def test_a_references_weights_are_uploaded_all_or_none_and_leave_with_it(monkeypatch):
+    before, shared = dict(driver.BLOCKS), {name: Weight(np.ones(1000_000, np.uint8)) for name in "abc"}
+    monkeypatch.setattr(driver.STATE, "room", sum(block.size for block in before.values()) + 2500_000)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        ort._upload(shared)
+    assert set(driver.BLOCKS) <= set(before) and not any(weight.on_gpu for weight in shared.values())
+    del shared["c"]
+    ort._upload(shared)
+    assert len(set(driver.BLOCKS) - set(before)) == 2
+    shared.clear()
+    assert set(driver.BLOCKS) <= set(before)

@@ -64,3 +64,15 @@ def test_a_large_constant_with_infinities_is_rounded_and_known_as_a_fill(referen
     loaded = reference(make_model("(float[64,50] x) => (float[64,50] y) { y = Add(x, w) }", w=mask), "fp16")
     assert loaded.judge.facts["y"].fill
     np.testing.assert_allclose(loaded.judge.variants.rounded({"x": W})["y"], W + mask, atol=2e-3)
+
+
+def test_four_bit_products_are_computed_alike_in_every_variant(reference, monkeypatch):
+    monkeypatch.setattr(ort, "_MOST_EMBEDDED", 0)
+    packed = np.random.default_rng(0).integers(256, size=(50, 2, 16), dtype=np.uint8)
+    product = "com.microsoft.MatMulNBits <K = 64, N = 50, bits = 4, block_size = 32, accuracy_level = 4> (x, w, s)"
+    model = make_model(PRODUCT.replace("MatMul(x, w)", product), w=packed, s=np.full(100, 0.1))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    (wanted,) = ort.onnxruntime.InferenceSession(model.SerializeToString()).run(None, X)
+    loaded = reference(model)
+    for outputs in (loaded.run(X), loaded.judge.variants.exact(X)):
+        np.testing.assert_allclose(outputs["y"], wanted, atol=1e-5)

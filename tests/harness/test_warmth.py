@@ -89,3 +89,19 @@ def test_every_check_passes_with_one_context_to_a_cache(plan, run_pytest):
     plan("alone", models.dense(), models.ROWS, reference=None)
     done = run_pytest("--trt-update-golden", "--trt-update-timings", TRTCHECK_TENSORRT="tensorrt_rtx")
     assert done.code == 0 and list(done.outcomes().values()).count("passed") == 21, done.text
+
+
+def test_the_largest_shape_meets_a_cold_context(plan, check):
+    plan("m", models.dense(), models.ROWS, fault="if not context._cache and len(x) >= 12: y *= 1.1")
+    assert "x float32[12,8]" in (message := check("sequence").message) and "with no runtime cache" in message
+
+
+def test_a_fault_that_another_context_left_in_the_cache_says_so(plan, check):
+    left = "if context._cache and not history and len(x) in (1, 16):\n y *= 1 + (context._cache.kernels.setdefault('first', len(x)) < len(x))"
+    plan("m", models.dense(), models.ROWS, fault=left)
+    assert "a runtime cache that earlier contexts had filled" in check("sequence").message
+
+
+def test_a_failure_on_another_profile_names_it(plan, check):
+    plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="y *= 1 + (len(x) > 16)")
+    assert "call 1   profile 1, x" in check("sequence").message

@@ -75,21 +75,36 @@ def test_a_wrong_rounded_run_on_the_gpu_widens_no_tolerance(troubled, check):
     assert "'y' is wrong" in check("accuracy").message
 
 
-@pytest.mark.parametrize(("cpu_seconds", "last_places"), [(0.001, "cccgg"), (5, "cgggg"), (None, "ggggg")])
-def test_a_change_of_shape_goes_to_the_cpu_where_that_is_quicker(monkeypatch, cpu_seconds, last_places):
-    clock, places = [0.0], []
+@pytest.mark.parametrize(
+    ("cpu_seconds", "gpu_seconds", "last_places"),
+    [
+        ([0.001] * 3, 0.002, "cccgg"),
+        ([5], 0.002, "cgggg"),
+        ([0.001, 5], 0.002, "ccggg"),
+        ([], 0.002, "ggggg"),
+        ([0.001], 0.3, "ggggg"),
+    ],
+    ids=["quicker", "slower", "quicker only once", "cannot load", "a large model"],
+)
+def test_a_change_of_shape_goes_to_the_cpu_where_that_is_quicker(monkeypatch, cpu_seconds, gpu_seconds, last_places):
+    clock, places, planned, cpu_times = [0.0], [], [None], iter(cpu_seconds)
     monkeypatch.setattr(sessions, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
-    def open_on(provider):
-        def run(inputs):
-            clock[0] += cpu_seconds if provider == ort.CPU else 0.2
-            places.append("c" if provider == ort.CPU else "g")
+    def on_gpu(inputs):
+        clock[0] += gpu_seconds + 0.2 * (planned[0] != len(inputs["x"]))
+        planned[0] = len(inputs["x"])
+        places.append("g")
 
+    def on_cpu(inputs):
+        clock[0] += next(cpu_times)
+        places.append("c")
+
+    def open_on(provider):
         if provider == ort.CPU and not cpu_seconds:
             raise LoadError("an operator for CUDA alone")
-        return SimpleNamespace(provider=provider, run=run)
+        return SimpleNamespace(provider=provider, run=on_cpu if provider == ort.CPU else on_gpu)
 
     both = sessions.Sessions(open_on, ort.CUDA)
     for size in (10, 11, 12, 13, 14, 15, 12, 100_000):
         both.run({"x": np.zeros(size)})
-    assert "".join(places) == f"ggg{last_places}"
+    assert "".join(places) == f"gggg{last_places}"

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,7 +137,7 @@ def test_enqueue_then_wait_on_the_callers_streams(engine, context):
     with engine.gpu.current():
         first, second = engine.gpu.new_stream(), engine.gpu.new_stream()
         engine.gpu.delay(first, 50_000_000)
-    streams = [first, second.cuda_stream, None, first]
+    streams = [first, second.cuda_stream, None, SimpleNamespace(__cuda_stream__=lambda: (0, first.cuda_stream))]
     calls = [context.enqueue({"x": rows(2 + n, n)}, stream=stream) for n, stream in enumerate(streams)]
     for n, call in reversed(list(enumerate(calls))):
         assert_array_equal(call.wait()["y"], rows(2 + n, n) * 2)

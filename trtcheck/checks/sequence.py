@@ -95,7 +95,7 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
     for other in others:
         yield [at("opt", other), at("opt"), at("max", other), at("min")]
     if run.description.has_cache:
-        yield as_cold([at("min"), at("odd")])
+        yield as_cold([at(which) for which in ("min", "odd", "opt", "max")])
 
 
 def _others(run: CheckRun) -> list[Space]:

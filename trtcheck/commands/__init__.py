@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -51,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args))
     except TrtcheckError as error:
         print(f"trtcheck: {printable(str(error))}", file=sys.stderr)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except OSError as error:
         print(f"trtcheck: {printable(str(error))}. Check the path and its permissions.", file=sys.stderr)
     except KeyboardInterrupt:

@@ -30,7 +30,10 @@ def _gpu() -> str:
     name = open_gpu().name
     from trtcheck.devices.driver import mismatch
 
-    return ", ".join([name, *map(" ".join, monitor.versions().items()), *filter(None, [mismatch()])])
+    found = ", ".join([name, *map(" ".join, monitor.versions().items())])
+    if problem := mismatch():
+        raise LoadError(f"{found}: {problem}")
+    return found
 
 
 def _reference() -> str:

@@ -76,13 +76,16 @@ class Device(Allocator, Protocol):
     def current(self) -> AbstractContextManager[None]:
         """TensorRT works on the calling thread's current device."""
 
+    def reserve(self, size: int) -> Memory:
+        """For what is large and stays long. Once it is dropped, it is free for other libraries too."""
+
     def new_stream(self) -> Stream: ...
 
     def callers_stream(self) -> Stream:
         """The one on which the caller's arrays become ready."""
 
     def as_stream(self, stream: Any) -> Stream:
-        """For a torch stream, a CuPy stream or a raw handle."""
+        """For a stream of torch, CuPy or cuda-python, or a raw handle."""
 
     def new_event(self, *, timing: bool = False) -> Event: ...
 

@@ -11,7 +11,7 @@ _MOST_IDLE = 1 << 30
 
 
 class Block:
-    """It goes back to its cache when it is dropped."""
+    """Its memory is given back when it is dropped."""
 
     def __init__(self, address: int) -> None:
         self.address = address

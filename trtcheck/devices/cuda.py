@@ -7,14 +7,14 @@ import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from trtcheck.core import DTYPES, Array, Device, DeviceArray, Memory, Stream, dtypes
 from trtcheck.core.errors import InputError, LoadError
-from trtcheck.devices.blocks import BlockCache
+from trtcheck.devices.blocks import Block, BlockCache
 from trtcheck.devices.driver import CudaError, Event, Graph, RawStream, call, cu, when_dropped
 
 # A kernel that only waits. The driver compiles it for whichever GPU it has.
@@ -83,6 +83,11 @@ class CudaDevice(Device):
         block = self._blocks.take(size, stream.cuda_stream)
         return Memory(block.address, size, block)
 
+    def reserve(self, size: int) -> Memory:
+        block = Block(int(call(cu.cuMemAlloc, size)))
+        when_dropped(block, self._free, block.address)
+        return Memory(block.address, size, block)
+
     def pinned(self, size: int) -> Array:
         try:
             with self.current():
@@ -116,9 +121,9 @@ class CudaDevice(Device):
     def as_stream(self, stream: Any) -> Stream:
         if hasattr(stream, "cuda_stream"):
             return stream  # type: ignore[no-any-return]
-        handle = getattr(stream, "ptr", stream)
+        handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else getattr(stream, "ptr", stream)
         if not isinstance(handle, int):
-            raise InputError(f"{stream!r} is no stream. Pass a torch or CuPy stream, or an integer handle.")
+            raise InputError(f"{stream!r} is no stream. Pass one of torch, CuPy or cuda-python, or an integer handle.")
         return RawStream(handle)
 
     def new_event(self, *, timing: bool = False) -> Event:
@@ -167,6 +172,10 @@ class CudaDevice(Device):
         with self.current():
             self._blocks.release()
             self._pinned.release()
+
+    def _free(self, address: int) -> None:
+        with suppress(CudaError), self.current():
+            cu.cuMemFree(address)
 
     @functools.cached_property
     def _delay_kernel(self) -> Any:

@@ -91,7 +91,8 @@ def loading_data(model: ModelProto, path: Path) -> Iterator[None]:
             files.require_content(file)
         yield
     except (LoadError, OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise LoadError(f"{path}: its external data cannot be loaded: {error}") from None
+        what = "external data" if _data_files(model, path) else "weights"
+        raise LoadError(f"{path}: its {what} cannot be loaded: {error}") from None
 
 
 def completed(model: ModelProto, path: Path) -> ModelProto:

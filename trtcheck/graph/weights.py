@@ -31,9 +31,12 @@ Weights = dict[str, Weight]
 def load(path: Path) -> tuple[ModelProto, Weights]:
     """With its local functions inlined."""
     model, weights = models.read(path), {}
+    # ONNX Runtime computes this operator in another way unless its weights are constants.
+    packed = {name for node in model.graph.node if node.op_type == "MatMulNBits" for name in node.input}
     with models.loading_data(model, path):
         for tensor in model.graph.initializer:
-            if tensor.data_type in _HELD_APART and math.prod(tensor.dims) > models.SMALL_CONSTANT:
+            is_large = math.prod(tensor.dims) > models.SMALL_CONSTANT
+            if is_large and tensor.data_type in _HELD_APART and tensor.name not in packed:
                 # A message keeps all the memory that it has ever had, so the values pass through one of their own.
                 alone = TensorProto()
                 alone.CopyFrom(tensor)

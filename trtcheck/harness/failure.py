@@ -66,6 +66,8 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
         facts.append(warmth.remark(run, calls, functools.partial(run.check.replay, run)))
     else:
         facts.append(f"It comes and goes: seen, then not reproduced in {failure.attempts} replays.")
+        if run.description.has_cache and not calls[0].case.cold:
+            facts.append("It was seen on a runtime cache that earlier contexts had filled, which no replay has.")
         if len(calls) > _SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
             facts.append(f"These are the first and the last of {len(calls)} calls.")
             calls = (calls[0], *calls[1 - _SHOWN_CALLS :])
@@ -111,7 +113,7 @@ def report(
     stored: StoredCase | None = None,
 ) -> NoReturn:
     """End the check with these calls, one of which has failed. `stored` is the golden's case that it failed against."""
-    lines = [*describe(calls, circumstance or run.check.circumstance, remark), *filter(None, hints)]
+    lines = [*describe(calls, circumstance or run.check.circumstance, remark, run.profile.index), *filter(None, hints)]
     name = bundle.folder_name(run.result.subject, run.result.check)
     try:
         files = bundles.files_for(run, calls, indented(*lines), stored)
@@ -128,20 +130,22 @@ def report(
     raise Failed(*lines)
 
 
-def describe(calls: Sequence[Call], circumstance: str = "", remark: str = "") -> Iterator[str]:
-    """A headline, then the details."""
+def describe(
+    calls: Sequence[Call], circumstance: str = "", remark: str = "", profile: int | None = None
+) -> Iterator[str]:
+    """A headline, then the details. `profile` is the one that the title names."""
     failing = first_failure(calls)
     first, *others = calls[failing].verdict.findings
     yield f"{first.headline} {circumstance}".rstrip()
-    several_profiles = len({call.case.profile for call in calls}) > 1
+    names_profiles = len({profile, *(call.case.profile for call in calls)} - {None}) > 1
     shown = [number for number in range(len(calls)) if number < 2 or failing - _SHOWN_CALLS + 2 < number <= failing]
     for before, number in zip([-1, *shown], shown, strict=False):
         if number > before + 1:
             yield f"...      {number - before - 1} more calls"
         call = calls[number]
-        profile = f"profile {call.case.profile}, " if several_profiles else ""
+        where = f"profile {call.case.profile}, " if names_profiles else ""
         outcome = call.verdict.findings[0].summary if call.failed else call.status
-        yield f"{f'call {number + 1}':<8} {profile}{call.description}   {outcome}"
+        yield f"{f'call {number + 1}':<8} {where}{call.description}   {outcome}"
     if first.worst:
         yield f"{'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
     yield from (f"log      {line}" for line in first.log)

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import time
+import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -34,7 +35,8 @@ class Sessions:
         self._shapes: object = None
         self._changes: list[float] = []
         self._cpu_rate = 0.0
-        """The fewest seconds that it has taken for an element of the inputs."""
+        """The seconds that it is expected to take for an element of the inputs."""
+        self._cpu_has_lost = False
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         if self.first.provider == ort.CPU:
@@ -60,11 +62,18 @@ class Sessions:
         if shapes != self._shapes:
             self._shapes = shapes
             self._changes.append(time.perf_counter() - start)
+            if len(self._changes) == _CHANGES and min(self._changes) > SLOW_CHANGE_SECONDS:
+                again = timeit.timeit(lambda: self.first.run(inputs), timer=time.perf_counter, number=1)
+                if again > self._changes[-1] / 2:  # It is the model that is slow, and not the planning.
+                    self._cpu_rate, self._cpu_has_lost = math.inf, True
         return outputs
 
     def _on_cpu(self, inputs: Tensors, elements: int) -> dict[str, Array]:
         known, self._cpu_rate = self._cpu_rate, self._cpu_rate or math.inf  # Until it has worked once.
         session, start = self._open_on(ort.CPU), time.perf_counter()
         outputs = session.run(inputs)
-        self._cpu_rate = min(known or math.inf, (time.perf_counter() - start) / elements)
+        seconds = time.perf_counter() - start
+        # Small inputs overstate the rate, and a decoder's cache understates it. So it is the best until that misleads.
+        self._cpu_has_lost |= bool(known) and seconds > min(self._changes, default=math.inf)
+        self._cpu_rate = (max if self._cpu_has_lost else min)(known or math.inf, seconds / elements)
         return outputs

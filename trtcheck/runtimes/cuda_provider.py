@@ -18,7 +18,7 @@ from trtcheck.runtimes.ort import onnxruntime
 
 _PROBE = '<ir_version: 8, opset_import: ["": 17]> probe (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = Conv(x, x) }'
 _LIBRARIES = "Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, or add their folder to LD_LIBRARY_PATH."
-_FOR_CUDA_12 = "Run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'`, which is for CUDA 12."
+_FOR_CUDA_12 = "run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'`, which is for CUDA 12."
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def problem() -> str | None:
     wanted = str(getattr(onnxruntime, "cuda_version", "")).partition(".")[0]
     built = f"ONNX Runtime {onnxruntime.__version__} is built for CUDA {wanted}"
     if wanted.isdigit() and int(wanted) > driver:
-        return f"{built}, and the driver has CUDA {driver}. Update the driver. Or: {_FOR_CUDA_12}"
+        return f"{built}, and the driver has CUDA {driver}. Update the driver, or {_FOR_CUDA_12}"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if hasattr(onnxruntime, "preload_dlls"):  # From 1.21. It finds the libraries that pip has installed.
             onnxruntime.preload_dlls()

@@ -111,14 +111,13 @@ class Session:
 
 
 def _upload(weights: Weights) -> None:
-    """Into memory of our own, since ONNX Runtime's would stay taken for the life of the process."""
-    gpu = open_gpu(0)
+    """All or none. Into memory of our own, since ONNX Runtime's would stay taken for the life of the process."""
+    gpu, missing = open_gpu(0), [weight for weight in weights.values() if not weight.on_gpu]
     with gpu.current():
-        stream = gpu.new_stream()
-        for weight in weights.values():
-            if not weight.on_gpu:
-                weight.on_gpu = gpu.allocate(weight.array.nbytes, stream)
-                gpu.copy(weight.on_gpu, Memory.of(weight.array), stream)
+        stream, places = gpu.new_stream(), [gpu.reserve(weight.array.nbytes) for weight in missing]
+        for weight, place in zip(missing, places, strict=True):
+            gpu.copy(place, Memory.of(weight.array), stream)
+            weight.on_gpu = place
         gpu.synchronize(stream)
 
 
