@@ -117,7 +117,7 @@ class Reruns:
         return outputs
 
     def make_probes(self) -> None:
-        """All at once, where they will be needed: each is many small steps, which leave most cores idle."""
+        """All at once, where they will be needed and each takes one core."""
         if self.variants.is_quick and self.probe(0) and 0 in self._probes:
             list(THREADS.map(self.probe, range(2, PROBES, 2)))
 

@@ -19,7 +19,7 @@ class Variants:
     is_quantized = False
     """The reference quantizes activations itself."""
     is_quick = False
-    """The CPU runs the reference in milliseconds. It is known after the first `exact`."""
+    """One core runs the reference in milliseconds. It is known after the first `exact`."""
     problem = ""
     """Why one of them could not be made."""
 

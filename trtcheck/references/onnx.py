@@ -29,7 +29,7 @@ from trtcheck.runtimes import cuda_provider, ort
 
 _SUSPECT = 4
 # The rounded graphs have thousands of small nodes. On a GPU they take a second or more to load, and up to four for a
-# run beside another process. So they stay on the CPU if a plain run there takes less than this.
+# run beside another process. So each runs on one core, if that takes less than this for the plain graph.
 _QUICK_SECONDS = 0.1
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
@@ -110,12 +110,10 @@ class _Rewrites(Variants):
         self._sessions: dict[str, Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
-        is_first = "exact" not in self._sessions
-        if is_first:
-            self._load("exact")
-        start = time.perf_counter()
-        outputs = self._run("exact", inputs, {})
-        if is_first and outputs and time.perf_counter() - start < _QUICK_SECONDS:
+        if "exact" in self._sessions or not self._load("exact"):
+            return self._run("exact", inputs, {})
+        start, outputs = time.perf_counter(), self._run("exact", inputs, {})
+        if outputs and time.perf_counter() - start < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
             self.is_quick, self._provider = True, ort.CPU
         return outputs
 
@@ -128,6 +126,14 @@ class _Rewrites(Variants):
         rng = np.random.default_rng(salt)
         controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
+
+    def _suits_one_core(self, inputs: Tensors) -> bool:
+        """By the thread's own time, which other work on the machine does not add to."""
+        with contextlib.suppress(LoadError, RunError):
+            session, start = self._open("exact", ort.CPU, threads=1), time.thread_time()
+            session.run(inputs)
+            return time.thread_time() - start < _QUICK_SECONDS
+        return False
 
     def _try_provider(self, inputs: Tensors, exact: Tensors) -> None:
         """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
@@ -146,7 +152,9 @@ class _Rewrites(Variants):
             self._sessions[kind] = None
             with self._noting_trouble(kind):
                 provider = ort.CPU if kind == "exact" else self._provider
-                self._sessions[kind] = Sessions(functools.partial(self._open, kind), provider)
+                self._sessions[kind] = Sessions(
+                    functools.partial(self._open, kind, threads=int(self.is_quick)), provider
+                )
         return self._sessions[kind]
 
     def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
@@ -165,7 +173,7 @@ class _Rewrites(Variants):
         except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
 
-    def _open(self, kind: str, provider: str) -> ort.Session:
+    def _open(self, kind: str, provider: str, *, threads: int) -> ort.Session:
         model = models.copy_of(self._model)
         if kind != "exact" and models.opset_of(model) < _OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
@@ -175,7 +183,13 @@ class _Rewrites(Variants):
             rounding.rounded(model, self._weights, self.precision, probe=kind == "probe", imitate=self._imitate)
         names = [*self._source.signature.outputs, *self._scores]
         return ort.Session(
-            model, self._source.path, weights=self._weights, provider=provider, optimize=False, names=names
+            model,
+            self._source.path,
+            weights=self._weights,
+            provider=provider,
+            optimize=False,
+            names=names,
+            threads=threads,
         )
 
 

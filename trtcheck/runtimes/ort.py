@@ -42,7 +42,10 @@ def _reason(error: Exception) -> str:
 
 
 class Session:
-    """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied."""
+    """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied.
+
+    With `threads` at 0 it uses every core, and at 1 only the caller's thread.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Session:
         provider: str = CPU,
         optimize: bool = True,
         names: Sequence[str] = (),
+        threads: int = 0,
     ) -> None:
         self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
@@ -65,6 +69,7 @@ class Session:
         weights = weights or {}
         try:
             options = _options(model, optimize)
+            options.intra_op_num_threads = threads
             if optimize and sum(weight.array.nbytes for weight in weights.values()) <= _MOST_EMBEDDED:
                 embed(model, weights)
                 weights = {}
@@ -124,8 +129,8 @@ def _upload(weights: Weights) -> None:
 def _options(model: ModelProto, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    # Several sessions take turns here, and a spinning pool would hold the cores from the next one.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Sessions, TensorRT's compiler and other workers share the cores. A spinning pool is then up to ten times slower.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fused int8 kernels can saturate.
     options.enable_mem_pattern = False  # It keeps a plan for every shape it has seen.
     if not optimize:
