@@ -1,4 +1,4 @@
-"""A conftest.py for a timed run: it writes how long the worker spent in each stage, and has every case reported."""
+"""A conftest.py for a timed run: it lists every case, and writes the worker's time by request and stage."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from trtcheck.worker import client
 
 tally._MOST_TRIALS = 10**6
 SECONDS = Counter()
+_asked = [""]
 _CUDA_ALONE = "from trtcheck.references import sessions; sessions.SLOW_CHANGE_SECONDS = 1e9"
 
 
@@ -21,13 +22,21 @@ def _watch(worker):
         start = time.perf_counter()
         time.sleep(0.02)
         if worker._process:
-            SECONDS[worker._status.read()[1].doing] += time.perf_counter() - start
+            SECONDS[f"{_asked[0]}: {worker._status.read()[1].doing}"] += time.perf_counter() - start
 
 
 def pytest_sessionstart(session):
     if os.environ.get("CUDA_ALONE"):  # To have the same reference as a peer, no case goes to the CPU for speed.
         client._START = client._START.replace("main()", f"{_CUDA_ALONE}; main()")
-    threading.Thread(target=_watch, args=(session.config.stash[CHECKER]._worker,), daemon=True).start()
+    worker = session.config.stash[CHECKER]._worker
+    send = worker.request
+
+    def request(path, message):
+        _asked[0] = f"{message.function.__module__.rpartition('.')[2]}.{message.function.__name__}"
+        return send(path, message)
+
+    worker.request = request
+    threading.Thread(target=_watch, args=(worker,), daemon=True).start()
 
 
 def pytest_sessionfinish():
