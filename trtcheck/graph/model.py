@@ -86,12 +86,13 @@ def model_files(path: Path) -> list[Path]:
 
 @contextmanager
 def loading_data(model: ModelProto, path: Path) -> Iterator[None]:
+    data_files = _data_files(model, path)
     try:
-        for file in _data_files(model, path):
+        for file in data_files:
             files.require_content(file)
         yield
     except (LoadError, OSError, ValueError, onnx.checker.ValidationError) as error:
-        what = "external data" if _data_files(model, path) else "weights"
+        what = "external data" if data_files else "weights"
         raise LoadError(f"{path}: its {what} cannot be loaded: {error}") from None
 
 
