@@ -33,6 +33,11 @@ def test_most_contexts_are_warm_and_one_is_cold(plan, check, tmp_path):
     assert log.read_text().count("c") == 1 and log.read_text().count("w") > 20
 
 
+def test_a_cache_that_cannot_be_copied_only_costs_time(plan, check):
+    plan("m", models.dense(), models.ROWS, on_context="if cache: cache.serialize = lambda: None")
+    assert check("concurrency").outcome == "passed"
+
+
 @pytest.mark.parametrize(
     ("condition", "words"),
     [

@@ -40,3 +40,9 @@ def test_a_broken_onnx(tmp_path, data, message):
 def test_float_indices_of_a_one_hot_are_truncated(reference):
     model = make_model("(float[2] x) => (float[2,3] y) { y = OneHot(x, depth, values) }", depth=3.0, values=[0.0, 1.0])
     assert reference(model).run({"x": np.float32([1.25, -1.5])})["y"].tolist() == [[0, 1, 0], [0, 0, 1]]
+
+
+def test_tensors_of_different_sizes_may_share_a_dimensions_name(reference):
+    body = "p = Sin(a)  q = ReduceSum(p)  r = Add(b, q)  s = Neg(r)  y = ReduceSum(s)"
+    model = make_model(f"(float[n,4] a, float[n,4] b) => (float[1,1] y) {{ {body} }}")
+    assert reference(model).run({"a": np.zeros((2, 4), "f"), "b": np.ones((9, 4), "f")})["y"].item() == -36

@@ -28,8 +28,8 @@ from trtcheck.references.sessions import Sessions
 from trtcheck.runtimes import cuda_provider, ort
 
 _SUSPECT = 4
-# The rounded graphs have thousands of small nodes. On a GPU they take a second or more to load, and up to four for a
-# run beside another process. So each runs on one core, if that takes less than this for the plain graph.
+# The rounded graphs have thousands of small nodes. On a GPU a run takes up to four seconds beside another process.
+# So each runs on one core, if that takes less than this for the plain graph.
 _QUICK_SECONDS = 0.1
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 

@@ -133,6 +133,8 @@ def _options(model: ModelProto, optimize: bool) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fused int8 kernels can saturate.
     options.enable_mem_pattern = False  # It keeps a plan for every shape it has seen.
+    # Reuse trusts the dimensions' names. In 1.30 planning it is also quadratic: 50 s for a probe of 12,000 nodes.
+    options.enable_mem_reuse = False
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     elif any(tensor.data_type == onnx.TensorProto.FLOAT16 for _, tensor in models.constants(model.graph)):

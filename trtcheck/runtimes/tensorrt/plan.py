@@ -165,8 +165,8 @@ class Plan:
         kernels = self.caches.get(cache) or config.create_runtime_cache()
         if cache != "copy":
             self.caches[cache] = kernels
-        elif shared := self.caches.get("shared"):
-            kernels.deserialize(bytes(shared.serialize()))  # If that fails, it only compiles more.
+        elif (shared := self.caches.get("shared")) and (stored := shared.serialize()):
+            kernels.deserialize(bytes(stored))  # If either fails, it only compiles more.
         if not config.set_runtime_cache(kernels):
             raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
         return kernels
