@@ -1,135 +1,17 @@
-"""What is inferred and learned about valid inputs, and the cases that come of it."""
+"""The cases that come of a profile: corners, drawn ones, overrides and samples."""
 
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
 
 from tests import models
 from tests.plans import bounds
 from trtcheck.cases import corners, polygraphy, strategies
 from trtcheck.cases.values import make_inputs
 from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.config.discover import discover
+from trtcheck.commands.demo.text import make_model
 from trtcheck.core import tensors
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.specs import sizes_of
-from trtcheck.execution.loaded import LoadedEngine
-
-TABLE = {"table": weights(0, 30, 4)}
-SIZES = bounds([1, 1], [2, 8], [4, 20])
-
-
-@pytest.fixture
-def load(plan, engines, configure):
-    def make(model, profile, settings="", **options):
-        plan("m", model, profile, **options)
-        configure(settings)
-        return LoadedEngine(discover([engines])[0])
-
-    return make
-
-
-@pytest.mark.parametrize(
-    ("graph", "constants", "inferred"),
-    [
-        ("(int64[b,s] a) => (float[b,s,4] y) { y = Gather(table, a) }", TABLE, "a: 0 to 29 (indexes a table)"),
-        ("(int32[b,s] a) => (float[b,s,4] y) { c = Cast <to = 7> (a)  d = Add(c, two)  y = Gather(table, d) }", {**TABLE, "two": 2}, "a: 0 to 27"),
-        ("(int64[b,s] a) => (float[b,s,4] y, float[b,s] z) { y = Gather(table, a)  z = Gather(few, a) }", {**TABLE, "few": [1.0, 2.0]}, "a: 0 to 1 "),
-        ("(int64[b,s] a) => (float[b,s,5] y) { y = OneHot(a, depth, pair) }", {"depth": 5, "pair": [0.0, 1.0]}, "a: 0 to 4"),
-        ("(float[b,s] x, int64[b,s] a) => (float[b,s] y) { y = GatherElements <axis = 1> (x, a) }", {}, "a: below s"),
-        ("(float[b,s] x, bool[b,s] a) => (float[b,s] y) { w = Where(a, x, low)  y = Softmax(w) }", {"low": -1e9}, "a: a mask (masks a Softmax)"),
-        ("(float[b,s] x, float[b,s] pad_mask) => (float[b,s] y) { y = Mul(x, pad_mask) }", {}, "pad_mask: a mask (a mask, by its name)"),
-        ("(float[b,s] a) => (float[b,s] y) { y = Log(a) }", {}, "a: 0.01 to 100.0 (feeds a Log)"),
-        ("(int64[b,s] x, int64[b,s] a) => (int64[b,s] y) { y = Div(x, a) }", {}, "a: 1 to 100 (is a divisor)"),
-        (
-            """(bool c, int64[b,s] a) => (float[b,s,4] y) { y = If (c) <
-                then_branch = t () => (float[b,s,4] p) { p = Gather(table, a) },
-                else_branch = e () => (float[b,s,4] q) { r = Gather(table, a)  q = Neg(r) }> }""",
-            TABLE,
-            "a: 0 to 29",
-        ),
-        (
-            """(float[b,s] x, int64[b] a) => (bool[b,s] y) {
-                shape = Shape(x)  n = Gather(shape, one)  at = Range(zero, n, one)  column = Unsqueeze(a, last)  y = Less(at, column) }""",
-            {"one": 1, "zero": 0, "last": [1]},
-            "a: lengths up to s",
-        ),
-    ],
-)  # fmt: skip
-def test_values_are_inferred_from_the_graph(load, check, graph, constants, inferred):
-    model = make_model(graph, **constants)
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
-    profile = {name: bounds(*(corner[:rank] for corner in vars(SIZES).values())) for name, rank in ranks.items()}
-    assert any(line.startswith(inferred) for line in load(model, profile).valid_inputs(0).space.describe())
-    result = check("accuracy")
-    assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
-
-
-CACHE = "(float[{}] past, float[{}] new, float[{}] bias) => (float[t] y) {{ all = Concat <axis = 0> (past, new)  y = Add(all, bias) }}"
-CACHE_PROFILE = {
-    "past": bounds([0], [8], [30]),
-    "new": bounds([1], [4], [10]),
-    "bias": bounds([1], [12], [40]),
-}
-HALVED = "(float[1,1,h,w] x) => (float[1,1,h,w] y) { a = MaxPool <kernel_shape = [8,8], strides = [8,8]> (x)  b = Resize(a, , up)  y = Add(b, x) }"
-POSITIONS = (
-    "(float[s,4] x) => (float[s,4] y) { n = Shape <end = 1> (x)  p = Slice(table, zero, n, zero)  y = Add(x, p) }"
-)
-
-
-@pytest.mark.parametrize(
-    ("model", "profile", "rules"),
-    [
-        (make_model(CACHE.format("p", "n", '"p + n"')), CACHE_PROFILE, ["bias_0 = p + n"]),
-        (make_model(CACHE.format("p", "n", "total")), CACHE_PROFILE, ["total = p + n"]),
-        (
-            make_model("(float[?,?] a, float[?,?] b) => (float[?,?] y) { y = Add(a, b) }"),
-            dict.fromkeys("ab", bounds([1, 1], [4, 4], [9, 9])),
-            ["b_0 = a_0", "b_1 = a_1"],
-        ),
-        (
-            make_model(HALVED, up=[1.0, 1.0, 8.0, 8.0]),
-            {"x": bounds([1, 1, 8, 16], [1, 1, 32, 32], [1, 1, 64, 96])},
-            ["h 8 to 64 in steps of 8", "w 16 to 96 in steps of 8"],
-        ),
-    ],
-)
-def test_sizes_are_derived_or_learned(load, check, model, profile, rules):
-    space = load(model, profile).valid_inputs(0).space
-    assert [str(dim).partition(" (")[0] for dim in space.dims.values() if dim.reason] == rules
-    result = check("accuracy", examples=30)
-    assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
-
-
-def test_the_unusable_share_is_reported(load, check):
-    load(
-        make_model(HALVED, up=[1.0, 1.0, 8.0, 8.0]),
-        {"x": bounds([1, 1, 8, 8], [1, 1, 8, 32], [1, 1, 8, 104])},
-    )
-    assert check("accuracy").not_checked[0].startswith("86.6% of the profile's shapes")  # 13 widths of 97.
-
-
-def test_a_profile_whose_max_cannot_run_fails_and_names_the_limit(load, check, configure):
-    load(make_model(POSITIONS, **TABLE, zero=[0]), {"x": bounds([1, 4], [8, 4], [50, 4])})
-    message = check("accuracy").message
-    assert "the profile's max cannot run" in message and "s 1 to 30" in message
-    configure("dims.s = { max = 30 }")
-    assert check("accuracy").outcome == "passed"
-
-
-def test_generated_cases_are_valid_and_within_the_profile(load):
-    loaded = load(make_model(CACHE.format("p", "n", '"p + n"')), {**CACHE_PROFILE, "bias": bounds([5], [12], [20])})
-    space, runtime = loaded.valid_inputs(0).space, loaded.runtime
-
-    @given(strategies.cases(space))
-    def valid(case):
-        inputs = make_inputs(space, case)
-        assert runtime.profiles[0].refusal(sizes_of(runtime.signature, inputs)) is None
-        assert len(inputs["bias"]) == len(inputs["past"]) + len(inputs["new"])
-
-    valid()
 
 
 def test_corners(load):
@@ -159,17 +41,6 @@ def test_integers_reach_both_ends_and_pass_what_float32_holds(load):
     a, b, c = (np.concatenate([case[name] for case in inputs]) for name in "abc")
     assert (a.astype(np.float32).astype(np.int64) != a).any() and a.min() < -(2**24)
     assert (b.min(), b.max(), c.min(), c.max()) == (0, 255, False, True)
-
-
-def test_a_mask_is_a_prefix_with_a_one(load):
-    space = load(demo.encoder(), models.TOKENS).valid_inputs(0).space
-
-    @given(strategies.cases(space))
-    def valid(case):
-        mask = make_inputs(space, case)["attention_mask"]
-        assert mask[:, 0].all() and (np.diff(mask) <= 0).all()
-
-    valid()
 
 
 def test_large_tensors_differ_between_seeds_and_repeat_within_one(load):

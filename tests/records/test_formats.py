@@ -15,7 +15,7 @@ from trtcheck.core.errors import RecordError
 from trtcheck.records import bench, bundle, golden, report, timings
 from trtcheck.records.report import read_report
 
-V1, V2 = (Path(__file__).parents[1] / "frozen" / name for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parents[1] / "frozen" / name for name in ("v1", "v2", "v3"))
 
 
 def test_golden():
@@ -88,7 +88,7 @@ FILES = [
     (bundle.FORMAT, V1 / "bundle/bundle.json"),
     (bench.FORMAT, V1 / "bench.json"),
     (bundle.FORMAT, V2 / "bundle/bundle.json"),
-    (report.FORMAT, V2 / "report.json"),
+    (report.FORMAT, V3 / "report.json"),
 ]
 
 
@@ -123,7 +123,12 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
         ("'y' is wrong", "tf32"),
         ("", "tf32"),
     ]
-    assert new == [{**result, "detects": {}, "weak": []} for result in old]
+    assert new == [{**result, "detects": {}, "weak": [], "sizes": {}, "unexercised": []} for result in old]
+
+
+def test_a_version_2_report_loses_nothing():
+    old, new = frozen_at(V2 / "report.json"), json.loads(report.FORMAT.encode(read_report(V2)))
+    assert new == {**old, "version": 3, "results": [{**row, "sizes": {}, "unexercised": []} for row in old["results"]]}
 
 
 @pytest.mark.parametrize("results", [None, 3, [3], [{"outcome": "failed"}], [{"precision": 1}]])

@@ -13,9 +13,7 @@ TILES = (8, 16, 32, 64, 128)
 def tile_edges(dim: Dim) -> list[int]:
     """The valid sizes on and to either side of the first multiple of each tile size that is in range."""
     multiples = (-(-max(dim.min, 1) // tile) * tile for tile in TILES)
-    sizes = (
-        dim.snap(multiple + side * dim.step) for multiple in multiples if multiple <= dim.max + 1 for side in (-1, 0, 1)
-    )
+    sizes = (dim.snap(multiple, side) for multiple in multiples if multiple <= dim.max + 1 for side in (-1, 0, 1))
     return sorted(set(sizes))
 
 
@@ -57,7 +55,7 @@ def _shapes(space: Space) -> Iterator[tuple[str, Sizes, bool]]:
     yield "odd sizes", small, False
     for dim in varying:
         yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min}), True
-        for words, size in (("at its max", dim.max), ("just under its max", dim.max - dim.step)):
+        for words, size in (("at its max", dim.max), ("just under its max", dim.snap(dim.max, -1))):
             yield f"{dim.name} {words}", space.fit({**small, dim.name: size}, {dim.name}), False
         for size in (1, 2):
             if dim.snap(size) == size:

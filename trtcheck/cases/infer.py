@@ -2,16 +2,14 @@
 
 import dataclasses
 import graphlib
-import math
 from collections.abc import Mapping
 
-from trtcheck.cases import formula, values
-from trtcheck.cases.space import Dim, Feed, Space, in_order
-from trtcheck.config.settings import DimRule, InputRule, Target
-from trtcheck.core import DTYPES, InputFact, Profile, Signature, TensorSpec, fact_from_name
+from trtcheck.cases import formula
+from trtcheck.cases.feeds import feed_for, guess
+from trtcheck.cases.space import CONFIGURED, NAMED, Dim, Space, in_order
+from trtcheck.config.settings import DimRule, Target
+from trtcheck.core import InputFact, Profile, Signature
 from trtcheck.core.errors import ConfigError, LoadError, suggest
-
-CONFIGURED = "configured"
 
 
 def check_tensor_names(target: Target, signature: Signature) -> None:
@@ -32,15 +30,15 @@ def infer_space(
     """`gentle` leaves out the extreme values, for when nothing could tell their honest error."""
     dims, sizes = _dimensions(profile, graph)
     dims = _with_rules(dims, target)
-    feeds = {}
-    for name, spec in profile.signature.inputs.items():
-        fact = fact_from_name(spec) if facts is None else facts.get(name)
-        if facts is None and not fact and spec.dtype in ("int32", "int64"):
-            fact = InputFact("safe as an index, with no graph to tell", range=(0, 1))
-        feeds[name] = _feed(spec, sizes, dims, fact, target, gentle)
+    feeds = {
+        name: feed_for(spec, fact, sizes=sizes, dims=dims, target=target, gentle=gentle)
+        for name, spec in profile.signature.inputs.items()
+        for fact in [guess(spec) if facts is None else facts.get(name)]
+    }
     space = Space(profile.index, dims, feeds, target.settings.adjust)
-    if not space.admits(space.corner("opt")):
-        rules = "; ".join(str(dim) for dim in dims.values() if dim.formula)
+    strict = space.with_dims(*(dataclasses.replace(dim, formula=None) for dim in dims.values() if dim.reason == NAMED))
+    if not strict.admits(strict.corner("opt")):
+        rules = "; ".join(str(dim) for dim in strict.dims.values() if dim.formula)
         raise ConfigError(
             f"{target.where('dims')}: no shape of profile {profile.index} meets {rules}. Correct the rule."
         )
@@ -71,7 +69,7 @@ def _dimensions(profile: Profile, graph: Signature | None) -> tuple[dict[str, Di
         sizes[name] = tuple(row)
     for name, text in formulas.items():
         if (formula.names_in(text) or set()) <= set(dims) - set(formulas):
-            dims[name] = dataclasses.replace(dims[name], formula=text, reason="named so in the ONNX")
+            dims[name] = dataclasses.replace(dims[name], formula=text, reason=NAMED)
     return dims, sizes
 
 
@@ -122,67 +120,3 @@ def _configured(dim: Dim, rule: str | DimRule, dims: Mapping[str, Dim], where: s
     if low > high:
         raise ConfigError(f"{where} leaves no size between {dim.min} and {dim.max}. Loosen it.")
     return dataclasses.replace(dim.narrowed(low, high, step, CONFIGURED), formula=None)
-
-
-def _feed(
-    spec: TensorSpec,
-    sizes: Mapping[str, tuple[int | str, ...]],
-    dims: Mapping[str, Dim],
-    fact: InputFact | None,
-    target: Target,
-    gentle: bool,
-) -> Feed:
-    rule, where = target.settings.inputs.get(spec.name, InputRule()), target.where("inputs", spec.name)
-    feed = Feed(spec.name, spec.dtype, sizes[spec.name])
-    if spec.is_shape:
-        if rule != InputRule():
-            names = ", ".join(map(str, feed.sizes))
-            raise ConfigError(f"{where} is a shape tensor. Limit its values under `dims`, as {names}.")
-        return dataclasses.replace(feed, kind="shape", shape=spec.shape or ())
-    if fact:
-        limit = sizes[fact.limit[0]][fact.limit[1]] if fact.limit and fact.limit[0] in sizes else None
-        feed = dataclasses.replace(feed, kind=fact.kind, range=fact.range, limit=limit, reason=fact.reason)
-    if rule.kind or rule.range or rule.length_of:
-        kind = rule.kind or ("length" if rule.length_of else "values")
-        feed = dataclasses.replace(feed, kind=kind, range=rule.range, limit=None, reason=CONFIGURED)
-    if feed.kind == "length" and feed.limit is None:
-        limit = _length_limit(rule, sizes, dims, where)
-        feed = dataclasses.replace(feed, limit=limit)
-        if limit is None:
-            feed = dataclasses.replace(feed, kind="values", range=(1, 8), reason="a length of nothing known")
-    if feed.range:
-        feed = dataclasses.replace(feed, range=_representable(feed, rule, where))
-    return dataclasses.replace(feed, distributions=_distributions(feed, rule, where, gentle))
-
-
-def _distributions(feed: Feed, rule: InputRule, where: str, gentle: bool) -> tuple[str, ...]:
-    offered = values.distributions(feed)
-    for name in rule.distributions or ():
-        if name not in offered:
-            raise ConfigError(f"{where} has no distribution {name!r}. {suggest(name, offered)}")
-    chosen = rule.distributions or tuple(name for name in offered if not gentle or name not in values.EXTREME)
-    if rule.non_finite and not DTYPES[feed.dtype].is_float:
-        raise ConfigError(f"{where} is {feed.dtype}, which has no NaN or infinity. Remove `non_finite`.")
-    return (*chosen, *(values.NON_FINITE if rule.non_finite else ()))
-
-
-def _length_limit(
-    rule: InputRule, sizes: Mapping[str, tuple[int | str, ...]], dims: Mapping[str, Dim], where: str
-) -> int | str | None:
-    if rule.length_of:
-        if formula.identifier(rule.length_of) not in dims:
-            raise ConfigError(f"{where}: {rule.length_of!r} is no dimension. {suggest(rule.length_of, dims)}")
-        return formula.identifier(rule.length_of)
-    axes = [size for row in sizes.values() for size in row[1:]]
-    return next((size for size in axes if isinstance(size, str)), axes[0] if axes else None)
-
-
-def _representable(feed: Feed, rule: InputRule, where: str) -> tuple[float, float]:
-    assert feed.range
-    dtype, (low, high) = DTYPES[feed.dtype], feed.range
-    if not dtype.is_float:
-        low, high = math.ceil(low), math.floor(high)
-    lowest, highest = dtype.limits
-    if rule.range and not lowest <= low <= high <= highest:
-        raise ConfigError(f"{where}: {feed.dtype} has no values all over {list(rule.range)}. Correct the range.")
-    return max(low, lowest), min(high, highest)

@@ -1,10 +1,10 @@
 """Rules about sizes that only running the reference shows: ties, sums, multiples and limits."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from trtcheck.cases import derive
 from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import CORNERS
 
@@ -17,26 +17,33 @@ class LearnedSpace:
     space: Space
     refusals: dict[str, str]
     """Why the reference rejects the profile's own min, opt or max."""
-    usable: float = 1.0
-    """The share of the profile's shapes that the rules leave."""
+    is_usable: bool = True
+    """The reference runs at some shape."""
 
 
-def learn(space: Space, refusal: Callable[[Space, Sizes], str | None]) -> LearnedSpace:
+def learn(declared: Space, refusal: Callable[[Space, Sizes], str | None], equations_for: derive.Source) -> LearnedSpace:
     """`refusal` runs the reference on ordinary values of the given sizes."""
-    ask = functools.cache(lambda sizes: refusal(space, dict(sizes)))
-    refusals = {which: reason for which in CORNERS if (reason := ask(tuple(space.corner(which).items())))}
+    answers: dict[frozenset[tuple[str, int]], str | None] = {}
+
+    def ask(space: Space, sizes: Sizes) -> str | None:
+        if (key := frozenset(space.resolve(sizes).items())) not in answers:
+            answers[key] = refusal(space, sizes)
+        return answers[key]
+
+    tied, equations = derive.with_formulas(declared, equations_for, lambda *case: not ask(*case))
+    refusals = {which: reason for which in CORNERS if (reason := ask(tied, tied.corner(which)))}
+    space = derive.with_valid_sizes(tied, equations, lambda *case: not ask(*case))
 
     def runs(sizes: Sizes) -> bool:
-        return space.admits(sizes) and not ask(tuple(sizes.items()))
+        return space.admits(sizes) and not ask(space, sizes)
 
     # A size of 1 broadcasts, which would hide that two sizes have to be equal.
     opt = space.corner("opt")
     above_one = space.fit({name: max(size, 3) for name, size in opt.items()})
     base = next(filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None)
     if base is None:
-        return LearnedSpace(space, refusals, 0.0)
-    learned = _Learner(space, base, runs, look_for_limits=bool(refusals)).learn()
-    return LearnedSpace(learned, refusals, learned.shape_count / space.shape_count)
+        return LearnedSpace(space, refusals, is_usable=False)
+    return LearnedSpace(_Learner(space, base, runs, look_for_limits=bool(refusals)).learn(), refusals)
 
 
 def _round_sizes(space: Space) -> Iterable[Sizes]:
@@ -50,7 +57,7 @@ class _Learner:
         self._free = space.free
 
     def learn(self) -> Space:
-        steps = {dim.name: self._step([dim]) for dim in self._free if dim.count > 1}
+        steps = {dim.name: self._step([dim]) for dim in self._free if dim.count > 1 and not dim.only}
         stuck = [dim for dim in self._free if steps.get(dim.name, 1) is None]
         for dim in stuck:
             self._try_a_sum(dim)
@@ -60,7 +67,9 @@ class _Learner:
         stuck = [dim for dim in stuck if not steps[dim.name]]
         while stuck:
             leader, *others = stuck
-            group, steps[leader.name] = self._companions(leader, others)
+            # A Reshape with -1 lets one of two batch axes move alone, now and then.
+            twins = [dim for dim in self._space.free if dim not in stuck and _corners(dim) == _corners(leader)]
+            group, steps[leader.name] = self._companions(leader, others + twins)
             self._tie(leader, group[1:])
             stuck = [dim for dim in others if dim not in group]
         for dim in self._space.free:
@@ -80,19 +89,29 @@ class _Learner:
     def _step(self, group: Sequence[Dim], space: Space | None = None) -> int | None:
         """The smallest stride at which these dimensions can move together, to each of a few places."""
         dim, base = group[0], self._base[group[0].name]
+
+        def works(size: int) -> bool:
+            return self._works({other.name: size for other in group}, space)
+
         for step in (step for step in _STEPS if step % dim.step == 0):
-            near = [base + count * step for count in (-1, 1, -2, 2, -3, 3, -4, 4)]
-            near = [size for size in near if max(dim.min, 2) <= size <= dim.max] or [
-                size for size in near if dim.min <= size <= dim.max
-            ]
-            for side in (
-                near[:3],
-                [size for size in near if size < base][:3],
-                [size for size in near if size > base][:3],
-            ):
-                if side and all(self._works({other.name: size for other in group}, space) for size in side):
+            for sizes in self._places(dim, step):
+                # A stride is a rule only if a size that it skips is rejected.
+                skipped = [base + (sizes[0] - base) * part // step for part in {dim.step, step // 2, step - dim.step}]
+                if all(map(works, sizes)) and (step == dim.step or not all(map(works, skipped))):
                     return step
         return None
+
+    def _places(self, dim: Dim, step: int) -> list[list[int]]:
+        """Sets of sizes, of which one has to work. Behind several strides, only a far one shows the multiple."""
+
+        def within(counts: Iterable[int]) -> list[int]:
+            sizes = [size for count in counts if dim.min <= (size := self._base[dim.name] + count * step) <= dim.max]
+            return [size for size in sizes if size > 1] or (sizes if step == dim.step else [])
+
+        near = within((-1, 1, -2, 2, -3, 3, -4, 4))[:3]
+        if self._look_for_limits:  # One side may lie beyond the limit.
+            return list(filter(None, (near, within((-1, -2, -3)), within((1, 2, 3)))))
+        return [near + (within((-11, 11, -21, 21)) if dim.min > 1 else [])[:2]] if near else []
 
     def _try_a_sum(self, dim: Dim) -> None:
         """A profile's corners agree with each other, so they show which sums and multiples are worth a try."""

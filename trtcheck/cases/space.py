@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import graphlib
+import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from trtcheck.cases import formula
-from trtcheck.core import DTYPES, Case, Shape
+from trtcheck.core import DTYPES, Case, Mask, Shape
+from trtcheck.core.facts import Range
 
 Sizes = dict[str, int]
+CONFIGURED, NAMED = "configured", "named so in the ONNX"
+_SHOWN_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -27,28 +32,52 @@ class Dim:
     formula: str | None = None
     reason: str = ""
     """Where a step, a formula or narrower bounds come from."""
+    only: tuple[int, ...] = ()
+    """The valid sizes, where no step gives them."""
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.only or range(self.min, self.max + 1, self.step)
 
     @property
     def count(self) -> int:
-        return (self.max - self.min) // self.step + 1
+        return len(self.sizes)
 
     def nth(self, index: int) -> int:
-        return self.min + index * self.step
+        """Beyond the ends, the first or the last."""
+        return self.sizes[min(max(index, 0), self.count - 1)]
 
-    def snap(self, size: int) -> int:
-        """The largest valid size that is no larger, or else the smallest."""
-        return self.nth(min(max((size - self.min) // self.step, 0), self.count - 1))
+    def index(self, size: int) -> int:
+        """Of the largest valid size that is no larger."""
+        return bisect.bisect(self.only, size) - 1 if self.only else (size - self.min) // self.step
+
+    def snap(self, size: int, further: int = 0) -> int:
+        """The largest valid size that is no larger, or else the smallest; or the one that many `further`."""
+        return self.nth(self.index(size) + further)
 
     def narrowed(self, low: int, high: int, step: int, reason: str) -> Dim:
         dim = dataclasses.replace(self, min=low, max=high, step=step, reason=reason)
         return dataclasses.replace(dim, opt=dim.snap(self.opt), max=dim.snap(high))
 
+    def limited_to(self, sizes: Sequence[int], reason: str) -> Dim:
+        steps = {after - before for before, after in itertools.pairwise(sizes)} or {1}
+        listed = dataclasses.replace(self, only=tuple(sizes) if len(steps) > 1 else ())
+        return listed.narrowed(sizes[0], sizes[-1], 1 if listed.only else steps.pop(), reason)
+
     def __str__(self) -> str:
         if self.formula:
             rule = f"= {self.formula}"
+        elif self.only:
+            rule = show_sizes(self.only)
         else:
             rule = f"{self.min} to {self.max}" + (f" in steps of {self.step}" if self.step > 1 else "")
         return f"{self.name} {rule}" + (f" ({self.reason})" if self.reason else "")
+
+
+def show_sizes(sizes: Sequence[int]) -> str:
+    runs = [[size for _, size in run] for _, run in itertools.groupby(enumerate(sizes), lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(texts if len(texts) <= _SHOWN_RUNS + 2 else [*texts[:_SHOWN_RUNS], "...", texts[-1]])
 
 
 @dataclass(frozen=True)
@@ -60,25 +89,46 @@ class Feed:
     sizes: tuple[int | str, ...]
     """The shape, or a shape tensor's values: numbers and names of dimensions."""
     kind: str = "values"
-    """values, mask, length or shape."""
+    """As in `InputFact`, which explains the fields that both have; or shape."""
     distributions: tuple[str, ...] = ()
     """The ordinary one comes first."""
-    range: tuple[float, float] | None = None
+    range: Range | None = None
+    other_range: Range | None = None
+    is_whole: bool = False
+    values: tuple[float, ...] = ()
+    constants: tuple[float, ...] = ()
     limit: int | str | None = None
-    """The size that a length may reach, or that an index stays below."""
+    """The size that a length may reach, that an index stays below, or of the cache that positions continue."""
+    span: int | str = 1
+    mask: Mask = field(default_factory=Mask)
+    padding: str = "both"
     shape: Shape = ()
     """Of a shape tensor."""
     reason: str = ""
 
     def __str__(self) -> str:
-        what = {"values": "any values", "mask": "a mask", "shape": "a shape tensor"}.get(self.kind, "")
+        also = f", and {', '.join(map(show_number, self.constants))}" if self.constants else ""
+        return f"{self.name}: {self._what()}{also}" + (f" ({self.reason})" if self.reason else "")
+
+    def _what(self) -> str:
+        if self.kind == "mask":
+            return f"a mask with {self.mask.pad:g}{'' if self.mask.is_sure else f' or {self.mask.keep:g}'} on padding"
         if self.kind == "length":
-            what = f"lengths up to {self.limit}"
-        elif self.range:
-            what = f"{self.range[0]} to {self.range[1]}"
-        elif self.limit is not None:
-            what = f"below {self.limit}"
-        return f"{self.name}: {what}" + (f" ({self.reason})" if self.reason else "")
+            return f"lengths up to {self.limit}"
+        if self.kind in ("shape", "positions"):
+            return "a shape tensor" if self.kind == "shape" else "positions that count the tokens"
+        if self.values:
+            return f"one of {', '.join(map(show_number, self.values))}"
+        if self.range:
+            ranges = ", or ".join(f"{low} to {high}" for low, high in filter(None, (self.range, self.other_range)))
+            return f"boxes within {ranges}" if self.kind == "boxes" else ranges
+        if self.limit is not None:
+            return f"below {self.limit}" if self.span == 1 else f"up to {self.limit} - {self.span}"
+        return "any values"
+
+
+def show_number(value: float) -> str:
+    return str(int(value) if value == int(value) else value)
 
 
 @dataclass(frozen=True)
@@ -130,7 +180,7 @@ class Space:
             # The excess of a sum or a product falls toward one side, so halving the stride finds its low point.
             stride = 1 << dim.count.bit_length()
             while stride:
-                moves = (dim.snap(sizes[dim.name] + sign * stride * dim.step) for sign in (0, -1, 1))
+                moves = (dim.snap(sizes[dim.name], sign * stride) for sign in (0, -1, 1))
                 best = min(
                     moves, key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name]))
                 )

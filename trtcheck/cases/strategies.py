@@ -33,7 +33,7 @@ def _size(dim: Dim) -> st.SearchStrategy[int]:
         return st.just(dim.min)
     anywhere = below(dim.count).map(dim.nth)
     near_a_tile = st.builds(
-        lambda size, tile, side: dim.snap(size // tile * tile + side * dim.step),
+        lambda size, tile, side: dim.snap(size // tile * tile, side),
         anywhere,
         st.sampled_from(TILES),
         st.sampled_from((0, 1, -1)),

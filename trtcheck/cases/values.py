@@ -3,13 +3,13 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from trtcheck.cases.space import Feed, Space, spell
+from trtcheck.cases.space import Feed, Space, show_number, spell
 from trtcheck.core import DTYPES, Array, Case, Shape
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.extensions import import_code
@@ -17,7 +17,8 @@ from trtcheck.core.extensions import import_code
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1
 _POOLED, _WINDOW, _OFFSETS = 2**16, 2**21, 2**18
-EXTREME = ("image", "large", "small", "constant")
+_OTHER_RANGE = "other range"
+EXTREME = ("image", "large", "small", "constant", "inverted", _OTHER_RANGE)
 NON_FINITE = ("nan", "infinity")
 
 
@@ -105,6 +106,14 @@ _LENGTHS: dict[str, Callable[[Generator, Shape, int], Any]] = {
     "full": lambda rng, shape, limit: np.full(shape, limit),
     "single": lambda rng, shape, limit: np.full(shape, min(1, limit)),
 }
+# The lengths of each, and its side of padding. "inverted" is the other reading of a mask whose values are not sure.
+_MASKS = {
+    "ragged": ("ragged", "right"),
+    "left": ("ragged", "left"),
+    "full": ("full", ""),
+    "single": ("single", "right"),
+    "inverted": ("ragged", ""),
+}
 
 
 def _between(rng: Generator, shape: Shape, low: Any, high: Any) -> Any:
@@ -115,19 +124,33 @@ def _between(rng: Generator, shape: Shape, low: Any, high: Any) -> Any:
 
 def distributions(feed: Feed) -> tuple[str, ...]:
     """Those that suit the input, the ordinary one first."""
-    if feed.kind in ("mask", "length"):
+    if feed.kind == "mask":
+        sides = ("", *(("left", "right") if feed.padding == "both" else (feed.padding,)))
+        names = (name for name, (_, side) in _MASKS.items() if side in sides)
+        return tuple(name for name in names if name != "inverted" or not feed.mask.is_sure)
+    if feed.kind == "length":
         return tuple(_LENGTHS)
+    if feed.values:
+        return ("listed", *_each(feed.values if len(feed.values) > 1 else ()))
+    special = ("compared", *_each(feed.constants if len(feed.sizes) <= 1 else ())) if feed.constants else ()
+    return (*_spreads(feed), *([_OTHER_RANGE] if feed.other_range else []), *special)
+
+
+def _each(values: Sequence[float]) -> list[str]:
+    return [f"all {show_number(value)}" for value in values]
+
+
+def _spreads(feed: Feed) -> Sequence[str]:
+    ranged = [name for name in _RANGED if name != "modest"]
+    if feed.kind == "positions":
+        return ("counting", *(ranged if feed.range else ranged[:1]))
     if feed.range or feed.limit is not None:
-        return tuple(name for name in _RANGED if name != "modest")
+        return ranged
     if DTYPES[feed.dtype].is_float:
-        return tuple(name for name in _FLOATS if name not in NON_FINITE)
+        return [name for name in _FLOATS if name not in NON_FINITE]
     if feed.dtype == "bool":
         return ("uniform", "lowest", "highest")
-    return (
-        ("modest", *(name for name in _RANGED if name != "modest"))
-        if feed.dtype in ("int32", "int64")
-        else tuple(_RANGED)
-    )
+    return ("modest", *ranged) if feed.dtype in ("int32", "int64") else tuple(_RANGED)
 
 
 def distribution_of(feed: Feed, case: Case) -> str:
@@ -135,11 +158,23 @@ def distribution_of(feed: Feed, case: Case) -> str:
 
 
 def extreme_inputs(space: Space, case: Case) -> list[str]:
-    """Those whose values are far from their ordinary ones. An index, a mask or a byte has no such values."""
+    """Those whose values are far from their ordinary ones. An index or a byte has no such values.
+
+    A mask that is read the wrong way round hides whole rows, so the same goes for one that is not sure.
+    """
 
     def is_extreme(feed: Feed) -> bool:
         is_float = DTYPES[feed.dtype].is_float
-        if feed.kind != "values" or not (is_float or "modest" in feed.distributions):
+        if feed.kind == "mask":
+            return distribution_of(feed, case) == "inverted" or (
+                distribution_of(feed, case) == "full" and not feed.mask.is_sure
+            )
+        if (
+            feed.kind not in ("values", "boxes")
+            or feed.values
+            or feed.is_whole
+            or not (is_float or "modest" in feed.distributions)
+        ):
             return False
         mild = (feed.distributions[0], *(("normal", "uniform", "negative") if is_float else ()))
         return distribution_of(feed, case) not in mild or (is_float and bool(case.offset))
@@ -150,46 +185,105 @@ def extreme_inputs(space: Space, case: Case) -> list[str]:
 def make_inputs(space: Space, case: Case) -> dict[str, Array]:
     """The arrays may share memory with other cases'. Copy one before changing it."""
     sizes = space.resolve(dict(case.sizes))
-    inputs = {}
-    for name, feed in space.feeds.items():
+    made: dict[str, Array] = {}
+    for feed in sorted(space.feeds.values(), key=lambda feed: feed.kind == "positions"):
         # A stream for each input, so that changing one input's recipe leaves the others as they were.
-        rng = np.random.default_rng([case.seed, zlib.crc32(name.encode())])
-        inputs[name] = np.asarray(_make(feed, sizes, case, rng), DTYPES[feed.dtype].numpy, order="C")
+        rng = np.random.default_rng([case.seed, zlib.crc32(feed.name.encode())])
+        if feed.kind == "positions":
+            masks = [made[other.name] == other.mask.keep for other in space.feeds.values() if other.kind == "mask"]
+            array = _positions(feed, sizes, case, rng, masks)
+        else:
+            array = _make(feed, sizes, case, rng)
+        made[feed.name] = np.asarray(array, DTYPES[feed.dtype].numpy, order="C")
+    inputs = {name: made[name] for name in space.feeds}
     return _adjusted(space.adjust, inputs, case) if space.adjust else inputs
 
 
 def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> Any:
     shape, distribution = spell(feed.sizes, sizes), distribution_of(feed, case)
-    dtype = DTYPES[feed.dtype]
-    limit = None if feed.limit is None else spell((feed.limit,), sizes)[0]
+    limit = None if feed.limit is None else spell((feed.limit,), sizes)[0] - spell((feed.span,), sizes)[0] + 1
     if feed.kind == "shape":
         return np.reshape(shape, feed.shape)
     if feed.kind == "mask":
-        if not shape:
-            return 1
-        return np.arange(shape[-1]) < np.asarray(_LENGTHS[distribution](rng, shape[:-1], shape[-1]))[..., None]
+        return _mask(feed, distribution, rng, shape)
     if feed.kind == "length":
         assert limit is not None
         lengths = np.asarray(_LENGTHS[distribution](rng, shape, limit))
         if lengths.size > 1:  # Graphs take the padded size from the longest row.
             lengths.reshape(-1)[rng.integers(lengths.size)] = limit
         return lengths
+    listed = feed.values or feed.constants
+    if distribution.startswith("all "):
+        return np.full(shape, listed[_each(listed).index(distribution)])
+    if distribution == "listed":
+        return rng.choice(listed, shape)
+    if distribution == "compared":
+        usual = np.array(_numbers(feed, _spreads(feed)[0], rng, shape, limit, 0.0))
+        is_replaced = np.asarray(rng.random(shape) < 0.5)
+        if len(shape) > 1:  # One of the constants may be the padding token, which must not take up a whole row.
+            is_replaced[..., :1] = False
+        chosen = np.asarray(rng.choice(listed, shape))
+        return np.where(is_replaced & (limit is None or chosen < limit), chosen, usual)
+    array = _numbers(feed, distribution, rng, shape, limit, case.offset)
+    return _boxes(np.asarray(array), rng, limit) if feed.kind == "boxes" else array
+
+
+def _numbers(feed: Feed, distribution: str, rng: Generator, shape: Shape, limit: int | None, offset: float) -> Any:
+    dtype = DTYPES[feed.dtype]
     low, high = feed.range or dtype.limits
+    if distribution == _OTHER_RANGE and feed.other_range:
+        distribution, (low, high) = "uniform", feed.other_range
     if dtype.is_float:
         if distribution in NON_FINITE:
             return _floats(distribution, rng, shape)
-        array = (
-            _RANGED[distribution](rng, shape, float(low), float(high))
-            if feed.range
-            else _floats(distribution, rng, shape)
-        )
-        array = array + np.float32(case.offset) if case.offset else array
+        if not feed.range:
+            array = _floats(distribution, rng, shape)
+        elif feed.is_whole:
+            return _RANGED[distribution](rng, shape, int(low), int(high))
+        else:
+            array = _RANGED[distribution](rng, shape, float(low), float(high))
+        array = array + np.float32(offset) if offset else array
         return np.clip(array, low, high) if feed.range or feed.dtype != "float32" else array
     if limit is not None:
         low, high = max(low, 0), max(min(high, limit - 1), 0)
     elif not feed.range:
         low, high = max(low, -_WIDE_INTEGERS), min(high, _WIDE_INTEGERS)
-    return _RANGED[distribution](rng, shape, int(low), int(high))
+    return _RANGED[distribution](rng, shape, int(min(low, high)), int(high))
+
+
+def _mask(feed: Feed, distribution: str, rng: Generator, shape: Shape) -> Any:
+    """Every row keeps at least one place."""
+    if not shape:
+        return feed.mask.keep
+    (rule, side), size = _MASKS[distribution], shape[-1]
+    lengths = np.array(_LENGTHS[rule](rng, shape[:-1], size))
+    if distribution == "left":
+        lengths.reshape(-1)[:1] = rng.integers(1, max(size, 2))  # So that some row is padded.
+    if distribution == "inverted":
+        lengths.reshape(-1)[:1] = size
+    is_kept = np.arange(size) < lengths[..., None]
+    is_kept = np.flip(is_kept, -1) if side == "left" else ~is_kept if distribution == "inverted" else is_kept
+    return np.where(is_kept, feed.mask.keep, feed.mask.pad)
+
+
+def _positions(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator, masks: Sequence[Array]) -> Any:
+    """They count the tokens that the mask keeps, or else go on from the cache."""
+    shape, distribution = spell(feed.sizes, sizes), distribution_of(feed, case)
+    mask = next((mask for mask in masks if mask.ndim == 2 and mask.shape[1] >= shape[-1]), None)
+    total = shape[-1] + spell((feed.limit or 0,), sizes)[0] if mask is None else mask.shape[1]
+    low, high = feed.range or (0, max(total - 1, 0))
+    if distribution != "counting":
+        return _RANGED[distribution](rng, shape, int(low), int(high))
+    counted = np.cumsum(mask, 1) - 1 if mask is not None and shape[-2:-1] == mask.shape[:1] else np.arange(total)
+    return np.clip(np.broadcast_to(counted[..., total - shape[-1] :], shape), low, high)
+
+
+def _boxes(numbers: Array, rng: Generator, images: int | None) -> Array:
+    """Two corners in order, after the index of an image if there are five columns."""
+    if numbers.shape[-1:] not in ((4,), (5,)):
+        return numbers
+    corners = np.sort(numbers[..., -4:].reshape(*numbers.shape[:-1], 2, 2), -2).reshape(*numbers.shape[:-1], 4)
+    return np.concatenate([rng.integers(max(images or 1, 1), size=numbers[..., :-4].shape), corners], -1)
 
 
 def _adjusted(adjust: str, inputs: dict[str, Array], case: Case) -> dict[str, Array]:

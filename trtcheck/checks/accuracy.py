@@ -1,11 +1,14 @@
-"""accuracy: corners, samples and generated cases against the reference, on one context."""
+"""accuracy: corners, samples, generated cases and every size against the reference, on one context."""
 
+from trtcheck.execution import coverage
+from trtcheck.execution.describing import sample_cases
 from trtcheck.harness import sensitivity
 from trtcheck.harness.failure import try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.search import Search
+from trtcheck.harness.search import Search, try_case
+from trtcheck.harness.sequence import CallSequence
 
 
 class Accuracy(PlainCheck):
@@ -17,23 +20,32 @@ class Accuracy(PlainCheck):
         rules = [str(dim) for dim in setup.space.dims.values() if dim.reason]
         result.notes += setup.notes
         result.not_checked += setup.not_checked
-        if setup.usable < 1:
-            share = "all" if not setup.usable else "over 99.9%" if setup.usable <= 5e-4 else f"{1 - setup.usable:.1%}"
-            why = f": {'; '.join(rules)}" if rules else ""
-            result.not_checked.append(f"{share} of the profile's shapes, which the reference rejects{why}")
-        if setup.refusals:
+        if setup.obstacle and run.target.settings.samples:
+            _try_samples_alone(run)
+            return
+        if setup.refusals and not setup.obstacle:
             run.fail(
                 f"the profile's {' and '.join(setup.refusals)} cannot run",
                 *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
                 *(f"usable   {rule}" for rule in rules),
                 "The reference rejects that input. "
-                f"Narrow the profile, or state valid inputs under {run.target.where()}.",
+                f"Narrow the profile, or give `dims` or `inputs` under {run.target.where()}.",
             )
         try_last_failure(run)
         try_pinned(run)
-        search = Search(run)
+        search = Search(run, sweeps=True)
         search.run()
+        result.unexercised += run.ask(coverage.unexercised, [call.case for call in search.passed])
         sensitivity.assess(run, search.passed)
+
+
+def _try_samples_alone(run: CheckRun) -> None:
+    try_pinned(run)
+    sequence = CallSequence(run)
+    for case in run.ask(sample_cases, run.profile.index):
+        try_case(run, sequence, case)
+    run.require_a_check()
+    run.result.weak.append(f"only samples ran, since no valid input can be generated. {run.setup().obstacle[-1]}")
 
 
 def _sizes(run: CheckRun, which: str) -> str:

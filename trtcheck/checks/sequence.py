@@ -15,7 +15,7 @@ from trtcheck.core import Case
 from trtcheck.harness.failure import fail, try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
-from trtcheck.harness.run import CheckRun, Failed
+from trtcheck.harness.run import CheckRun
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.warmth import as_cold
 
@@ -64,10 +64,10 @@ def _follow(run: CheckRun, script: list[Case]) -> None:
         if sequence.failed:
             fail(run, sequence.calls)
         if call.status == "rejected" and case.label and not run.target.reference:
-            raise Failed(
+            run.fail_for_want_of_inputs(
                 f"the profile's {case.label} cannot run",
                 f"{call.description}   {call.verdict.reason}",
-                f"Name its ONNX, or state valid inputs, under {run.target.where()}.",
+                f"Name its ONNX, or give `dims` or `inputs`, under {run.target.where()}.",
             )
 
 
@@ -83,7 +83,7 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
     def second(number: int) -> Case:
         """With a runtime cache, only a shape that is new to it gets a kernel made."""
         odd = corners.odd_sizes(space)
-        sizes = space.fit({dim.name: odd[dim.name] + 2 * number * dim.step for dim in space.free})
+        sizes = space.fit({dim.name: dim.snap(odd[dim.name], 2 * number) for dim in space.free})
         return space.case(sizes if run.description.has_cache and space.admits(sizes) else odd, next(seeds))
 
     yield [at(which) for which in ("min", "odd", "max", "min", "min", "opt")]

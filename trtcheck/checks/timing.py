@@ -37,7 +37,7 @@ class TimingCheck(PlainCheck):
                 measured[case] = measurement
                 result.timings += measurement.timings
         if not measured:
-            raise Failed("no case could be timed", *result.not_checked)
+            run.fail_for_want_of_inputs("no case could be timed", *result.not_checked, run.advice)
         if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
             result.not_checked.append(f"the time as a CUDA graph: {reason}")
         if run.target.is_candidate:

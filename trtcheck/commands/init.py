@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from trtcheck.cases.space import Feed
 from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.config import emit
@@ -67,18 +68,24 @@ def _inferred(target: Target, worker: EngineWorker) -> Iterator[str]:
         {name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in engine.description.profiles
     ]
     yield emit.line(profiles, "profiles")
-    space = engine.space()
+    space = setup.space
     for dim in space.dims.values():
         yield f"## {one_line(str(dim))}"
         if dim.formula:
             yield f"# {emit.line(dim.formula, 'dims', dim.name)}"
-        elif dim.reason and dim.min % dim.step == 0:
+        elif dim.reason and not dim.only and dim.min % dim.step == 0:
             rule = DimRule(multiple_of=dim.step) if dim.step > 1 else DimRule(min=dim.min, max=dim.max)
             yield f"# {emit.line(rule, 'dims', dim.name)}"
     for feed in space.feeds.values():
         yield f"## {one_line(str(feed))}"
-        if feed.kind == "mask" or (feed.kind == "length" and isinstance(feed.limit, str)):
-            inferred = InputRule(kind="mask") if feed.kind == "mask" else InputRule(length_of=str(feed.limit))
+        if (inferred := _rule_for(feed)) != InputRule():
             yield f"# {emit.line(inferred, 'inputs', feed.name)}"
-        elif feed.range:
-            yield f"# {emit.line(InputRule(range=feed.range), 'inputs', feed.name)}"
+
+
+def _rule_for(feed: Feed) -> InputRule:
+    if feed.kind == "mask":
+        is_added = feed.mask.pad < 0
+        return InputRule(kind="mask") if is_added else InputRule(true_is="padding" if feed.mask.pad else "keep")
+    if feed.kind == "length":
+        return InputRule(length_of=feed.limit) if isinstance(feed.limit, str) else InputRule()
+    return InputRule(values=feed.values) if feed.values else InputRule(range=feed.range)

@@ -46,6 +46,6 @@ def _show(target: Target, worker: EngineWorker) -> None:
         setup = engine.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))
         refusals = (f"its {which} cannot run: {why}" for which, why in setup.refusals.items())
-        for line in (*refusals, *setup.notes, *setup.not_checked):
+        for line in (*(setup.obstacle or refusals), *setup.notes, *setup.not_checked):
             say(f"    {line}")
     say(f"  precision  {engine.result.precision}")

@@ -27,6 +27,8 @@ def why_not(output: Output) -> str | None:
         scores, exact = rounded[ranking.scores], (reruns.exact or rounded)[ranking.scores]
         is_lost = dtypes.is_float(scores) and math.isinf(norms(scores)[0]) and math.isfinite(norms(exact)[0])
         return f"{rounding} overflows" if is_lost else None
+    if output.fact.can_jump and not output.fact.random and reruns.overflow_changes(output.name):
+        return f"{rounding} overflows"
     if not output.is_float:
         return None
     if math.isinf(norms(output.comparable(rounded[output.name]))[0]):

@@ -10,9 +10,10 @@ from trtcheck.compare import counting
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.metrics import metric_named
 from trtcheck.compare.output import Output
+from trtcheck.compare.padding import excusing_left_padding
 from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Finding, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
+from trtcheck.core import Finding, Mask, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Judge:
     floors: Mapping[str, PooledFloor] = field(default_factory=dict)
     against: str = "reference"
     """What messages call the expected outputs."""
+    masks: Mapping[str, Mask] = field(default_factory=dict)
 
     def by_table(self, against: str, floors: Mapping[str, PooledFloor]) -> Judge:
         """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""
@@ -45,6 +47,7 @@ class Judge:
         thorough: bool = False,
     ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
+        actual = excusing_left_padding(self.masks, inputs, actual, expected)
         return self.compare_with(Reruns(self.variants, inputs, standing), actual, expected, thorough=thorough)
 
     def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.compare.explain import gaps
-from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, norms
+from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
 from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
@@ -101,6 +101,14 @@ class Reruns:
     @functools.cached_property
     def as_extreme(self) -> "Reruns":
         return Reruns(self.variants, self._inputs, "extreme")
+
+    @functools.cached_property
+    def _unbounded(self) -> Tensors | None:
+        return self.variants.rounded(self._inputs) if self.variants.precision.floats == "fp16" else None
+
+    def overflow_changes(self, name: str) -> bool:
+        """A choice among NaN is a number like any other, so only a run that does not overflow shows it."""
+        return bool(self.rounded and self._unbounded and not is_equal(self.rounded[name], self._unbounded[name]))
 
     def draws(self, name: str, count: int) -> list[Array]:
         """Of an output that is random."""

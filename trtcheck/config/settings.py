@@ -22,6 +22,9 @@ class InputRule:
     length_of: str | None = None
     distributions: Strings | None = None
     non_finite: bool = False
+    values: tuple[float | int, ...] | None = None
+    padding: Literal["left", "right", "both"] | None = None
+    true_is: Literal["padding", "keep"] | None = None
 
 
 @dataclass(frozen=True)

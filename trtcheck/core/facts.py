@@ -3,27 +3,91 @@
 import re
 from dataclasses import dataclass
 
+from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.specs import TensorSpec
 
 SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the constant.
+
+
+Range = tuple[float, float]
+Extent = int | tuple[str, int]
+"""A size, or the input and axis that have it."""
+UNIT, STEPS, PIXELS, IMAGE_SIZES = (0.0, 1.0), (0.0, 1000.0), (0.0, 1024.0), (64, 1280)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Its two values."""
+
+    keep: float = 1
+    pad: float = 0
+    is_sure: bool = True
+    """Otherwise they may be the other way round."""
+
+    @classmethod
+    def with_padding(cls, pad: int, *, is_sure: bool = True) -> "Mask":
+        return cls(1 - pad, pad, is_sure)
 
 
 @dataclass(frozen=True)
 class InputFact:
     reason: str
     kind: str = "values"
-    range: tuple[float, float] | None = None
-    limit: tuple[str, int] | None = None
-    """The input and axis that this input indexes, or is a length along."""
+    """values, mask, length, positions or boxes."""
+    range: Range | None = None
+    other_range: Range | None = None
+    """A second reading, where the first is not certain."""
+    is_whole: bool = False
+    values: tuple[float, ...] = ()
+    """All that it takes."""
+    constants: tuple[float, ...] = ()
+    """Values that the graph looks for, among the others that it takes."""
+    limit: Extent | None = None
+    """What this input indexes, or is a length along."""
+    span: Extent = 1
+    """How many places an index takes up, all of which have to lie within the limit."""
+    mask: Mask | None = None
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Whether it matches whole words of a name in snake case or camel case."""
+    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(re.search(f"(^|[^a-z])({pattern})([^a-z]|$)", words))
+
+
+def is_small(spec: TensorSpec) -> bool:
+    """A setting of the call, or one for each row."""
+    return spec.shape is not None and all(size == 1 for size in spec.shape[1:]) and max(spec.shape, default=1) <= 8
+
+
+def names_positions(spec: TensorSpec) -> bool:
+    words = "pos(ition)?_?ids?|positions|cache_position|input_pos"
+    return spec.dtype in ("int32", "int64") and bool(spec.shape) and is_named(spec.name, words)
 
 
 def fact_from_name(spec: TensorSpec) -> InputFact | None:
     """What can be told with no graph at all."""
-    rank, name = len(spec.shape or ()), spec.name.lower()
-    if rank >= 1 and re.search(r"(^|[^a-z])masks?([^a-z]|$)", name):
-        return InputFact("a mask, by its name", "mask")
-    if rank <= 1 and spec.dtype in ("int32", "int64") and re.search(r"(^|[^a-z])(seq)?len(gth)?s?([^a-z]|$)", name):
-        return InputFact("a length, by its name", "length")
+    name, shape, is_float = spec.name, spec.shape or (), DTYPES[spec.dtype].is_float
+    is_integer, named = spec.dtype in ("int32", "int64"), "by its name"
+    if is_named(name, "masks?") and shape and shape != (1,):
+        if len(shape) == 2 or (not is_float and (len(shape) == 1 or is_named(name, "attention|attn|pad|padding"))):
+            # PyTorch's masks are true on padding, and those of transformers where a token is kept.
+            is_padding = is_named(name, "pad|padding")
+            mask = Mask.with_padding(int(is_padding), is_sure=not is_padding and spec.dtype != "bool")
+            return InputFact(named, "mask", mask=mask)
+        return InputFact(named, values=(0, 1)) if not is_float and spec.dtype != "bool" else None
+    if len(shape) <= 1 and is_integer and is_named(name, "(seq)?len(gth)?s?"):
+        return InputFact(named, "length")
+    if names_positions(spec):
+        return InputFact(named, "positions")
+    if is_small(spec) and is_named(name, "time_?steps?") and (is_float or is_integer):
+        return InputFact(named, range=UNIT, other_range=STEPS) if is_float else InputFact(named, range=(0, 999))
+    if shape[-1:] == (2,) and len(shape) <= 2 and (is_float or is_integer) and is_named(name, "sizes?|shapes?|hw|wh"):
+        return InputFact(named, range=IMAGE_SIZES, is_whole=True)
+    if is_float and shape[-1:] == (4,) and is_named(name, "b?box(es)?|rois?"):
+        return InputFact(named, "boxes", range=UNIT, other_range=PIXELS)
+    if is_float and shape[-1:] == (2,) and is_named(name, "coords?|coordinates|(key)?points?"):
+        return InputFact(named, range=UNIT, other_range=PIXELS)
     return None
 
 

@@ -1,7 +1,7 @@
 """What the checks ask of a reference. A kind that has no graph needs only a `signature` and `run`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
@@ -73,6 +73,14 @@ class ReferenceSource(ABC):
 
     def variants(self, precision: EnginePrecision) -> Variants:
         return Variants(precision)
+
+    def equations(self, shapes: Mapping[str, Sequence[int | str]]) -> Sequence[tuple[str, str]]:
+        """What the named sizes have to meet: a name and its formula, or "0" and a formula that has to be zero."""
+        return ()
+
+    def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
+        """Those that none of these inputs takes. It stops reading them once all have been taken."""
+        return []
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
         """The size of the outputs and of the largest tensor before them, as far as the inputs' shapes tell."""

@@ -28,6 +28,19 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class SizesTried:
+    """Of one dimension, with ordinary values."""
+
+    valid: int
+    tried: int
+    in_all_runs: int
+
+    @property
+    def share(self) -> float:
+        return self.tried / max(self.valid, 1)
+
+
+@dataclass(frozen=True)
 class ErrorMap:
     """The largest error in each cell of a grid over a tensor: its last axis across, the others down."""
 
@@ -66,6 +79,9 @@ class Result:
     weak: list[str] = field(default_factory=list)
     """Why a pass says little, and what would sharpen it."""
     dims: dict[str, tuple[int, int]] = field(default_factory=dict)
+    sizes: dict[str, SizesTried] = field(default_factory=dict)
+    unexercised: list[str] = field(default_factory=list)
+    """Branches that were never taken, inputs that never changed an output, and outputs that never varied."""
     trials: list[Trial] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -42,7 +42,7 @@ def valid_inputs(
             return str(error)
         return None
 
-    return ValidInputs(**vars(learn(declared, refusal)), budget=budget)
+    return ValidInputs(**vars(learn(declared, refusal, source.equations)), budget=budget)
 
 
 def _inferred(profile: Profile, reference: ReferenceSource | None, variants: Variants, target: Target) -> Space:

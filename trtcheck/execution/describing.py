@@ -13,6 +13,7 @@ from trtcheck.core import Case, Description, Signature, __version__, files, size
 from trtcheck.core.errors import ConfigError, InputError
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.devices import monitor
+from trtcheck.execution.obstacle import obstacle
 from trtcheck.execution.runner import Runner
 
 
@@ -25,6 +26,8 @@ class Setup(LearnedSpace):
     data_dependent: tuple[str, ...]
     notes: tuple[str, ...]
     not_checked: tuple[str, ...]
+    obstacle: tuple[str, ...]
+    """Why no valid input can be generated, and which setting would help."""
 
 
 def describe(runner: Runner) -> Description:
@@ -43,7 +46,7 @@ def set_up(runner: Runner, profile: int) -> Setup:
     if runner.runtime.profiles_are_guessed:
         config = engine.target.config or CONFIG_NAME
         notes.append(f"No profile is configured, so the sizes are a guess. Set `profiles` in {config}.")
-        refusals = refusals if not valid.usable else {}
+        refusals = refusals if not valid.is_usable else {}
     if not judge.floors and judge.variants.problem:
         notes.append(f"Tolerances come from the table, since {judge.variants.problem}")
     for name, rule in judge.rules.items():
@@ -54,12 +57,13 @@ def set_up(runner: Runner, profile: int) -> Setup:
     return Setup(
         space=valid.space,
         refusals=refusals,
-        usable=valid.usable,
+        is_usable=valid.is_usable,
         precision=engine.precision,
         reference=engine.reference.runtime if engine.reference else "",
         data_dependent=tuple(name for name, fact in judge.facts.items() if fact.data_dependent and not fact.random),
         notes=tuple(notes),
         not_checked=tuple(not_checked),
+        obstacle=() if valid.is_usable else obstacle(runner, valid),
     )
 
 

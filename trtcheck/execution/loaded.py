@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from trtcheck import references
+from trtcheck.cases.feeds import masks_of
 from trtcheck.cases.samples import read_samples
 from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Target
@@ -42,9 +43,11 @@ class LoadedEngine(Closing):
 
     @functools.cached_property
     def uncalibrated_judge(self) -> Judge:
+        facts = self.reference.input_facts if self.reference else None
+        masks = masks_of(self.runtime.signature, facts, self.target.settings.inputs)
         if not self.reference:
-            return Judge(Variants(self.precision), self.rules)
-        return Judge(self.reference.variants(self.precision), self.rules, self.reference.output_facts)
+            return Judge(Variants(self.precision), self.rules, masks=masks)
+        return Judge(self.reference.variants(self.precision), self.rules, self.reference.output_facts, masks=masks)
 
     def _valid_inputs(self, profile: int) -> ValidInputs:
         variants = self.uncalibrated_judge.variants

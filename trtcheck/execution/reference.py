@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcheck import references
+from trtcheck.cases.feeds import masks_of
 from trtcheck.compare.judge import Judge
 from trtcheck.core import Array, ReferenceSource
 from trtcheck.core.errors import InputError, suggest
@@ -26,7 +27,8 @@ class Reference:
         source = references.kind_of(Path(path))(Path(path), device)
         name = precision or coarsest(source.arithmetic.precisions) or DEFAULT
         variants = source.variants(EnginePrecision(name, shown=source.arithmetic))
-        self._use(source, Judge(variants, facts=source.output_facts))
+        masks = masks_of(source.signature, source.input_facts or {}, {})
+        self._use(source, Judge(variants, facts=source.output_facts, masks=masks))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs as NumPy arrays. Those that the model has as float16 or bfloat16 are float32."""

@@ -108,15 +108,23 @@ class Flow:
         spec = self.specs.get(name)
         return bool(spec and spec.dtype in DTYPES and DTYPES[spec.dtype].is_float)
 
+    def is_bool(self, name: str) -> bool:
+        return name in self.specs and self.specs[name].dtype == "bool"
+
     def scalar(self, name: str) -> float | None:
-        """The value of a constant that has one element."""
-        for source in sorted(
-            self.upstream([name], lambda node, slot: slot == 0 and node.op_type in RESHAPES | {"Cast"})
-        ):
-            tensor = self.constants.get(source)
-            if tensor is not None and math.prod(tensor.dims) == 1:
-                return float(onnx.numpy_helper.to_array(tensor).reshape(()))
-        return None
+        """The value of a constant that is one number, however far it has been expanded."""
+        while name not in self.constants and len(self.writers[name]) == 1:
+            node = self.writers[name][0]
+            if node.op_type == "ConstantOfShape":
+                return float(onnx.numpy_helper.to_array(node.attribute[0].t).item()) if node.attribute else 0.0
+            if node.op_type == "Constant" and node.attribute[0].name in ("value_float", "value_int"):
+                return float(onnx.helper.get_attribute_value(node.attribute[0]))
+            if node.op_type not in MOVES | CASTS:
+                return None
+            name = node.input[0]
+        tensor = self.constants.get(name)
+        is_number = tensor is not None and math.prod(tensor.dims) == 1 and tensor.data_type != tensor.STRING
+        return float(onnx.numpy_helper.to_array(tensor).item()) if is_number and tensor else None
 
     @functools.cached_property
     def shape_inputs(self) -> set[str]:

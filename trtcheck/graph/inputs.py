@@ -1,14 +1,30 @@
-"""What the graph says about the values that each input may hold."""
+"""What the graph says about the values that each input may hold. The first rule that fits an input decides."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 from onnx import NodeProto
 
 from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name
-from trtcheck.graph.flow import COMPARISONS, Flow, by_value, sets_size, unchanged
-from trtcheck.graph.model import attribute
+from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, is_named, is_small
+from trtcheck.graph import integers
+from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, sets_size, unchanged
+from trtcheck.graph.masks import mask_fact
+from trtcheck.graph.uses import Use, input_axis, linear_step, uses_of
 
-_LENGTH_SLOTS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_POSITIVE, _WITHIN_ONE = (0.01, 100.0), (-1.0, 1.0)
+# By operator and slot, where its result is a number. An open end is cut at 100, and kept 0.01 from a pole.
+_FLOAT_DOMAINS = {
+    **{(name, 0): _POSITIVE for name in ("Log", "Sqrt", "Reciprocal", "ReduceLogSum")},
+    ("Div", 1): _POSITIVE, ("Mod", 1): _POSITIVE, ("BatchNormalization", 4): _POSITIVE,
+    ("QuantizeLinear", 1): (0.01, 1.0), ("DequantizeLinear", 1): (0.01, 1.0),
+    ("Asin", 0): _WITHIN_ONE, ("Acos", 0): _WITHIN_ONE, ("Atanh", 0): (-0.99, 0.99), ("Acosh", 0): (1.0, 100.0),
+    ("Bernoulli", 0): UNIT, ("Dropout", 1): (0.0, 0.9), ("NonMaxSuppression", 3): UNIT, ("NonMaxSuppression", 4): UNIT,
+}  # fmt: skip
+_INTEGER_DOMAINS = {("Div", 1): (1, 100), ("Mod", 1): (1, 100), ("BitShift", 1): (0, 7), ("Pow", 1): (0, 4)}
+_MOST_CONSTANTS = 12
+_USUAL_REACH = 2.0  # Normal values fall on both sides of a smaller threshold anyway.
 
 
 def input_facts(flow: Flow) -> dict[str, InputFact]:
@@ -16,101 +32,82 @@ def input_facts(flow: Flow) -> dict[str, InputFact]:
     for name, spec in flow.signature.inputs.items():
         if name in flow.shape_inputs or spec.dtype not in DTYPES:
             continue
-        rules = (_positive, _scale) if flow.is_float(name) else (_index, _mask, _length, _divisor, _count)
-        fact = next((fact for rule in rules if (fact := rule(flow, spec))), None) or fact_from_name(spec)
-        if fact:
+        uses = uses_of(flow, name)
+        rules = _FLOAT_RULES if flow.is_float(name) else _INTEGER_RULES
+        fact = next((fact for rule in rules if (fact := rule(flow, spec, uses))), None) or fact_from_name(spec)
+        if fact := _with_constants(flow, spec, uses, fact):
             facts[name] = fact
     return facts
 
 
-def _offsets(flow: Flow, name: str) -> list[tuple[NodeProto, int, int]]:
-    """Each use of the input's values, with the constant that was added to them on the way."""
-    found, pending, seen = [], [(name, 0)], set()
-    while pending:
-        source, offset = pending.pop()
-        for node, slot in flow.uses(source):
-            found.append((node, slot, offset))
-            if node.op_type in ("Add", "Sub") and node.output[0] not in seen:
-                added = flow.scalar(node.input[1 - slot])
-                if added is not None and math.isfinite(added) and (node.op_type == "Add" or slot == 0):
-                    seen.add(node.output[0])
-                    pending.append((node.output[0], offset + int(added if node.op_type == "Add" else -added)))
-    return found
+def _mask(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    return mask_fact(flow, spec)
 
 
-def _index(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    ranges, limit = [], None
-    for node, slot, offset in _offsets(flow, spec.name):
-        size = None
-        if (node.op_type, slot) == ("OneHot", 0):
-            size = flow.scalar(node.input[1])
-        elif slot == 1 and node.op_type in ("Gather", "GatherElements", "ScatterElements"):
-            table, axis = flow.specs.get(node.input[0]), attribute(node, "axis", 0)
-            if table and table.shape:
-                size = table.shape[axis]
-                limit = limit if size >= 0 else _input_axis(flow, table, axis)
-        elif node.op_type == "EmbedLayerNormalization" and slot < 2 and (table := flow.specs.get(node.input[slot + 2])):
-            size = table.shape[0] if table.shape else None
-        if size and size > 0:
-            ranges.append((max(-offset, 0), int(size) - 1 - offset))
-    if ranges:
-        bounds = (max(low for low, _ in ranges), min(high for _, high in ranges))
-        return InputFact("indexes a table", range=bounds, limit=limit) if bounds[0] <= bounds[1] else None
-    return InputFact(f"indexes axis {limit[1]} of {limit[0]!r}", limit=limit) if limit else None
-
-
-def _input_axis(flow: Flow, table: TensorSpec, axis: int) -> tuple[str, int] | None:
-    """The input axis that has the same size as this one."""
-    axis %= len(table.shape or (0,))
-    if table.name in flow.signature.inputs:
-        return table.name, axis
-    for name, spec in flow.signature.inputs.items():
-        if table.dim_name(axis) and table.dim_name(axis) in spec.dim_names:
-            return name, spec.dim_names.index(table.dim_name(axis))
-    return None
-
-
-def _mask(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    def switches(node: NodeProto, slot: int) -> bool:
-        if node.op_type == "Sub":
-            return slot == 1 and flow.scalar(node.input[0]) == 1
-        if node.op_type == "Equal":
-            return flow.scalar(node.input[1 - slot]) in (0, 1)
-        return (node.op_type, slot) in (("Where", 0), ("Not", 0), ("And", 0), ("And", 1))
-
-    if len(spec.shape or ()) < 2:
+def _domain(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """What suits all the operators, or else the first."""
+    is_float, found = flow.is_float(spec.name), []
+    for use in uses:
+        domain = (_FLOAT_DOMAINS if is_float else _INTEGER_DOMAINS).get(use.place)
+        if not domain and use.place in _FLOAT_DOMAINS and flow.is_float(use.node.input[use.slot]):
+            domain = _FLOAT_DOMAINS[use.place]
+        if use.place == ("Pow", 0) and flow.is_float(use.node.input[1]):
+            exponent = flow.scalar(use.node.input[1])
+            domain = _POSITIVE if exponent is None or exponent < 0 or not exponent.is_integer() else None
+        if domain:
+            found.append((sorted(float(f"{use.source_of(end):.6g}") for end in domain), use.node.op_type))
+    if not found:
         return None
-    uses = flow.uses(spec.name)
-    switched = flow.downstream(out for node, slot in uses if switches(node, slot) for out in node.output)
-    if any(node.op_type in ("Softmax", "Attention") and set(node.input) & switched for node in flow.nodes):
-        return InputFact("masks a Softmax", "mask")
-    kinds = {node.op_type for node, _ in uses}
-    if {"Mul", "ReduceSum"} <= kinds and spec.dtype != "uint8":
-        return InputFact("weights a mean", "mask")
-    return None
-
-
-def _length(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    if len(spec.shape or ()) > 1 or spec.dtype == "bool":
+    shared = max(low for (low, _), _ in found), min(high for (_, high), _ in found)
+    (low, high), operator = shared if shared[0] <= shared[1] else found[0][0], found[0][1]
+    if not is_float and math.ceil(low) > math.floor(high):
         return None
-    positions = flow.downstream((node.output[0] for node in flow.nodes if node.op_type == "Range"), unchanged)
-    for node, slot in flow.uses(spec.name):
-        if (node.op_type, slot) in _LENGTH_SLOTS:
-            table = flow.specs.get(node.input[0])
-            limit = _input_axis(flow, table, attribute(node, "time_axis", 0)) if table else None
-            return InputFact(f"is a length of a {node.op_type}", "length", limit=limit)
-        if node.op_type in COMPARISONS - {"Equal"} and node.input[1 - slot] in positions:
-            return InputFact("is compared with positions", "length")
+    is_divisor = not is_float and operator in ("Div", "Mod")
+    return InputFact(
+        "is a divisor" if is_divisor else f"feeds {'an' if operator[0] == 'A' else 'a'} {operator}", range=(low, high)
+    )
+
+
+def _sampled(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """Places in an image."""
+    for use in uses:
+        if use.place == ("GridSample", 1):
+            low, high, beyond_low, beyond_high = map(use.source_of, (-1, 1, -1.5, 1.5))
+            inside, beyond = (min(low, high), max(low, high)), sorted((beyond_low, beyond_high))
+            return InputFact("is a sampling grid", range=inside, other_range=(beyond[0], beyond[1]))
+        if use.place == ("NonMaxSuppression", 0):
+            return InputFact("goes into a NonMaxSuppression", "boxes", range=UNIT, other_range=PIXELS)
+        if use.place == ("RoiAlign", 1):
+            features = flow.specs.get(use.node.input[0])
+            side = min(features.shape[2:]) if features and features.shape else -1
+            scale = next((entry.f for entry in use.node.attribute if entry.name == "spatial_scale"), 1.0) * use.scale
+            images = input_axis(flow, features, 0) if features else None
+            return InputFact(
+                "goes into a RoiAlign",
+                "boxes",
+                range=(0.0, round(abs((side if side > 0 else 32) / scale), 3)),
+                limit=images,
+            )
     return None
 
 
-def _divisor(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    if any(slot == 1 and node.op_type in ("Div", "Mod") for node, slot in flow.uses(spec.name)):
-        return InputFact("is a divisor", range=(1, 100))
+def _timestep(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """One number for each row, whose sines at many frequencies embed it."""
+    shape = spec.shape if spec.shape is not None else (-1, -1)
+    if spec.dtype == "bool" or math.prod(map(abs, shape[1:])) != 1 or -1 in shape[1:]:
+        return None
+    for use in uses:
+        if use.node.op_type not in ("Mul", "Div", "MatMul", "Einsum") or linear_step(flow, use.node, use.slot):
+            continue
+        waves = (reader.node.op_type for reader in uses_of(flow, use.node.output[0]))
+        if {"Sin", "Cos"}.intersection(waves):
+            if not flow.is_float(spec.name):
+                return InputFact("is a timestep", range=(0, 999))
+            return InputFact("is a timestep", range=UNIT, other_range=STEPS if abs(use.scale) < 100 else None)
     return None
 
 
-def _magnitude_sets_size(flow: Flow, name: str) -> bool:
+def _sizes_set_by(flow: Flow, name: str) -> bool:
     def grows(node: NodeProto, slot: int) -> bool:
         return by_value(node, slot) and node.op_type not in COMPARISONS | {"ArgMax", "ArgMin", "TopK", "NonZero"}
 
@@ -118,23 +115,80 @@ def _magnitude_sets_size(flow: Flow, name: str) -> bool:
     return any(sets_size(node, slot) and node.op_type in unbounded for node, slot in flow.uses(name, grows))
 
 
-def _count(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    if spec.dtype != "bool" and _magnitude_sets_size(flow, spec.name):
+def _image_size(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """A height and a width, which a result is resized or boxes are scaled to."""
+    if spec.dtype == "bool" or not spec.shape or len(spec.shape) > 2 or spec.shape[-1] != 2:
+        return None
+    named = (fact := fact_from_name(spec)) and fact.range == IMAGE_SIZES
+    if any(use.place == ("Resize", 3) and use.scale == 1 for use in uses) or (named and _sizes_set_by(flow, spec.name)):
+        return InputFact("is the size of a result", range=(32, 320), is_whole=True)
+    scales = any(use.node.op_type == "Mul" and use.node.input[1 - use.slot] in flow.inexact & flow.data for use in uses)
+    if scales and not flow.is_float(spec.name):
+        return InputFact("is an image's size", range=IMAGE_SIZES, is_whole=True)
+    return None
+
+
+def _count(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    if spec.dtype != "bool" and _sizes_set_by(flow, spec.name):
         return InputFact("decides the size of a result", range=(1, 8))
     return None
 
 
-def _positive(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    for node, slot in flow.uses(spec.name):
-        if node.op_type in ("Log", "Sqrt", "Reciprocal") or (node.op_type, slot) == ("Div", 1):
-            return InputFact(f"feeds a {node.op_type}", range=(0.01, 100.0))
-        if node.op_type in ("Asin", "Acos"):
-            return InputFact(f"feeds an {node.op_type}", range=(-1.0, 1.0))
-    return None
-
-
-def _scale(flow: Flow, spec: TensorSpec) -> InputFact | None:
+def _scale(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
     is_knob = spec.shape is not None and -1 not in spec.shape and math.prod(spec.shape) <= 8
-    if is_knob and _magnitude_sets_size(flow, spec.name):
+    if is_knob and _sizes_set_by(flow, spec.name):
         return InputFact("scales the size of a result", range=(0.1, 1.2))
     return None
+
+
+def _blend(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """As in `flag * a + (1 - flag) * b`."""
+    is_complemented = any(use.node.op_type == "Mul" and (use.scale, use.offset) == (-1, 1) for use in uses)
+    if is_complemented and (is_small(spec) or is_named(spec.name, "masks?")):
+        return InputFact("blends two values", range=UNIT)
+    return None
+
+
+_FLOAT_RULES = (_mask, _domain, _sampled, _image_size, _scale, _timestep, _blend)
+_INTEGER_RULES = (
+    integers.positions, integers.index, _mask, integers.length, _domain, _image_size, _count, _timestep, _blend,
+)  # fmt: skip
+
+
+def _with_constants(flow: Flow, spec: TensorSpec, uses: Sequence[Use], fact: InputFact | None) -> InputFact | None:
+    """The values that make each comparison with a constant come out both ways."""
+    if spec.dtype == "bool" or (fact and fact.kind != "values"):
+        return fact
+    equal, beside = set[float](), set[float]()
+    is_label = not flow.downstream([spec.name], unchanged) & set(flow.signature.outputs)
+    # After a Cast to bool it has been compared.
+    for use in (use for use in uses if not flow.is_bool(use.node.input[use.slot])):
+        constant = _compared_with(flow, use)
+        if constant is None or not math.isfinite(value := float(f"{use.source_of(constant):.12g}")):
+            passes_on = unchanged(use.node, use.slot) or linear_step(flow, use.node, use.slot)
+            is_label &= bool(passes_on) or not by_value(use.node, use.slot)
+        elif use.node.op_type in COMPARISONS - {"Equal"}:
+            is_label, beside = False, beside | _around(spec, value)
+        elif flow.is_float(spec.name) or value.is_integer():
+            equal.add(value)
+    low, high = (fact and not is_label and fact.range) or DTYPES[spec.dtype].limits
+    if is_label and (equal := {value for value in equal if low <= value <= high}):
+        # For the other side: a sample rate's half, or else 0 or the next label.
+        top = max(equal)
+        others = (value for value in (top // 2 if top > 1000 else 0, top + 1) if value not in equal and value <= high)
+        return InputFact("is compared with constants", values=tuple(sorted({*equal, next(others, top)})))
+    constants = tuple(value for value in sorted(equal | beside) if low <= value <= high)[:_MOST_CONSTANTS]
+    return dataclasses.replace(fact or InputFact(""), constants=constants) if constants else fact
+
+
+def _around(spec: TensorSpec, threshold: float) -> set[float]:
+    if not DTYPES[spec.dtype].is_float:
+        return {math.floor(threshold) + side for side in (-1, 0, 1)}
+    is_rare = is_small(spec) or abs(threshold) > _USUAL_REACH
+    return {float(f"{threshold + side * (abs(threshold) or 1) / 4:.4g}") for side in (-1, 1) if is_rare}
+
+
+def _compared_with(flow: Flow, use: Use) -> float | None:
+    if use.node.op_type in COMPARISONS:
+        return flow.scalar(use.node.input[1 - use.slot])
+    return 0.0 if use.node.op_type in CASTS and use.slot == 0 and flow.is_bool(use.node.output[0]) else None

@@ -17,6 +17,7 @@ _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "Thresholde
 _CARRIERS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Concat", "Pad", "Trilu", "LogSoftmax"}
 _CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "ReduceMin", *MOVES, *CASTS}
 _MASKING, _HUGE = -100, 1e4
+_EXACT_IN_ANY_FLOAT = 256
 
 
 def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weights) -> dict[str, OutputFact]:
@@ -27,10 +28,13 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
         results = (node.output[1:] if node.op_type == "TopK" else node.output for node in nodes)
         return flow.downstream(name for names in results for name in names)
 
+    # A label that comes as a float equals its constant exactly, or not at all.
+    given = flow.downstream(flow.signature.inputs, lambda node, slot: slot == 0 and node.op_type in MOVES)
     on_floats = [
         node
         for node in flow.nodes
-        if flow.inexact.intersection(node.input[:2])
+        if not (node.op_type == "Equal" and _is_label(flow, node, given))
+        and flow.inexact.intersection(node.input[:2])
         and any(flow.is_float(name) and name in flow.data for name in node.input[:2])
     ]
     drawing = [node for node in flow.nodes if _is_random(flow, node)]
@@ -66,6 +70,11 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
             is_constant=name not in flow.data and name not in random,
         )
     return facts
+
+
+def _is_label(flow: Flow, node: NodeProto, given: set[str]) -> bool:
+    constants = (flow.scalar(node.input[1 - slot]) for slot in (0, 1) if node.input[slot] in given)
+    return any(value is not None and value.is_integer() and abs(value) <= _EXACT_IN_ANY_FLOAT for value in constants)
 
 
 def _top_k(flow: Flow, node: NodeProto) -> int | None:

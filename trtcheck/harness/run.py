@@ -90,7 +90,7 @@ class CheckRun:
 
     @property
     def advice(self) -> str:
-        return f"Give ranges, samples or an adjust function under {self.target.where()}."
+        return f"Say what is valid under {self.target.where()}, with `inputs`, `dims`, `samples` or `adjust`."
 
     def ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run `function(runner, ...)` in the worker."""
@@ -127,7 +127,23 @@ class CheckRun:
         return setup
 
     def space(self, profile: int | None = None) -> Space:
-        return self.setup(profile).space
+        """Ends the check if the reference runs no input that can be made for its own profile."""
+        setup = self.setup(profile)
+        if setup.obstacle and setup.space.profile == self.profile.index:
+            if self.target.settings.samples:
+                raise Lacking("No valid input can be generated.", *setup.obstacle)
+            self.fail_for_want_of_inputs("no valid input can be generated", *setup.obstacle)
+        return setup.space
+
+    def fail_for_want_of_inputs(self, headline: str, *details: str) -> NoReturn:
+        self.yield_to_the_first_without_inputs()
+        raise Failed(headline, *details)
+
+    def yield_to_the_first_without_inputs(self) -> None:
+        """One cause gets one red."""
+        first = self.suite.without_inputs.setdefault(self.profile.index, self.check.name)
+        if first != self.check.name:
+            self.skip(f"It has no inputs to check, and test_{first} says why.")
 
     def count(self, call: Call) -> None:
         self.tally.add(call)
@@ -136,7 +152,7 @@ class CheckRun:
     def require_a_check(self) -> None:
         if not self.tally.is_enough:
             self.tally.list_unchecked()
-            raise Failed(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
+            self.fail_for_want_of_inputs(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
 
 
 def crashed(case: Case, crash: Crash) -> Call:

@@ -15,6 +15,7 @@ def assess(run: CheckRun, passed: Sequence[Call]) -> None:
     found = run.ask(sensitivity.measure, _most_telling(run, passed))
     result, limit = run.result, run.target.settings.max_tolerance
     result.detects = {name: entry.detects for name, entry in found.items()}
+    result.unexercised += [f"the output {name!r} never varied" for name, entry in found.items() if entry.never_varied]
     lines = {name: _line(name, entry) for name, entry in found.items()}
     flaws = list(_flaws(run, passed))
     result.weak = [*(line for line, _ in flaws), *(lines[name] for name, entry in found.items() if entry.weakness)]

@@ -136,7 +136,7 @@ class _Shrinker:
         """The smallest few sizes first, since a fault may go by parity; then bisection."""
 
         def position() -> int:
-            return (dict(self._at(index).sizes).get(dim.name, dim.min) - dim.min) // dim.step
+            return dim.index(dict(self._at(index).sizes).get(dim.name, dim.min))
 
         def fails_at(nth: int) -> bool:
             case = self._at(index)

@@ -40,6 +40,8 @@ class Suite:
         self.description = worker.call(target, describing.describe)
         self.recording: tuple[Golden, str] | TrtcheckError | None = None
         """How --trt-update-golden went. It records all profiles at once."""
+        self.without_inputs: dict[int, str] = {}
+        """By profile, the first check that has failed for want of them."""
         self._setups: dict[tuple[int, bool], Setup] = {}
         self._may_overlap, self._notes = self.description.has_cache and bool(target.reference), list[str]()
         self._gates: dict[tuple[str, int], Result] = {}

@@ -2,6 +2,8 @@
 
 import functools
 import random
+from collections.abc import Sequence
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from trtcheck.harness.suite import Options
 from trtcheck.plugin import cluster, options
 from trtcheck.plugin.checks import CHECKER, Checker
 from trtcheck.plugin.reporter import Reporter
+from trtcheck.records import sweeps
 from trtcheck.records.writes import Folders
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
@@ -29,10 +32,10 @@ def register(config: pytest.Config) -> None:
         checks = registry()
     except ConfigError as error:
         raise pytest.UsageError(printable(str(error))) from None
-    state = config.rootpath / STATE
+    state, folders = config.rootpath / STATE, [absolute(folder) for folder in get("engine_dir")]
     settings = Options(
         checks=checks,
-        seed=random.SystemRandom().randrange(10**9) if seed is None else seed,
+        seed=_new_seed(state / "examples", folders) if seed is None else seed,
         examples=get("trt_examples"),
         strict=get("trt_strict"),
         update_golden=get("trt_update_golden"),
@@ -47,7 +50,6 @@ def register(config: pytest.Config) -> None:
         ),
     )
     timeout, budget = get("trt_timeout") or DEFAULT_TIMEOUT, get("trt_time_budget")
-    folders = [absolute(folder) for folder in get("engine_dir")]
     node = cluster.join(config, settings)
     if not node.is_worker:
         config.pluginmanager.register(Reporter(config, settings, report and absolute(report)), "trtcheck-reporter")
@@ -61,3 +63,10 @@ def register(config: pytest.Config) -> None:
         node.problem, targets = str(error), []
     checker = config.stash[CHECKER] = Checker(config, targets, folders, node, timeout, budget)
     config.pluginmanager.register(checker, "trtcheck-checker")
+
+
+def _new_seed(cache: Path, folders: Sequence[Path]) -> int:
+    """It is random, but for the turn that comes after that of the last sweep which did not finish."""
+    seed = random.SystemRandom().randrange(10**9)
+    turns = (turn for folder in folders if (turn := sweeps.next_turn(cache, folder)) is not None)
+    return seed - seed % sweeps.TURNS + next(turns, seed % sweeps.TURNS)

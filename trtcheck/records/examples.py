@@ -4,11 +4,14 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
 from trtcheck.core import Case
 from trtcheck.core.schema import SchemaError, parse
+
+T = TypeVar("T")
 
 
 def _key(test: str) -> bytes:
@@ -20,11 +23,15 @@ def encode(calls: Sequence[Case]) -> str:
 
 
 def recall(folder: Path, test: str) -> list[tuple[Case, ...]]:
+    return recall_as(tuple[Case, ...], folder, test)
+
+
+def recall_as(kind: type[T], folder: Path, key: str) -> list[T]:
     """It is a cache: what cannot be read is passed over."""
     found = []
-    for value in sorted(DirectoryBasedExampleDatabase(folder).fetch(_key(test))):
+    for value in sorted(DirectoryBasedExampleDatabase(folder).fetch(_key(key))):
         try:
-            found.append(parse(tuple[Case, ...], json.loads(value)))
+            found.append(parse(kind, json.loads(value)))
         except (ValueError, SchemaError):
             continue
     return found

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trtcheck.core import ErrorMap, Report, Result, Score, Timing, Trial
+from trtcheck.core import ErrorMap, Report, Result, Score, SizesTried, Timing, Trial
 from trtcheck.records.formats import Document, Format
 from trtcheck.records.timings import TIMING_FIELDS
 
@@ -18,17 +18,24 @@ def _to_version_2(report: Document) -> None:
             result["headline"] = title.split(f", profile {result['profile']}: ", 1)[-1].rstrip()
 
 
+def _to_version_3(report: Document) -> None:
+    """Earlier runs did not measure their coverage."""
+    for result in report["results"]:
+        result |= {"sizes": {}, "unexercised": []}
+
+
 _FIELDS = {
     Report: "trtcheck started seed interrupted results",
     Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
-    "bounds seconds counts worst typical_error detects weak dims trials inferred notes not_checked timings baselines "
-    "engine_bytes device_memory_bytes bundle error_map",
+    "bounds seconds counts worst typical_error detects weak dims sizes unexercised trials inferred notes not_checked "
+    "timings baselines engine_bytes device_memory_bytes bundle error_map",
     Score: "error allowed allowed_peak",
+    SizesTried: "valid tried in_all_runs",
     Trial: "sizes status used",
     Timing: TIMING_FIELDS,
     ErrorMap: "tensor shape cells",
 }
-FORMAT = Format("report", Report, _FIELDS, migrations=[_to_version_2])
+FORMAT = Format("report", Report, _FIELDS, migrations=[_to_version_2, _to_version_3])
 
 
 def read_report(path: Path) -> Report:

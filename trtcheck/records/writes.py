@@ -1,11 +1,13 @@
 """Writes that a check asks for, as plain data, so that they can travel to pytest's controller."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trtcheck.core.errors import RecordError
 from trtcheck.core.schema import parse
 from trtcheck.records import bundle as bundles
 from trtcheck.records import examples, storage, timings
@@ -46,5 +48,6 @@ def perform(write: Write, folders: Folders) -> None:
         case "bundle":
             bundles.write(folders.failures / Path(write["name"]).name, write["files"])
         case "example":
-            storage.hide_from_git(folders.examples.parent)
-            examples.remember(folders.examples, write["test"], write["calls"])
+            with contextlib.suppress(RecordError):  # It is a cache, and a read-only checkout is no fault of an engine.
+                storage.hide_from_git(folders.examples.parent)
+                examples.remember(folders.examples, write["test"], write["calls"])

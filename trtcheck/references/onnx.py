@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
 from trtcheck.graph import model as models
 from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
+from trtcheck.graph.branches import watch_branches
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
@@ -74,6 +75,25 @@ class OnnxReference(ReferenceSource):
         scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))
         provider = self._sessions.first.provider
         return _Rewrites(self, self._model, self._weights, precision, provider=provider, scores=scores)
+
+    def equations(self, shapes: Mapping[str, Sequence[int | str]]) -> Sequence[tuple[str, str]]:
+        from trtcheck.graph.sizes import equations  # SymPy takes half a second, which fixed shapes are spared.
+
+        return equations(self._flow.skeleton, shapes)
+
+    def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
+        names = watch_branches(model := models.copy_of(self._model), self._flow)
+        if not names:
+            return []
+        session, taken = (
+            ort.Session(model, self.path, weights=self._weights, optimize=False),
+            np.zeros(len(names), bool),
+        )
+        for inputs in calls:
+            (flags,) = session.run(inputs).values()
+            if (taken := taken | (flags > 0)).all():
+                break
+        return [name for name, was_taken in zip(names, taken, strict=True) if not was_taken]
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
         results = {

@@ -18,6 +18,12 @@ def _mark(result: Result) -> str:
     return "weak" if result.outcome == "passed" and result.weak else MARKS[result.outcome]
 
 
+def _sizes(result: Result) -> str:
+    """Of the dimension that had the least of its sizes tried."""
+    share = min(entry.share for entry in result.sizes.values())
+    return "all" if share >= 1 else f"{min(share, 0.99):.0%}"
+
+
 class Overview:
     def __init__(self, report: Report, registry: Mapping[str, CheckTraits]) -> None:
         self.report, self._registry = report, registry
@@ -25,7 +31,7 @@ class Overview:
         # Another host may have a check that this one lacks.
         self.checks = [name for name in dict.fromkeys([*registry, *present]) if name in present]
         self.subjects = list(by_subject(report.results).values())
-        self.head = ["engine", *self.checks, "precision", "cases", "error", "detects", "opt ms"]
+        self.head = ["engine", *self.checks, "precision", "cases", "sizes", "error", "detects", "opt ms"]
         self.failures = [result for result in report.results if result.outcome == "failed"]
 
     def having(self, results: Iterable[Result], *traits: str) -> list[Result]:
@@ -44,6 +50,7 @@ class Overview:
             *(_mark(results[check]) if check in results else "-" for check in self.checks),
             next((result.precision_name for result in every if result.precision_name), "-"),
             str(sum(result.counts.get("ok", 0) for result in every)),
+            next((_sizes(result) for result in every if result.sizes), "-"),
             percent(float(f"{closest.error:.2g}")) if closest else "-",
             next((detected(result.least_sensitive) for result in every if result.detects), "-"),
             milliseconds(timing.median) if timing else "-",
@@ -60,6 +67,7 @@ class Overview:
             if result.outcome in ("skipped", "inconclusive"):
                 yield result, f"{result.outcome}: {' '.join(result.message.split())}"
             yield from ((result, f"weak: {text}") for text in result.weak if result.outcome == "passed")
+            yield from ((result, f"never exercised: {text}") for text in result.unexercised)
             yield from ((result, f"not checked: {text}") for text in result.not_checked)
             yield from ((result, text) for text in result.notes)
 

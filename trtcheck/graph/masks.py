@@ -1,0 +1,107 @@
+"""Which inputs are masks, and which of their values means padding.
+
+The values 0 and 1 are followed through the graph. The one that lowers a Softmax's scores, or zeroes data, is padding.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from trtcheck.core import Array, InputFact, Mask, TensorSpec, fact_from_name
+from trtcheck.core.facts import is_named
+from trtcheck.graph.flow import CASTS, Flow, unchanged
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv,
+    "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge, "Min": np.minimum, "Max": np.maximum,
+    "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
+}  # fmt: skip
+_KEEPS = {"Resize", "Pad", "Trilu", "ReduceMax", "ReduceMin", "MaxPool", "Clip"}
+_JOINS = {"Add", "And", "Or", "Min", "Max", "Mul"}
+# A score this much lower has no weight left. A float input has to do more, or a scaled score would pass for a mask.
+_HIDES, _SURELY_HIDES = 20.0, 1000.0
+ADDITIVE = Mask(keep=0, pad=-1e4)
+
+
+def mask_fact(flow: Flow, spec: TensorSpec) -> InputFact | None:
+    named, is_float = fact_from_name(spec), flow.is_float(spec.name)
+    named = named if named and named.mask else None
+    if len(spec.shape or ()) < 2 and not named:
+        return None
+    scores, factors = _effects(flow, spec.name)
+    says_mask = is_named(spec.name, "masks?")
+    for at_0, at_1 in scores:
+        if abs(at_0 - at_1) >= (_SURELY_HIDES if is_float and not says_mask else _HIDES) and max(at_0, at_1) < _HIDES:
+            return InputFact("masks a Softmax", "mask", mask=Mask.with_padding(int(at_1 < at_0)))
+        if is_float and says_mask and (at_0, at_1) == (0, 1):
+            return InputFact("is added to a Softmax's scores", "mask", mask=ADDITIVE)
+    zeroing = {int(at_1 == 0) for at_0, at_1 in factors if (at_0 == 0) != (at_1 == 0)}
+    averages = {"Mul", "ReduceSum"} <= {node.op_type for node, _ in flow.uses(spec.name)}
+    averages = averages and not is_float and spec.dtype != "uint8"
+    if len(zeroing) == 1 and (named or averages):
+        return InputFact("weights a mean" if averages else "zeroes padding", "mask", mask=Mask.with_padding(*zeroing))
+    if not named and not is_float and (averages or _switches_a_softmax(flow, spec.name)):
+        return InputFact("weights a mean" if averages else "switches a Softmax", "mask", mask=Mask(is_sure=False))
+    return None
+
+
+def _effects(flow: Flow, name: str) -> tuple[list[Array], list[Array]]:
+    """What the input's 0 and 1 add to the scores of each Softmax, and what they multiply data by."""
+    known, scores, factors = {name: np.array([0.0, 1.0])}, [], []
+
+    def value(tensor: str) -> Any:
+        return known[tensor] if tensor in known else flow.scalar(tensor)
+
+    for node in flow.nodes:
+        slots = [slot for slot, tensor in enumerate(node.input) if tensor in known]
+        if not slots:
+            continue
+        own, operands = known[node.input[slots[0]]], list(map(value, node.input[:3]))
+        meets_data = any(tensor in flow.data and tensor not in known for tensor in node.input)
+        if node.op_type in ("Softmax", "LogSoftmax"):
+            scores.append(own)
+        elif node.op_type == "Attention" and 3 in slots:  # In ONNX's and in ONNX Runtime's, true takes part.
+            given = known[node.input[3]]
+            scores.append(given if flow.is_float(node.input[3]) else np.where(given, 0, -np.inf))
+        elif node.op_type == "Mul" and meets_data:
+            factors.append(own)
+        elif node.op_type == "Where" and slots == [0] and meets_data and 0 in operands[1:]:
+            factors.append(np.where(own, *(float(operand is None) for operand in operands[1:])))
+        elif (result := _result(flow, node, slots[0], operands, own)) is not None:
+            known.update(dict.fromkeys(node.output, np.asarray(result, float)))
+    return scores, factors
+
+
+def _result(flow: Flow, node: NodeProto, slot: int, operands: list[Any], own: Array) -> Any:
+    """An operand that is not known, such as the scores or a causal mask, counts as having no effect."""
+    if node.op_type in CASTS and slot == 0 and flow.is_bool(node.output[0]):
+        return own != 0
+    if unchanged(node, slot) or (slot == 0 and node.op_type in _KEEPS):
+        return own
+    if node.op_type == "Where":
+        return own if slot else np.where(own, *(0 if operand is None else operand for operand in operands[1:]))
+    with np.errstate(all="ignore"):
+        if node.op_type in ("Not", "Neg", "Log"):
+            return {"Not": np.logical_not, "Neg": np.negative, "Log": np.log}[node.op_type](own)
+        if node.op_type in _ARITHMETIC and len(operands) == 2 and all(operand is not None for operand in operands):
+            return _ARITHMETIC[node.op_type](*operands)
+    return own if node.op_type in _JOINS else -own if (node.op_type, slot) == ("Sub", 1) else None
+
+
+def _switches_a_softmax(flow: Flow, name: str) -> bool:
+    def switches(node: NodeProto, slot: int) -> bool:
+        if node.op_type == "Sub":
+            return slot == 1 and flow.scalar(node.input[0]) == 1
+        return (node.op_type, slot) in (("Where", 0), ("Not", 0), ("And", 0), ("And", 1))
+
+    uses = flow.uses(name)
+    equals = {flow.scalar(node.input[1 - slot]) for node, slot in uses if node.op_type == "Equal"}
+    if not equals <= {0, 1}:  # They are labels.
+        return False
+    results = (node.output[0] for node, slot in uses if node.op_type == "Equal" or switches(node, slot))
+    switched = flow.downstream(results)
+    return any(node.op_type in ("Softmax", "Attention") and set(node.input) & switched for node in flow.nodes)
