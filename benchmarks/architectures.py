@@ -2,10 +2,12 @@
 
     python -m benchmarks.architectures export DIR [--trained] [--jobs 2] [NAME ...]
     python -m benchmarks.architectures mutants DIR [--jobs 2]
+    python -m benchmarks.architectures rare DIR [--jobs 2]
+    python -m benchmarks.architectures itself DIR [--jobs 2]
     python -m benchmarks.architectures honest DIR [--jobs 12]      # needs a GPU
     python -m benchmarks.architectures mixed DIR NAME ...          # FP32 models that take a mask
 
-`export` needs timm, torchvision, transformers and onnxscript. `mutants` runs on the TensorRT double in tests/.
+`export` needs timm, torchvision, transformers and onnxscript. `mutants` and `rare` run on the TensorRT double in tests/.
 """
 
 import argparse
@@ -13,25 +15,30 @@ import itertools
 import json
 import os
 import sys
+import tempfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from benchmarks import mutants
-from benchmarks.running import DOUBLE, first_failure, in_parallel, run_one
+from benchmarks import mutants, rare_mutants
+from benchmarks.running import DOUBLE, first_failure, in_parallel, run_one, run_pytest
 from tests.plans import bounds, double_plan
+from trtcheck.config import emit
 from trtcheck.config.discover import discover
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
 from trtcheck.core.errors import LoadError
 from trtcheck.execution.runner import Runner
+from trtcheck.harness import shrink
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
 
 # A mutant counts if it moves an output by more than this.
 LEAST = {"fp32": 0.01, "fp16": 0.03}
+DETECTORS = ("yolos", "detr")
 EXPORTERS = ("dynamo", "script")
 PLAN = ("weight", "weight", "weight", "weight", "residual", "residual", "mask", "index", "attribute")
 
@@ -66,7 +73,7 @@ def try_mutants(home, plan=PLAN):
                 changed = mutants.outputs_of(made[0], example)
                 if not changed or [array.shape for array in changed] != [array.shape for array in original]:
                     continue
-                size = mutants.size_of(changed, original, in_any_order=home.name.startswith("yolos"))
+                size = mutants.size_of(changed, original, in_any_order=home.name.startswith(DETECTORS))
                 if size > LEAST[home.name[-4:]]:
                     engine.write_bytes(double_plan(made[0], profiles_of(home)))
                     caught = first_failure(runner) is not None
@@ -74,6 +81,45 @@ def try_mutants(home, plan=PLAN):
                     break
     engine.unlink()
     return rows
+
+
+def try_rare(home):
+    """A row for each mutant that is wrong only at one size, in one branch or under one kind of padding.
+
+    Each goes through the whole of `accuracy`, with its time limits, a new seed and no memory of other runs.
+    """
+    shrink.SECONDS, rows = 0, []
+    example, profiles = dict(np.load(home / "example.npz")), profiles_of(home)
+    made = rare_mutants.every(onnx.load(home / "net.onnx"), example, profiles[0], home.name)
+    with EngineWorker() as worker:
+        for kind, what, mutant, size in made:
+            if size > LEAST[home.name[-4:]]:
+                with tempfile.TemporaryDirectory() as scratch:
+                    (engine := Path(scratch, "net.engine")).write_bytes(double_plan(mutant, profiles))
+                    target, folders = Target("net", engine, home / "net.onnx"), Folders(*[Path(scratch, "state")] * 3)
+                    result = run_one(worker, target, "accuracy", seed=zlib.crc32(what.encode()), folders=folders)
+                caught = "is wrong" in result.headline
+                rows.append({"model": home.name, "kind": kind, "what": what, "size": size, "caught": caught})
+    return rows
+
+
+def try_itself(home):
+    """Every check, with the model as its own candidate and only its profile given."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = Settings(engine="copy.onnx", onnx=str(home / "net.onnx"), profiles=ranges(profiles_of(home)))
+        Path(scratch, "copy.onnx").write_bytes((home / "net.onnx").read_bytes())
+        Path(scratch, "trtcheck.toml").write_text("\n".join(emit.table("net", settings)))
+        results = run_pytest(Path(scratch), scratch, "--trt-seed=1")
+    counts = sum((Counter(result["counts"]) for result in results), Counter())
+    return {
+        "model": home.name,
+        "failures": [result["message"] for result in results if result["outcome"] == "failed"],
+        "counted": counts["ok"] / max(counts.total(), 1),
+        "sizes": min(
+            (row["tried"] / row["valid"] for result in results for row in result["sizes"].values()), default=1
+        ),
+        "remarks": [text for result in results for key in ("unexercised", "weak") for text in result[key]],
+    }
 
 
 def try_honest(home):
@@ -116,7 +162,7 @@ def _accuracy(target, home):
 
 def show_mutants(rows):
     print("| Mutants | TF32, over 1% | FP16, over 3% |\n|---|---|---|")
-    groups = {kind: [row for row in rows if row["kind"] == kind] for kind in mutants.KINDS}
+    groups = {kind: [row for row in rows if row["kind"] == kind] for kind in sorted({row["kind"] for row in rows})}
     groups["under twice that size"] = [row for row in rows if row["size"] < 2 * LEAST[row["model"][-4:]]]
     groups["of trained models"] = [row for row in rows if row["model"].startswith("trained")]
     for title, group in {**groups, "**all**": rows}.items():
@@ -125,6 +171,18 @@ def show_mutants(rows):
     for row in rows:
         if not row["caught"]:
             print(f"missed: {row['model']}, {row['kind']} {row['what']}, {row['size']:.1%}")
+    return sum(row["caught"] for row in rows) >= 0.99 * len(rows)
+
+
+def show_itself(rows):
+    print(f"{sum(not row['failures'] for row in rows)} of {len(rows)} models pass every check.")
+    print(f"The least share of a model's cases that counted: {min(row['counted'] for row in rows):.1%}")
+    print(f"{sum(row['sizes'] == 1 for row in rows)} had every size tried.")
+    for row in rows:
+        if row["failures"] or row["remarks"] or row["counted"] < 0.9 or row["sizes"] < 1:
+            print(f"{row['model']}: {row['counted']:.0%} counted, {row['sizes']:.0%} of the sizes")
+            print(*row["failures"], *row["remarks"], sep="\n")
+    return all(not row["failures"] and row["counted"] >= 0.9 for row in rows)
 
 
 def show_honest(rows):
@@ -136,9 +194,16 @@ def show_honest(rows):
     for row in rows:
         if row["message"]:
             print(f"{row['model']}: {row['message']}")
+    return True
 
 
-STEPS = {"mutants": try_mutants, "honest": try_honest, "mixed": try_mixed}
+STEPS = {
+    "mutants": (try_mutants, show_mutants),
+    "rare": (try_rare, show_mutants),
+    "itself": (try_itself, show_itself),
+    "honest": (try_honest, show_honest),
+    "mixed": (try_mixed, show_honest),
+}
 
 
 def main():
@@ -159,18 +224,16 @@ def main():
         return
     homes = [path.parent for path in sorted(args.folder.glob("*/profile.json"))]
     homes = [(home,) for home in homes if not args.names or any(name in home.name for name in args.names)]
-    if args.step == "mutants":
+    if args.step in ("mutants", "rare"):
         sys.path.insert(0, DOUBLE)
         os.environ["TRTCHECK_TENSORRT"] = "tensorrt"
-    rows = []
+    (attempt, show), rows = STEPS[args.step], []
     with (args.folder / f"{args.step}.jsonl").open("a") as log:
-        for found in in_parallel(STEPS[args.step], homes, args.jobs):
+        for found in in_parallel(attempt, homes, args.jobs):
             rows += found if isinstance(found, list) else [found]
             print(json.dumps(found), file=log, flush=True)
-    (show_mutants if args.step == "mutants" else show_honest)(sorted(rows, key=lambda row: row["model"]))
-    if args.step == "mutants":
-        is_whole = len({row["model"] for row in rows}) == len(homes) > 0
-        sys.exit(not is_whole or sum(row["caught"] for row in rows) < 0.99 * len(rows))
+    is_met = show(sorted(rows, key=lambda row: row["model"]))
+    sys.exit(not is_met or not len({row["model"] for row in rows}) >= len(homes) > 0)
 
 
 if __name__ == "__main__":

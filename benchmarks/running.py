@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
+from trtcheck.cases.sweep import spread_over_pairs
 from trtcheck.checks import registry
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.execution import loading, trials
@@ -86,7 +87,7 @@ def run_one(worker, target, check, **options):
 
 
 def first_failure(runner, examples=50):
-    """Load the runner's engine file anew, and make `accuracy`'s calls up to one that is wrong.
+    """Load the runner's engine file anew, and make `accuracy`'s calls before its sweep, up to one that is wrong.
 
     The reference and its floors are kept and nothing is shrunk, so many engines can be tried for one model.
     """
@@ -94,7 +95,7 @@ def first_failure(runner, examples=50):
     runner.runtime.close()
     runner.runtime = runner.engine.runtime = loading.load_runtime(runner.engine.target)
     space = runner.engine.valid_inputs(0).space
-    cases = (*corners.corners(space, 1), *draw_cases(space, examples, 1))
+    cases = (*corners.corners(space, 1), *spread_over_pairs(space, draw_cases(space, examples, 1), 1))
     calls = (trials.trial(runner, case, trials.assess_values, fresh=False) for case in cases)
     return next((call for call in calls if call.failed), None)
 

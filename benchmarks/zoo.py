@@ -7,13 +7,13 @@ TRAINED are fetched from Hugging Face. Each library is imported only for its own
 import contextlib
 import io
 import logging
-import math
 import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from benchmarks import conditioned
 from tests.plans import bounds
 
 # Each dimension's min, opt and max. An input's shape names them.
@@ -23,6 +23,9 @@ DIMENSIONS = {
     "target": (1, 6, 12),
     "past": (1, 15, 31),
     "total": (2, 16, 32),
+    "points": (1, 5, 16),
+    "frames": (4, 40, 100),
+    "samples": (256, 512, 640),
     "height": (64, 160, 256),
     "width": (64, 160, 256),
 }
@@ -32,7 +35,31 @@ DIMENSIONS = {
 class Input:
     shape: tuple
     kind: str = "normal"
-    """normal, mask, ids or timestep."""
+    """A key of KINDS."""
+
+
+def _half_padded(shape, _):
+    mask = torch.ones(shape, dtype=torch.int64)
+    mask[-1, shape[1] // 2 :] = 0
+    return mask
+
+
+# What production sends, from a shape and a generator.
+KINDS = {
+    "normal": lambda shape, rng: torch.randn(shape, generator=rng),
+    "mask": _half_padded,
+    "padding": lambda shape, rng: _half_padded(shape, rng) == 0,
+    "ids": lambda shape, rng: torch.randint(5, 900, shape, generator=rng),
+    "timestep": lambda shape, rng: torch.rand(shape, generator=rng) * 1000,
+    "fraction": lambda shape, rng: torch.rand(shape, generator=rng),
+    "pixels": lambda shape, rng: torch.rand(shape, generator=rng) * 255,
+    "labels": lambda shape, rng: torch.randint(-1, 4, shape, generator=rng).float(),
+    "one": lambda shape, _: torch.ones(shape),
+    "size": lambda shape, rng: torch.randint(100, 300, shape, generator=rng),
+    "float size": lambda shape, rng: torch.randint(100, 300, shape, generator=rng).float(),
+    "rate": lambda shape, _: torch.full(shape, 16000),
+}
+_HALVED = ("normal", "pixels", "labels", "one")
 
 
 class Net(nn.Module):
@@ -50,15 +77,7 @@ class Net(nn.Module):
         generator, tensors = torch.Generator().manual_seed(seed), {}
         for name, spec in self.inputs.items():
             shape = [(batch if size == "batch" else None) or DIMENSIONS.get(size, (0, size))[1] for size in spec.shape]
-            if spec.kind == "mask":
-                tensors[name] = torch.ones(shape, dtype=torch.int64)
-                tensors[name][-1, shape[1] // 2 :] = 0
-            elif spec.kind == "ids":
-                tensors[name] = torch.randint(5, 900, shape, generator=generator)
-            elif spec.kind == "timestep":
-                tensors[name] = torch.rand(shape, generator=generator) * 1000
-            else:
-                tensors[name] = torch.randn(shape, generator=generator)
+            tensors[name] = KINDS[spec.kind](shape, generator)
         return tensors
 
     def profile(self):
@@ -203,8 +222,7 @@ class _UNet(nn.Module):
         self.blocks = nn.ModuleList(_Block(*sizes) for sizes in ((64, 64), (64, 256), (256, 256), (320, 64)))
 
     def forward(self, x, timestep):
-        angles = timestep.float()[:, None] * torch.exp(torch.arange(32) * (-math.log(1e4) / 32))
-        time = self.embed(torch.cat([angles.sin(), angles.cos()], 1).to(x.dtype))
+        time = self.embed(conditioned.sines(timestep, 32).to(x.dtype))
         top = self.blocks[0](self.start(x), time)
         low = self.blocks[2](self.blocks[1](top[:, :, ::2, ::2], time), time)
         return self.end(self.blocks[3](torch.cat([top, nn.functional.interpolate(low, scale_factor=2)], 1), time))
@@ -212,7 +230,45 @@ class _UNet(nn.Module):
 
 def _unet():
     inputs = {"latent": Input(("batch", 4, 16, 16)), "timestep": Input(("batch",), "timestep")}
-    return Net(_UNet(), lambda model, *tensors: model(*tensors), inputs, ["noise"])
+    return _plain(_UNet(), ["noise"], **inputs)
+
+
+def _plain(model, outputs, **inputs):
+    return Net(model, lambda model, *tensors: model(*tensors), inputs, outputs)
+
+
+def _sam():
+    return _plain(
+        conditioned.PromptDecoder(),
+        ["masks", "iou_predictions", "low_res_masks"],
+        image_embeddings=Input((1, 32, 16, 16)),
+        point_coords=Input((1, "points", 2), "pixels"),
+        point_labels=Input((1, "points"), "labels"),
+        mask_input=Input((1, 1, 64, 64)),
+        has_mask_input=Input((1,), "one"),
+        orig_im_size=Input((2,), "float size"),
+    )
+
+
+def _voice():
+    inputs = {"input": Input(("batch", "samples")), "state": Input(("batch", 64)), "sr": Input((), "rate")}
+    return _plain(conditioned.VoiceDetector(), ["output", "stateN"], **inputs)
+
+
+def _detr():
+    inputs = {"images": Input(("batch", 3, 96, 96)), "orig_target_sizes": Input(("batch", 2), "size")}
+    return _plain(conditioned.SetDetector(), ["labels", "boxes", "scores"], **inputs)
+
+
+def _flow():
+    return _plain(
+        conditioned.FlowEstimator(),
+        ["v"],
+        x=Input(("batch", "frames", 20)),
+        t=Input(("batch",), "fraction"),
+        padding_mask=Input(("batch", "frames"), "padding"),
+        guidance_scale=Input((1,), "one"),
+    )
 
 
 def _recurrent(kind):
@@ -243,6 +299,11 @@ RANDOM = {
     "unet": _unet,
     "lstm": lambda: _recurrent(nn.LSTM),
     "gru": lambda: _recurrent(nn.GRU),
+    "sam": _sam,
+    "voice": _voice,
+    "detr": _detr,
+    "flow": _flow,
+    "pyramid": lambda: _of_any_size(_plain(conditioned.Pyramid(), ["features"])),
 }
 TRAINED = {
     "trained_resnet18": lambda: _timm("resnet18.a1_in1k", 160, pretrained=True),
@@ -289,30 +350,17 @@ def export(net, path, exporter, precision):
     example = net.example()
     if precision == "fp16":
         net = net.half()
-        example = {
-            name: value.half() if net.inputs[name].kind == "normal" else value for name, value in example.items()
-        }
+        example = {name: value.half() if net.inputs[name].kind in _HALVED else value for name, value in example.items()}
     axes = {name: {axis: size for axis, size in enumerate(spec.shape) if size in DIMENSIONS} for name, spec in net.inputs.items()}  # fmt: skip
     if exporter == "dynamo":
         options = {"dynamic_shapes": (tuple(dict.fromkeys(row, torch.export.Dim.DYNAMIC) for row in axes.values()),)}
         options |= {"external_data": False, "opset_version": 18}
     else:
-        options = {"dynamic_axes": axes, "opset_version": 17}
+        named = {name: {axis: size.replace("total", "past + 1") for axis, size in row.items()} for name, row in axes.items()}  # fmt: skip
+        options = {"dynamic_axes": named, "opset_version": 17}
     logging.disable(logging.WARNING)
     with torch.no_grad(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         names = {"input_names": list(example), "output_names": net.outputs}
         torch.onnx.export(net, tuple(example.values()), path, dynamo=exporter == "dynamo", **names, **options)
-    _name_dimensions(path, axes)
     return {name: value.numpy() for name, value in example.items()}
-
-
-def _name_dimensions(path, axes):
-    """The inputs' dimensions get the same names from both exporters."""
-    import onnx
-
-    model = onnx.load(path)
-    for value in model.graph.input:
-        for axis, size in axes[value.name].items():
-            value.type.tensor_type.shape.dim[axis].dim_param = "past + 1" if size == "total" else size
-    onnx.save(model, path)
