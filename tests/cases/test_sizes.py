@@ -65,6 +65,18 @@ def test_without_inference_a_pyramids_multiple_is_learned(load, monkeypatch):
     assert list(space.dims["h"].sizes) == list(range(64, 257, 32))
 
 
+def test_tied_batch_axes_are_mixed_together(load, check):
+    load(make_model(TWO.format("s10,4", "s86,4")), dict.fromkeys("ab", bounds([1, 4], [2, 4], [4, 4])))
+    assert check("batch").outcome == "passed"
+
+
+def test_an_equation_never_rules_out_the_size_that_runs(load):
+    """A traced export has fixed the length, of which shape inference sees only the broadcast."""
+    graph = "(float[n,1] x) => (float[5,1] y) { r = Reshape(x, five)  a = Add(x, r)  y = Add(a, r) }"
+    valid = load(make_model(graph, five=[5, 1]), {"x": bounds([1, 1], [5, 1], [9, 1])}).valid_inputs(0)
+    assert valid.space.admits({"n": 5}) and list(valid.refusals) == ["min", "max"]
+
+
 def test_a_corner_that_broadcasts_is_kept(load):
     profile = {"a": bounds([1, 4], [4, 4], [8, 4]), "b": bounds([1, 4], [1, 4], [8, 4])}
     valid = load(make_model(TWO.format("n,4", "m,4")), profile).valid_inputs(0)

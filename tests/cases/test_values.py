@@ -38,6 +38,9 @@ def at_corners(space):
 MASKED = "(float[b,s] x, {}[b,s] {}) => (float[b,s] y) {{ {} }}"
 LOW = {"low": -1e9, "one": 1.0, "zero": 0.0}
 SINES = "({}[b] a) => (float[b,3] y) {{ f = Cast <to = 1> (a)  k = Mul(f, gain)  c = Unsqueeze(k, last)  p = Mul(c, rates)  y = Sin(p) }}"
+BATCHED_NMS = """(float[1,s,4] a, float[1,1,s] scores, int64[s] c) => (int64[?,3] y) { f = Cast <to = 1> (c)  u = Unsqueeze(f, last)
+    apart = Mul(u, far)  moved = Add(a, apart)  y = NonMaxSuppression(moved, scores, most, overlap) }"""
+NMS = {"last": [1], "far": 2000.0, "most": [50], "overlap": [0.5]}
 RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
 
 
@@ -67,6 +70,17 @@ RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
         ("(float[b,s] x, float[1] has_mask) => (float[b,s] y) { n = Sub(one, has_mask)  y = Mul(n, x) }", LOW, "has_mask: 0.0 to 1.0 (blends"),
         ("(float[b,s] a) => (float[b,s] y) { y = Log(a) }", {}, "a: 0.01 to 100.0 (feeds a Log)"),
         ("(float[b,s] a) => (float[b,s] y) { n = Sub(one, a)  p = Log(a)  q = Log(n)  y = Sub(p, q) }", LOW, "a: 0.01 to 0.99 "),
+        ("(float[b,s] a) => (float[b,s] y) { q = Mul(a, a)  d = Sub(one, q)  y = Sqrt(d) }", LOW, "a: -0.99 to 0.99 (keeps the reference finite)"),
+        ("(float[b,s,4] x, float[b,s,1] x_mask) => (float[b,s,4] y) { y = Mul(x, x_mask) }", {}, "x_mask: one of 0, 1 "),
+        ("(float[b,4,s] x, float[b,1,s] x_mask) => (float[b,4,s] y) { y = Mul(x, x_mask) }", {}, "x_mask: a mask with 0 on padding"),
+        (BATCHED_NMS, NMS, "a: boxes within 0.0 to 1.0"),
+        (BATCHED_NMS, NMS, "c: 0 to 2 "),
+        (
+            """(float[b,s] x, int64[b] a) => (float[b,s] y) { k = Shape(a)  sorted, order = TopK(a, k)
+                y = ReverseSequence <batch_axis = 0, time_axis = 1> (x, sorted) }""",
+            {},
+            "a: lengths up to s",
+        ),
         ("(float[b,s] a) => (float[b,s] y) { y = Acosh(a) }", {}, "a: 1.0 to 100.0"),
         ("(float[b,s] a) => (float[b,s] y) { y = Atanh(a) }", {}, "a: -0.99 to 0.99"),
         ("(float[b,s] a) => (float[b,s] y) { y = Pow(a, e) }", {"e": 2.2}, "a: 0.01 to 100.0"),
@@ -78,8 +92,8 @@ RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
         ("(float[b,2] x, int64[b,2] a) => (float[b,2] y) { f = Cast <to = 1> (a)  y = Mul(x, f) }", {}, "a: 64 to 1280"),
         ("(float[b,s] x, int64 a) => (float[b,s] y) { c = Equal(a, rate)  y = Where(c, x, one) }", {**LOW, "rate": 16000}, "a: one of 8000, 16000 "),
         ("(float[b,s] x, int64 a) => (float[b,s] y) { c = Cast <to = 9> (a)  y = Where(c, x, one) }", LOW, "a: one of 0, 1 "),
-        ("(float[b,s] x, int64 a) => (float[b,s] y) { c = Less(a, most)  y = Where(c, x, one) }", {**LOW, "most": 5000}, "a: any values, and 4999, 5000, 5001"),
-        ("(int64[b,s] a) => (float[b,s,4] y, bool[b,s] z) { y = Gather(table, a)  z = Equal(a, pad) }", {**TABLE, "pad": 7}, "a: 0 to 29, and 7 "),
+        ("(float[b,s] x, int64 a) => (float[b,s] y) { c = Less(a, most)  y = Where(c, x, one) }", {**LOW, "most": 5000}, "a: any values, often 4999, 5000, 5001"),
+        ("(int64[b,s] a) => (float[b,s,4] y, bool[b,s] z) { y = Gather(table, a)  z = Equal(a, pad) }", {**TABLE, "pad": 7}, "a: 0 to 29, often 7 "),
         (
             """(bool c, int64[b,s] a) => (float[b,s,4] y) { y = If (c) <
                 then_branch = t () => (float[b,s,4] p) { p = Gather(table, a) },
@@ -182,6 +196,47 @@ LEFT = "left = np.cumsum(attention_mask, 1) == 0\n"
 def test_only_the_outputs_at_left_padding_are_excused(space_of, check, fault, outcome):
     space_of(make_model(ATTENTION, zero=0, axis=[1], low=-1e4), fault=LEFT + fault)
     assert check("accuracy").outcome == outcome
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
+def test_left_padding_is_found_in_any_layout(space_of, check, order):
+    graph = ATTENTION.replace("[b,s,4] y", "[?,?,?] y").replace("y = MatMul(p, x)", f"o = MatMul(p, x)  y = Transpose <perm = {list(order)}> (o)")  # fmt: skip
+    space_of(make_model(graph, zero=0, axis=[1], low=-1e4), fault=f"{LEFT}y.transpose{order}[left] += 1")
+    assert check("accuracy").outcome == "passed"
+
+
+CAUSAL = ATTENTION.replace("p = Softmax(m)", "s = Shape(m)  e = Expand(low, s)  t = Trilu(e, one)  c = Add(m, t)  p = Softmax(c)")  # fmt: skip
+
+
+def test_a_reference_that_is_nan_only_at_left_padding_checks_the_rest(space_of, check):
+    model = make_model(CAUSAL, zero=0, one=1, axis=[1], low=-np.inf)
+    space_of(model)
+    assert list(check("accuracy").counts) == ["ok"]
+    space_of(model, fault=f"{LEFT}y[left.any(1), -1] *= 1.1")
+    assert check("accuracy").headline == "'y' is wrong"
+
+
+def test_a_reference_whose_nan_spreads_from_left_padding_gets_none(space_of, check):
+    graph = CAUSAL.replace("y = MatMul(p, x)", "o = MatMul(p, x)  y = CumSum(o, one)")
+    space = space_of(make_model(graph, zero=0, one=1, axis=[1], low=-np.inf))
+    assert "no finite result with padding on the left" in space.describe()[-1]
+    assert list(check("accuracy").counts) == ["ok"]
+
+
+def test_a_step_of_one_token_gets_left_padding(space_of):
+    graph = STEP.format(", float[b,total] mask", "m = Unsqueeze(mask, last)  y = Mul(all, m)")
+    steps = at_corners(space_of(make_model(graph, long=weights(0, 40, 4), last=[2])))
+    assert any(inputs["position_ids"].shape[1] == 1 and not inputs["mask"][0, 0] for inputs in steps)
+
+
+def test_a_masks_settings_are_refused_for_token_ids(load):
+    with pytest.raises(ConfigError, match="are for masks, and this input indexes a table"):
+        load(demo.encoder(), models.TOKENS, "inputs.input_ids.padding = 'left'").valid_inputs(0)
+
+
+def test_a_flag_takes_true_and_false_as_values(space_of):
+    space = space_of(make_model(SWITCH.replace("int64", "bool")), "inputs.a.values = [false]")
+    assert not any(inputs["a"] for inputs in at_corners(space))
 
 
 def test_the_assertion_excuses_left_padding_too(reference):

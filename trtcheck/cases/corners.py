@@ -34,7 +34,10 @@ def bounds(space: Space, seed: int) -> list[Case]:
 def corners(space: Space, seed: int) -> list[Case]:
     """min, opt and max come first."""
     shapes = [case for case, _ in _shaped(space, seed)]
-    return _distinct(space, [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed)])
+    return _distinct(
+        space,
+        [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed), *_paddings(space, seed)],
+    )
 
 
 def openers(space: Space, seed: int) -> list[Case]:
@@ -76,6 +79,16 @@ def each_distribution(space: Space, sizes: Sizes, seed: int) -> Iterator[Case]:
     )
     rows += [tuple(filter(None, row)) for row in itertools.zip_longest(*choices)]
     return (dataclasses.replace(base, values=row) for row in rows)
+
+
+def _paddings(space: Space, seed: int) -> Iterator[Case]:
+    """With each dimension at 1, as in a step of generation, where engines take another kernel."""
+    for dim in (dim for dim in space.free if dim.count > 1 and dim.snap(1) == 1):
+        case = space.case(space.fit({**odd_sizes(space), dim.name: 1}, {dim.name}), seed)
+        for name in ("left", "full"):
+            masks = (feed for feed in space.feeds.values() if feed.kind == "mask" and name in feed.distributions[1:])
+            if values := tuple((feed.name, name) for feed in masks):
+                yield dataclasses.replace(case, values=values)
 
 
 def _distinct(space: Space, cases: list[Case]) -> list[Case]:

@@ -41,6 +41,7 @@ def with_formulas(declared: Space, equations_for: Source, runs: Runs) -> tuple[S
 
 def with_valid_sizes(space: Space, equations: Equations, runs: Runs) -> Space:
     """Each dimension keeps the sizes that meet its equations, as where a pyramid's levels meet again."""
+    ruled = space
     for dim in space.free:
         own = [text for left, text in equations if left == "0" and formula.names_in(text) == {dim.name}]
         if not own or dim.count > _MOST_LISTED:
@@ -49,18 +50,17 @@ def with_valid_sizes(space: Space, equations: Equations, runs: Runs) -> Space:
         with np.errstate(divide="ignore"):
             holds = ~np.any([formula.evaluate(text, {dim.name: sizes}) for text in own], axis=0)
         if holds.any() and not holds.all():
-            narrowed = space.with_dims(dim.limited_to(sizes[holds].tolist(), DERIVED))
-            outside = {**narrowed.corner("opt"), dim.name: int(sizes[~holds][-1])}
-            space = space if runs(space, outside) else narrowed
-    return space
+            limited = dim.limited_to(sizes[holds].tolist(), DERIVED)
+            outside = (size for size in (int(sizes[~holds][-1]), dim.opt) if limited.snap(size) != size)
+            if not any(runs(ruled, ruled.corner("opt", **{dim.name: size})) for size in outside):
+                ruled = ruled.with_dims(limited)
+    return ruled if any(runs(ruled, ruled.corner(which)) for which in CORNERS) else space
 
 
 def _symbolic_shapes(space: Space) -> dict[str, list[int | str]]:
     def spelt(size: int | str) -> int | str:
-        if isinstance(size, int):
-            return size
-        dim = space.dims[size]
-        return spelt(dim.formula) if dim.formula and dim.formula in space.dims else dim.min if dim.count == 1 else size
+        size = space.leader(size)
+        return space.dims[size].min if isinstance(size, str) and space.dims[size].count == 1 else size
 
     return {
         name: list(map(spelt, feed.shape if feed.kind == "shape" else feed.sizes)) for name, feed in space.feeds.items()

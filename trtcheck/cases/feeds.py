@@ -62,6 +62,12 @@ def feed_for(
             raise ConfigError(f"{where} is a shape tensor. Limit its values under `dims`, as {names}.")
         return dataclasses.replace(plain, kind="shape", shape=spec.shape or ())
     _check(rule, spec, where)
+    is_other = fact and not fact.mask and (fact.other_range or fact.limit or (fact.range and fact.range[1] > 1))
+    if fact and is_other and (rule.padding or rule.true_is) and not rule.kind:
+        raise ConfigError(
+            f"{where}: `padding` and `true_is` are for masks, and this input {fact.reason}. "
+            'Move them to the mask, or add kind = "mask".'
+        )
     feed = _with_fact(plain, fact, sizes) if (fact := _overruled(fact, rule)) else plain
     if feed.kind == "length" and feed.limit is None:
         feed = dataclasses.replace(feed, limit=_length_limit(rule, sizes, dims, where))

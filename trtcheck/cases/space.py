@@ -107,12 +107,13 @@ class Feed:
     reason: str = ""
 
     def __str__(self) -> str:
-        also = f", and {', '.join(map(show_number, self.constants))}" if self.constants else ""
+        also = f", often {', '.join(map(show_number, self.constants))}" if self.constants else ""
         return f"{self.name}: {self._what()}{also}" + (f" ({self.reason})" if self.reason else "")
 
     def _what(self) -> str:
         if self.kind == "mask":
-            return f"a mask with {self.mask.pad:g}{'' if self.mask.is_sure else f' or {self.mask.keep:g}'} on padding"
+            pad = f"{self.mask.pad:g}" + ("" if self.mask.is_sure else f" or {self.mask.keep:g}")
+            return f"a mask with {pad} on padding" + ("" if self.padding == "both" else f" on the {self.padding}")
         if self.kind == "length":
             return f"lengths up to {self.limit}"
         if self.kind in ("shape", "positions"):
@@ -151,6 +152,12 @@ class Space:
     def with_dims(self, *changed: Dim) -> Space:
         dims = {**self.dims, **{dim.name: dim for dim in changed}}
         return dataclasses.replace(self, dims=in_order(dims))
+
+    def leader(self, size: int | str) -> int | str:
+        """The dimension that this one is tied to, or else itself."""
+        while isinstance(size, str) and (tied := self.dims[size].formula) and tied in self.dims:
+            size = tied
+        return size
 
     def resolve(self, free: Mapping[str, int]) -> Sizes:
         sizes = dict(free)

@@ -17,8 +17,8 @@ from trtcheck.core.extensions import import_code
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1
 _POOLED, _WINDOW, _OFFSETS = 2**16, 2**21, 2**18
-_OTHER_RANGE = "other range"
-EXTREME = ("image", "large", "small", "constant", "inverted", _OTHER_RANGE)
+OTHER_RANGE = "other range"
+EXTREME = ("image", "large", "small", "constant", "inverted", OTHER_RANGE)
 NON_FINITE = ("nan", "infinity")
 
 
@@ -125,7 +125,9 @@ def _between(rng: Generator, shape: Shape, low: Any, high: Any) -> Any:
 def distributions(feed: Feed) -> tuple[str, ...]:
     """Those that suit the input, the ordinary one first."""
     if feed.kind == "mask":
-        sides = ("", *(("left", "right") if feed.padding == "both" else (feed.padding,)))
+        # With a row for each query, no side of it is the padding's.
+        both = ("left", "right") if set(feed.sizes[1:-1]) <= {1} else ("right",)
+        sides = ("", *(both if feed.padding == "both" else (feed.padding,)))
         names = (name for name, (_, side) in _MASKS.items() if side in sides)
         return tuple(name for name in names if name != "inverted" or not feed.mask.is_sure)
     if feed.kind == "length":
@@ -133,7 +135,7 @@ def distributions(feed: Feed) -> tuple[str, ...]:
     if feed.values:
         return ("listed", *_each(feed.values if len(feed.values) > 1 else ()))
     special = ("compared", *_each(feed.constants if len(feed.sizes) <= 1 else ())) if feed.constants else ()
-    return (*_spreads(feed), *([_OTHER_RANGE] if feed.other_range else []), *special)
+    return (*_spreads(feed), *([OTHER_RANGE] if feed.other_range else []), *special)
 
 
 def _each(values: Sequence[float]) -> list[str]:
@@ -231,7 +233,7 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
 def _numbers(feed: Feed, distribution: str, rng: Generator, shape: Shape, limit: int | None, offset: float) -> Any:
     dtype = DTYPES[feed.dtype]
     low, high = feed.range or dtype.limits
-    if distribution == _OTHER_RANGE and feed.other_range:
+    if distribution == OTHER_RANGE and feed.other_range:
         distribution, (low, high) = "uniform", feed.other_range
     if dtype.is_float:
         if distribution in NON_FINITE:

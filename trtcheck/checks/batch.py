@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from trtcheck.cases import corners
-from trtcheck.cases.space import Space
+from trtcheck.cases.space import Feed, Space
 from trtcheck.compare.norms import norms
 from trtcheck.core import Array, Call, Case, ReferenceSource, Tensors, dtypes
 from trtcheck.core.errors import RunError
@@ -82,7 +82,7 @@ class Batch(Experiment):
             return [call.with_verdict(refused.verdict) for call in (first, other)]
         space = runner.engine.valid_inputs(first.case.profile).space
         batch = _batch(space)
-        batched = [name for name, feed in space.feeds.items() if feed.sizes[:1] == (batch,) and feed.kind != "shape"]
+        batched = [name for name, feed in space.feeds.items() if _rows(space, feed) == batch]
         rows = len(first.inputs[batched[0]]) if batched else 0
         if rows < 2 or any(other.inputs[name].shape != first.inputs[name].shape for name in batched):
             raise Skipped("There are no two batches of one shape to mix.")
@@ -112,8 +112,12 @@ class Batch(Experiment):
 
 def _batch(space: Space) -> int | str | None:
     """The size that most inputs have on their first axis; a dynamic one before a fixed one."""
-    firsts = Counter(feed.sizes[0] for feed in space.feeds.values() if feed.sizes and feed.kind != "shape")
+    firsts = Counter(size for feed in space.feeds.values() if (size := _rows(space, feed)) is not None)
     return max(firsts, key=lambda size: (isinstance(size, str), firsts[size]), default=None)
+
+
+def _rows(space: Space, feed: Feed) -> int | str | None:
+    return space.leader(feed.sizes[0]) if feed.sizes and feed.kind != "shape" else None
 
 
 def _replaced(

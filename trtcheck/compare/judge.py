@@ -10,7 +10,6 @@ from trtcheck.compare import counting
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.metrics import metric_named
 from trtcheck.compare.output import Output
-from trtcheck.compare.padding import excusing_left_padding
 from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Finding, Mask, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
@@ -47,8 +46,9 @@ class Judge:
         thorough: bool = False,
     ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
-        actual = excusing_left_padding(self.masks, inputs, actual, expected)
-        return self.compare_with(Reruns(self.variants, inputs, standing), actual, expected, thorough=thorough)
+        reruns = Reruns(self.variants, inputs, standing, self.masks)
+        actual, expected = reruns.padding.blanked(actual, like=expected), reruns.padding.blanked(expected)
+        return self.compare_with(reruns, actual, expected, thorough=thorough)
 
     def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:
         """For several verdicts on one case, which then share the further runs of the reference."""

@@ -3,34 +3,45 @@
 There a causal model has nothing to attend to. What comes out is up to the kernel, and no caller reads it.
 """
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
 
-from trtcheck.core import Array, Mask, Tensors
+from trtcheck.core import Array, Mask, Shape, Tensors, dtypes
 
 
-def excusing_left_padding(masks: Mapping[str, Mask], inputs: Tensors, actual: Tensors, expected: Tensors) -> Tensors:
-    """`actual`, with the expected values in those places."""
-    for name, mask in masks.items():
-        if name not in inputs or np.ndim(inputs[name]) != 2:
-            continue
-        is_kept = np.asarray(inputs[name]) == mask.keep
-        padded = (np.cumsum(is_kept, 1) == 0) & is_kept.any(1, keepdims=True)
-        if padded.any():
-            # With a cache, the new tokens are the mask's last.
-            shapes = (np.shape(value) for value in inputs.values())
-            lengths = {shape[1] for shape in shapes if len(shape) in (2, 3) and 0 < shape[1] <= padded.shape[1]}
-            actual = {key: _excused(value, expected.get(key), padded, lengths) for key, value in actual.items()}
-    return actual
+class LeftPadding:
+    """Of one call."""
 
+    def __init__(self, masks: Mapping[str, Mask], inputs: Tensors) -> None:
+        self._padded: list[Array] = []
+        for name in masks.keys() & inputs.keys():
+            is_kept = np.asarray(inputs[name]) == masks[name].keep
+            if is_kept.ndim > 1 and is_kept.size == len(is_kept) * is_kept.shape[-1] > 0:
+                rows = is_kept.reshape(len(is_kept), -1)
+                padded = (np.cumsum(rows, 1) == 0) & rows.any(1, keepdims=True)
+                # With a cache, the new tokens are the mask's last.
+                shapes = [np.shape(value) for value in inputs.values() if np.ndim(value) in (2, 3)]
+                lengths = {rows.shape[1], *(shape[1] for shape in shapes if shape[0] == len(rows) and shape[1])}
+                self._padded += [padded[:, -length:] for length in lengths if padded[:, -length:].any()]
 
-def _excused(actual: Array, expected: Array | None, padded: Array, lengths: set[int]) -> Array:
-    if expected is None or actual.shape != expected.shape or actual.ndim < 2 or len(actual) != len(padded):
-        return actual
-    # As in [batch, heads, tokens, width], or else [batch, tokens, ...].
-    for axis in (max(actual.ndim - 2, 1), 1):
-        if (length := actual.shape[axis]) in lengths:
-            places = np.expand_dims(padded[:, -length:], [other for other in range(1, actual.ndim) if other != axis])
-            return np.where(places, expected.astype(actual.dtype), actual)
-    return actual
+    def blanked(self, outputs: Tensors, like: Tensors | None = None) -> Tensors:
+        """Floats become zero there. An index, for which zero is no blank, becomes what it is in `like`."""
+        if not self._padded:
+            return outputs
+        blanked = dict(outputs)
+        for name, value in outputs.items():
+            other = np.zeros((), value.dtype) if dtypes.is_float(value) else (like or outputs).get(name, value)
+            if other.shape in ((), value.shape):
+                blanked[name] = np.where(self._places(value.shape), other.astype(value.dtype), value)
+        return blanked
+
+    def _places(self, shape: Shape) -> Array:
+        """Any two axes with the right sizes may be the batch and the tokens."""
+        places = np.zeros((), bool)
+        for padded, axes in itertools.product(self._padded, itertools.permutations(range(len(shape)), 2)):
+            if (shape[axes[0]], shape[axes[1]]) == padded.shape:
+                others = [axis for axis in range(len(shape)) if axis not in axes]
+                places = places | np.expand_dims(padded if axes[0] < axes[1] else padded.T, others)
+        return places

@@ -3,14 +3,15 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
-from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
+from trtcheck.compare.padding import LeftPadding
+from trtcheck.core import Array, Mask, OutputFact, Standing, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0
@@ -82,7 +83,14 @@ def pool(runs: Sequence[tuple[Array, Array]], variants: Variants, fact: OutputFa
 class Reruns:
     """Of the reference on one case. Each is made only when a verdict needs it."""
 
-    def __init__(self, variants: Variants, inputs: Tensors, standing: Standing = "ordinary") -> None:
+    def __init__(
+        self,
+        variants: Variants,
+        inputs: Tensors,
+        standing: Standing = "ordinary",
+        masks: Mapping[str, Mask] | None = None,
+    ) -> None:
+        self._masks, self.padding = masks, LeftPadding(masks or {}, inputs)
         self.variants, self._inputs, self.standing = variants, inputs, standing
         # Where a case counts come what may, an overflow must not widen its tolerance.
         self._overflow = standing == "extreme"
@@ -92,19 +100,19 @@ class Reruns:
 
     @functools.cached_property
     def exact(self) -> Tensors | None:
-        return self.variants.exact(self._inputs)
+        return self._blanked(self.variants.exact(self._inputs))
 
     @functools.cached_property
     def rounded(self) -> Tensors | None:
-        return self.variants.rounded(self._inputs, overflow=self._overflow)
+        return self._blanked(self.variants.rounded(self._inputs, overflow=self._overflow))
 
     @functools.cached_property
     def as_extreme(self) -> "Reruns":
-        return Reruns(self.variants, self._inputs, "extreme")
+        return Reruns(self.variants, self._inputs, "extreme", self._masks)
 
     @functools.cached_property
     def _unbounded(self) -> Tensors | None:
-        return self.variants.rounded(self._inputs) if self.variants.precision.floats == "fp16" else None
+        return self._blanked(self.variants.rounded(self._inputs)) if self.variants.precision.floats == "fp16" else None
 
     def overflow_changes(self, name: str) -> bool:
         """A choice among NaN is a number like any other, so only a run that does not overflow shows it."""
@@ -112,14 +120,14 @@ class Reruns:
 
     def draws(self, name: str, count: int) -> list[Array]:
         """Of an output that is random."""
-        return [outputs[name] for _ in range(count) if (outputs := self.variants.exact(self._inputs))]
+        return [outputs[name] for _ in range(count) if (outputs := self._blanked(self.variants.exact(self._inputs)))]
 
     def probe(self, number: int) -> Tensors | None:
         """They come in opposite pairs, so that one of the two crosses a near threshold."""
         if number in self._probes:
             return self._probes[number]
         gain = (-1) ** number * L2_FACTOR
-        outputs = self.variants.probe(self._inputs, salt=number // 2, gain=gain, overflow=self._overflow)
+        outputs = self._blanked(self.variants.probe(self._inputs, salt=number // 2, gain=gain, overflow=self._overflow))
         if not outputs or sum(value.nbytes for value in outputs.values()) <= _WORTH_KEEPING:
             self._probes[number] = outputs
         return outputs
@@ -137,3 +145,6 @@ class Reruns:
         if count and self.rounded:
             yield self.rounded[name]
         yield from self.probes(name, count)
+
+    def _blanked(self, outputs: Tensors | None) -> Tensors | None:
+        return outputs and self.padding.blanked(outputs)

@@ -22,7 +22,7 @@ class InputRule:
     length_of: str | None = None
     distributions: Strings | None = None
     non_finite: bool = False
-    values: tuple[float | int, ...] | None = None
+    values: tuple[float | int | bool, ...] | None = None
     padding: Literal["left", "right", "both"] | None = None
     true_is: Literal["padding", "keep"] | None = None
 

@@ -1,15 +1,21 @@
 """What the reference can tell about a profile before the engine runs: its valid inputs and its floors."""
 
+import contextlib
 import dataclasses
+import math
 
 from trtcheck.cases import corners
 from trtcheck.cases.budget import MemoryBudget
+from trtcheck.cases.feeds import masks_of
+from trtcheck.cases.finite import with_finite_results
 from trtcheck.cases.infer import infer_space
 from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Sizes, Space
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
-from trtcheck.compare.tolerance import pool
+from trtcheck.compare.norms import norms
+from trtcheck.compare.padding import LeftPadding
+from trtcheck.compare.tolerance import Reruns, pool
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
@@ -42,7 +48,24 @@ def valid_inputs(
             return str(error)
         return None
 
-    return ValidInputs(**vars(learn(declared, refusal, source.equations)), budget=budget)
+    def is_finite(space: Space, case: Case) -> bool:
+        """Or there is no telling."""
+        with contextlib.suppress(RunError):
+            if not budget.refusal(space, case):
+                inputs = make_inputs(space, case)
+                outputs = LeftPadding(masks, inputs).blanked(source.run(inputs))
+                return all(math.isfinite(norms(outputs[name])[0]) for name in judged if dtypes.is_float(outputs[name]))
+        return True
+
+    masks, rules = masks_of(profile.signature, source.input_facts, target.settings.inputs), target.settings.outputs
+    judged = [
+        name
+        for name in source.signature.outputs
+        if not (name in rules and (rules[name].ignore or rules[name].non_finite))
+    ]
+    learned = learn(declared, refusal, source.equations)
+    space = with_finite_results(learned.space, is_finite) if learned.is_usable else learned.space
+    return ValidInputs(space, learned.refusals, learned.is_usable, budget=budget)
 
 
 def _inferred(profile: Profile, reference: ReferenceSource | None, variants: Variants, target: Target) -> Space:
@@ -69,8 +92,9 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
         case = space.case(corners.odd_sizes(space) if seed else space.corner("opt"), seed)
         if not valid.over_budget(case):
             inputs = make_inputs(space, case)
-            if (exact := judge.variants.exact(inputs)) and (rounded := judge.variants.rounded(inputs)):
-                runs.append((exact, rounded))
+            reruns = Reruns(judge.variants, inputs, masks=judge.masks)
+            if reruns.exact and reruns.rounded:
+                runs.append((reruns.exact, reruns.rounded))
     floors = {}
     for name, value in runs[0][0].items() if runs else ():
         if dtypes.is_float(value):

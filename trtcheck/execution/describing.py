@@ -47,7 +47,7 @@ def set_up(runner: Runner, profile: int) -> Setup:
         config = engine.target.config or CONFIG_NAME
         notes.append(f"No profile is configured, so the sizes are a guess. Set `profiles` in {config}.")
         refusals = refusals if not valid.is_usable else {}
-    if not judge.floors and judge.variants.problem:
+    if not judge.floors and judge.variants.problem and valid.is_usable:
         notes.append(f"Tolerances come from the table, since {judge.variants.problem}")
     for name, rule in judge.rules.items():
         if rule.ignore:

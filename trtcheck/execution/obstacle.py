@@ -14,26 +14,25 @@ def obstacle(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
     """The lines of a failure. Values are to blame if zeros or ones in their place get through."""
     space, reference, target = valid.space, runner.engine.reference, runner.engine.target
     assert reference
-    which, reason = next(
-        ((which, valid.refusals[which]) for which in ("opt", *valid.refusals) if which in valid.refusals), ("opt", "")
-    )
-    inputs = runner.inputs(space.case(space.corner(which)))
+    inputs = runner.inputs(space.case(space.corner("opt")))
 
-    def runs(names: Collection[str], value: int) -> bool:
+    def refusal(names: Collection[str] = (), value: int = 0) -> str:
         try:
             reference.run({**inputs, **{name: np.full_like(inputs[name], value) for name in names}})
-        except RunError:
-            return False
-        return True
+        except RunError as error:
+            return str(error)
+        return ""
 
     names = [name for name, feed in space.feeds.items() if feed.kind != "shape"]
     integers = [name for name in names if inputs[name].dtype.kind in "iu"]
     groups = [*([name] for name in names), integers, names]
-    blamed = next((group for group in groups for value in (0, 1) if group and runs(group, value)), None)
+    blamed = next((group for group in groups for value in (0, 1) if group and not refusal(group, value)), None)
     varying = [dim.name for dim in space.free if dim.count > 1]
     if blamed:
         where = target.where("inputs", *blamed[:1] if len(blamed) == 1 else ())
         advice = f"It takes other values in {', '.join(map(repr, blamed))}. Set `range` or `values` under {where}."
+        is_length = blamed[0] in integers and inputs[blamed[0]].ndim <= 1 and not refusal(blamed, 1)
+        advice += ' If it holds lengths, set kind = "length".' if is_length else ""
     elif varying:
         advice = (
             f"Zeros and ones fare no better, so it is likely the sizes. Give a formula or `multiple_of` for "
@@ -42,4 +41,4 @@ def obstacle(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
     else:
         advice = f"Check the profile's sizes, or give `inputs`, `samples` or `adjust` under {target.where()}."
     shapes = ", ".join(f"{name} {show_shape(value.shape)}" for name, value in inputs.items())
-    return f"{which:<8} {shapes}", f"The reference rejects that, and every other shape tried: {reason}", advice
+    return f"opt      {shapes}", f"The reference rejects that, and every other shape tried: {refusal()}", advice

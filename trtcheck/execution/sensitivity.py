@@ -46,14 +46,15 @@ def measure(runner: Runner, cases: Sequence[Case]) -> dict[str, Sensitivity]:
         if not (call := runner.prepare(case)).expected:
             continue
         variation.add(call)
-        reruns = Reruns(judge.variants, call.inputs, call.standing)
+        reruns = Reruns(judge.variants, call.inputs, call.standing, judge.masks)
+        expected = reruns.padding.blanked(call.expected)
         for name in filter(call.expected.__contains__, doubtful):
-            value = call.expected[name]
+            value = expected[name]
             if value.size and (not dtypes.is_float(value) or value.any()):
                 tries[name] += 1
                 if dtypes.is_float(value) and not judge.rules[name].has_tolerance:
                     reruns.make_probes()
-                found[name] = _better(found[name], smallest_errors(judge, reruns, call.expected, name))
+                found[name] = _better(found[name], smallest_errors(judge, reruns, expected, name))
     for name in variation.constant:
         found[name] = dataclasses.replace(found[name], never_varied=True)
     for name, entry in found.items():

@@ -75,8 +75,6 @@ def _sampled(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | N
             low, high, beyond_low, beyond_high = map(use.source_of, (-1, 1, -1.5, 1.5))
             inside, beyond = (min(low, high), max(low, high)), sorted((beyond_low, beyond_high))
             return InputFact("is a sampling grid", range=inside, other_range=(beyond[0], beyond[1]))
-        if use.place == ("NonMaxSuppression", 0):
-            return InputFact("goes into a NonMaxSuppression", "boxes", range=UNIT, other_range=PIXELS)
         if use.place == ("RoiAlign", 1):
             features = flow.specs.get(use.node.input[0])
             side = min(features.shape[2:]) if features and features.shape else -1
@@ -89,6 +87,20 @@ def _sampled(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | N
                 limit=images,
             )
     return None
+
+
+def _suppressed(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """Boxes, and the classes by which torchvision's batched NMS moves them apart."""
+
+    def shifts(node: NodeProto, slot: int) -> bool:
+        return unchanged(node, slot) or node.op_type in (("Add",) if flow.is_float(spec.name) else ("Add", "Mul"))
+
+    if not any((node.op_type, slot) == ("NonMaxSuppression", 0) for node, slot in flow.uses(spec.name, shifts)):
+        return None
+    if flow.is_float(spec.name) and spec.shape and spec.shape[-1] == 4:
+        return InputFact("goes into a NonMaxSuppression", "boxes", range=UNIT, other_range=PIXELS)
+    is_class = len(spec.shape or ()) == 1 and spec.shape != (2,) and not flow.is_float(spec.name)
+    return InputFact("keeps classes of boxes apart", range=(0, 2)) if is_class else None
 
 
 def _timestep(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
@@ -149,9 +161,10 @@ def _blend(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | Non
     return None
 
 
-_FLOAT_RULES = (_mask, _domain, _sampled, _image_size, _scale, _timestep, _blend)
+_FLOAT_RULES = (_mask, _domain, _sampled, _suppressed, _image_size, _scale, _timestep, _blend)
 _INTEGER_RULES = (
-    integers.positions, integers.index, _mask, integers.length, _domain, _image_size, _count, _timestep, _blend,
+    integers.positions, integers.index, _mask, integers.length, _domain, _image_size, _suppressed,
+    _count, _timestep, _blend,
 )  # fmt: skip
 
 

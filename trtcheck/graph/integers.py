@@ -79,7 +79,10 @@ def length(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | Non
     if len(spec.shape or ()) > 1 or spec.dtype == "bool":
         return None
     places = flow.downstream((node.output[0] for node in flow.nodes if node.op_type == "Range"), unchanged)
-    for node, slot in flow.uses(spec.name):
+    # A packed sequence has its lengths sorted first.
+    for node, slot in flow.uses(
+        spec.name, lambda node, slot: unchanged(node, slot) or (node.op_type, slot) == ("TopK", 0)
+    ):
         if (node.op_type, slot) in _LENGTHS:
             table = flow.specs.get(node.input[0])
             limit = input_axis(flow, table, attribute(node, "time_axis", 0)) if table else None

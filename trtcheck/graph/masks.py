@@ -42,7 +42,9 @@ def mask_fact(flow: Flow, spec: TensorSpec) -> InputFact | None:
     zeroing = {int(at_1 == 0) for at_0, at_1 in factors if (at_0 == 0) != (at_1 == 0)}
     averages = {"Mul", "ReduceSum"} <= {node.op_type for node, _ in flow.uses(spec.name)}
     averages = averages and not is_float and spec.dtype != "uint8"
-    if len(zeroing) == 1 and (named or averages):
+    if len(zeroing) == 1 and says_mask and not named and set((spec.shape or ())[1:-1]) - {1}:
+        return InputFact("zeroes data", values=(0, 1))
+    if len(zeroing) == 1 and (says_mask or averages):
         return InputFact("weights a mean" if averages else "zeroes padding", "mask", mask=Mask.with_padding(*zeroing))
     if not named and not is_float and (averages or _switches_a_softmax(flow, spec.name)):
         return InputFact("weights a mean" if averages else "switches a Softmax", "mask", mask=Mask(is_sure=False))

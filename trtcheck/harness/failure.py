@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from trtcheck.cases.values import extreme_inputs
+from trtcheck.cases.values import OTHER_RANGE, extreme_inputs
 from trtcheck.core import Call, Case, first_failure
 from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted
@@ -83,7 +83,8 @@ def _hints(run: CheckRun, failure: Failure) -> list[str]:
     if last.verdict.findings[0].kind in ("value", "nan", "infinity") and run.check.plain_calls and run.target.reference:
         with contextlib.suppress(Crash):
             found.append(run.ask(hint_for, last.case))
-    if last.standing == "extreme" and not failure.cut_short:
+    is_reading = OTHER_RANGE in dict(last.case.values).values()  # It may well be the usual one.
+    if last.standing == "extreme" and not failure.cut_short and not is_reading:
         names = extreme_inputs(run.space(last.case.profile), last.case)
         where = run.target.where("inputs", *names[:1] if len(names) == 1 else ())
         found.append(
