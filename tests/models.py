@@ -82,3 +82,16 @@ def sum_of_leading():
     model.graph.node.append(helper.make_node("ReduceSum", ["kept", "zero"], ["y"], keepdims=0))
     del model.graph.output[0].type.tensor_type.shape.dim[0]
     return model
+
+
+def hiding():
+    """Only the graph tells that `hide` is a mask, and which way round."""
+    graph = """(float[b,s,4] x, bool[b,s] hide) => (float[b,s,4] y) {
+        k = Transpose <perm = [0,2,1]> (x)  a = MatMul(x, k)  u = Unsqueeze(hide, axis)
+        m = Where(u, low, a)  p = Softmax(m)  y = MatMul(p, x) }"""
+    return make_model(graph, axis=[1], low=-1e4)
+
+
+# Faults for it. The first is harmless.
+AT_PADDING = "left = (np.cumsum(~hide, 1) == 0) & ~hide.all(1, keepdims=True)\ny[left] = np.nan\n"
+AFTER_PADDING = AT_PADDING + "y[left.any(1), -1] *= 1.1"

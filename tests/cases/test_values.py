@@ -6,7 +6,6 @@ from hypothesis import given
 
 from tests import models
 from tests.plans import bounds
-from trtcheck import assert_matches
 from trtcheck.cases import corners, strategies
 from trtcheck.cases.values import make_inputs
 from trtcheck.commands.demo import models as demo
@@ -183,46 +182,6 @@ def test_boxes_have_their_corners_in_order(space_of):
     assert (boxes[:, :2] <= boxes[:, 2:]).all() and boxes.min() == 0 and boxes.max() > 900
 
 
-ATTENTION = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {
-    k = Transpose <perm = [0,2,1]> (x)  a = MatMul(x, k)  h = Equal(attention_mask, zero)  u = Unsqueeze(h, axis)
-    m = Where(u, low, a)  p = Softmax(m)  y = MatMul(p, x) }"""
-LEFT = "left = np.cumsum(attention_mask, 1) == 0\n"
-
-
-@pytest.mark.parametrize(
-    ("fault", "outcome"),
-    [("y[left] = np.nan", "passed"), ("y[left.any(1), -1] *= 1.1", "failed"), ("y[(attention_mask == 0) & ~left] *= 1.1", "failed")],
-)  # fmt: skip
-def test_only_the_outputs_at_left_padding_are_excused(space_of, check, fault, outcome):
-    space_of(make_model(ATTENTION, zero=0, axis=[1], low=-1e4), fault=LEFT + fault)
-    assert check("accuracy").outcome == outcome
-
-
-@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
-def test_left_padding_is_found_in_any_layout(space_of, check, order):
-    graph = ATTENTION.replace("[b,s,4] y", "[?,?,?] y").replace("y = MatMul(p, x)", f"o = MatMul(p, x)  y = Transpose <perm = {list(order)}> (o)")  # fmt: skip
-    space_of(make_model(graph, zero=0, axis=[1], low=-1e4), fault=f"{LEFT}y.transpose{order}[left] += 1")
-    assert check("accuracy").outcome == "passed"
-
-
-CAUSAL = ATTENTION.replace("p = Softmax(m)", "s = Shape(m)  e = Expand(low, s)  t = Trilu(e, one)  c = Add(m, t)  p = Softmax(c)")  # fmt: skip
-
-
-def test_a_reference_that_is_nan_only_at_left_padding_checks_the_rest(space_of, check):
-    model = make_model(CAUSAL, zero=0, one=1, axis=[1], low=-np.inf)
-    space_of(model)
-    assert list(check("accuracy").counts) == ["ok"]
-    space_of(model, fault=f"{LEFT}y[left.any(1), -1] *= 1.1")
-    assert check("accuracy").headline == "'y' is wrong"
-
-
-def test_a_reference_whose_nan_spreads_from_left_padding_gets_none(space_of, check):
-    graph = CAUSAL.replace("y = MatMul(p, x)", "o = MatMul(p, x)  y = CumSum(o, one)")
-    space = space_of(make_model(graph, zero=0, one=1, axis=[1], low=-np.inf))
-    assert "no finite result with padding on the left" in space.describe()[-1]
-    assert list(check("accuracy").counts) == ["ok"]
-
-
 def test_a_step_of_one_token_gets_left_padding(space_of):
     graph = STEP.format(", float[b,total] mask", "m = Unsqueeze(mask, last)  y = Mul(all, m)")
     steps = at_corners(space_of(make_model(graph, long=weights(0, 40, 4), last=[2])))
@@ -237,14 +196,6 @@ def test_a_masks_settings_are_refused_for_token_ids(load):
 def test_a_flag_takes_true_and_false_as_values(space_of):
     space = space_of(make_model(SWITCH.replace("int64", "bool")), "inputs.a.values = [false]")
     assert not any(inputs["a"] for inputs in at_corners(space))
-
-
-def test_the_assertion_excuses_left_padding_too(reference):
-    truth = reference(make_model(ATTENTION, zero=0, axis=[1], low=-1e4))
-    inputs = {"x": weights(0, 1, 3, 4).astype("f"), "attention_mask": np.array([[0, 1, 1]])}
-    assert_matches({"y": truth.run(inputs)["y"] * np.float32([[[2], [1], [1]]])}, truth, inputs)
-    with pytest.raises(AssertionError, match="'y' is wrong"):
-        assert_matches({"y": truth.run(inputs)["y"] * np.float32([[[1], [2], [1]]])}, truth, inputs)
 
 
 SWITCH = "(float[b,s] x, int64 a) => (float[b,s] y) { f = Cast <to = 1> (a)  y = Add(x, f) }"

@@ -63,6 +63,11 @@ def test_the_printed_polygraphy_command_reproduces_a_failure(candidate, engines)
     assert subprocess.run(command, cwd=folder, capture_output=True).returncode == 0
 
 
+def test_a_bundle_keeps_the_values_that_were_configured(failing, configure):
+    configure("inputs.x.values = [1, 2]")
+    assert bundles.read(failing(fault="y *= 2")).settings.inputs["x"].values == (1, 2)
+
+
 def stored_tensors(folder):
     bundle = bundles.read(folder)
     blobs = (bundle.inputs, bundle.outputs, bundle.expected)

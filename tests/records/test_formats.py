@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests import models
+from tests.plans import bounds
 from trtcheck.config.settings import Settings
 from trtcheck.core import tensors
 from trtcheck.core.errors import RecordError
@@ -61,6 +62,18 @@ def test_the_golden_and_the_baseline_still_judge_an_engine(plan, check, tmp_path
         assert check("golden").outcome == check("timing").outcome == outcome
 
 
+def test_a_version_2_golden_and_a_version_3_bundle_still_know_their_padding(plan, check, cli, tmp_path):
+    shutil.copytree(V2 / "golden", tmp_path / "golden")
+    profile = {"x": bounds([1, 4, 4]), "hide": bounds([1, 4])}
+    for fault, outcome, code in ((models.AT_PADDING, "passed", 0), (models.AFTER_PADDING, "failed", 1)):
+        path = plan("m", models.hiding(), profile, fault=fault, reference=None)
+        assert (check("golden").outcome, cli("replay", V3 / "bundle", "--engine", path).code) == (outcome, code)
+
+
+def test_a_golden_with_no_padding_stays_at_version_1(recorded):
+    assert json.loads(recorded[Path("m/manifest.json")])["version"] == 1
+
+
 def test_diff_takes_the_report(cli):
     done = cli("diff", V1, V1)
     assert done.code == 0 and "accuracy still fails" in done.text and "50.000 -> 50.000" in done.text
@@ -88,6 +101,8 @@ FILES = [
     (bundle.FORMAT, V1 / "bundle/bundle.json"),
     (bench.FORMAT, V1 / "bench.json"),
     (bundle.FORMAT, V2 / "bundle/bundle.json"),
+    (golden.FORMAT, V2 / "golden/m/manifest.json"),
+    (bundle.FORMAT, V3 / "bundle/bundle.json"),
     (report.FORMAT, V3 / "report.json"),
 ]
 

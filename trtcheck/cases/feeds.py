@@ -33,11 +33,11 @@ def masks_of(
 
 
 def _overruled(fact: InputFact | None, rule: InputRule) -> InputFact | None:
-    is_mask = rule.kind == "mask" or rule.padding or rule.true_is
-    if rule.true_is:
-        return InputFact(CONFIGURED, "mask", mask=Mask.with_padding(int(rule.true_is == "padding")))
-    if is_mask:
-        return InputFact(CONFIGURED, "mask", mask=(fact and fact.mask) or Mask())
+    if rule.kind == "mask" or rule.padding or rule.true_is:
+        mask = (fact and fact.mask) or Mask()
+        if rule.true_is and not (mask.is_sure and mask.true_is == rule.true_is):
+            mask = Mask.where_true_is(rule.true_is)
+        return InputFact(CONFIGURED, "mask", mask=mask)
     if rule.values is not None:
         return InputFact(CONFIGURED, values=tuple(dict.fromkeys(rule.values)))
     if rule.kind or rule.range or rule.length_of:

@@ -1,5 +1,6 @@
 """Causes of a failure that are not faults of TensorRT. Each is named only where the reference bears it out."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -47,9 +48,15 @@ def precision_hint(coarser: Iterable[Judge], failing: Call, others: Sequence[Cal
     return f'The error is that of {best.upper()} rounding. If the engine was built that way, set precision = "{best}".'
 
 
+def _as_compared(judge: Judge, call: Call) -> tuple[Reruns, Call]:
+    reruns = judge.reruns(call.inputs)
+    outputs, expected = reruns.padding.blanked(call.outputs, like=call.expected), reruns.padding.blanked(call.expected)
+    return reruns, dataclasses.replace(call, outputs=outputs, expected=expected)
+
+
 def _overflows(judge: Judge, call: Call) -> bool:
     """Whether the wrong outputs are what the reference gives once it overflows."""
-    reruns = Reruns(judge.variants, call.inputs)
+    reruns, call = _as_compared(judge, call)
     lost, kept = reruns.as_extreme.rounded or {}, reruns.rounded or {}
 
     def is_alike(name: str) -> bool:
@@ -67,7 +74,7 @@ def _overflows(judge: Judge, call: Call) -> bool:
 
 def _misfits(judge: Judge, call: Call, names: Sequence[str]) -> Iterator[float]:
     """How many times larger or smaller than the judge's floor each error is, where there are enough floats to tell."""
-    reruns = Reruns(judge.variants, call.inputs)
+    reruns, call = _as_compared(judge, call)
     for name in set(names) & call.outputs.keys() & call.expected.keys() if reruns.rounded else ():
         output = judge.output(name, reruns, call.outputs, call.expected)
         if output.is_float and output.actual.shape == output.expected.shape and output.expected.size >= _FEWEST:

@@ -36,6 +36,9 @@ class Judge:
         variants = source.variants(dataclasses.replace(self.variants.precision, name=precision))
         return dataclasses.replace(self, variants=variants, floors={})
 
+    def reruns(self, inputs: Tensors, standing: Standing = "ordinary") -> Reruns:
+        return Reruns(self.variants, inputs, standing, self.masks)
+
     def compare(
         self,
         actual: Tensors,
@@ -46,7 +49,7 @@ class Judge:
         thorough: bool = False,
     ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
-        reruns = Reruns(self.variants, inputs, standing, self.masks)
+        reruns = self.reruns(inputs, standing)
         actual, expected = reruns.padding.blanked(actual, like=expected), reruns.padding.blanked(expected)
         return self.compare_with(reruns, actual, expected, thorough=thorough)
 

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 import tomlkit
 
+from trtcheck.core import TrueIs
 from trtcheck.core.schema import Strings, at_least
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
@@ -24,7 +25,7 @@ class InputRule:
     non_finite: bool = False
     values: tuple[float | int | bool, ...] | None = None
     padding: Literal["left", "right", "both"] | None = None
-    true_is: Literal["padding", "keep"] | None = None
+    true_is: TrueIs | None = None
 
 
 @dataclass(frozen=True)

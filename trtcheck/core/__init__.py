@@ -4,7 +4,7 @@ from trtcheck.core.call import Call, first_failure
 from trtcheck.core.case import Case, Standing
 from trtcheck.core.device import Device, DeviceArray, Memory, Stream
 from trtcheck.core.dtypes import DTYPES, Array, Tensors
-from trtcheck.core.facts import InputFact, Mask, OutputFact, Ranking, fact_from_name
+from trtcheck.core.facts import InputFact, Mask, OutputFact, Ranking, TrueIs, fact_from_name
 from trtcheck.core.protocols import Cache, Closing, Context, Guarded, Runtime, Stopwatch
 from trtcheck.core.reference import ReferenceSource, Variants
 from trtcheck.core.result import CheckTraits, ErrorMap, Report, Result, SizesTried, Trial, by_subject, has_grown

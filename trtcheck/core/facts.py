@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.specs import TensorSpec
@@ -12,6 +13,7 @@ SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the const
 Range = tuple[float, float]
 Extent = int | tuple[str, int]
 """A size, or the input and axis that have it."""
+TrueIs = Literal["padding", "keep"]
 UNIT, STEPS, PIXELS, IMAGE_SIZES = (0.0, 1.0), (0.0, 1000.0), (0.0, 1024.0), (64, 1280)
 
 
@@ -27,6 +29,14 @@ class Mask:
     @classmethod
     def with_padding(cls, pad: int, *, is_sure: bool = True) -> "Mask":
         return cls(1 - pad, pad, is_sure)
+
+    @classmethod
+    def where_true_is(cls, meaning: TrueIs) -> "Mask":
+        return cls.with_padding(int(meaning == "padding"))
+
+    @property
+    def true_is(self) -> TrueIs:
+        return "keep" if self.keep else "padding"
 
 
 @dataclass(frozen=True)

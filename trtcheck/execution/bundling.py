@@ -9,15 +9,27 @@ import numpy as np
 from trtcheck.cases import polygraphy
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import norms
-from trtcheck.core import FATAL, Array, Call, ErrorMap, dtypes, first_failure, tensors
+from trtcheck.compare.padding import LeftPadding
+from trtcheck.core import FATAL, Array, Call, ErrorMap, TrueIs, dtypes, first_failure, tensors
 from trtcheck.execution.runner import Runner
+from trtcheck.execution.stored import judge_for
 from trtcheck.records import bundle as bundles
+from trtcheck.records.golden import StoredCase
 
 _MAP_ROWS, _MAP_COLUMNS = 16, 48
 
 
-def tensor_files(runner: Runner, calls: Sequence[Call]) -> tuple[dict[str, bytes], ErrorMap | None, float]:
-    """Also where the failing output's error lies, and its largest element."""
+@dataclasses.dataclass(frozen=True)
+class TensorFiles:
+    files: dict[str, bytes]
+    true_is: dict[str, TrueIs]
+    """Of the masks that are padded on the left."""
+    error_map: ErrorMap | None = None
+    peak: float = 0.0
+    """The failing output's largest error."""
+
+
+def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | None) -> TensorFiles:
     failing = first_failure(calls)
     finding = calls[failing].verdict.findings[0]
     runner.restart()
@@ -27,14 +39,25 @@ def tensor_files(runner: Runner, calls: Sequence[Call]) -> tuple[dict[str, bytes
     sides = {bundles.INPUTS: inputs, bundles.OUTPUTS: [call.outputs for call in calls], bundles.EXPECTED: expected}
     files = {name: tensors.encode(tensors.join(side)) for name, side in sides.items()}
     kinds = {dtypes.name_of(value) for call in (*inputs, *expected) for value in call.values()}
-    if all(expected) and not kinds & {"bfloat16", "fp8"}:  # Polygraphy's JSON has neither.
+    paddings = [LeftPadding(judge_for(runner, stored).masks, call) for call in inputs]
+    true_is = {name: meaning for padding in paddings for name, meaning in padding.true_is.items()}
+    if true_is:
+        places = [
+            {name: padding.places(value.shape) for name, value in call.items()}
+            for padding, call in zip(paddings, expected, strict=True)
+        ]
+        files[bundles.NOT_COMPARED] = tensors.encode(tensors.join(places))
+    elif all(expected) and not kinds & {"bfloat16", "fp8"}:  # Polygraphy compares every place, and has neither type.
         files[bundles.POLYGRAPHY_INPUTS] = polygraphy.encode_inputs(inputs)
         files[bundles.POLYGRAPHY_OUTPUTS] = polygraphy.encode_outputs("expected", expected)
-    got, wanted = calls[failing].outputs.get(finding.tensor), expected[failing].get(finding.tensor)
+    got, wanted = (
+        paddings[failing].blanked(side, like=expected[failing]).get(finding.tensor)
+        for side in (calls[failing].outputs, expected[failing])
+    )
     if got is None or wanted is None or got.shape != wanted.shape or not got.size:
-        return files, None, 0.0
+        return TensorFiles(files, true_is)
     peak = norms(got, wanted)[1]
-    return files, _error_map(finding.tensor, got, wanted), peak if math.isfinite(peak) else 0.0
+    return TensorFiles(files, true_is, _error_map(finding.tensor, got, wanted), peak if math.isfinite(peak) else 0.0)
 
 
 def _with_tensors(runner: Runner, call: Call, with_engine: bool) -> Call:

@@ -15,7 +15,7 @@ from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
 from trtcheck.compare.norms import norms
 from trtcheck.compare.padding import LeftPadding
-from trtcheck.compare.tolerance import Reruns, pool
+from trtcheck.compare.tolerance import pool
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
@@ -92,7 +92,7 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
         case = space.case(corners.odd_sizes(space) if seed else space.corner("opt"), seed)
         if not valid.over_budget(case):
             inputs = make_inputs(space, case)
-            reruns = Reruns(judge.variants, inputs, masks=judge.masks)
+            reruns = judge.reruns(inputs)
             if reruns.exact and reruns.rounded:
                 runs.append((reruns.exact, reruns.rounded))
     floors = {}

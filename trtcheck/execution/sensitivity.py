@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trtcheck.compare import metrics
 from trtcheck.compare.judge import Judge
 from trtcheck.compare.sensitivity import smallest_errors
-from trtcheck.compare.tolerance import Reruns
 from trtcheck.core import Array, Call, Case, OutputFact, dtypes
 from trtcheck.core.precision import HALVES
 from trtcheck.execution.runner import Runner
@@ -46,7 +45,7 @@ def measure(runner: Runner, cases: Sequence[Case]) -> dict[str, Sensitivity]:
         if not (call := runner.prepare(case)).expected:
             continue
         variation.add(call)
-        reruns = Reruns(judge.variants, call.inputs, call.standing, judge.masks)
+        reruns = judge.reruns(call.inputs, call.standing)
         expected = reruns.padding.blanked(call.expected)
         for name in filter(call.expected.__contains__, doubtful):
             value = expected[name]

@@ -11,7 +11,7 @@ from trtcheck.compare import explain, tolerance
 from trtcheck.compare.judge import Judge
 from trtcheck.compare.norms import PEAK, Ruler, norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
-from trtcheck.core import Array, Call, Case, OutputFact, Score, Tensors, Verdict, dtypes, tensors
+from trtcheck.core import Array, Call, Case, Mask, OutputFact, Score, Tensors, Verdict, dtypes, tensors
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
 from trtcheck.records.golden import StoredCase
@@ -47,7 +47,9 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
         budget -= size
         kept.append(call)
         scores = call.verdict.scores if runner.engine.reference else {}
-        recording.cases.append(StoredCase(label, scores, _unstable(runner.engine.uncalibrated_judge, call)))
+        judge = runner.engine.uncalibrated_judge
+        reruns = judge.reruns(call.inputs)
+        recording.cases.append(StoredCase(label, scores, _unstable(judge, reruns, call), reruns.padding.true_is))
     recording.inputs = tensors.encode(tensors.join([call.inputs for call in kept]))
     recording.outputs = tensors.encode(tensors.join([call.outputs for call in kept]))
     return recording
@@ -64,10 +66,10 @@ def _checked_call(runner: Runner, case: Case) -> Call:
     return call.judged(agreement(runner, call, fresh.outputs, "fresh context") if fresh.outputs else fresh.verdict, {})
 
 
-def _unstable(judge: Judge, call: Call) -> dict[str, int]:
+def _unstable(judge: Judge, reruns: Reruns, call: Call) -> dict[str, int]:
     """What near-ties could change, for a later run that has no reference to ask."""
-    unstable, reruns = {}, Reruns(judge.variants, call.inputs)
-    for name, value in call.outputs.items():
+    unstable = {}
+    for name, value in reruns.padding.blanked(call.outputs).items():
         if not (fact := judge.facts.get(name)):
             continue
         probes = list(reruns.probes(name, 8)) if fact.can_jump and not fact.random else []
@@ -97,14 +99,15 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
     call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
         return dataclasses.replace(call, expected=recorded).lightened()
-    facts = engine.uncalibrated_judge.facts
+    judge = judge_for(runner, stored)
+    padding = judge.reruns(call.inputs).padding
+    got, wanted = padding.blanked(call.outputs, like=recorded), padding.blanked(recorded)
     floors = {
-        name: _allowance(recorded[name], score, facts.get(name))
+        name: _allowance(wanted[name], score, judge.facts.get(name))
         for name, score in stored.scores.items()
         if name in recorded
     }
-    judge = engine.uncalibrated_judge.by_table("golden", floors)
-    verdict = judge.compare(call.outputs, recorded, call.inputs)
+    verdict = judge.by_table("golden", floors).compare(call.outputs, recorded, call.inputs)
     errors = {
         name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in stored.scores
     }
@@ -115,9 +118,16 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
         if verdict.findings and not measured.findings:
             verdict = measured
     else:
-        _excuse_ties(verdict, call.outputs, recorded, stored, judge.variants.roundoff)
+        _excuse_ties(verdict, got, wanted, stored, judge.variants.roundoff)
     verdict.true_errors = errors
     return call.judged(verdict, recorded).lightened()
+
+
+def judge_for(runner: Runner, stored: StoredCase | None) -> Judge:
+    """It also knows the masks that were known when the case was recorded."""
+    judge = runner.engine.uncalibrated_judge
+    known = {name: Mask.where_true_is(meaning) for name, meaning in stored.true_is.items()} if stored else {}
+    return dataclasses.replace(judge, masks={**judge.masks, **known})
 
 
 def _allowance(recorded: Array, score: Score, fact: OutputFact | None) -> PooledFloor:

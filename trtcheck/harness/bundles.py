@@ -1,12 +1,13 @@
 """Making a failure's bundle."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 from trtcheck.compare import metrics
-from trtcheck.config.settings import Precision
-from trtcheck.core import Call, Finding, first_failure
+from trtcheck.config.settings import InputRule, Precision, Settings
+from trtcheck.core import Call, Finding, TrueIs, first_failure
 from trtcheck.core.files import digest
 from trtcheck.core.text import command
 from trtcheck.execution import describing
@@ -23,7 +24,8 @@ from trtcheck.runtimes.tensorrt.library import RTX, is_shared_library
 def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: StoredCase | None) -> dict[str, bytes]:
     target, failing = run.target, first_failure(calls)
     finding = calls[failing].verdict.findings[0]
-    files, run.result.error_map, peak = run.ask(tensor_files, calls)
+    made = run.ask(tensor_files, calls, stored)
+    files, run.result.error_map = made.files, made.error_map
     names = (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
     inputs, outputs, expected = (Blob(name, storage.sha256(files[name])) for name in names)
     stored_calls = (
@@ -41,7 +43,7 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         environment={**run.description.environment, **(bundles.WARM_CACHE if is_warm else {})},
         seed=run.options.seed,
         precision=cast(Precision, run.ask(describing.precision)),
-        settings=bundles.without_code(target.settings),
+        settings=_with_masks(bundles.without_code(target.settings), made.true_is),
         profiles=tuple(dict(profile.bounds) for profile in run.description.profiles),
         calls=tuple(stored_calls),
         verdict=verdict,
@@ -59,10 +61,19 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         files["repro.py"] = (Path(bundles.__file__).parent / "repro.py").read_bytes()
         lines.append("  python repro.py")
     if bundles.POLYGRAPHY_INPUTS in files and len({call.case.profile for call in calls}) == 1:
-        lines.append(f"  {_polygraphy_command(run, bundle.calls[failing], finding, peak)}")
+        lines.append(f"  {_polygraphy_command(run, bundle.calls[failing], finding, made.peak)}")
     readme = "\n".join([*lines, ""]).encode(errors="backslashreplace")
-    manifest = bundles.FORMAT.encode(bundle, version=2 if is_extended else 1)
+    manifest = bundles.encode(bundle, is_extended=is_extended)
     return {**files, "README.txt": readme, bundles.MANIFEST: manifest}
+
+
+def _with_masks(settings: Settings, true_is: Mapping[str, TrueIs]) -> Settings:
+    """So that `replay` with no ONNX file, and `locate` on a piece of it, know where the padding is."""
+    masks = {
+        name: InputRule(kind="mask", padding=settings.inputs.get(name, InputRule()).padding, true_is=meaning)
+        for name, meaning in true_is.items()
+    }
+    return dataclasses.replace(settings, inputs={**settings.inputs, **masks})
 
 
 def _polygraphy_command(run: CheckRun, call: StoredCall, finding: Finding, peak: float) -> str:

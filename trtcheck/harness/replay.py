@@ -65,9 +65,10 @@ def _attempt(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case])
     if not uses_stored_outputs(run, bundle):
         return run.check.replay(run, cases)
     calls: list[Call] = []
+    true_is = {name: rule.true_is for name, rule in bundle.settings.inputs.items() if rule.true_is}
     for case, old in zip(cases, bundle.calls, strict=True):
         scores = {name: dataclasses.replace(score, error=0.0) for name, score in old.scores.items()}
-        stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {})
+        stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {}, true_is)
         against = StoredOutputs(folder / bundle.expected.file, stored)
         calls.append(run.attempt(stored_trial, case, against, fresh=not calls))
         if calls[-1].failed:

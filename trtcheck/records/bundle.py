@@ -18,6 +18,7 @@ from trtcheck.records.storage import Blob
 
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
+NOT_COMPARED = "not-compared.safetensors"
 # In the environment of a failure that had one. Without it, the calls were made on a cold context.
 WARM_CACHE = {"runtime_cache": "warm"}
 POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
@@ -57,28 +58,39 @@ def _to_version_2(bundle: Document) -> None:
     """Version 2 has the same fields, and may name a check or a metric from another package."""
 
 
+def _to_version_3(bundle: Document) -> None:
+    """An input of version 3 may have `values`, `padding` and `true_is`."""
+
+
+_SINCE = dict.fromkeys(("values", "padding", "true_is"), 3)
 _FIELDS = {
     Bundle: "engine check engine_path onnx_path engine_folder engine_sha256 environment seed precision settings "
     "profiles calls verdict inputs outputs expected golden",
     Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
     "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
     "outputs",
-    InputRule: "kind range length_of distributions non_finite",
+    InputRule: "kind range length_of distributions non_finite values padding true_is",
     DimRule: "multiple_of min max",
     OutputRule: "compare axis atol rtol ignore non_finite",
     ShapeRange: "min max opt",
     Bounds: "min opt max",
     StoredCall: "profile inputs status scores findings",
     Finding: "kind tensor summary worst hint log",
-    StoredCase: "label scores unstable",
+    StoredCase: "label scores unstable true_is",
     Score: "error allowed allowed_peak",
     Blob: "file sha256",
 }
-FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2])
+FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2, _to_version_3], since=_SINCE)
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
     "independent_rows build_from profiles inputs dims outputs"
 )
+
+
+def encode(bundle: Bundle, *, is_extended: bool) -> bytes:
+    """In the oldest version that holds it."""
+    has_new_rules = any(getattr(rule, name) for rule in bundle.settings.inputs.values() for name in _SINCE)
+    return FORMAT.encode(bundle, 3 if has_new_rules else 2 if is_extended else 1)
 
 
 def folder_name(subject: str, check: str) -> str:

@@ -5,6 +5,7 @@ new one, list it, add a migration and freeze a sample in tests/frozen/.
 """
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,8 @@ class Format(Generic[T]):
     """The names that are stored of each class, in order and separated by spaces."""
     migrations: Sequence[Callable[[Document], None]] = ()
     """Each turns a document of one version into one of the next, in place. The first takes version 1."""
+    since: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The version with which a field came, where older versions are still written."""
 
     @property
     def version(self) -> int:
@@ -34,8 +37,10 @@ class Format(Generic[T]):
 
     def encode(self, value: T, version: int | None = None) -> bytes:
         """Pass an older `version` if the value needs nothing that came after it."""
-        document = {"format": f"trtcheck-{self.name}", "version": version or self.version, **self._stored(value)}
-        text = json.dumps(document, indent=1, default=self._stored)
+        version = version or self.version
+        stored = functools.partial(self._stored, version=version)
+        document = {"format": f"trtcheck-{self.name}", "version": version, **stored(value)}
+        text = json.dumps(document, indent=1, default=stored)
         # A list of numbers on one line, so that shapes can be read and diffs stay short.
         text = re.sub(r"\[\n[-+.,\deE\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
         return f"{text}\n".encode()
@@ -52,8 +57,9 @@ class Format(Generic[T]):
         except SchemaError as error:
             raise damaged(path, str(error).rstrip(".")) from None
 
-    def _stored(self, value: object) -> Document:
-        return {name: getattr(value, name) for name in self.fields[type(value)].split()}
+    def _stored(self, value: object, version: int) -> Document:
+        names = self.fields[type(value)].split()
+        return {name: getattr(value, name) for name in names if self.since.get(name, 1) <= version}
 
     def _open(self, path: Path) -> tuple[Document, int]:
         try:

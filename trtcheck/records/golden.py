@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtcheck.core import Bounds, Score, Signature, tensors
+from trtcheck.core import Bounds, Score, Signature, TrueIs, tensors
 from trtcheck.core.errors import RecordError
 from trtcheck.records import storage
-from trtcheck.records.formats import Format
+from trtcheck.records.formats import Document, Format
 from trtcheck.records.storage import Blob
 
 MANIFEST = "manifest.json"
@@ -26,6 +26,8 @@ class StoredCase:
     """Each float output's error against the reference, and its tolerance. Empty with no reference."""
     unstable: dict[str, int] = field(default_factory=dict)
     """How many elements of an output lie near a tie. -1 if even its shape does, or if it is random."""
+    true_is: dict[str, TrueIs] = field(default_factory=dict)
+    """Of each mask that is padded on the left."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,25 @@ class Golden:
         return [blob for profile in self.profiles for blob in (profile.inputs, profile.outputs)]
 
 
+def _to_version_2(golden: Document) -> None:
+    """A case of version 2 may have `true_is`."""
+
+
 _FIELDS = {
     Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles",
     StoredProfile: "bounds inputs outputs cases left_out",
-    StoredCase: "label scores unstable",
+    StoredCase: "label scores unstable true_is",
     Score: "error allowed allowed_peak",
     Bounds: "min opt max",
     Blob: "file sha256",
 }
-FORMAT = Format("golden", Golden, _FIELDS)
+FORMAT = Format("golden", Golden, _FIELDS, migrations=[_to_version_2], since={"true_is": 2})
+
+
+def encode(golden: Golden) -> bytes:
+    """In the oldest version that holds it."""
+    has_padding = any(case.true_is for profile in golden.profiles for case in profile.cases)
+    return FORMAT.encode(golden, 2 if has_padding else 1)
 
 
 def blob_for(kind: str, data: bytes) -> Blob:

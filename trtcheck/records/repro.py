@@ -19,6 +19,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 HERE = Path(__file__).parent
+NOT_COMPARED = "not-compared.safetensors"  # Outputs at padding on the left, which are up to the kernel.
 # By safetensors' name and by TensorRT's. NumPy has neither bfloat16 nor fp8, so those are held as their bits.
 BFLOAT16, FP8 = np.dtype([("bfloat16", "u2")]), np.dtype([("fp8", "u1")])
 TYPES: dict[str, Any] = {"F32": "f4", "F16": "f2", "F8_E4M3": FP8, "I8": "i1", "U8": "u1", "I32": "i4", "I64": "i8"}
@@ -102,10 +103,11 @@ def run(trt: Any, engine: Any, context: Any, inputs: dict[str, Any], stream: int
     return outputs
 
 
-def fault(got: Any, wanted: Any, score: dict[str, float] | None) -> str:
+def fault(got: Any, wanted: Any, score: dict[str, float] | None, is_padding: Any) -> str:
     got, wanted = as_numbers(got), as_numbers(wanted)
     if got.shape != wanted.shape:
         return f"shape {list(got.shape)}, expected {list(wanted.shape)}"
+    got, wanted = np.where(is_padding, 0, got), np.where(is_padding, 0, wanted)
     if wanted.dtype.kind != "f" or not wanted.size:
         return "" if np.array_equal(got, wanted) else "differs"
     gap = got.astype(float) - wanted.astype(float)
@@ -143,9 +145,11 @@ def main() -> int:
             context.set_optimization_profile_async(call["profile"], stream)
             outputs = run(trt, engine, context, load(bundle["inputs"]["file"], index), stream)
             blamed = {finding["tensor"] for finding in call["findings"]}
+            padding = load(NOT_COMPARED, index) if (HERE / NOT_COMPARED).exists() else {}
             for name, wanted in load(bundle["expected"]["file"], index).items():
                 if name in blamed:
-                    problem = fault(outputs[name], wanted, call["scores"].get(name)) if name in outputs else "missing"
+                    score, is_padding = call["scores"].get(name), padding.get(name, False)
+                    problem = fault(outputs[name], wanted, score, is_padding) if name in outputs else "missing"
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
         del context

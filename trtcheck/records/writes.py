@@ -24,7 +24,7 @@ class Folders:
 
 
 def golden(new: goldens.Golden, files: Mapping[str, bytes]) -> Write:
-    return {"kind": "golden", "engine": new.engine, "manifest": goldens.FORMAT.encode(new), "files": dict(files)}
+    return {"kind": "golden", "engine": new.engine, "manifest": goldens.encode(new), "files": dict(files)}
 
 
 def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Write:

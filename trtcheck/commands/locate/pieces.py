@@ -72,7 +72,9 @@ class Cutter:
             *(cut.needed(model, outputs, self._given(start))[1] for model in (self._reference, self._source))
         )
         inner = [name for name in self._cuttable if name in read and name in self._given(start)]
-        kept = [name for name in original if name in read]
+        # A piece that does not read a mask still takes it, since outputs at its padding are not compared.
+        masks = {name: rule for name, rule in run.target.settings.inputs.items() if rule.true_is}
+        kept = [name for name in original if name in read or name in masks]
         profiles = [{name: profile.bounds[name] for name in kept} for profile in run.description.profiles]
         shapes = {}
         for name in inner:
@@ -104,7 +106,7 @@ class Cutter:
         settings = dataclasses.replace(
             run.target.settings,
             profiles=ranges(profiles),
-            inputs={},
+            inputs=masks,
             dims={},
             outputs=rules,
             build_from=None,

@@ -1,0 +1,129 @@
+"""Outputs at padding on the left are not compared: in a run, and wherever its calls are made again."""
+
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.plans import bounds
+from trtcheck import assert_matches
+from trtcheck.commands.demo.text import make_model, weights
+
+TOKENS = {"x": bounds([1, 1, 4], [2, 8, 4], [4, 20, 4]), "attention_mask": bounds([1, 1], [2, 8], [4, 20])}
+ATTENTION = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {
+    k = Transpose <perm = [0,2,1]> (x)  a = MatMul(x, k)  h = Equal(attention_mask, zero)  u = Unsqueeze(h, axis)
+    m = Where(u, low, a)  p = Softmax(m)  y = MatMul(p, x) }"""
+LEFT = "left = np.cumsum(attention_mask, 1) == 0\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [("y[left] = np.nan", "passed"), ("y[left.any(1), -1] *= 1.1", "failed"), ("y[(attention_mask == 0) & ~left] *= 1.1", "failed")],
+)  # fmt: skip
+def test_only_the_outputs_at_left_padding_are_excused(plan, check, fault, outcome):
+    plan("m", make_model(ATTENTION, zero=0, axis=[1], low=-1e4), TOKENS, fault=LEFT + fault)
+    assert check("accuracy").outcome == outcome
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
+def test_left_padding_is_found_in_any_layout(plan, check, order):
+    graph = ATTENTION.replace("[b,s,4] y", "[?,?,?] y").replace("y = MatMul(p, x)", f"o = MatMul(p, x)  y = Transpose <perm = {list(order)}> (o)")  # fmt: skip
+    plan("m", make_model(graph, zero=0, axis=[1], low=-1e4), TOKENS, fault=f"{LEFT}y.transpose{order}[left] += 1")
+    assert check("accuracy").outcome == "passed"
+
+
+CAUSAL = ATTENTION.replace("p = Softmax(m)", "s = Shape(m)  e = Expand(low, s)  t = Trilu(e, one)  c = Add(m, t)  p = Softmax(c)")  # fmt: skip
+
+
+def test_a_reference_that_is_nan_only_at_left_padding_checks_the_rest(plan, check):
+    model = make_model(CAUSAL, zero=0, one=1, axis=[1], low=-np.inf)
+    plan("m", model, TOKENS)
+    assert list(check("accuracy").counts) == ["ok"]
+    plan("m", model, TOKENS, fault=f"{LEFT}y[left.any(1), -1] *= 1.1")
+    assert check("accuracy").headline == "'y' is wrong"
+
+
+def test_the_assertion_excuses_left_padding_too(reference):
+    truth = reference(make_model(ATTENTION, zero=0, axis=[1], low=-1e4))
+    inputs = {"x": weights(0, 1, 3, 4).astype("f"), "attention_mask": np.array([[0, 1, 1]])}
+    assert_matches({"y": truth.run(inputs)["y"] * np.float32([[[2], [1], [1]]])}, truth, inputs)
+    with pytest.raises(AssertionError, match="'y' is wrong"):
+        assert_matches({"y": truth.run(inputs)["y"] * np.float32([[[1], [2], [1]]])}, truth, inputs)
+
+
+def test_a_reference_whose_nan_spreads_from_left_padding_gets_none(plan, check, cli, engines):
+    graph = CAUSAL.replace("y = MatMul(p, x)", "o = MatMul(p, x)  y = CumSum(o, one)")
+    path = plan("m", make_model(graph, zero=0, one=1, axis=[1], low=-np.inf), TOKENS)
+    assert "no finite result with padding on the left" in cli("inspect", path).text
+    assert list(check("accuracy").counts) == ["ok"]
+
+
+@pytest.mark.parametrize(("place", "outcome"), [("left", "passed"), ("np.roll(left, 1, 1) & ~left", "failed")])
+def test_an_output_may_have_the_batch_and_the_tokens_on_one_axis(plan, check, place, outcome):
+    graph = ATTENTION.replace("[b,s,4] y", "[?,4] y").replace("y = MatMul(p, x)", "o = MatMul(p, x)  y = Flatten <axis = 2> (o)")  # fmt: skip
+    plan("m", make_model(graph, zero=0, axis=[1], low=-1e4), TOKENS, fault=f"{LEFT}y[({place}).ravel()] += 1")
+    assert check("accuracy").outcome == outcome
+
+
+HIDING, HIDDEN = models.hiding(), {"x": TOKENS["x"], "hide": TOKENS["attention_mask"]}
+
+
+def test_a_bundle_goes_green_once_only_the_padding_differs(failing, plan, cli, engines, monkeypatch):
+    folder = failing(model=HIDING, profile=HIDDEN, fault=models.AFTER_PADDING)
+    (engines / "m.onnx").unlink()
+    monkeypatch.setattr(sys, "argv", ["repro.py"])
+    script = runpy.run_path(str(folder / "repro.py"))["main"]
+    assert (cli("replay", folder).code, script()) == (1, 1)
+    plan("m", HIDING, HIDDEN, fault=models.AT_PADDING, reference=None)
+    assert (cli("replay", folder).code, script()) == (0, 0)
+    assert "polygraphy" not in (folder / "README.txt").read_text()
+
+
+def test_the_map_of_the_error_leaves_the_padding_out(plan, check):
+    plan("m", HIDING, HIDDEN, fault=models.AFTER_PADDING)
+    cells = check("accuracy").error_map.cells
+    assert not any(cells[0]) and max(map(max, cells)) == 1
+
+
+def test_a_golden_knows_its_masks_with_no_onnx_file(plan, check, cli, engines, golden, tmp_path):
+    plan("m", HIDING, HIDDEN)
+    assert check("golden", update_golden=True).outcome == "passed"
+    assert json.loads((golden / "m/manifest.json").read_text())["version"] == 2
+    (engines / "m.onnx").unlink()
+    plan("m", HIDING, HIDDEN, fault=models.AFTER_PADDING, reference=None)
+    folder = tmp_path / check("golden").bundle
+    assert cli("replay", folder).code == 1
+    plan("m", HIDING, HIDDEN, fault=models.AT_PADDING, reference=None)
+    assert (check("golden").outcome, cli("replay", folder).code) == ("passed", 0)
+
+
+def test_a_precision_is_named_whatever_lies_at_the_padding(plan, check, configure):
+    plan("m", HIDING, HIDDEN, fault=f"y = y.astype('f2').astype('f')\n{models.AT_PADDING}")
+    configure("precision = 'fp32'\ninputs.hide.distributions = ['left']")
+    assert "set precision = " in check("accuracy").message
+
+
+def test_locate_does_not_blame_a_node_that_differs_only_at_the_padding(candidate, cli):
+    """The smallest piece does not read the mask."""
+    graph = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {
+        f = Cast <to = 1> (attention_mask)  kept = Unsqueeze(f, last)  padding = Sub(one, kept)
+        noise = Mul(padding, level)  o = Add(x, noise)  y = Mul(o, gain) }"""
+    source, truth = (make_model(graph, last=[2], one=1.0, level=level, gain=gain) for level, gain in ((3.0, 1.5), (1.0, 1.0)))  # fmt: skip
+    profile = (
+        "profiles = [{ x = { min = [1, 4, 4], max = [1, 8, 4] }, attention_mask = { min = [1, 4], max = [1, 8] } }]"
+    )
+    folder = candidate(
+        source, truth, f"{profile}\ninputs.attention_mask = {{ padding = 'left', distributions = ['left'] }}"
+    )
+    assert "has 1 of 6 nodes:\n  Mul, which makes 'y'" in cli("locate", folder).text
+    assert cli("replay", folder / "located/m-p0-locate").code == 1
+
+
+@pytest.mark.contract
+def test_an_engine_keeps_a_mask_that_it_does_not_read(plan, check):
+    """As the pieces that `locate` builds do."""
+    plan("m", make_model("(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) { y = Tanh(x) }"), TOKENS)
+    assert check("accuracy").unexercised == ["the input 'attention_mask' never changed an output"]
