@@ -13,7 +13,6 @@ from trtcheck.commands.demo.text import make_model
 from trtcheck.config.discover import discover
 from trtcheck.core import tensors
 from trtcheck.records import golden as goldens
-from trtcheck.records.golden import FORMAT
 from trtcheck.records.vanished import vanished
 
 
@@ -166,7 +165,7 @@ def test_damage_is_named_and_recording_mends_it(recorded, check, golden, spoil, 
 
 
 def test_a_newer_format_is_neither_read_nor_recorded_over(recorded, check, golden):
-    edit_manifest(golden, lambda manifest: manifest.update(version=FORMAT.version + 1))
+    edit_manifest(golden, lambda manifest: manifest.update(version=goldens.FORMAT.version + 1))
     before = snapshot(golden)
     for update in (False, True):
         assert "Upgrade trtcheck" in check("golden", update_golden=update).message

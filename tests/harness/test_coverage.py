@@ -80,6 +80,18 @@ def test_with_no_valid_input_one_check_fails_and_names_the_setting(plan, run_pyt
     assert run_pytest().code == 0
 
 
+def test_a_setting_that_fits_no_input_gets_one_red(plan, configure, run_pytest):
+    plan("m", models.doubler(), models.ROWS)
+    configure("inputs.x.values = []")
+    done = run_pytest()
+    assert done.code == 4 and list(done.failures()) == ["accuracy[m-p0]"]
+
+
+def test_where_the_sizes_were_guessed_the_advice_is_a_profile(candidates):
+    model = make_model("(float[1,1,n] x) => (float[1,1,?] y) { y = Conv(x, w) }", w=np.ones((1, 1, 4000)))
+    assert "a guess. Set `profiles` under " in candidates(model, model).details[-1]
+
+
 def test_any_check_fails_for_it_when_it_runs_alone(plan, check):
     plan("m", make_model(VALUES, table=weights(0, 2, 8)), {**RANGE, "a": bounds([5], [7], [9])})
     assert check("timing").headline == check("sequence").headline == "no valid input can be generated"

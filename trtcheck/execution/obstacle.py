@@ -33,6 +33,8 @@ def obstacle(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
         advice = f"It takes other values in {', '.join(map(repr, blamed))}. Set `range` or `values` under {where}."
         is_length = blamed[0] in integers and inputs[blamed[0]].ndim <= 1 and not refusal(blamed, 1)
         advice += ' If it holds lengths, set kind = "length".' if is_length else ""
+    elif runner.runtime.profiles_are_guessed:
+        advice = f"With no profile, those sizes were a guess. Set `profiles` under {target.where()}."
     elif varying:
         advice = (
             f"Zeros and ones fare no better, so it is likely the sizes. Give a formula or `multiple_of` for "

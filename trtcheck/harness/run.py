@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.core import HEADLINES, Call, Case, Finding, Result, Verdict
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.core.text import command, nearby
 from trtcheck.execution.describing import Setup
 from trtcheck.execution.runner import Runner
@@ -119,7 +119,11 @@ class CheckRun:
 
     def setup(self, profile: int | None = None) -> Setup:
         index = self.profile.index if profile is None else profile
-        setup = self.suite.setup(index)
+        try:
+            setup = self.suite.setup(index)
+        except ConfigError:
+            self.yield_to_the_first_without_inputs()
+            raise
         if index == self.profile.index and not self.result.inferred:
             self.result.reference, self.result.inferred = setup.reference, setup.space.describe()
             self.result.set_precision(setup.precision.name, setup.precision.source)
