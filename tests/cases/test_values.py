@@ -176,6 +176,31 @@ def test_positions_count_what_the_mask_keeps(space_of):
         assert inputs["position_ids"][:, -1].tolist() == (inputs["mask"].sum(1) - 1).tolist()
 
 
+BAGS = """(int64[s] ids, int64[b] {0}) => (float[1,4] y) {{
+    rows = Gather(table, ids)  first = Gather({0}, zero)  last = Gather({0}, less)  bag = Slice(rows, first, last)
+    y = ReduceSum(bag, zero) }}"""
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        BAGS.format("cuts"),
+        "(int64[s] ids, int64[b] offsets) => (float[s,4] y, int64[b] z) { y = Gather(table, ids)  z = Neg(offsets) }",
+    ],
+)
+def test_offsets_rise_from_zero_within_their_list(space_of, check, graph):
+    calls = [list(inputs.values()) for inputs in at_corners(space_of(make_model(graph, **TABLE, zero=[0], less=[-1])))]
+    assert all(cuts[0] == 0 and cuts[-1] < len(ids) and (np.diff(cuts) >= 0).all() for ids, cuts in calls)
+    assert {bool((np.diff(cuts) == 0).any()) for _, cuts in calls if cuts.any()} == {True, False}
+    assert not any("depends on the data" in line for line in check("accuracy").unexercised)
+
+
+def test_durations_may_be_zero(space_of):
+    graph = "(int64[b,s] durations) => (int64[?] y) { total = ReduceSum <keepdims = 0> (durations)  y = Range(zero, total, one) }"
+    durations = [inputs["durations"] for inputs in at_corners(space_of(make_model(graph, zero=0, one=1)))]
+    assert (min(map(np.min, durations)), max(map(np.max, durations))) == (0, 8)
+
+
 def test_boxes_have_their_corners_in_order(space_of):
     space = space_of(make_model("(float[b,s,4] boxes) => (float[b,s,4] y) { y = Neg(boxes) }"))
     boxes = np.concatenate([inputs["boxes"].reshape(-1, 4) for inputs in at_corners(space)])

@@ -29,6 +29,12 @@ def test_locate_says_when_a_rebuild_does_not_show_the_fault(candidate, cli, engi
     assert done.code == 1 and "does not show the failure" in done.text
 
 
+def test_locate_has_nothing_to_find_where_the_reference_is_not_finite(candidate, cli):
+    model = make_model("(float[4,8] x) => (float[4,8] y) { a = Abs(x)  b = Sub(less, a)  y = Sqrt(b) }", less=-1.0)
+    done = cli("locate", candidate(model, model))
+    assert "cannot judge its calls" in done.text and "another file" not in done.text
+
+
 def test_locate_says_when_cutting_hides_the_fault(candidate, cli):
     graph = "(float[n,8] x) => (float[n,8] y) {{ a = Tanh(x)  {} = Neg(a)  c = Exp({})  y = Add(c, c) }}"
     done = cli("locate", candidate(make_model(graph.format("z", "a")), make_model(graph.format("b", "b"))))

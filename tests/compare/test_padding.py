@@ -1,4 +1,4 @@
-"""Outputs at padding on the left are not compared: in a run, and wherever its calls are made again."""
+"""Outputs at padding that has nothing to attend to are not compared: in a run, and wherever its calls are made again."""
 
 import json
 import runpy
@@ -11,6 +11,8 @@ from tests import models
 from tests.plans import bounds
 from trtcheck import assert_matches
 from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.compare.padding import Padding
+from trtcheck.core import Mask
 
 TOKENS = {"x": bounds([1, 1, 4], [2, 8, 4], [4, 20, 4]), "attention_mask": bounds([1, 1], [2, 8], [4, 20])}
 ATTENTION = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {
@@ -127,3 +129,60 @@ def test_an_engine_keeps_a_mask_that_it_does_not_read(plan, check):
     """As the pieces that `locate` builds do."""
     plan("m", make_model("(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) { y = Tanh(x) }"), TOKENS)
     assert check("accuracy").unexercised == ["the input 'attention_mask' never changed an output"]
+
+
+def windowed(low, tail="y = Identity(o)"):
+    """Each token attends to itself and its two neighbours. `low` decides what a query gives whose keys are all masked."""
+    graph = f"""(float[b,s,4] x, int64[b,s] attention_mask) => (float[?,?,4] y) {{
+        k = Transpose <perm = [0,2,1]> (x)  a = MatMul(x, k)  h = Equal(attention_mask, zero)  u = Unsqueeze(h, axis)
+        s = Shape(a)  e = Expand(low, s)  ahead = Trilu(e, two)  behind = Trilu <upper = 0> (e, less)
+        keys = Where(u, low, none)  bias = Min(ahead, behind, keys)  m = Add(a, bias)  p = Softmax(m)  o = MatMul(p, x)  {tail} }}"""
+    return make_model(graph, zero=0, two=2, less=-2, axis=[1], low=low, none=0.0, start=[0], end=[99], step=[2])
+
+
+HALVED = "y = Slice(o, start, end, axis, step)"
+
+
+@pytest.mark.parametrize("tail", ["y = Identity(o)", HALVED])
+@pytest.mark.parametrize("low", [-1e30, -np.inf])
+def test_right_padding_behind_a_window_is_excused_in_any_layout(plan, check, low, tail):
+    plan("m", windowed(-1e30 if low == -np.inf else -np.inf, tail), TOKENS, reference=windowed(low, tail))
+    result = check("accuracy")
+    assert result.outcome == "passed" and not result.weak and result.counts["ok"] > 0.9 * sum(result.counts.values())
+
+
+@pytest.mark.parametrize("low", [-1e30, -np.inf])
+def test_right_padding_within_a_window_is_compared(plan, check, cli, tmp_path, monkeypatch, low):
+    blind = "kept = attention_mask.sum(1, keepdims=True)\nat = np.arange(y.shape[1]) * attention_mask[:, :1]\ny[at > kept] = 7\n"
+    plan("m", windowed(low), TOKENS, fault=f"{blind}y[(at == kept) & (kept + 1 < y.shape[1])] *= 1.1")
+    result = check("accuracy")
+    assert result.headline == "'y' is wrong"
+    folder = tmp_path / result.bundle
+    monkeypatch.setattr(sys, "argv", ["repro.py"])
+    script = runpy.run_path(str(folder / "repro.py"))["main"]
+    assert (cli("replay", folder).code, script()) == (1, 1)
+    plan("m", windowed(low), TOKENS, fault=blind)
+    assert (cli("replay", folder).code, script()) == (0, 0)
+
+
+def test_a_golden_with_nan_at_the_padding_still_judges(plan, check):
+    plan("m", windowed(-np.inf), TOKENS)
+    assert check("golden", update_golden=True).outcome == "passed"
+    assert list(check("golden").counts) == ["ok"]
+    plan("m", windowed(-np.inf), TOKENS, fault="y *= 1.1 if np.isnan(y).any() else 1")
+    assert check("golden").outcome == "failed"
+
+
+@pytest.mark.parametrize(("mask", "ids"), [("encoder_attention_mask", "tokens"), ("attention_mask", "decoder_tokens")])
+def test_an_encoders_padding_excuses_nothing_of_the_decoder(plan, check, mask, ids):
+    graph = f"""(float[2,6,4] x, int64[2,6] {mask}, float[2,6,4] {ids}) => (float[2,6,4] y) {{
+        k = Transpose <perm = [0,2,1]> (x)  a = MatMul({ids}, k)  h = Equal({mask}, zero)  u = Unsqueeze(h, axis)
+        m = Where(u, low, a)  p = Softmax(m)  y = MatMul(p, x) }}"""
+    plan("m", make_model(graph, zero=0, axis=[1], low=-1e4), fault=f"y[{mask}[:, 0] == 0, 0] *= 1.1")
+    assert check("accuracy").headline == "'y' is wrong"
+
+
+def test_only_tokens_behind_a_cache_are_the_end_of_a_mask():
+    mask, tokens = {"mask": np.array([[0, 0, 0, 1, 1]])}, {"ids": np.zeros((1, 3))}
+    places = (Padding({"mask": Mask()}, mask | tokens | more).places("y", (1, 3)) for more in ({}, {"past": np.zeros((1, 7, 2, 8))}))  # fmt: skip
+    assert [found.tolist() for found in places] == [False, [[True, False, False]]]

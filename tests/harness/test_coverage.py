@@ -92,6 +92,14 @@ def test_where_the_sizes_were_guessed_the_advice_is_a_profile(candidates):
     assert "a guess. Set `profiles` under " in candidates(model, model).details[-1]
 
 
+def test_rows_that_are_scattered_back_have_no_length_to_vary(plan, check):
+    graph = """(float[n,8] x) => (float[?,8] y) { top = ReduceSum <keepdims = 0> (x, last)  picked = Greater(top, one)
+        found = NonZero(picked)  at = Transpose(found)  rows = GatherND(x, at)  changed = Tanh(rows)  y = ScatterND(x, at, changed) }"""
+    plan("m", make_model(graph, last=[1], one=1.0), models.ROWS)
+    result = check("accuracy")
+    assert (result.outcome, result.unexercised) == ("passed", [])
+
+
 def test_any_check_fails_for_it_when_it_runs_alone(plan, check):
     plan("m", make_model(VALUES, table=weights(0, 2, 8)), {**RANGE, "a": bounds([5], [7], [9])})
     assert check("timing").headline == check("sequence").headline == "no valid input can be generated"

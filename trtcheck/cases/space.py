@@ -114,8 +114,8 @@ class Feed:
         if self.kind == "mask":
             pad = f"{self.mask.pad:g}" + ("" if self.mask.is_sure else f" or {self.mask.keep:g}")
             return f"a mask with {pad} on padding" + ("" if self.padding == "both" else f" on the {self.padding}")
-        if self.kind == "length":
-            return f"lengths up to {self.limit}"
+        if self.kind in ("length", "offsets"):
+            return f"lengths up to {self.limit}" if self.kind == "length" else f"offsets from 0 to below {self.limit}"
         if self.kind in ("shape", "positions"):
             return "a shape tensor" if self.kind == "shape" else "positions that count the tokens"
         if self.values:

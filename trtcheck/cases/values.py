@@ -132,6 +132,8 @@ def distributions(feed: Feed) -> tuple[str, ...]:
         return tuple(name for name in names if name != "inverted" or not feed.mask.is_sure)
     if feed.kind == "length":
         return tuple(_LENGTHS)
+    if feed.kind == "offsets":
+        return ("rising", "repeating")
     if feed.values:
         return ("listed", *_each(feed.values if len(feed.values) > 1 else ()))
     special = ("compared", *_each(feed.constants if len(feed.sizes) <= 1 else ())) if feed.constants else ()
@@ -214,6 +216,8 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
         if lengths.size > 1:  # Graphs take the padded size from the longest row.
             lengths.reshape(-1)[rng.integers(lengths.size)] = limit
         return lengths
+    if feed.kind == "offsets":
+        return _offsets(distribution, rng, shape[0], limit or 0)
     listed = feed.values or feed.constants
     if distribution.startswith("all "):
         return np.full(shape, listed[_each(listed).index(distribution)])
@@ -266,6 +270,14 @@ def _mask(feed: Feed, distribution: str, rng: Generator, shape: Shape) -> Any:
     is_kept = np.arange(size) < lengths[..., None]
     is_kept = np.flip(is_kept, -1) if side == "left" else ~is_kept if distribution == "inverted" else is_kept
     return np.where(is_kept, feed.mask.keep, feed.mask.pad)
+
+
+def _offsets(distribution: str, rng: Generator, count: int, limit: int) -> Array:
+    """An offset that repeats makes an empty bag."""
+    repeats = distribution == "repeating" or count > limit
+    starts = np.sort(rng.choice(max(limit, 1), count, replace=repeats))
+    starts[:1] = 0
+    return starts
 
 
 def _positions(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator, masks: Sequence[Array]) -> Any:

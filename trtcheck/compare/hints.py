@@ -49,7 +49,7 @@ def precision_hint(coarser: Iterable[Judge], failing: Call, others: Sequence[Cal
 
 
 def _as_compared(judge: Judge, call: Call) -> tuple[Reruns, Call]:
-    reruns = judge.reruns(call.inputs)
+    reruns = Reruns(judge.variants, call.inputs, padding=judge.all_padding(call.inputs))
     outputs, expected = reruns.padding.blanked(call.outputs, like=call.expected), reruns.padding.blanked(call.expected)
     return reruns, dataclasses.replace(call, outputs=outputs, expected=expected)
 

@@ -9,10 +9,14 @@ from dataclasses import dataclass, field
 from trtcheck.compare import counting
 from trtcheck.compare.metric import OutputGroup
 from trtcheck.compare.metrics import metric_named
+from trtcheck.compare.norms import is_finite
 from trtcheck.compare.output import Output
+from trtcheck.compare.padding import Padding
 from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Finding, Mask, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
+
+_ALL_BLIND = "every output depends on a query that has nothing to attend to"
 
 
 @dataclass(frozen=True)
@@ -26,18 +30,27 @@ class Judge:
     against: str = "reference"
     """What messages call the expected outputs."""
     masks: Mapping[str, Mask] = field(default_factory=dict)
+    has_blind_queries: bool = False
+    """Ordinary cases have them. Their rounding would widen the tolerance, so they are looked for in every case."""
+    replaced: Variants | None = None
+    """The reference's, in a judge that goes by the table. They still tell the blind places."""
 
     def by_table(self, against: str, floors: Mapping[str, PooledFloor]) -> Judge:
         """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""
-        return dataclasses.replace(self, variants=Variants(self.variants.precision), floors=floors, against=against)
+        table = Variants(self.variants.precision)
+        return dataclasses.replace(self, variants=table, replaced=self.variants, floors=floors, against=against)
 
     def at(self, source: ReferenceSource, precision: str) -> Judge:
         """As it would be for an engine of another precision."""
         variants = source.variants(dataclasses.replace(self.variants.precision, name=precision))
         return dataclasses.replace(self, variants=variants, floors={})
 
-    def reruns(self, inputs: Tensors, standing: Standing = "ordinary") -> Reruns:
-        return Reruns(self.variants, inputs, standing, self.masks)
+    def reruns(self, inputs: Tensors, standing: Standing = "ordinary", *, seen: Tensors | None = None) -> Reruns:
+        """A NaN in the outputs that were `seen` may come from a blind query."""
+        padding = Padding(self.masks, inputs)
+        if self.has_blind_queries or (seen and not is_finite(padding.blanked(seen))):
+            padding = self.all_padding(inputs)
+        return Reruns(self.variants, inputs, standing, padding)
 
     def compare(
         self,
@@ -49,9 +62,24 @@ class Judge:
         thorough: bool = False,
     ) -> Verdict:
         """`thorough` measures the case's own floor even if the outputs pass without it."""
-        reruns = self.reruns(inputs, standing)
-        actual, expected = reruns.padding.blanked(actual, like=expected), reruns.padding.blanked(expected)
-        return self.compare_with(reruns, actual, expected, thorough=thorough)
+
+        def outside(padding: Padding) -> Verdict:
+            if padding.blind and all(padding.places(name, value.shape).all() for name, value in expected.items()):
+                if standing != "sample":
+                    return Verdict(unchecked="out of range", reason=_ALL_BLIND)
+                padding = Padding(self.masks, inputs)
+            got, wanted = padding.blanked(actual, like=expected), padding.blanked(expected)
+            return self.compare_with(Reruns(self.variants, inputs, standing, padding), got, wanted, thorough=thorough)
+
+        if self.has_blind_queries:
+            return outside(self.all_padding(inputs))
+        verdict = outside(Padding(self.masks, inputs))
+        is_settled = verdict.status == "ok" or (not verdict.findings and is_finite(expected))
+        return verdict if is_settled or not (padding := self.all_padding(inputs)).blind else outside(padding)
+
+    def all_padding(self, inputs: Tensors) -> Padding:
+        """It takes further runs of the reference, which most models are spared until a case fails."""
+        return Padding(self.masks, inputs, (self.replaced or self.variants).blind_places(inputs))
 
     def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:
         """For several verdicts on one case, which then share the further runs of the reference."""

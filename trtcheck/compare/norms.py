@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from trtcheck.core import Array, dtypes
+from trtcheck.core import Array, Tensors, dtypes
 
 T = TypeVar("T")
 # With smaller blocks, threads spend their time handing the interpreter to each other.
@@ -143,3 +143,7 @@ class Ruler:
     def place(self, component: int) -> tuple[int, int]:
         """The axis and the index of the slice that a component of the measure stands for."""
         return [(axis, int(index)) for axis, indices in self.slices for index in indices][component - FIRST_SLICE]
+
+
+def is_finite(outputs: Tensors) -> bool:
+    return all(math.isfinite(norms(value)[0]) for value in outputs.values() if dtypes.is_float(value))

@@ -1,6 +1,7 @@
-"""Outputs at padding on the left are not compared.
+"""Outputs at padding that has nothing to attend to are not compared.
 
-There a causal model has nothing to attend to. What comes out is up to the kernel, and no caller reads it.
+What comes out there is up to the kernel, and no caller reads it. For a causal model, that is all padding on the left,
+which the masks alone show. Other such places, as behind a sliding window, take further runs of the reference.
 """
 
 import itertools
@@ -9,46 +10,61 @@ from collections.abc import Mapping
 import numpy as np
 
 from trtcheck.core import Array, Mask, Shape, Tensors, TrueIs, dtypes
+from trtcheck.core.facts import is_named
 
 
-class LeftPadding:
-    """Of one call."""
+class Padding:
+    """Of one call. `blind` has the places that the reference has found."""
 
-    def __init__(self, masks: Mapping[str, Mask], inputs: Tensors) -> None:
-        self._padded: list[Array] = []
+    def __init__(self, masks: Mapping[str, Mask], inputs: Tensors, blind: Tensors | None = None) -> None:
+        self._left: list[Array] = []
+        self.blind = blind or {}
         self.true_is: dict[str, TrueIs] = {}
-        """Of the masks that have any. A record of the call keeps it, since the graph may not be at hand later."""
+        """Of the masks that are padded on the left. A record keeps it, since the graph may not be at hand later."""
         for name in sorted(masks.keys() & inputs.keys()):
             is_kept = np.asarray(inputs[name]) == masks[name].keep
-            if is_kept.ndim > 1 and is_kept.size == len(is_kept) * is_kept.shape[-1] > 0:
+            has_rows = is_kept.ndim > 1 and is_kept.size == len(is_kept) * is_kept.shape[-1] > 0
+            if has_rows and not _is_an_encoders(name, inputs):
                 rows = is_kept.reshape(len(is_kept), -1)
                 padded = (np.cumsum(rows, 1) == 0) & rows.any(1, keepdims=True)
-                # With a cache, the new tokens are the mask's last.
-                shapes = [np.shape(value) for value in inputs.values() if np.ndim(value) in (2, 3)]
-                lengths = {rows.shape[1], *(shape[1] for shape in shapes if shape[0] == len(rows) and shape[1])}
-                self._padded += [padded[:, -length:] for length in lengths if padded[:, -length:].any()]
+                tails = (padded[:, -count:] for count in _token_counts(rows.shape, inputs))
+                self._left += [tail for tail in tails if tail.any()]
                 self.true_is |= {name: masks[name].true_is} if padded.any() else {}
 
     def blanked(self, outputs: Tensors, like: Tensors | None = None) -> Tensors:
         """Floats become zero there. An index, for which zero is no blank, becomes what it is in `like`."""
-        if not self._padded:
+        if not self._left and not self.blind:
             return outputs
         blanked = dict(outputs)
         for name, value in outputs.items():
             other = np.zeros((), value.dtype) if dtypes.is_float(value) else (like or outputs).get(name, value)
             if other.shape in ((), value.shape):
-                blanked[name] = np.where(self.places(value.shape), other.astype(value.dtype), value)
+                blanked[name] = np.where(self.places(name, value.shape), other.astype(value.dtype), value)
         return blanked
 
-    def places(self, shape: Shape) -> Array:
+    def places(self, name: str, shape: Shape) -> Array:
         """To be broadcast. Any two axes of the right sizes may be the batch and the tokens, or else one may be both."""
         places, axes = np.zeros((), bool), range(len(shape))
         for count in (2, 1):
-            for padded, chosen in itertools.product(self._padded, itertools.permutations(axes, count)):
+            for padded, chosen in itertools.product(self._left, itertools.permutations(axes, count)):
                 laid_out = padded if count == 2 else padded.ravel()
                 if tuple(shape[axis] for axis in chosen) == laid_out.shape:
                     others = [axis for axis in axes if axis not in chosen]
                     places = places | np.expand_dims(laid_out.transpose(np.argsort(chosen)), others)
             if places.any():
                 break
-        return places
+        return places | self.blind[name] if name in self.blind and self.blind[name].shape == shape else places
+
+
+def _is_an_encoders(mask: str, inputs: Tensors) -> bool:
+    """Its places are not the decoder's, however alike their sizes are."""
+    decoders = [name for name in inputs if is_named(name, "decoder|tgt")]
+    return is_named(mask, "enc|encoder|cross|memory") or (bool(decoders) and mask not in decoders)
+
+
+def _token_counts(mask: Shape, inputs: Tensors) -> set[int]:
+    """The mask's length, and that of new tokens which fill it up behind a cache."""
+    shapes = [np.shape(value) for value in inputs.values()]
+    cached = {size for shape in shapes if len(shape) >= 3 for size in shape[:-1]}
+    new = {shape[1] for shape in shapes if len(shape) in (2, 3) and shape[0] == mask[0] and shape[1]}
+    return {mask[1], *(count for count in new if mask[1] - count in cached)}

@@ -3,15 +3,15 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
-from trtcheck.compare.padding import LeftPadding
-from trtcheck.core import Array, Mask, OutputFact, Standing, Tensors, Variants
+from trtcheck.compare.padding import Padding
+from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0
@@ -88,9 +88,9 @@ class Reruns:
         variants: Variants,
         inputs: Tensors,
         standing: Standing = "ordinary",
-        masks: Mapping[str, Mask] | None = None,
+        padding: Padding | None = None,
     ) -> None:
-        self._masks, self.padding = masks, LeftPadding(masks or {}, inputs)
+        self.padding = padding or Padding({}, inputs)
         self.variants, self._inputs, self.standing = variants, inputs, standing
         # Where a case counts come what may, an overflow must not widen its tolerance.
         self._overflow = standing == "extreme"
@@ -108,7 +108,7 @@ class Reruns:
 
     @functools.cached_property
     def as_extreme(self) -> "Reruns":
-        return Reruns(self.variants, self._inputs, "extreme", self._masks)
+        return Reruns(self.variants, self._inputs, "extreme", self.padding)
 
     @functools.cached_property
     def _unbounded(self) -> Tensors | None:

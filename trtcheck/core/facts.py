@@ -43,7 +43,7 @@ class Mask:
 class InputFact:
     reason: str
     kind: str = "values"
-    """values, mask, length, positions or boxes."""
+    """values, mask, length, offsets, positions or boxes."""
     range: Range | None = None
     other_range: Range | None = None
     """A second reading, where the first is not certain."""

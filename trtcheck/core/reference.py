@@ -40,6 +40,10 @@ class Variants:
         """With rounding errors `gain` times as large."""
         return None
 
+    def blind_places(self, inputs: Tensors) -> Tensors | None:
+        """By output, true where it depends on a query that has nothing to attend to."""
+        return None
+
 
 class ReferenceSource(ABC):
     """Gives outputs for inputs, and judges nothing."""

@@ -9,7 +9,6 @@ import numpy as np
 from trtcheck.cases import polygraphy
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import norms
-from trtcheck.compare.padding import LeftPadding
 from trtcheck.core import FATAL, Array, Call, ErrorMap, TrueIs, dtypes, first_failure, tensors
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import judge_for
@@ -39,11 +38,11 @@ def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | Non
     sides = {bundles.INPUTS: inputs, bundles.OUTPUTS: [call.outputs for call in calls], bundles.EXPECTED: expected}
     files = {name: tensors.encode(tensors.join(side)) for name, side in sides.items()}
     kinds = {dtypes.name_of(value) for call in (*inputs, *expected) for value in call.values()}
-    paddings = [LeftPadding(judge_for(runner, stored).masks, call) for call in inputs]
+    paddings = list(map(judge_for(runner, stored).all_padding, inputs))
     true_is = {name: meaning for padding in paddings for name, meaning in padding.true_is.items()}
-    if true_is:
+    if true_is or any(padding.blind for padding in paddings):
         places = [
-            {name: padding.places(value.shape) for name, value in call.items()}
+            {name: padding.places(name, value.shape) for name, value in call.items()}
             for padding, call in zip(paddings, expected, strict=True)
         ]
         files[bundles.NOT_COMPARED] = tensors.encode(tensors.join(places))

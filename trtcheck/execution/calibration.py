@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 
 from trtcheck.cases import corners
 from trtcheck.cases.budget import MemoryBudget
@@ -13,8 +12,8 @@ from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Sizes, Space
 from trtcheck.cases.values import make_inputs
 from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import norms
-from trtcheck.compare.padding import LeftPadding
+from trtcheck.compare.norms import is_finite
+from trtcheck.compare.padding import Padding
 from trtcheck.compare.tolerance import pool
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Tensors, Variants, dtypes
@@ -48,13 +47,13 @@ def valid_inputs(
             return str(error)
         return None
 
-    def is_finite(space: Space, case: Case) -> bool:
+    def stays_finite(space: Space, case: Case) -> bool:
         """Or there is no telling."""
         with contextlib.suppress(RunError):
             if not budget.refusal(space, case):
                 inputs = make_inputs(space, case)
-                outputs = LeftPadding(masks, inputs).blanked(source.run(inputs))
-                return all(math.isfinite(norms(outputs[name])[0]) for name in judged if dtypes.is_float(outputs[name]))
+                outputs = Padding(masks, inputs).blanked(source.run(inputs))
+                return is_finite({name: outputs[name] for name in judged})
         return True
 
     masks, rules = masks_of(profile.signature, source.input_facts, target.settings.inputs), target.settings.outputs
@@ -64,7 +63,7 @@ def valid_inputs(
         if not (name in rules and (rules[name].ignore or rules[name].non_finite))
     ]
     learned = learn(declared, refusal, source.equations)
-    space = with_finite_results(learned.space, is_finite) if learned.is_usable else learned.space
+    space = with_finite_results(learned.space, stays_finite) if learned.is_usable else learned.space
     return ValidInputs(space, learned.refusals, learned.is_usable, budget=budget)
 
 
@@ -93,6 +92,10 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
         if not valid.over_budget(case):
             inputs = make_inputs(space, case)
             reruns = judge.reruns(inputs)
+            is_suspect = reruns.exact and not judge.has_blind_queries and not (runs and is_finite(reruns.exact))
+            if is_suspect and judge.all_padding(inputs).blind:
+                judge = dataclasses.replace(judge, has_blind_queries=True)
+                reruns = judge.reruns(inputs)
             if reruns.exact and reruns.rounded:
                 runs.append((reruns.exact, reruns.rounded))
     floors = {}

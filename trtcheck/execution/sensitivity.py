@@ -45,7 +45,7 @@ def measure(runner: Runner, cases: Sequence[Case]) -> dict[str, Sensitivity]:
         if not (call := runner.prepare(case)).expected:
             continue
         variation.add(call)
-        reruns = judge.reruns(call.inputs, call.standing)
+        reruns = judge.reruns(call.inputs, call.standing, seen=call.expected)
         expected = reruns.padding.blanked(call.expected)
         for name in filter(call.expected.__contains__, doubtful):
             value = expected[name]

@@ -48,7 +48,7 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
         kept.append(call)
         scores = call.verdict.scores if runner.engine.reference else {}
         judge = runner.engine.uncalibrated_judge
-        reruns = judge.reruns(call.inputs)
+        reruns = judge.reruns(call.inputs, seen=call.outputs)
         recording.cases.append(StoredCase(label, scores, _unstable(judge, reruns, call), reruns.padding.true_is))
     recording.inputs = tensors.encode(tensors.join([call.inputs for call in kept]))
     recording.outputs = tensors.encode(tensors.join([call.outputs for call in kept]))
@@ -100,7 +100,7 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
     if not call.outputs:
         return dataclasses.replace(call, expected=recorded).lightened()
     judge = judge_for(runner, stored)
-    padding = judge.reruns(call.inputs).padding
+    padding = judge.reruns(call.inputs, seen=recorded).padding
     got, wanted = padding.blanked(call.outputs, like=recorded), padding.blanked(recorded)
     floors = {
         name: _allowance(wanted[name], score, judge.facts.get(name))

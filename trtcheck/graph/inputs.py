@@ -142,7 +142,7 @@ def _image_size(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact 
 
 def _count(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
     if spec.dtype != "bool" and _sizes_set_by(flow, spec.name):
-        return InputFact("decides the size of a result", range=(1, 8))
+        return InputFact("decides the size of a result", range=(1, 8), other_range=None if is_small(spec) else (0, 8))
     return None
 
 
@@ -163,8 +163,8 @@ def _blend(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | Non
 
 _FLOAT_RULES = (_mask, _domain, _sampled, _suppressed, _image_size, _scale, _timestep, _blend)
 _INTEGER_RULES = (
-    integers.positions, integers.index, _mask, integers.length, _domain, _image_size, _suppressed,
-    _count, _timestep, _blend,
+    integers.positions, integers.offsets, integers.index, _mask, integers.length, _domain, _image_size,
+    _suppressed, _count, _timestep, _blend,
 )  # fmt: skip
 
 

@@ -1,11 +1,11 @@
-"""What the graph says about an integer input: an index, a position, a length, a count."""
+"""What the graph says about an integer input: an index, a position, a length, an offset."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 from trtcheck.core import InputFact, TensorSpec
-from trtcheck.core.facts import Extent, names_positions
+from trtcheck.core.facts import Extent, is_named, names_positions
 from trtcheck.graph.flow import COMPARISONS, Flow, unchanged
 from trtcheck.graph.model import attribute
 from trtcheck.graph.uses import Use, input_axis
@@ -90,3 +90,18 @@ def length(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | Non
         if node.op_type in COMPARISONS - {"Equal"} and node.input[1 - slot] in places:
             return InputFact("is compared with positions", "length")
     return None
+
+
+def offsets(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:
+    """Where each bag starts in a flat list of indices, as in torch's EmbeddingBag."""
+    if spec.dtype == "bool" or len(spec.shape or ()) != 1:
+        return None
+    lists = [
+        name
+        for name, other in flow.signature.inputs.items()
+        if name != spec.name and len(other.shape or ()) == 1 and not flow.is_float(name)
+    ]
+    starts = [use.node.input[0] for use in uses if use.place == ("Slice", 1)]
+    ends = flow.upstream(starts) if any(use.place == ("Slice", 2) for use in uses) else set()
+    found = [name for name in lists if name in ends] or (lists if is_named(spec.name, "offsets") else [])
+    return InputFact(f"divides {found[0]!r}", "offsets", limit=(found[0], 0)) if len(found) == 1 else None

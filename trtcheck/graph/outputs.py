@@ -49,7 +49,8 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
         for node in flow.nodes
         if any(sets_size(node, slot) and (name in flow.data or name in random) for slot, name in enumerate(node.input))
     ]
-    sized = flow.downstream(out for node in resizing for out in node.output)
+    resized = [out for node in resizing for out in node.output]
+    sized, varying = flow.downstream(resized), flow.downstream(resized, functools.partial(_hands_on_size, flow))
     # The size of such a tensor is itself data.
     counted = after([node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.input[0] in sized])
     tops = [(flow.downstream(node.output), _top_k(flow, node)) for node in on_floats if node.op_type == "TopK"]
@@ -62,7 +63,7 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
             random=name in random,
             stepped=name in stepped | counted | tossed or (name in quantized and name not in flow.floats),
             selected=name in selected,
-            data_dependent=name in sized and (spec.shape is None or -1 in spec.shape),
+            data_dependent=name in varying and (spec.shape is None or -1 in spec.shape),
             ranking=_ranking(flow, name),
             top_counts=frozenset(count for results, count in tops if name in results),
             fill=_fill(flow, name, least_huge),
@@ -70,6 +71,14 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
             is_constant=name not in flow.data and name not in random,
         )
     return facts
+
+
+def _hands_on_size(flow: Flow, node: NodeProto, slot: int) -> bool:
+    """Rows that were picked may be scattered back, as a mixture of experts does, or summed up, as a bag's are."""
+    if node.op_type.startswith("Reduce"):
+        given = [flow.scalar(name) for name in node.input[1:]]
+        return [0] not in (given, *(list(entry.ints) for entry in node.attribute))
+    return not slot or not node.op_type.startswith("Scatter")
 
 
 def _is_label(flow: Flow, node: NodeProto, given: set[str]) -> bool:

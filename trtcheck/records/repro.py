@@ -19,7 +19,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 HERE = Path(__file__).parent
-NOT_COMPARED = "not-compared.safetensors"  # Outputs at padding on the left, which are up to the kernel.
+NOT_COMPARED = "not-compared.safetensors"  # Outputs at padding, which are up to the kernel.
 # By safetensors' name and by TensorRT's. NumPy has neither bfloat16 nor fp8, so those are held as their bits.
 BFLOAT16, FP8 = np.dtype([("bfloat16", "u2")]), np.dtype([("fp8", "u1")])
 TYPES: dict[str, Any] = {"F32": "f4", "F16": "f2", "F8_E4M3": FP8, "I8": "i1", "U8": "u1", "I32": "i4", "I64": "i8"}

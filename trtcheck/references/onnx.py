@@ -15,8 +15,8 @@ from trtcheck.compare.norms import norms
 from trtcheck.core import Array, ReferenceSource, Shape, Signature, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
+from trtcheck.graph import blind, rounding, weights
 from trtcheck.graph import model as models
-from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.branches import watch_branches
 from trtcheck.graph.flow import Flow
@@ -32,6 +32,7 @@ _SUSPECT = 4
 # The rounded graphs have thousands of small nodes. On a GPU a run takes up to four seconds beside another process.
 # So each runs on one core, if that takes less than this for the plain graph.
 _QUICK_SECONDS = 0.1
+_BLIND_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
 
@@ -74,7 +75,11 @@ class OnnxReference(ReferenceSource):
         rankings = (fact.ranking for fact in self.output_facts.values() if fact.ranking)
         scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))
         provider = self._sessions.first.provider
-        return _Rewrites(self, self._model, self._weights, precision, provider=provider, scores=scores)
+        masks = {name for name, fact in (self.input_facts or {}).items() if fact.mask}
+        softmaxes = blind.masked_softmaxes(self._flow, masks)
+        return _Rewrites(
+            self, self._model, self._weights, precision, provider=provider, scores=scores, masked=softmaxes
+        )
 
     def equations(self, shapes: Mapping[str, Sequence[int | str]]) -> Sequence[tuple[str, str]]:
         from trtcheck.graph.sizes import equations  # SymPy takes half a second, which fixed shapes are spared.
@@ -117,6 +122,7 @@ class _Rewrites(Variants):
         *,
         provider: str,
         scores: Sequence[str],
+        masked: set[str],
     ) -> None:
         super().__init__(precision)
         own, weights_alone = source.arithmetic.quantizes, precision.shown.has_weights_alone_quantized
@@ -126,6 +132,7 @@ class _Rewrites(Variants):
         self.rounds_to = precision.name if self._imitate else precision.floats
         self.roundoff = ROUNDOFF[self.rounds_to]
         self._source, self._model, self._provider, self._scores = source, model, provider, scores
+        self._masked = masked
         self._weights = dict(shared)  # It gains their rounding errors, which go when this does.
         self._sessions: dict[str, Sessions | None] = {}
 
@@ -146,6 +153,25 @@ class _Rewrites(Variants):
         rng = np.random.default_rng(salt)
         controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
+
+    def blind_places(self, inputs: Tensors) -> Tensors | None:
+        if not self._masked:
+            return None
+        # Values of zero would hide what weight they get.
+        special = self._source.input_facts or {}
+        data = (name for name, value in inputs.items() if dtypes.is_float(value) and name not in special)
+        nudged = {name: np.where(inputs[name] == 0, _NUDGE, inputs[name].astype(np.float32)) for name in data}
+        fixed = [name for name, fact in self._source.output_facts.items() if not fact.random]
+        runs: list[Tensors] = []
+        places = {}
+        for weight in _BLIND_WEIGHTS:
+            if not (outputs := self._run("blind", {**inputs, **nudged}, {blind.WEIGHT: weight})):
+                return None
+            runs.append(outputs)
+            places = {name: where for name in fixed if (where := _differing([run[name] for run in runs])).any()}
+            if runs[1:] and not places:
+                break
+        return places
 
     def _suits_one_core(self, inputs: Tensors) -> bool:
         """By the thread's own time, which other work on the machine does not add to."""
@@ -171,7 +197,7 @@ class _Rewrites(Variants):
         if kind not in self._sessions:
             self._sessions[kind] = None
             with self._noting_trouble(kind):
-                provider = ort.CPU if kind == "exact" else self._provider
+                provider = ort.CPU if kind in ("exact", "blind") else self._provider
                 self._sessions[kind] = Sessions(
                     functools.partial(self._open, kind, threads=int(self.is_quick)), provider
                 )
@@ -199,7 +225,9 @@ class _Rewrites(Variants):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
             model.ir_version = max(model.ir_version, 6)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._scores)
-        if kind != "exact":
+        if kind == "blind":
+            blind.weigh_blind_queries(model, self._masked)
+        elif kind != "exact":
             rounding.rounded(model, self._weights, self.precision, probe=kind == "probe", imitate=self._imitate)
         names = [*self._source.signature.outputs, *self._scores]
         return ort.Session(
@@ -218,6 +246,14 @@ def _distance(first: Tensors, second: Tensors) -> float:
     pairs = ((first[name], value) for name, value in second.items() if dtypes.is_float(value))
     sizes = ((norms(got, wanted)[0], norms(wanted)[0]) for got, wanted in pairs if got.shape == wanted.shape)
     return max((error / size for error, size in sizes if 0 < size < math.inf), default=0.0)
+
+
+def _differing(results: Sequence[Array]) -> Array:
+    """Where they are not all the same. The CPU repeats all other places bit for bit."""
+    first, *others = results
+    if any(other.shape != first.shape for other in others):
+        return np.zeros((), bool)
+    return np.asarray(np.any([(other != first) & ((other == other) | (first == first)) for other in others], axis=0))
 
 
 def _jitter(value: Array, rng: np.random.Generator) -> Array:

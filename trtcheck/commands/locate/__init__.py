@@ -65,6 +65,11 @@ def run(args: argparse.Namespace) -> int:
             return 0
         locator = Locator(whole, cutter, Path(scratch), say)
         if not (piece := locator.locate()):
+            if locator.unbuilt:
+                raise ConfigError(
+                    f"{args.bundle}: the reference cannot judge its calls, so there is no wrong node to find. "
+                    "The bundle's README.txt says why, and what to set."
+                )
             say(
                 f"A rebuild of {nearby(source)} does not show the failure, so it lies in that one plan: it was built "
                 "from another file, with other flags or by another TensorRT, or got other kernels. "
