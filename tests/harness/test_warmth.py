@@ -33,6 +33,14 @@ def test_most_contexts_are_warm_and_one_is_cold(plan, check, tmp_path):
     assert log.read_text().count("c") == 1 and log.read_text().count("w") > 20
 
 
+@pytest.mark.parametrize(("selected", "start"), [("accuracy or sequence", "wc"), ("accuracy or batch", "ww")])
+def test_the_cold_context_is_made_early_and_only_if_it_is_needed(plan, run_pytest, tmp_path, selected, start):
+    log = tmp_path / "contexts"
+    plan("m", models.dense(), models.ROWS, on_context=f"open({str(log)!r}, 'a').write('w' if cache else 'c')")
+    assert run_pytest("-k", selected, TRTCHECK_TENSORRT="tensorrt_rtx").code == 0
+    assert log.read_text().startswith(start) and "c" not in log.read_text()[2:]
+
+
 def test_a_cache_that_cannot_be_copied_only_costs_time(plan, check):
     plan("m", models.dense(), models.ROWS, on_context="if cache: cache.serialize = lambda: None")
     assert check("concurrency").outcome == "passed"

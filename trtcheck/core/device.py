@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trtcheck.core.dtypes import Array
+from trtcheck.core.errors import Fatal
 from trtcheck.core.specs import Shape
 
 
@@ -78,6 +79,14 @@ class Device(Allocator, Protocol):
 
     def reserve(self, size: int) -> Memory:
         """For what is large and stays long. Once it is dropped, it is free for other libraries too."""
+
+    def require_sound(self) -> None:
+        """After a failed call. A CUDA fault stays, and whatever ran next would get the blame."""
+        try:
+            with self.current():
+                self.synchronize()
+        except RuntimeError as sticky:
+            raise Fatal("cuda_error", str(sticky).strip().partition("\n")[0]) from None
 
     def new_stream(self) -> Stream: ...
 

@@ -89,9 +89,9 @@ def set_up(runner: Runner, profile: int) -> Setup:
     )
 
 
-def set_up_beside_a_context(runner: Runner, profile: int) -> Setup:
-    """The first context compiles for seconds, and so long does the reference take to load and calibrate."""
-    with runner.creating_ahead(profile) as is_created:
+def set_up_beside_a_context(runner: Runner, profile: int, *, cold_too: bool) -> Setup:
+    """With no warm cache a context compiles for seconds, and so long does the reference take to calibrate."""
+    with runner.creating_ahead(profile, cold_too=cold_too) as is_created:
         setup = set_up(runner, profile)
         if not is_created() and (variants := runner.engine.judge(profile).variants).is_quick:
             variants.probe(runner.inputs(setup.space.case(setup.space.corner("min"))), salt=0, gain=1)  # To load it.

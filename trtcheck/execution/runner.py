@@ -16,6 +16,9 @@ from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
 from trtcheck.worker.messages import Stage, announce
 
+# A cold context that is made ahead holds its scratch memory until `sequence` comes, so a large one is not.
+_SPARE_BYTES = 256 << 20
+
 
 class Runner(Closing):
     """What the worker holds between requests, and the first argument of each function that is sent to it."""
@@ -30,7 +33,7 @@ class Runner(Closing):
         self.ongoing: Iterator[Any] | None = None
         """Work that goes on from one request to the next."""
         self._context: Context | None = None
-        self._spare: Context | None = None
+        self._spares: dict[Cache, Context] = {}
         self._helper = futures.ThreadPoolExecutor(1)
         self._ahead: dict[Case, futures.Future[Call]] = {}
 
@@ -80,32 +83,33 @@ class Runner(Closing):
     def empty_cache(self) -> None:
         """The next warm context starts from an empty cache, as in a new process."""
         self.restart()
-        self._drop_spare()
+        self._drop_warm_spare()
         self.runtime.empty_cache()
 
     @contextmanager
-    def creating_ahead(self, profile: int) -> Iterator[Callable[[], bool]]:
-        """Meanwhile make the context that will be asked for next. If that fails, asking for it shows why.
+    def creating_ahead(self, profile: int, *, cold_too: bool) -> Iterator[Callable[[], bool]]:
+        """Meanwhile make the contexts that will be asked for. If that fails, asking for one shows why.
 
-        Gives a function that tells whether it is there yet.
+        Gives a function that tells whether they are there yet.
         """
         self.restart()
-        creation = self._helper.submit(self.runtime.context, profile, cache="shared")
+        is_small = (self.runtime.device_memory(profile) or 0) <= _SPARE_BYTES
+        caches: list[Cache] = ["shared", "none"] if cold_too and is_small else ["shared"]
+        creations = {cache: self._helper.submit(self.runtime.context, profile, cache=cache) for cache in caches}
         try:
-            yield creation.done
+            yield creations[caches[-1]].done
         finally:
             announce(stages.CREATING)
-            self._spare = None if creation.exception() else creation.result()
+            self._spares = {cache: made.result() for cache, made in creations.items() if not made.exception()}
 
     def new_context(self, case: Case, *, settled: bool = False, cache: Cache = "shared") -> Context:
         announce(stages.CREATING)
-        is_usual = cache == "shared" and not (settled or case.cold)
-        if is_usual and (spare := self._spare) and spare.profile.index == case.profile:
-            self._spare = None
-            return spare
-        self._drop_spare()
+        cache = "none" if case.cold else cache
+        if not settled and cache in self._spares and self._spares[cache].profile.index == case.profile:
+            return self._spares.pop(cache)
+        self._drop_warm_spare()
         try:
-            return self.runtime.context(case.profile, settled=settled, cache="none" if case.cold else cache)
+            return self.runtime.context(case.profile, settled=settled, cache=cache)
         except RunError as error:
             stages.refusal(error, self.runtime.gpu)
             raise
@@ -139,9 +143,8 @@ class Runner(Closing):
     def refused(self, prepared: Call, error: InputError | RunError) -> Call:
         return answered(prepared, ({}, [stages.refusal(error, self.runtime.gpu)]))
 
-    def _drop_spare(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare:
+    def _drop_warm_spare(self) -> None:
+        if spare := self._spares.pop("shared", None):
             spare.close()
 
     def _drop_look_ahead(self) -> None:

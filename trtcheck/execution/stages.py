@@ -20,10 +20,6 @@ def refusal(error: TrtcheckError, gpu: Device | None) -> Finding:
     """The finding for a call that failed, unless the worker cannot go on after it."""
     if isinstance(error, DeviceMemoryError) or _OUT_OF_MEMORY.search(str(error)):
         raise Fatal("out_of_memory", error.summary)
-    try:
-        if gpu:
-            with gpu.current():
-                gpu.synchronize()
-    except RuntimeError as sticky:
-        raise Fatal("cuda_error", str(sticky).strip().partition("\n")[0]) from None
+    if gpu:
+        gpu.require_sound()
     return Finding("refused", "", error.summary, log=error.details)

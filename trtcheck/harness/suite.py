@@ -50,6 +50,8 @@ class Suite:
         """How --trt-update-golden went. It records all profiles at once."""
         self.without_inputs: dict[int, str] = {}
         """By profile, the first check that has failed for want of them."""
+        self.wants_cold: set[int] = set()
+        """The profiles for which a check that is to run takes a cold context."""
         self._setups: dict[tuple[int, bool], Setup] = {}
         self._has_tried_reference = False
         self._gates: dict[tuple[str, int], Result] = {}
@@ -88,7 +90,9 @@ class Suite:
         """Nothing tells which of two threads has crashed. Their work is then done again in turn, which does."""
         with contextlib.suppress(TrtcheckError):
             try:
-                setup = self.worker.call_once(self.target, describing.set_up_beside_a_context, profile)
+                setup = self.worker.call_once(
+                    self.target, describing.set_up_beside_a_context, profile, cold_too=profile in self.wants_cold
+                )
                 self._setups[self._setup_key(profile)] = setup
             except Crash as crash:
                 self.notes.append(f"While the first context and the reference were loaded together, {crash.cause}.")

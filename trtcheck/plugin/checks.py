@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 import pytest
 
 from trtcheck.checks.golden import GoldenCheck
+from trtcheck.checks.sequence import SequenceCheck
 from trtcheck.checks.signature import SignatureCheck
 from trtcheck.config.settings import Target, code_lines
 from trtcheck.core import Result
@@ -53,6 +55,7 @@ class Checker:
         config.add_cleanup(self._worker.close)
         self._suites: dict[str, Suite] = {}
         self._last_items: dict[str, CheckItem] = {}
+        self._wants_cold: dict[str, set[int]] = defaultdict(set)
         self._end = None if budget is None else time.monotonic() + budget - node.spent
         self._searches_left, self._others_left, self._other_seconds = 0.0, 0.0, [0.0]
         self._last_heard = time.monotonic()
@@ -105,7 +108,7 @@ class Checker:
                 suite = self._suite(item.engine)
             except TrtcheckError as error:  # Another of xdist's workers could load it.
                 return self._unloadable(item, error)
-            self._last_heard = time.monotonic()
+            self._last_heard, suite.wants_cold = time.monotonic(), self._wants_cold[item.engine]
             progress = functools.partial(self._progress, f"{item.name}: ")
             run = suite.run(check, item.profile, deadline=self._deadline(check), progress=progress)
             try:
@@ -182,6 +185,9 @@ class Checker:
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
         self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
+        for item in items:
+            if isinstance(item, CheckItem) and isinstance(item.check, SequenceCheck):
+                self._wants_cold[item.engine].add(item.profile)
         if not self._last_items:
             self._worker.close()
         checks = [item.check for item in items if isinstance(item, CheckItem) and not item.problem]

@@ -7,7 +7,7 @@ from typing import Any
 
 from trtcheck.config.settings import Settings
 from trtcheck.core import DTYPES, Array, Context, Profile, Tensors, sizes_of, tightest
-from trtcheck.core.errors import Fatal, InputError, LoadError, RunError
+from trtcheck.core.errors import InputError, LoadError, RunError
 from trtcheck.core.precision import HALVES, from_file_name
 from trtcheck.core.text import nearby
 from trtcheck.references.opaque import OpaqueReference
@@ -48,7 +48,8 @@ class PlanReference(OpaqueReference):
             context.set_profile(profile)
             return context.run(inputs, cast=True)
         except (InputError, RunError) as error:
-            self._require_a_sound_gpu()
+            assert engine.gpu
+            engine.gpu.require_sound()
             raise RunError(f"{nearby(self.path)}: {error.summary}", *error.details) from None
 
     def run_again(self, inputs: Tensors) -> Tensors:
@@ -60,13 +61,3 @@ class PlanReference(OpaqueReference):
 
     def close(self) -> None:
         self._engine.close()
-
-    def _require_a_sound_gpu(self) -> None:
-        """Or the next call of the engine under test would get the blame."""
-        gpu = self._engine.gpu
-        assert gpu
-        try:
-            with gpu.current():
-                gpu.synchronize()
-        except RuntimeError as sticky:
-            raise Fatal("cuda_error", str(sticky).strip().partition("\n")[0]) from None

@@ -38,9 +38,12 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("TensorRT: %(message)s"))
     logging.getLogger("trtcheck.tensorrt").addHandler(handler)
     announce_on(StatusPage(2))
+    gc.disable()  # Imports make many objects and no garbage.
     for module in sys.argv[2].split():
         with contextlib.suppress(Exception):  # The request that needs it will say why.
             importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     _Server(replies).serve(requests)
 
 

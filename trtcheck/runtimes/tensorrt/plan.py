@@ -178,11 +178,15 @@ class Plan:
         return handle, (config, kernels)
 
     def _attach(self, config: Any, cache: Cache) -> Any:
-        kernels = self.caches.get(cache) or config.create_runtime_cache()
-        if cache != "copy":
-            self.caches[cache] = kernels
-        elif (shared := self.caches.get("shared")) and (stored := shared.serialize()):
-            kernels.deserialize(bytes(stored))  # If either fails, it only compiles more.
+        if cache == "copy":
+            kernels = config.create_runtime_cache()
+            if "copy" not in self.caches and (shared := self.caches.get("shared")):
+                self.caches["copy"] = bytes(shared.serialize() or b"")
+            if stored := self.caches.get("copy"):
+                kernels.deserialize(stored)  # If either fails, it only compiles more.
+        else:
+            self.caches.pop("copy", None)
+            kernels = self.caches[cache] = self.caches.get(cache) or config.create_runtime_cache()
         if not config.set_runtime_cache(kernels):
             raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
         return kernels
