@@ -8,6 +8,7 @@ Every red is tried again without trtcheck: Polygraphy runs the engine, and ONNX'
 import argparse
 import functools
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from trtcheck.core.errors import TrtcheckError
 from trtcheck.graph.widen import widen
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
-from trtcheck.runtimes.tensorrt.build import build_plan, polygraphy_backend
+from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.worker.messages import Request, Stage, announce
 
 # The plain comparison knows nothing of floors, so it confirms only an error that no rounding of one operator makes.
@@ -82,7 +84,9 @@ def second_opinion(home, bundle):
         expected = dict(
             zip((value.name for value in model.graph.output), ReferenceEvaluator(model).run(None, wide), strict=True)
         )
-    backend = polygraphy_backend()
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(library().is_rtx))  # Before it is imported.
+    from polygraphy.backend import trt as backend
+
     with backend.TrtRunner(backend.engine_from_bytes((home / "op.engine").read_bytes())) as runner:
         try:
             outputs = {name: np.array(value) for name, value in runner.infer(inputs, check_inputs=False).items()}

@@ -119,7 +119,7 @@ def cli(capfd, tmp_path, monkeypatch, worker):
         worker.release(tmp_path)
         return contextlib.nullcontext(worker)
 
-    for name in ("bench", "init", "inspect", "locate", "replay"):
+    for name in ("bench", "build", "init", "inspect", "locate", "replay"):
         monkeypatch.setattr(f"trtcheck.commands.{name}.EngineWorker", borrowed)
 
     def run(*words):

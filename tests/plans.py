@@ -1,6 +1,8 @@
 """Writing plans, for the double or with real TensorRT."""
 
 import json
+import tempfile
+from pathlib import Path
 
 from trtcheck.core.specs import Bounds
 
@@ -17,27 +19,15 @@ def double_plan(model, profiles=(), **header):
 
 def real_plan(model, profiles=(), formats=None, detailed=False, weights=None):
     """`weights` is "refittable", "stripped" by the builder, "excluded" on saving, or "refitted" after stripping."""
-    from trtcheck.runtimes.tensorrt.build import builder_config, polygraphy_backend
+    from trtcheck.runtimes.tensorrt.build import build_plan
     from trtcheck.runtimes.tensorrt.library import library
 
-    backend, trt = polygraphy_backend(), library().trt
-    builder, network, parser = backend.network_from_onnx_bytes(model.SerializeToString(), strongly_typed=True)
-    edges = [
-        *map(network.get_input, range(network.num_inputs)),
-        *map(network.get_output, range(network.num_outputs)),
-    ]
-    for tensor in edges:
-        if tensor.name in (formats or {}):
-            tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
-    config = builder_config(builder, network, profiles, tf32=True)
-    config.profiling_verbosity = (
-        trt.ProfilingVerbosity.DETAILED if detailed else trt.ProfilingVerbosity.LAYER_NAMES_ONLY
-    )
-    if weights:
-        config.set_flag(trt.BuilderFlag.REFIT)
-    if weights in ("stripped", "refitted"):
-        config.set_flag(trt.BuilderFlag.STRIP_PLAN)
-    plan = bytes(backend.engine_bytes_from_network((builder, network, parser), config))
+    trt, flags = library().trt, {"--profilingVerbosity": "detailed"} if detailed else {}
+    flags |= {"--stripAllWeights" if weights in ("stripped", "refitted") else "--refit": ""} if weights else {}
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model.SerializeToString())
+        layouts = {name: [layout] for name, layout in (formats or {}).items()}
+        plan = build_plan(path, profiles, flags=flags, layouts=layouts)
     if weights not in ("excluded", "refitted"):
         return plan
     runtime = trt.Runtime(library().logger)

@@ -1,12 +1,15 @@
 """timing: the profile's min, opt and max are no slower than their baseline on this GPU model."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from trtcheck.cases import corners
 from trtcheck.checks.golden import passes_golden
+from trtcheck.compare import layers
 from trtcheck.config.settings import Target
-from trtcheck.core import DISTURBANCE, Case, Timing
+from trtcheck.core import DISTURBANCE, Case, Layer, Timing
+from trtcheck.core.plan import merged
 from trtcheck.core.text import milliseconds
 from trtcheck.execution import measure
 from trtcheck.execution.measure import Effort, Measurement
@@ -41,7 +44,9 @@ class TimingCheck(PlainCheck):
         result.device_memory_bytes = run.ask(measure.device_memory, result.profile)
         measured: dict[Case, Measurement] = {}
         for case in corners.bounds(run.space(), 0):
-            if measurement := _measure(run, case, _CAREFUL if recording else Effort()):
+            if measurement := _measure(
+                run, case, dataclasses.replace(_CAREFUL if recording else Effort(), by_layer=True)
+            ):
                 measured[case] = measurement
                 result.timings += measurement.timings
         if not measured:
@@ -51,6 +56,8 @@ class TimingCheck(PlainCheck):
         if run.target.is_candidate:
             result.notes.append("A candidate's CPU times are shown, and never gate.")
             return
+        result.layers = merged(entry.layers for entry in measured.values())
+        result.notes += filter(None, [run.ask(measure.unexpected_float32, result.layers)])
         if busy:
             result.environment[DISTURBANCE] = busy
         _look_around(run, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
@@ -92,6 +99,7 @@ def _record(run: CheckRun) -> None:
         engine_bytes=result.engine_bytes or 0,
         device_memory_bytes=result.device_memory_bytes or 0,
         timings=tuple(result.timings),
+        layers={result.bounds: tuple(result.layers)},
     )
     run.writes.append(writes.baseline(baseline, [profile.key for profile in run.description.profiles]))
     result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
@@ -103,25 +111,26 @@ def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
         run.result.notes.append(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
 
 
-def _baselines(run: CheckRun) -> dict[Key, Timing]:
-    """Those of the timings that were measured."""
+def _baselines(run: CheckRun) -> tuple[dict[Key, Timing], Sequence[Layer]]:
+    """Those of the timings that were measured, and the profile's layers."""
     root, gpu, result = run.options.folders.golden, run.description.environment["gpu"], run.result
     baseline = timings.read(root, run.target.name, gpu)
     recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
     result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
     advice = f"Record one: {run.command_with('--trt-update-timings')}"
-    if not result.baselines:
+    if not (baseline and result.baselines):
         others = ", ".join(timings.other_gpus(root, run.target.name))
         why = f"; one from {others} is no gate" if others else ""
         raise Lacking(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
     if new := [timing for timing in result.timings if timing.key not in recorded]:
         result.not_checked.append(f"the time of {_names(new)}: there is no baseline. {advice}")
     _note_unsteady(run, result.baselines)
-    return {timing.key: timing for timing in result.baselines}
+    return {timing.key: timing for timing in result.baselines}, baseline.layers.get(result.bounds, ())
 
 
 def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
-    result, recorded, threshold = run.result, _baselines(run), run.target.settings.timing_threshold
+    result, threshold = run.result, run.target.settings.timing_threshold
+    recorded, old_layers = _baselines(run)
 
     def is_over(timing: Timing) -> bool:
         return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
@@ -140,6 +149,10 @@ def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
         if suspects:
             _look_around(run, repeats, quiet_seconds)
     lines = [_versus(runs[-1], recorded[key]) for key, runs in suspects.items()]
+    if suspects:
+        result.baseline_layers = list(old_layers)
+        corner = layers.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
+        lines += layers.lines(layers.parts(old_layers, result.layers, corner), corner)
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
         raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.", *lines)

@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import math
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target, code_lines
 from trtcheck.core.errors import ConfigError
+from trtcheck.core.files import from_home
 from trtcheck.core.text import one_line, printable
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.kinds import PlainCheck
@@ -36,6 +38,19 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def add_untrusted(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--untrusted", action="store_true", help="run no code that the folder's configuration names")
+
+
+def program(text: str) -> Path:
+    """A path, or a name on the PATH. A link stays one, since a virtual environment's Python is such a link."""
+    if not (found := shutil.which(from_home(text))):
+        raise argparse.ArgumentTypeError(f"{text} is no program. Pass the `python` file of that environment")
+    return absolute(found)
+
+
+def add_modelopt(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--modelopt-python", type=program, metavar="PATH", help="the Python that has NVIDIA's Model Optimizer"
+    )
 
 
 def name_code(targets: Iterable[Target]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from trtcheck.checks import registry
 from trtcheck.commands import common
 from trtcheck.commands.common import say
+from trtcheck.compare import layers
 from trtcheck.config.settings import Defaults
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, one_line
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     for change in found:
         for text in (*change.regressions, *change.remarks):
             say(one_line(f"{change.subject}: {text}"))
+        for text in layers.lines(change.parts, change.corner):
+            say(one_line(f"  {text}"))
     count = sum(bool(change.regressions) for change in found)
     say(f"Regressions in {count} of {counted(len(found), 'profile')}." if count else "No regression.")
     if args.html:

@@ -52,5 +52,7 @@ def table(name: str, settings: Settings) -> Iterator[str]:
     for key, value in sorted(_changed(settings).items(), key=lambda item: item[0] not in ("engine", "onnx")):
         if isinstance(value, dict):
             yield from (line(rule, key, tensor) for tensor, rule in value.items())
-        else:
+        elif key != "build":
             yield line(value, key)
+    if build := _changed(settings.build):
+        yield from ("", f"[{table_name('engines', name, 'build')}]", *(line(build[key], key) for key in build))

@@ -30,6 +30,11 @@ def is_code(text: str | Path) -> bool:
     return is_function(text) or Path(text).suffix.lower() == ".pt2"
 
 
+def is_command_line(text: str) -> bool:
+    """And not the name of a file."""
+    return bool(re.search(r"(^|\s)--\w", text))
+
+
 def is_onnx(reference: Path) -> bool:
     """An ONNX file may have any name that is no other kind's."""
     return not is_code(reference) and reference.suffix.lower() not in PLAN_SUFFIXES
@@ -78,6 +83,17 @@ class ShapeRange:
 
 
 @dataclass(frozen=True)
+class Build:
+    """How `trtcheck build` makes the engine."""
+
+    trtexec: str | None = None
+    """A log, a script, or the command line itself."""
+    convert: Literal["autocast", "quantize"] | None = None
+    keep_float32: Strings = ()
+    command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Defaults:
     """What `[defaults]` can set for every engine."""
 
@@ -103,6 +119,7 @@ class Settings(Defaults):
     reference: str | bool | None = None
     operators: dict[str, str] = field(default_factory=dict)
     build_from: str | None = None
+    build: Build = Build()
     samples: Strings = ()
     preprocess: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -134,8 +151,10 @@ class Settings(Defaults):
             return moved(file := file_of(text)) + text.removeprefix(file)
 
         keys = ("engine", "onnx", "reference", "build_from", "adjust", "preprocess")
+        log = self.build.trtexec
         return replace(
             self,
+            build=replace(self.build, trtexec=moved(log) if log and not is_command_line(log) else log),
             **{key: place(getattr(self, key)) for key in keys},
             plugins=tuple(map(moved, self.plugins)),
             operators={name: place(text) for name, text in self.operators.items()},
@@ -183,6 +202,11 @@ class Target:
     def onnx(self) -> Path | None:
         """Whether or not it can be run, and whether or not it is the reference."""
         return self.reference if self.reference and is_onnx(self.reference) else self.graph
+
+    @property
+    def sources(self) -> list[Path]:
+        """The ONNX files whose nodes it may have."""
+        return [Path(path) for path in dict.fromkeys((self.onnx, self.settings.build_from)) if path]
 
     @property
     def original(self) -> Path | None:

@@ -83,7 +83,7 @@ def _settings(table: dict[str, Any], config: Path, *keys: str) -> Settings:
     _check_sources(settings, keys)
     _check_paths(settings, config.parent, keys)
 
-    models = (settings.engine, settings.onnx, settings.build_from, *settings.companions)
+    models = (settings.engine, settings.onnx, settings.build_from, settings.build.trtexec, *settings.companions)
 
     def place(text: str) -> str:
         """A file is found from the configuration; a module name or a system library is left alone."""
@@ -116,6 +116,8 @@ def _check_sources(settings: Settings, keys: tuple[str, ...]) -> None:
     for key in ("metrics", "preprocess"):
         if getattr(settings, key) and not settings.samples:
             raise SchemaError((*keys, key), "needs `samples`. Name their folder.")
+    if settings.build.command and not any("{engine}" in word for word in settings.build.command):
+        raise SchemaError((*keys, "build", "command"), 'needs "{engine}" among its words, for where to write the plan.')
     for name, least in settings.metrics.items():
         if not math.isfinite(least):
             raise SchemaError((*keys, "metrics", name), "must be a finite number: the least that passes.")

@@ -6,6 +6,7 @@ from trtcheck.core.device import Device, DeviceArray, Memory, Stream
 from trtcheck.core.dtypes import DTYPES, Array, Tensors
 from trtcheck.core.facts import InputFact, Mask, OutputFact, Ranking, TrueIs, fact_from_name
 from trtcheck.core.figure import Figure
+from trtcheck.core.plan import Layer, PlanFacts, ProfiledLayer
 from trtcheck.core.protocols import Cache, Closing, Context, Guarded, Runtime, Stopwatch
 from trtcheck.core.reference import ReferenceSource, Variants
 from trtcheck.core.result import CheckTraits, Drift, ErrorMap, Report, Result, SizesTried, Trial, by_subject, has_grown

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from trtcheck.core.device import Device
 from trtcheck.core.dtypes import Array, Tensors
+from trtcheck.core.plan import PlanFacts, ProfiledLayer
 from trtcheck.core.precision import Arithmetic
 from trtcheck.core.specs import Profile, Signature
 from trtcheck.core.verdict import Finding
@@ -63,6 +64,10 @@ class Context(Closing, Protocol):
 
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> AbstractContextManager[Stopwatch]: ...
 
+    def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
+        """In the order in which they run. The context stays slow afterwards, so this comes last."""
+        return []
+
 
 class ContextLender(Protocol):
     def context(self, profile: int | Profile = 0) -> AbstractContextManager[Context]: ...
@@ -82,6 +87,8 @@ class Runtime(Closing, Protocol):
     gpu: Device | None = None
     has_cache: bool = False
     """Its contexts compile kernels, which warm ones share."""
+    facts: PlanFacts | None = None
+    """Of a plan."""
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""

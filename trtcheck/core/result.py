@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from trtcheck.core.errors import indented
 from trtcheck.core.figure import Figure
+from trtcheck.core.plan import Layer
 from trtcheck.core.text import one_line
 from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
@@ -108,6 +109,9 @@ class Result:
     not_checked: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     baselines: list[Timing] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    baseline_layers: list[Layer] = field(default_factory=list)
+    """Only if it was slower than its baseline."""
     engine_bytes: int | None = None
     device_memory_bytes: int | None = None
     bundle: str | None = None

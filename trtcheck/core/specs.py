@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtcheck.core.errors import InputError, suggest
+from trtcheck.core.plan import PlanFacts
 
 Shape = tuple[int, ...]
 CORNERS = ("min", "opt", "max")
@@ -157,3 +158,4 @@ class Description:
     """The versions of the libraries, and the GPU."""
     has_cache: bool = False
     """Its contexts can be warm or cold."""
+    plan: PlanFacts | None = None

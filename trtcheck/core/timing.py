@@ -10,6 +10,8 @@ ROUNDS = 5
 # The key, in a result's environment, of what NVML saw besides the engine. `diff` gates on no such result.
 DISTURBANCE = "disturbance"
 _NOISE_FACTOR = 3
+# A busy host delays some calls of an engine that waits for it. It does not make even the quickest this much slower.
+_BEYOND_THE_HOST = 1.5
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Timing:
         if now and then and now < then:
             return f"the GPU is limited to {now} W, and had {then} W for the baseline"
         if self.method == "blocking":
-            return "this engine waits for the host within a call, so its time depends on the host"
+            is_gross = self.p5 > _BEYOND_THE_HOST * baseline.median
+            return None if is_gross else "this engine waits for the host within a call, so its time depends on the host"
         if not self.steady:
             return "the time never became steady"
         noise = math.hypot(self.noise, baseline.noise)

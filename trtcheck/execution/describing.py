@@ -55,7 +55,13 @@ def describe(runner: Runner) -> Description:
     environment = {"trtcheck": __version__, "python": platform.python_version(), **runtime.environment}
     environment |= monitor.versions() if runtime.gpu else {}
     return Description(
-        runtime.runtime, runtime.library, runtime.signature, runtime.profiles, environment, runtime.has_cache
+        runtime=runtime.runtime,
+        library=runtime.library,
+        signature=runtime.signature,
+        profiles=runtime.profiles,
+        environment=environment,
+        has_cache=runtime.has_cache,
+        plan=runtime.facts,
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtcheck import references
 from trtcheck.cases.feeds import masks_of
@@ -16,7 +17,10 @@ from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.reference import Outline
 from trtcheck.execution import calibration, loading, stages
 from trtcheck.execution.calibration import ValidInputs
-from trtcheck.worker.messages import announce
+from trtcheck.worker.messages import STARTING, announce
+
+if TYPE_CHECKING:
+    from trtcheck.graph.blocks import Blocks
 
 
 class LoadedEngine(Closing):
@@ -58,6 +62,13 @@ class LoadedEngine(Closing):
                 if graph.signature.inputs.keys() == self.runtime.signature.inputs.keys():
                     return dataclasses.replace(graph, ranges=own.ranges if own else {})
         return own
+
+    @functools.cached_property
+    def blocks(self) -> "Blocks":
+        from trtcheck.graph.blocks import Blocks
+
+        announce(STARTING)
+        return Blocks(self.target.sources)
 
     @functools.cached_property
     def precision(self) -> EnginePrecision:

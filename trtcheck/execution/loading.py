@@ -3,16 +3,18 @@
 pytest's process imports this module too, so ONNX and the runtimes are imported only where they are used.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 from trtcheck.cases.infer import check_tensor_names
 from trtcheck.compare.metrics import metric_named
+from trtcheck.config import trtexec
 from trtcheck.config.settings import OutputRule, Target
 from trtcheck.core import DTYPES, ReferenceSource, Runtime, TensorSpec
 from trtcheck.core import precision as precisions
-from trtcheck.core.errors import ConfigError
+from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.precision import Arithmetic, EnginePrecision
 from trtcheck.execution.stages import LOADING
 from trtcheck.worker.messages import STARTING, announce
@@ -57,6 +59,14 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
     return rules
 
 
+def _flagged(target: Target) -> frozenset[str]:
+    """A log need not travel with its engine, and `trtcheck build` says what is wrong with one."""
+    with contextlib.suppress(ConfigError, LoadError):
+        if not target.is_candidate and (command := trtexec.command_of(target)):
+            return command.precisions
+    return frozenset()
+
+
 def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:
     from trtcheck.graph import weights
     from trtcheck.graph.arithmetic import arithmetic_of
@@ -81,6 +91,7 @@ def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | 
         "the ONNX" if target.reference == target.onnx else "the reference": reference.arithmetic
         if reference
         else Arithmetic(),
+        "the trtexec command": Arithmetic(precisions=_flagged(target)),
         "the file's name": Arithmetic(precisions=frozenset([named] if named else [])),
     }
     shown = precisions.combined(signs.values())

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtcheck.graph import model as models
 
@@ -21,11 +21,16 @@ def widen(model: ModelProto) -> None:
                 if kind.tensor_type.elem_type in _HALVES:
                     kind.tensor_type.elem_type = TensorProto.FLOAT
         for node in graph.node:
-            for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    _widen_tensor(attribute.t)
-                elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
-                    attribute.i = TensorProto.FLOAT
+            widen_node(node)
+
+
+def widen_node(node: NodeProto) -> None:
+    """Its attributes alone."""
+    for attribute in node.attribute:
+        if attribute.HasField("t"):
+            _widen_tensor(attribute.t)
+        elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+            attribute.i = TensorProto.FLOAT
 
 
 def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:

@@ -127,6 +127,8 @@ def report(
         run.result.bundle = f"failures/{name}"
         trust = bundles.replay_flags(run.target, nearby)
         lines.append(f"replay:  {command('trtcheck', 'replay', run.options.folders.failures / name, *trust)}")
+        if run.target.onnx and run.target.reference and run.check.plain_calls and not run.target.is_piece:
+            lines.append(f"locate:  {command('trtcheck', 'locate', run.options.folders.failures / name, *trust)}")
     warmth.empty_cache(run)  # Or a wrong kernel could fail every later check too.
     raise Failed(*lines)
 

@@ -64,6 +64,7 @@ def make_golden(run: CheckRun) -> tuple[Golden, dict[str, bytes]]:
         inputs={name: str(spec) for name, spec in signature.inputs.items()},
         outputs={name: str(spec) for name, spec in signature.outputs.items()},
         profiles=tuple(profiles),
+        plan=description.plan,
     )
     return golden, files
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trtcheck.core import Shape, Timing
-from trtcheck.records.formats import Format
-from trtcheck.records.timings import TIMING_FIELDS
+from trtcheck.core import Layer, Shape, Timing
+from trtcheck.records.formats import Document, Format
+from trtcheck.records.timings import LAYER_FIELDS, TIMING_FIELDS
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class BenchTiming(Timing):
     max: float
     device_memory_bytes: int | None
     tensors: dict[str, BenchTensor]
+    layers: tuple[Layer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,49 @@ class Bench:
     measurements: list[BenchTiming]
 
 
+@dataclass(frozen=True, kw_only=True)
+class PairTiming:
+    corner: str
+    call: str
+    profile: str
+    method: str
+    old: tuple[float, ...]
+    """Milliseconds, in each round."""
+    new: tuple[float, ...]
+    ratio: float
+    low: float
+    high: float
+    threshold: float
+    verdict: str
+
+
+@dataclass(frozen=True)
+class BenchPair:
+    old: str
+    new: str
+    old_environment: dict[str, str]
+    new_environment: dict[str, str]
+    measurements: list[PairTiming]
+
+
+def _to_version_2(bench: Document) -> None:
+    """A measurement of version 2 has `layers`."""
+
+
 _FIELDS = {
     Bench: "engine environment engine_bytes measurements",
-    BenchTiming: f"{TIMING_FIELDS} mean min max device_memory_bytes tensors",
+    BenchTiming: f"{TIMING_FIELDS} mean min max device_memory_bytes tensors layers",
+    Layer: LAYER_FIELDS,
     BenchTensor: "shape dtype",
 }
-FORMAT = Format("bench", Bench, _FIELDS)
+FORMAT = Format("bench", Bench, _FIELDS, migrations=[_to_version_2], since={"layers": 2})
+_PAIR_FIELDS = {
+    BenchPair: "old new old_environment new_environment measurements",
+    PairTiming: "corner call profile method old new ratio low high threshold verdict",
+}
+PAIR_FORMAT = Format("bench-pair", BenchPair, _PAIR_FIELDS)
+
+
+def encode(bench: Bench) -> bytes:
+    """In the oldest version that holds it."""
+    return FORMAT.encode(bench, 2 if any(entry.layers for entry in bench.measurements) else 1)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtcheck.core import Bounds, Figure, Score, Signature, TrueIs, tensors
+from trtcheck.core import Bounds, Figure, PlanFacts, Score, Signature, TrueIs, tensors
 from trtcheck.core.errors import RecordError
 from trtcheck.records import storage
 from trtcheck.records.formats import Document, Format
@@ -52,6 +52,7 @@ class Golden:
     inputs: dict[str, str]
     outputs: dict[str, str]
     profiles: tuple[StoredProfile, ...]
+    plan: PlanFacts | None = None
 
     @property
     def blobs(self) -> list[Blob]:
@@ -66,10 +67,15 @@ def _to_version_3(golden: Document) -> None:
     """A profile of version 3 has `quality`."""
 
 
+def _to_version_4(golden: Document) -> None:
+    """Version 4 has `plan`."""
+
+
 FIGURE_FIELDS = "metric value low high least count worst"
 _FIELDS = {
     Figure: FIGURE_FIELDS,
-    Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles",
+    Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles plan",
+    PlanFacts: "file_bytes weight_bytes flags layouts aux_streams tactic_sources",
     StoredProfile: "bounds inputs outputs cases left_out quality",
     StoredCase: "label scores unstable true_is",
     Score: "error allowed allowed_peak",
@@ -77,14 +83,19 @@ _FIELDS = {
     Blob: "file sha256",
 }
 FORMAT = Format(
-    "golden", Golden, _FIELDS, migrations=[_to_version_2, _to_version_3], since={"true_is": 2, "quality": 3}
+    "golden",
+    Golden,
+    _FIELDS,
+    migrations=[_to_version_2, _to_version_3, _to_version_4],
+    since={"true_is": 2, "quality": 3, "plan": 4},
 )
 
 
 def encode(golden: Golden) -> bytes:
     """In the oldest version that holds it."""
     has_padding = any(case.true_is for profile in golden.profiles for case in profile.cases)
-    return FORMAT.encode(golden, 3 if any(profile.quality for profile in golden.profiles) else 2 if has_padding else 1)
+    needs = {2: has_padding, 3: any(profile.quality for profile in golden.profiles), 4: golden.plan}
+    return FORMAT.encode(golden, max((version for version, is_needed in needs.items() if is_needed), default=1))
 
 
 def blob_for(kind: str, data: bytes) -> Blob:
@@ -173,19 +184,19 @@ def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) 
                 path.unlink()
 
 
+def parse_tensor(text: str) -> tuple[str, list[str]]:
+    """The dtype and the sizes. The format spells a tensor as `float32[?,8]`."""
+    dtype, _, sizes = text.partition("[")
+    return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
+
+
 def signature_changes(golden: Golden, signature: Signature, *, dtypes: bool = True) -> Iterator[str]:
-    """The format spells a tensor as `float32[?,8]`."""
-
-    def parts(text: str) -> tuple[str, list[str]]:
-        dtype, _, sizes = text.partition("[")
-        return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
-
     for side, old, new in (("input", golden.inputs, signature.inputs), ("output", golden.outputs, signature.outputs)):
         for name in {**old, **new}:
             if name not in old or name not in new:
                 yield f"{side} {name!r} is {'new' if name in new else 'gone'}"
                 continue
-            (old_type, old_sizes), (new_type, new_sizes) = parts(old[name]), parts(str(new[name]))
+            (old_type, old_sizes), (new_type, new_sizes) = parse_tensor(old[name]), parse_tensor(str(new[name]))
             # Whether a size is left open differs between builds. The profiles and the cases cover that.
             clash = any("?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False))
             if (dtypes and old_type != new_type) or len(old_sizes) != len(new_sizes) or clash:

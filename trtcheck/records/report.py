@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from trtcheck.core import Drift, ErrorMap, Figure, Report, Result, Score, SizesTried, Timing, Trial
+from trtcheck.core import Drift, ErrorMap, Figure, Layer, Report, Result, Score, SizesTried, Timing, Trial
 from trtcheck.records.formats import Document, Format
 from trtcheck.records.golden import FIGURE_FIELDS
-from trtcheck.records.timings import TIMING_FIELDS
+from trtcheck.records.timings import LAYER_FIELDS, TIMING_FIELDS
 
 NAME = "report.json"
 
@@ -31,20 +31,32 @@ def _to_version_4(report: Document) -> None:
         result["is_compared"] = result["check"] in ("accuracy", "golden") and bool(result.get("counts", {}).get("ok"))
 
 
+def _to_version_5(report: Document) -> None:
+    """Earlier runs did not time layers."""
+
+
 _FIELDS = {
     Report: "trtcheck started seed interrupted problems results",
     Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
     "bounds seconds counts worst typical_error detects is_compared weak quality drift dims sizes unexercised trials "
-    "inferred notes not_checked timings baselines engine_bytes device_memory_bytes bundle error_map",
+    "inferred notes not_checked timings baselines layers baseline_layers "
+    "engine_bytes device_memory_bytes bundle error_map",
     Score: "error allowed allowed_peak",
     SizesTried: "valid tried in_all_runs",
     Figure: FIGURE_FIELDS,
     Drift: "output step error allowed",
     Trial: "sizes status used",
     Timing: TIMING_FIELDS,
+    Layer: LAYER_FIELDS,
     ErrorMap: "tensor shape cells",
 }
-FORMAT = Format("report", Report, _FIELDS, migrations=[_to_version_2, _to_version_3, _to_version_4])
+FORMAT = Format(
+    "report",
+    Report,
+    _FIELDS,
+    migrations=[_to_version_2, _to_version_3, _to_version_4, _to_version_5],
+    since={"layers": 5, "baseline_layers": 5},
+)
 
 
 def read_report(path: Path) -> Report:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtcheck.core import Timing
+from trtcheck.core import Layer, Timing
 from trtcheck.records import golden, storage
-from trtcheck.records.formats import Format
+from trtcheck.records.formats import Document, Format
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,26 @@ class Baseline:
     engine_bytes: int
     device_memory_bytes: int
     timings: tuple[Timing, ...]
+    layers: dict[str, tuple[Layer, ...]] = dataclasses.field(default_factory=dict)
+    """By the profile's bounds."""
+
+
+def _to_version_2(baseline: Document) -> None:
+    """Version 2 has `layers`."""
 
 
 TIMING_FIELDS = "corner call profile method median p5 p95 p99 enqueue samples steady clock_mhz power_limit_w"
+LAYER_FIELDS = "name node block precision milliseconds"
 FORMAT = Format(
     "timings",
     Baseline,
-    {Baseline: "engine gpu environment engine_bytes device_memory_bytes timings", Timing: TIMING_FIELDS},
+    {
+        Baseline: "engine gpu environment engine_bytes device_memory_bytes timings layers",
+        Timing: TIMING_FIELDS,
+        Layer: LAYER_FIELDS,
+    },
+    migrations=[_to_version_2],
+    since={"layers": 2},
 )
 
 
@@ -47,5 +60,8 @@ def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
         old = FORMAT.read_unless_damaged(path_of(root, new.engine, new.gpu))
         others = set(profiles) - {timing.profile for timing in new.timings}
         timings = [*(timing for timing in (old.timings if old else ()) if timing.profile in others), *new.timings]
-        merged = dataclasses.replace(new, timings=tuple(sorted(timings, key=lambda timing: timing.profile)))
+        layers = {key: own for key, own in (old.layers if old else {}).items() if key in others} | new.layers
+        merged = dataclasses.replace(
+            new, timings=tuple(sorted(timings, key=lambda timing: timing.profile)), layers=dict(sorted(layers.items()))
+        )
         storage.write_file(path_of(root, new.engine, new.gpu), FORMAT.encode(merged))

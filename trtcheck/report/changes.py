@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from trtcheck.compare import layers
 from trtcheck.core import DISTURBANCE, CheckTraits, Report, Result, Timing, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
 
@@ -20,6 +21,9 @@ class Change:
     remarks: tuple[str, ...] = ()
     otherwise: str = "ok"
     """The verdict where nothing has regressed: "FAIL" if a check failed before too, "unsure" of a slowdown."""
+    corner: str = ""
+    """That has slowed most."""
+    parts: tuple[layers.Part, ...] = ()
 
     @property
     def row(self) -> list[str]:
@@ -119,7 +123,10 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
     )
     is_failing = any(result.outcome == "failed" for result in new.values())
     otherwise = "FAIL" if is_failing else "unsure" if slowdowns else "ok"
-    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks), otherwise)
+    slower = [(before, after) for before, after in pairs if after.is_over(before, threshold)]
+    corner = layers.worst_corner(slower) if slowdowns else ""
+    parts = layers.parts(first.layers or second.baseline_layers, second.layers, corner)
+    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks), otherwise, corner, tuple(parts))
 
 
 def _quality(old: Results, new: Results) -> Iterator[tuple[str, bool]]:

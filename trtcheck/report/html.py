@@ -47,4 +47,6 @@ def report_page(overview: Overview) -> bytes:
 
 
 def diff_page(found: Sequence[changes.Change], surroundings: Sequence[str]) -> bytes:
-    return _render("diff.html", changes=found, surroundings=surroundings, head=changes.HEAD)
+    return _render(
+        "diff.html", changes=found, surroundings=surroundings, head=changes.HEAD, charts=charts, ms=text.milliseconds
+    )

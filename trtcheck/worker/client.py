@@ -15,13 +15,21 @@ from pathlib import Path
 from typing import IO, Any
 
 from trtcheck.core import Closing, files
-from trtcheck.core.errors import TrtcheckError
-from trtcheck.worker.messages import Request, Stage, StatusPage
+from trtcheck.core.errors import ConfigError, TrtcheckError
+from trtcheck.worker.messages import Request, Stage, StatusPage, send
 
 # It imports nothing before it has its path, which under -c starts with the current folder.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from trtcheck.worker.serve import main; main()"
+# Under another Python it has that one's libraries, and of ours only this package.
+_START_ELSEWHERE = (
+    "import sys; sys.path.remove(''); import importlib.machinery as m, importlib.util as u; "
+    "spec = m.PathFinder.find_spec('trtcheck', sys.argv[3:]); "
+    "sys.modules['trtcheck'] = u.module_from_spec(spec); spec.loader.exec_module(sys.modules['trtcheck']); "
+    "from trtcheck.worker.serve import main; main()"
+)
 DEFAULT_TIMEOUT = 60.0
 _LOG_LINES = 6
+_OURS_ALONE = ("PYTHONPATH", "PYTHONHOME", "PYTHONSAFEPATH", "TRTCHECK_TENSORRT")
 SLOW = "Raise --trt-timeout if it is only slow."
 
 
@@ -43,7 +51,7 @@ class Crash(TrtcheckError):
 class Process(Closing):
     """A worker process, with its log, its stage and its replies. While idle it imports the modules in `ahead`."""
 
-    def __init__(self, ahead: Sequence[str] = ()) -> None:
+    def __init__(self, ahead: Sequence[str] = (), python: Path | None = None) -> None:
         with files.using_temporary_space():
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             while missing := StatusPage.SIZE - self._log.tell():
@@ -51,8 +59,10 @@ class Process(Closing):
         self.status = StatusPage(self._log.fileno())
         self.replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._surroundings = _surroundings()
+        start, paths = (_START_ELSEWHERE, [Path(__file__).parents[2]]) if python else (_START, sys.path)
         self.popen = subprocess.Popen(
-            [sys.executable, "-c", _START, str(os.getpid()), " ".join(ahead), *map(str, sys.path)],
+            [python or sys.executable, "-c", start, str(os.getpid()), " ".join(ahead), *map(str, paths)],
+            env={name: value for name, value in os.environ.items() if not (python and name in _OURS_ALONE)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -94,9 +104,11 @@ def _surroundings() -> object:
 
 
 class Worker(Closing):
-    def __init__(self, timeout: float = DEFAULT_TIMEOUT, early: Process | None = None) -> None:
-        """`early` was started before it was needed."""
-        self.timeout, self._early = timeout, early
+    def __init__(
+        self, timeout: float = DEFAULT_TIMEOUT, early: Process | None = None, *, python: Path | None = None
+    ) -> None:
+        """`early` was started before it was needed. `python` is another interpreter than this one."""
+        self.timeout, self._early, self._python = timeout, early, python
         self._process: Process | None = None
 
     def release(self, subject: Path) -> None:
@@ -111,8 +123,7 @@ class Worker(Closing):
         assert pipe
         try:
             with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
-                pickle.dump(request, pipe, pickle.HIGHEST_PROTOCOL)
-                pipe.flush()
+                send(request, pipe)
             kind, body = self._await_reply(process)
         except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
             self.close()
@@ -125,6 +136,8 @@ class Worker(Closing):
         if kind in ("error", "bug"):
             if kind == "bug":  # Nobody knows what state that has left it in.
                 self.close()
+            if self._python and "ModuleNotFoundError" in (last := str(body).strip().rpartition("\n")[2]):
+                raise _lacking(self._python, last)
             raise body
         if kind == "ended":
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -132,6 +145,8 @@ class Worker(Closing):
             body = ("crash", _ending(process.popen.returncode))
         stage, log = process.status.read()[1], process.log_tail(log_start)
         self.close()
+        if self._python and (lack := next((line for line in log if "ModuleNotFoundError" in line), None)):
+            raise _lacking(self._python, lack)
         raise Crash(body[0], body[1], stage, log, subject)
 
     def _await_reply(self, process: Process) -> tuple[str, Any]:
@@ -155,7 +170,11 @@ class Worker(Closing):
         if early and not early.is_as_if_new:
             early.close()
             return Process()
-        return early or Process()
+        return early or Process(python=self._python)
+
+
+def _lacking(python: Path, error: str) -> ConfigError:
+    return ConfigError(f"{python} lacks a library ({error}). Install trtcheck there too, which leaves TensorRT alone.")
 
 
 def _listen(pipe: IO[bytes], replies: queue.SimpleQueue[tuple[str, Any]]) -> None:

@@ -1,11 +1,14 @@
 """What passes between the client and the worker besides results: requests one way, and stages the other."""
 
 import contextlib
+import copyreg
 import json
 import mmap
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from trtcheck.core import Closing
 
@@ -70,6 +73,18 @@ def announce(stage: Stage) -> None:
     """Outside a worker nobody is listening, and it does nothing."""
     for page in _pages:
         page.post(stage)
+
+
+def _path(text: str) -> Path:
+    return Path(text)
+
+
+def send(message: object, pipe: IO[bytes]) -> None:
+    """A path goes as text, since its class lives in another module in some versions of Python."""
+    pickler = pickle.Pickler(pipe, protocol=5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, type(Path()): lambda path: (_path, (str(path),))}
+    pickler.dump(message)
+    pipe.flush()
 
 
 @dataclass(frozen=True)

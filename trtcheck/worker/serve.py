@@ -15,7 +15,7 @@ from typing import IO, Any
 from trtcheck.core import Closing
 from trtcheck.core.errors import Fatal, TrtcheckError
 from trtcheck.worker import heap
-from trtcheck.worker.messages import STARTING, Request, Resource, StatusPage, announce, announce_on
+from trtcheck.worker.messages import STARTING, Request, Resource, StatusPage, announce, announce_on, send
 
 _PR_SET_PDEATHSIG = 1
 
@@ -63,7 +63,7 @@ class _Server:
             kind, body = self._answer(request)
             if kind != "fatal":
                 announce(STARTING)
-            self._send(kind, body)
+            send((kind, body), self._replies)
 
     def _answer(self, request: Request) -> tuple[str, Any]:
         try:
@@ -91,7 +91,3 @@ class _Server:
         del held
         gc.collect()
         gc.freeze()  # What is left belongs to the libraries, and need not be walked for every resource.
-
-    def _send(self, kind: str, body: Any) -> None:
-        pickle.dump((kind, body), self._replies, pickle.HIGHEST_PROTOCOL)
-        self._replies.flush()

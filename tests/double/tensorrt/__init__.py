@@ -12,21 +12,25 @@ import os
 from .api import (  # noqa: F401
     CREATORS,
     EngineStat,
+    HardwareCompatibilityLevel,
     ICudaEngine,
     IExecutionContext,
     ILogger,
     IOutputAllocator,
+    IProfiler,
     LayerInformationFormat,
     ProfilingVerbosity,
     SerializationFlag,
     TensorIOMode,
     TensorLocation,
 )
+from .builder import Builder, MemoryPoolType, NetworkDefinitionCreationFlag, OnnxParser, TensorFormat  # noqa: F401
 
 __version__ = os.environ.get("DOUBLE_VERSION", "10.16.0.double")
 MAGIC = b"DBLE"
 
-BuilderFlag = enum.Enum("BuilderFlag", "TF32")
+_FLAGS = "TF32 REFIT SPARSE_WEIGHTS STRIP_PLAN VERSION_COMPATIBLE WEIGHT_STREAMING"
+BuilderFlag = enum.Enum("BuilderFlag", _FLAGS + " FP16 BF16 INT8" * __version__.startswith("10."))
 
 
 def init_libnvinfer_plugins(logger, namespace):

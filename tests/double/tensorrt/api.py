@@ -2,7 +2,8 @@
 
 A plan's header may hold Python source as `fault`. It runs after each computation, with the inputs
 and outputs as variables and with `profile`, `history`, `state`, `context` and `captured` besides.
-`warm` says whether an earlier context has filled this one's runtime cache.
+`warm` says whether an earlier context has filled this one's runtime cache. It may set `milliseconds`, and `layers`
+to the milliseconds of each layer by its name.
 """
 
 import ctypes
@@ -28,7 +29,8 @@ from trtcheck.runtimes.candidate import Candidate
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
-ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "LAYER_NAMES_ONLY DETAILED")
+ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "LAYER_NAMES_ONLY DETAILED NONE")
+HardwareCompatibilityLevel = enum.Enum("HardwareCompatibilityLevel", "NONE AMPERE_PLUS SAME_COMPUTE_CAPABILITY")
 LayerInformationFormat = enum.Enum("LayerInformationFormat", "ONELINE JSON")
 EngineStat = enum.Enum("EngineStat", "TOTAL_WEIGHTS_SIZE STRIPPED_WEIGHTS_SIZE")
 SerializationFlag = enum.Enum("SerializationFlag", "EXCLUDE_WEIGHTS EXCLUDE_LEAN_RUNTIME")
@@ -37,6 +39,10 @@ CREATORS = set()
 
 class ILogger:
     Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+
+class IProfiler:
+    pass
 
 
 class IOutputAllocator:
@@ -85,6 +91,14 @@ class ICudaEngine:
         self._is_stripped = header.get("weights") in ("stripped", "excluded")
         detailed = "layers" in header
         self.profiling_verbosity = ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
+        built = header.get("built", {})
+        self.refittable = "REFIT" in built.get("flags", ())
+        self.streamable_weights_size = 1024 * ("WEIGHT_STREAMING" in built.get("flags", ()))
+        self.hardware_compatibility_level = HardwareCompatibilityLevel[
+            built.get("hardware_compatibility_level", "NONE")
+        ]
+        self.num_aux_streams = self.tactic_sources = 0
+        self._weight_bytes = header.get("weight_bytes", len(model))
 
     def get_tensor_name(self, index):
         return list(self._specs)[index]
@@ -124,7 +138,8 @@ class ICudaEngine:
         return self._header.get("memory", 1 << 20)
 
     def get_engine_stat(self, stat):
-        assert stat is EngineStat.STRIPPED_WEIGHTS_SIZE
+        if stat is EngineStat.TOTAL_WEIGHTS_SIZE:
+            return self._weight_bytes
         return {"stripped": 1024, "excluded": 0}.get(self._header.get("weights"), -1)
 
     def create_serialization_config(self):
@@ -175,7 +190,7 @@ class IExecutionContext:
             cache.contexts.add(self)
         self._shapes, self._addresses, self._allocators = {}, {}, {}
         self._history = []
-        self.active_optimization_profile = 0
+        self.active_optimization_profile, self.profiler = 0, None
 
     def _refuse(self, message):
         self._engine._logger.log(ILogger.Severity.ERROR, f"IExecutionContext: {message}")
@@ -292,7 +307,7 @@ class IExecutionContext:
             "np": np, "os": os, "time": time, "ctypes": ctypes, "context": self, "history": self._history,
             "profile": self.active_optimization_profile, "state": engine._state, "captured": captured,
             "compute": engine._model._session.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
-            "warm": self._warm,
+            "warm": self._warm, "layers": None,
             **inputs, **{name: value.copy() for name, value in outputs.items()},
         }  # fmt: skip
         with np.errstate(all="ignore"):
@@ -300,7 +315,10 @@ class IExecutionContext:
         self._history.append(SimpleNamespace(profile=self.active_optimization_profile, inputs=inputs, outputs=outputs))
         if self._cache:
             self._cache.is_filled = True
-        driver.STATE.milliseconds += float(scope["milliseconds"])
+        layers = scope["layers"] or {"all": scope["milliseconds"]}
+        driver.STATE.milliseconds += float(sum(layers.values()))
+        for name, milliseconds in layers.items() if self.profiler else ():
+            self.profiler.report_layer_time(name, milliseconds)
         if scope["refusal"]:
             return self._refuse(scope["refusal"])
         return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)

@@ -5,53 +5,136 @@ import time
 from pathlib import Path
 
 from trtcheck.commands import common
-from trtcheck.commands.build.rebuild import Rebuilder, check_destination
+from trtcheck.commands.build.folder import NewFolder, check_destination
+from trtcheck.commands.build.making import Maker
+from trtcheck.commands.build.old import OldEngine
+from trtcheck.commands.build.recipe import Recipe, recipe_for, with_its_command
 from trtcheck.commands.common import say
 from trtcheck.config.discover import absolute, discover
-from trtcheck.config.settings import CONFIG_NAME
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.config.settings import CONFIG_NAME, Target
+from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.core.text import command, nearby, one_line
+from trtcheck.execution import describing, pairing
+from trtcheck.graph import model as models
 from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records import golden as goldens
 from trtcheck.records.origin import under_recorded_names
 from trtcheck.records.vanished import vanished
+from trtcheck.report.terminal import table
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the old engines and their ONNX files")
-    parser.add_argument("--out", type=Path, required=True, metavar="NEW", help="the folder for the new engines")
+    parser.add_argument("--out", type=Path, metavar="NEW", help="the folder for the new engines")
+    parser.add_argument("--dry-run", action="store_true", help="only show each setting and where it comes from")
     parser.add_argument("--golden-dir", type=Path, metavar="DIR", help="default: golden/")
+    parser.add_argument(
+        "--trtexec", type=absolute, metavar="FILE", help="a log or script for the engines that name none of their own"
+    )
+    common.add_modelopt(parser)
     common.add_config(parser)
     common.add_untrusted(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    old, new = absolute(args.folder), absolute(args.out)
+    if not (args.out or args.dry_run):
+        raise ConfigError("Pass --out NEW for the new engines, or --dry-run to see their settings.")
+    old, golden_dir = absolute(args.folder), args.golden_dir or Path("golden")
     targets = discover([old], args.config, untrusted=args.untrusted)
     common.name_code(targets)
-    check_destination(old, new)
-    golden_dir = args.golden_dir or Path("golden")
+    if args.out:
+        check_destination(old, absolute(args.out))
     if args.golden_dir and not golden_dir.is_dir():
         say(f"Note: there is no folder {golden_dir}, so no profile or precision comes from a golden.")
-    targets, failed = under_recorded_names(targets, golden_dir), []
+    targets, failed, noted = under_recorded_names(targets, golden_dir), [], []
+    folder = None if args.dry_run else NewFolder(old, absolute(args.out), targets)
     with EngineWorker() as worker:
-        rebuilder = Rebuilder(old, new, golden_dir, worker)
-        rebuilder.begin(targets)
         for number, target in enumerate(targets, 1):
-            say(f"[{number}/{len(targets)}] {target.name}")
-            start = time.monotonic()
+            say(f"[{number}/{len(targets)}] {one_line(target.name)}")
             try:
-                story = rebuilder.rebuild(target)
+                if _rebuild(target, folder, golden_dir, worker, args):
+                    noted.append(target.name)
             except (TrtcheckError, OSError) as error:
                 failed.append(target.name)
-                say(f"  failed: {error}")
-            else:
-                say(f"  done in {time.monotonic() - start:.1f} s: {story}")
-    say(f"Built {len(targets) - len(failed)} of {len(targets)}{'. Failed: ' if failed else ''}{', '.join(failed)}.")
+                say(f"  {'cannot be built' if args.dry_run else 'failed'}: {error}")
+    done = f"{'Could build' if args.dry_run else 'Built'} {len(targets) - len(failed)} of {len(targets)}."
+    say(done + f" Failed: {', '.join(failed)}." * bool(failed) + f" See the notes on {', '.join(noted)}." * bool(noted))
     for name in vanished(golden_dir, {target.name: target for target in targets}, [old]):
         say(
             f"Not built: {one_line(name)}, which has a golden but no plan in {nearby(old)}. "
             f"To build it from its ONNX file, name the plan as `engine` in {CONFIG_NAME}; the file need not exist."
         )
-    goldens = [f"--trt-golden-dir={nearby(absolute(args.golden_dir))}"] if args.golden_dir else []
-    say(f"Next: {command('pytest', f'--engine-dir={nearby(new)}', *goldens, '--trt-strict')}")
+    if folder and len(failed) < len(targets):
+        options = [f"--trt-golden-dir={nearby(absolute(golden_dir))}"] if args.golden_dir else []
+        is_recorded = args.golden_dir or any(goldens.folder_of(golden_dir, target.name).exists() for target in targets)
+        options += ["--trt-strict"] if is_recorded else []
+        say(f"Next: {command('pytest', f'--engine-dir={nearby(absolute(args.out))}', *options)}")
     return int(bool(failed))
+
+
+def _rebuild(
+    target: Target, folder: NewFolder | None, golden_dir: Path, worker: EngineWorker, args: argparse.Namespace
+) -> bool:
+    """With no folder it only shows the settings. Gives whether there are notes."""
+    start, own_code, build = time.monotonic(), target.code, target.settings.build
+    if folder:
+        folder.remove_plan(target)
+    target, trtexec = with_its_command(target, args.trtexec)
+    _require_trust(target, own_code, is_dry=not folder)
+    target = _confirmed(target, golden_dir, worker)
+    if folder:
+        folder.carry_over(target)
+    if target.is_candidate and not (build.convert or build.keep_float32):
+        say("  a candidate, copied" if folder else "  a candidate, to be copied")
+        return False
+    old = OldEngine(target, golden_dir, worker)
+    recipe = recipe_for(target, trtexec, old)
+    recipe.notes += [target.guess_note] if target.is_guess else []
+    if args.trtexec and not (trtexec or target.is_candidate):
+        recipe.notes.append(f"{nearby(args.trtexec)} has no command for {target.engine.name}.")
+    maker = Maker(target, recipe, old, worker, args.modelopt_python)
+    try:
+        maker.explain(may_lack_tensorrt=not folder)
+        if folder:
+            folder.build(maker)
+            say(one_line(f"  done in {time.monotonic() - start:.1f} s: {_story(recipe)}"))
+        else:
+            rows = [(name, *entry) for name, entry in recipe.settings.items()]
+            say(*(f"  {line}" for line in table(("setting", "value", "from"), rows).splitlines()))
+    finally:
+        for note in recipe.notes:
+            say(one_line(f"  {note}"))
+    return bool(recipe.notes)
+
+
+def _story(recipe: Recipe) -> str:
+    parts = [f"profiles from {recipe.settings['profile 0'][1]}"] if recipe.profiles else []
+    parts.append(f"{recipe.precision} from {recipe.precision.origin}")
+    parts += [f"by {recipe.settings['conversion'][0]}"] if "conversion" in recipe.settings else []
+    return ", ".join(parts)
+
+
+def _require_trust(target: Target, announced: list[str], *, is_dry: bool) -> None:
+    """A trtexec command may bring plugins."""
+    target.require_trust()
+    words = () if is_dry else target.settings.build.command
+    if words and target.is_untrusted:
+        raise ConfigError(
+            f"{target.where('build', 'command')} is code, which an untrusted run refuses: {command(*words)}. "
+            "Read that code, and run without the option if you trust it."
+        )
+    for code in (*(code for code in target.code if code not in announced), *([command(*words)] if words else [])):
+        say(one_line(f"  runs {code}"))
+
+
+def _confirmed(target: Target, golden_dir: Path, worker: EngineWorker) -> Target:
+    """A guessed ONNX file is held against the old plan, or against its golden where that no longer loads."""
+    if not (target.is_guess and target.reference):
+        return target
+    try:
+        disagreement = worker.call(target, describing.disagreement)
+    except TrtcheckError:
+        golden, graph = goldens.read_manifest(golden_dir, target.name), models.read(target.reference)
+        changes = goldens.signature_changes(golden, models.signature_of(graph), dtypes=False) if golden else iter(())
+        disagreement = next(changes, "")
+    return pairing.confirmed(target, disagreement)

@@ -1,19 +1,31 @@
 """trtcheck locate"""
 
 import argparse
+import contextlib
 import dataclasses
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from trtcheck.commands.common import say
+from trtcheck.commands.build.making import Maker
+from trtcheck.commands.build.old import OldEngine
+from trtcheck.commands.build.recipe import recipe_for
+from trtcheck.commands.common import add_modelopt, say
+from trtcheck.commands.locate.advice import how_to_apply
 from trtcheck.commands.locate.bisection import FailingPiece, Locator
+from trtcheck.commands.locate.cure import Cure
 from trtcheck.commands.locate.pieces import Cutter
 from trtcheck.commands.replay import add_bundle, check_of, target_of
-from trtcheck.config.discover import absolute
-from trtcheck.core.errors import ConfigError
+from trtcheck.config import trtexec
+from trtcheck.config.discover import absolute, discover
+from trtcheck.config.settings import Target
+from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
 from trtcheck.core.files import temporary_folder
+from trtcheck.core.precision import DEFAULT, HALVES
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
+from trtcheck.graph.retype import name_of
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import Piece
@@ -39,6 +51,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="the ONNX that the engine was built from, if it is not the reference",
     )
     parser.add_argument("--out", type=absolute, metavar="DIR", help="default: located/ in the bundle")
+    add_modelopt(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,59 +66,121 @@ def run(args: argparse.Namespace) -> int:
     out = args.out or args.bundle / "located"
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
-    built_from = target.engine if target.is_candidate else Path(bundle.settings.build_from or target.reference)
-    source, options = args.source or built_from, Options(seed=bundle.seed, folders=writes.Folders(failures=out))
-    target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, precision=bundle.precision))
+    owner = _owner(target)
+    options = Options(seed=bundle.seed, folders=writes.Folders(failures=out))
     with EngineWorker(args.timeout) as worker, temporary_folder() as scratch:
-        whole = CheckRun(Suite(target, worker, options), Piece(), 0)
-        cutter = Cutter(whole, source, whole.ask(cases_of, args.bundle, bundle))
+        whole = CheckRun(Suite(_as_it_was_built(target, owner, bundle), worker, options), Piece(), 0)
+        cases = whole.ask(cases_of, args.bundle, bundle)
         for profile in whole.description.profiles:
             whole.setup(profile.index)
-        if _is_overflow(bundle, cutter):
-            return 0
-        locator = Locator(whole, cutter, scratch, say)
-        if not (piece := locator.locate()):
-            if locator.unbuilt:
-                raise ConfigError(
-                    f"{args.bundle}: the reference cannot judge its calls, so there is no wrong node to find. "
-                    "The bundle's README.txt says why, and what to set."
+        kinds = {finding.kind for call in bundle.calls for finding in call.findings}
+        may_be_precision = len(cases) == 1 and kinds <= {"value", "nan", "infinity", "unchecked"}
+        # Where nothing has told the precision, a result that is not finite is a sign of FP16.
+        if may_be_precision and (bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)):
+            cure = Cure(whole, _maker(whole, args, precision="fp16"), cases, scratch, say)
+            if overflow := cure.overflow():
+                say(
+                    f"The first tensor to leave float16's range is {overflow.tensor!r}: it reaches "
+                    f"{overflow.peak:.3g}, and float16 ends at 65504.",
+                    f"It comes from {cut.label(overflow.node)}.",
                 )
-            say(
-                f"A rebuild of {nearby(source)} does not show the failure, so it lies in that one plan: it was built "
-                "from another file, with other flags or by another TensorRT, or got other kernels. "
-                "If it came from another ONNX file, pass that as --source."
-            )
-            return 1
+                _try_float32(cure, owner, args, needed=overflow.nodes)
+                return 0
+        maker = _maker(whole, args)
+        locator = Locator(whole, cutter := Cutter(whole, maker, cases, scratch), scratch, say)
+        if not (piece := locator.locate()):
+            return _no_piece(locator, maker.recipe.source.path, args.bundle)
         _explain(piece, cutter, locator)
         _keep(piece, whole, out)
+        if may_be_precision and bundle.precision in HALVES:
+            say("")
+            members = cutter.members(piece.start, piece.outputs)
+            _try_float32(Cure(whole, maker, cases, scratch, say), owner, args, likely=list(map(name_of, members)))
     return 0
 
 
-def _is_overflow(bundle: Bundle, cutter: Cutter) -> bool:
-    kinds = {finding.kind for call in bundle.calls for finding in call.findings}
-    could_be = kinds & {"nan", "infinity", "unchecked"} and bundle.precision not in ("fp32", "bf16")
-    if not could_be or not (found := cutter.first_overflow()):
-        return False
-    node, name, peak = found
+def _owner(target: Target) -> Target:
+    """The engine as its folder's configuration has it, if that is at hand."""
+    with contextlib.suppress(ConfigError):
+        return next((other for other in discover([target.folder]) if other.engine == target.engine), target)
+    return target
+
+
+def _as_it_was_built(target: Target, owner: Target, bundle: Bundle) -> Target:
+    """With the owner's settings for the builder and its samples, but none of its code."""
+    build = dataclasses.replace(owner.settings.build, command=())
+    samples = () if owner.settings.preprocess or owner.settings.metrics else owner.settings.samples
+    settings = dataclasses.replace(target.settings, precision=bundle.precision, build=build, samples=samples)
+    return dataclasses.replace(target, settings=settings, config=owner.config, table=owner.table)
+
+
+def _maker(whole: CheckRun, args: argparse.Namespace, **changes: Any) -> Maker:
+    target, worker = whole.target, whole.suite.worker
+    target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, **changes))
+    old = OldEngine(target, Path("golden"), worker)
+    if args.source and target.is_candidate:
+        target = dataclasses.replace(target, engine=args.source)
+    elif args.source:
+        target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, build_from=str(args.source)))
+    command = None
+    with contextlib.suppress(ConfigError, LoadError):  # The log need not have come along.
+        command = None if target.is_candidate else trtexec.command_of(target)
+    return Maker(target, recipe_for(target, command, old), old, worker, args.modelopt_python)
+
+
+def _no_piece(locator: Locator, source: Path, bundle: Path) -> int:
+    if locator.unbuilt:
+        raise ConfigError(
+            f"{bundle}: the reference cannot judge its calls, so there is no wrong node to find. "
+            "The bundle's README.txt says why, and what to set."
+        )
     say(
-        f"The first tensor to leave float16's range is {name!r}: it reaches {peak:.3g}, and float16 ends at 65504.",
-        f"It comes from {cut.label(node)}.",
-        "If the engine computes in FP16, keep that node in float32, or give the inputs' real range in trtcheck.toml.",
+        f"A rebuild of {nearby(source)} does not show the failure, so it lies in that one plan: it was built "
+        "from another file, with other flags or by another TensorRT, or got other kernels. "
+        "If it came from another ONNX file, pass that as --source."
     )
-    return True
+    return 1
+
+
+def _try_float32(
+    cure: Cure, owner: Target, args: argparse.Namespace, *, needed: Sequence[str] = (), likely: Sequence[str] = ()
+) -> None:
+    try:
+        names = cure.search(needed, likely)
+    except TrtcheckError as error:
+        say(f"Whether float32 cures it could not be tried: {error}")
+        names = list(needed) or None
+    else:
+        if names is None:
+            advice = " If such an input cannot occur, give the inputs' real `range`." if needed else ""
+            say(f"Keeping nodes in float32 does not cure it.{advice}")
+        elif names or not cure.maker.recipe.source.half:
+            kept = f"With {counted(len(names), 'node')} in float32" if names else "Converted by Model Optimizer"
+            say("", f"{kept}, the bundle's calls pass, and so do {counted(len(cure.others), 'other case')}.")
+            _list([cut.label(node) for node in cure.nodes if name_of(node) in names])
+    if names or (names == [] and not cure.maker.recipe.source.half):
+        say(*how_to_apply(names, owner, cure.maker, args.modelopt_python))
+
+
+def _list(labels: Sequence[str]) -> None:
+    for label in labels[-_LISTED:]:
+        say(f"  {label}")
+    if len(labels) > _LISTED:
+        say(f"  and {len(labels) - _LISTED} before these")
 
 
 def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
     members = cutter.members(piece.start, piece.outputs)
+    lacking = [node for node in members if not cutter.has_counterpart(node)]
     say(
         "",
         f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
         f"has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
     )
-    say(*(f"  {cut.label(node)}" for node in members[-_LISTED:]))
-    if len(members) > _LISTED:
-        say(f"  and {len(members) - _LISTED} before these")
-    if len(members) > 1:
+    _list([cut.label(node) + " (no counterpart in the source)" * (node in lacking) for node in members])
+    if lacking:
+        say("The engine's source differs from the reference there, so it cannot be cut further.")
+    elif len(members) > 1:
         say(
             "Cutting further hides the fault: it needs these nodes together, "
             "as one in a fusion or in a choice of kernel does."

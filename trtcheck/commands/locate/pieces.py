@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
-from trtcheck.commands.build import rebuild
+from trtcheck.commands.build.making import Maker
+from trtcheck.commands.locate.correspondence import align
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
 from trtcheck.core import CORNERS, DTYPES, Bounds, Case, Shape, Tensors, TensorSpec, tensors
 from trtcheck.core.errors import RunError
-from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.execution.runner import Runner
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
@@ -26,14 +26,18 @@ from trtcheck.runtimes.ort import Session
 class Cutter:
     """Cuts the reference and the engine's source at the same tensors. `nodes` are those that data flows through."""
 
-    def __init__(self, run: CheckRun, source: Path, cases: Sequence[Case]) -> None:
+    def __init__(self, run: CheckRun, maker: Maker, cases: Sequence[Case], scratch: Path) -> None:
         assert run.target.reference
         self._run, self._cases, self._path = run, cases, run.target.reference
-        self._reference, self._source = models.load(run.target.reference), models.load(source)
+        self._maker = maker if run.target.is_candidate else maker.converted(scratch / "source.onnx")
+        self._calls = [run.ask(Runner.inputs, case) for case in cases]
+        source = self._maker.recipe.source.path
+        self._reference, self._source = models.load(self._path), models.load(source)
+        if source != self._path:
+            align(self._source, self._reference, self._path, self._calls[-1])
         self._flow, self._source_flow = Flow(self._reference), Flow(self._source)
         self._wide = models.copy_of(self._reference)
         widen(self._wide)
-        self._calls = [run.ask(Runner.inputs, case) for case in cases]
         self.outputs = list(self._flow.signature.outputs)
         live = cut.needed(self._reference, self.outputs, ())[0]
         self.nodes = [node for node in live if self._flow.data & set(node.output)]
@@ -46,15 +50,8 @@ class Cutter:
         ]
         self._shapes: list[list[dict[str, Shape]]] = []
 
-    def first_overflow(self) -> tuple[NodeProto, str, float] | None:
-        """The first tensor that the failing calls take beyond float16's range."""
-        makers = {name: node for node in self.nodes for name in node.output if self._flow.is_float(name)}
-        session = self._session(list(makers), "peaks")
-        for inputs in self._calls:
-            for name, peak in session.run(inputs).items():
-                if 1.01 * FLOAT16_MAX < peak.max(initial=0) < np.inf:
-                    return makers[name], name, float(peak.max())
-        return None
+    def has_counterpart(self, node: NodeProto) -> bool:
+        return any(name in self._source_flow.specs for name in node.output)
 
     def frontier(self, end: int) -> list[str]:
         """All that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
@@ -110,12 +107,13 @@ class Cutter:
             dims={},
             outputs=rules,
             build_from=None,
+            samples=(),
             reference_device="cpu",
         )
         engine = source
         if not run.target.is_candidate:
             engine = folder / "piece.engine"
-            engine.write_bytes(rebuild.build(run.suite.worker, source, settings, "the piece"))
+            engine.write_bytes(self._maker.plan_of_piece(source, profiles))
             settings = dataclasses.replace(settings, build_from=str(source))
         target = Target(run.target.name, engine, reference, settings, folder=folder, is_piece=True)
         return target, [dataclasses.replace(case, sample=str(stored), label="") for case in self._cases]

@@ -23,6 +23,9 @@ class NativeContext:
         self.handle, self._kept = plan.create_context(settled=settled, cache=cache)
         self.growing: dict[str, GrowingOutput] = {}
 
+    def set_profiler(self, profiler: object) -> None:
+        self.handle.profiler, self._kept = profiler, (self._kept, profiler)
+
     def growing_output(self, name: str) -> GrowingOutput:
         if name not in self.growing:
             output = GrowingOutput(self.plan.library.trt, self.plan.gpu)

@@ -1,79 +1,90 @@
-"""Building a plan from an ONNX file, through Polygraphy."""
+"""Building a plan from an ONNX file."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trtcheck.core import Bounds
 from trtcheck.core.errors import LoadError
-from trtcheck.core.extensions import hidden
 from trtcheck.devices import open_gpu
+from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.library import library
 
 
-def polygraphy_backend() -> Any:
-    """Polygraphy's TensorRT backend, pointed at the TensorRT in use and logging to our logger."""
-    found = library()
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(found.is_rtx))
-    from polygraphy import config
-    from polygraphy.logger import G_LOGGER
+def has_precision_flags() -> bool:
+    """TensorRT 10 can lower a float32 graph by itself. TensorRT 11 and RTX take the precision from the file."""
+    return hasattr(library().trt.BuilderFlag, "FP16")
 
-    config.USE_TENSORRT_RTX = found.is_rtx
-    G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
-    from polygraphy.backend import trt as backend
-    from polygraphy.backend.trt import util
 
-    util.TRT_LOGGER = found.logger
-    return backend
+def refused_flags(flags: Mapping[str, str]) -> list[str]:
+    builder = _builder()
+    return trtexec_flags.apply(library().trt, builder.create_builder_config(), flags)
 
 
 def build_plan(
     onnx: Path,
     profiles: Sequence[Mapping[str, Bounds]] = (),
     *,
-    flag: str | None = None,
-    tf32: bool = True,
+    lowered_to: Collection[str] = (),
+    flags: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Sequence[str]] | None = None,
     plugins: Iterable[str] = (),
 ) -> bytes:
-    """`flag` is "fp16" or "bf16" to lower a float32 graph; otherwise the graph's own types hold."""
+    """`lowered_to` are precisions for TensorRT 10 to choose from. With none, the graph's own types hold.
+
+    `flags` are trtexec's, and those that are refused are left out.
+    """
     found = library()
-    if flag and not hasattr(found.trt.BuilderFlag, flag.upper()):
-        raise LoadError(
-            f"{onnx}: {found.version} takes its precision from the ONNX file and has no {flag} flag. "
-            f"Convert the model to {flag} and name that file as `build_from` in trtcheck.toml."
-        )
+    trt = found.trt
     for plugin in plugins:
         found.load_plugin(plugin)
-    backend = polygraphy_backend()
-    from polygraphy.exception import PolygraphyException
+    with found.explained():
+        builder = _builder()
+        typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = builder.create_network(0 if lowered_to else typed)
+        parser = trt.OnnxParser(network, found.logger)  # It owns the weights until the build ends.
+        if not parser.parse_from_file(str(onnx)):
+            reason = str(parser.get_error(0)).strip() if parser.num_errors else "the parser gave no reason"
+            raise LoadError(f"{onnx}: {found.version} could not build this model: {reason}")
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        for tensor in (*inputs, *map(network.get_output, range(network.num_outputs))):
+            if names := (layouts or {}).get(tensor.name):
+                tensor.allowed_formats = sum(1 << int(getattr(trt.TensorFormat, name)) for name in set(names))
+        config = builder.create_builder_config()
+        for bounds in profiles:
+            config.add_optimization_profile(_profile(builder, inputs, bounds, onnx))
+        for precision in lowered_to:
+            config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
+        trtexec_flags.apply(trt, config, flags or {})
+        if found.is_rtx and _has_gpu():  # Its default targets leave out the data-centre cards.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        if (plan := builder.build_serialized_network(network, config)) is None:
+            raise LoadError(f"{onnx}: {found.version} could not build this model.")
+        return bytes(plan)
 
-    with found.explained(), hidden("torch"):  # Polygraphy imports it wherever it is installed.
+
+def _builder() -> Any:
+    found = library()
+    try:
+        return found.trt.Builder(found.logger)
+    except (TypeError, RuntimeError) as error:  # What the bindings raise when TensorRT returns no builder.
+        raise LoadError(f"{found.version} cannot start its builder ({error}). Check the GPU and its driver.") from None
+
+
+def _profile(builder: Any, inputs: Sequence[Any], bounds: Mapping[str, Bounds], onnx: Path) -> Any:
+    profile = builder.create_optimization_profile()
+    for tensor in (tensor for tensor in inputs if tensor.name in bounds):
+        limits = bounds[tensor.name]
         try:
-            builder, network, parser = backend.network_from_onnx_path(str(onnx), strongly_typed=not flag)
-            config = builder_config(builder, network, profiles, tf32=tf32, **({flag: True} if flag else {}))
-            return bytes(backend.engine_bytes_from_network((builder, network, parser), config))
-        except (PolygraphyException, RuntimeError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise LoadError(f"{onnx}: {found.version} could not build this model: {reason}") from None
-
-
-def builder_config(builder: Any, network: Any, profiles: Sequence[Mapping[str, Bounds]], **flags: Any) -> Any:
-    backend = polygraphy_backend()
-    wanted = []
-    for bounds in profiles or [{}]:
-        wanted.append(backend.Profile())
-        for name, limits in bounds.items():
-            wanted[-1].add(name, limits.min, limits.opt, limits.max)
-    if not library().is_rtx:
-        return backend.create_config(builder, network, profiles=wanted, **flags)
-    from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-
-    # Without a GPU, RTX builds for its default targets, which leave out the data-centre cards.
-    config = CreateConfigRTX(profiles=wanted, use_gpu=_has_gpu())(builder, network)
-    if not flags["tf32"]:
-        config.clear_flag(library().trt.BuilderFlag.TF32)
-    return config
+            (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(
+                tensor.name, limits.min, limits.opt, limits.max
+            )
+        except (RuntimeError, ValueError):
+            raise LoadError(
+                f"{onnx}: TensorRT refuses the bounds {limits} for {tensor.name!r}. Correct them."
+            ) from None
+    return profile
 
 
 def _has_gpu() -> bool:

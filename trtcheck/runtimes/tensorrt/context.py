@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from trtcheck.core import Cache, Guarded, Profile, Tensors, pick_profile, protocols, sizes_of
+from trtcheck.core import Cache, Guarded, Profile, ProfiledLayer, Tensors, pick_profile, protocols, sizes_of
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.runtimes.tensorrt import fast_path
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
+from trtcheck.runtimes.tensorrt.layers import described
 from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.poison import POISONS, with_poison
+from trtcheck.runtimes.tensorrt.profiler import time_layers
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch
 from trtcheck.runtimes.tensorrt.tensors import convert
 
@@ -133,6 +135,11 @@ class Context(protocols.Context):
                 binding.launch()
                 gpu.synchronize(binding.stream)
                 yield Stopwatch(gpu, binding.stream, binding.launch, "blocking" if binding.growing else "queued")
+
+    def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
+        with self._bound(inputs) as binding:
+            times = time_layers(self._native, binding)
+            return described(times, self._plan.inspected(self._native.handle))
 
     def close(self) -> None:
         if self.is_closed:

@@ -63,6 +63,7 @@ class Engine(Runtime):
             raise LoadError(f"{self.path}: {error.summary}", *error.details) from error.__cause__
         self.runtime, self.library, self.gpu = plan.runtime, plan.library.name, plan.gpu
         self.signature, self.profiles, self.has_cache = plan.signature, plan.profiles, plan.library.is_rtx
+        self.facts = plan.facts()
         self.environment = {"tensorrt": plan.library.version, "gpu": plan.gpu.name}
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:

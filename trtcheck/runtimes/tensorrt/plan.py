@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core import Bounds, Cache, Device, Profile, Signature, TensorSpec, dtypes, files
+from trtcheck.core import Bounds, Cache, Device, PlanFacts, Profile, Signature, TensorSpec, dtypes, files
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.precision import Arithmetic
+from trtcheck.runtimes.tensorrt.flags import COMPATIBILITY
 from trtcheck.runtimes.tensorrt.layers import shown_by
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 from trtcheck.runtimes.tensorrt.library import library
@@ -102,12 +103,11 @@ class Plan:
 
     def _is_stripped(self) -> bool:
         """Such a plan loads and runs with no complaint. `refittable` does not tell, as a whole plan can be that too."""
-        trt = self.library.trt
-        if hasattr(self.handle, "get_engine_stat"):  # From TensorRT 10.14. It gives -1 for a whole plan.
-            return bool(self.handle.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) >= 0)
+        if (stripped := self._stat("STRIPPED_WEIGHTS_SIZE")) is not None:
+            return stripped >= 0
         # A stripped plan is by default saved again as it came.
         saving = self.handle.create_serialization_config()
-        return bool(saving and saving.get_flag(trt.SerializationFlag.EXCLUDE_WEIGHTS))
+        return bool(saving and saving.get_flag(self.library.trt.SerializationFlag.EXCLUDE_WEIGHTS))
 
     def _describe(self) -> None:
         trt, engine = self.library.trt, self.handle
@@ -192,11 +192,42 @@ class Plan:
         return kernels
 
     def arithmetic(self) -> Arithmetic:
-        """Layers tell only if the plan was built with detailed verbosity."""
-        trt, layers = self.library.trt, ""
-        if self.handle.profiling_verbosity == trt.ProfilingVerbosity.DETAILED:
-            layers = self.handle.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
-        return shown_by(self._metadata, layers or "")
+        return shown_by(self._metadata, self.inspected())
+
+    def inspected(self, context: Any = None) -> str:
+        """The inspector's JSON, for the context's profile. It tells something only at detailed verbosity."""
+        trt = self.library.trt
+        if self.handle.profiling_verbosity != trt.ProfilingVerbosity.DETAILED:
+            return ""
+        inspector = self.handle.create_engine_inspector()
+        if context is not None:
+            inspector.execution_context = context
+        return inspector.get_engine_information(trt.LayerInformationFormat.JSON) or ""
+
+    def facts(self) -> PlanFacts:
+        engine, flags = self.handle, {}
+        if (verbosity := engine.profiling_verbosity.name) != "LAYER_NAMES_ONLY":
+            flags["--profilingVerbosity"] = verbosity.lower()
+        for text, level in COMPATIBILITY.items():
+            if engine.hardware_compatibility_level.name == level != "NONE":
+                flags["--hardwareCompatibilityLevel"] = text
+        flags |= {"--refit": ""} if engine.refittable else {}
+        flags |= {"--allowWeightStreaming": ""} if engine.streamable_weights_size > 0 else {}
+        tensors = (*self.signature.inputs, *self.signature.outputs)
+        layouts = {name: engine.get_tensor_format(name, 0).name for name in tensors}
+        return PlanFacts(
+            file_bytes=self.path.stat().st_size,
+            weight_bytes=self._stat("TOTAL_WEIGHTS_SIZE"),
+            flags=flags,
+            layouts={name: layout for name, layout in layouts.items() if layout != "LINEAR"},
+            aux_streams=engine.num_aux_streams,
+            tactic_sources=engine.tactic_sources,
+        )
+
+    def _stat(self, name: str) -> int | None:
+        if not hasattr(self.handle, "get_engine_stat"):  # From TensorRT 10.14.
+            return None
+        return int(self.handle.get_engine_stat(getattr(self.library.trt.EngineStat, name)))
 
     def device_memory(self, profile: int) -> int:
         """The bytes of scratch memory that a context needs on this profile."""

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from trtcheck.core import Device, Stream
 
 _BATCH = 10
-_CYCLES_PER_MILLISECOND = 2_000_000
-_LONGEST_DELAY = 64 * _CYCLES_PER_MILLISECOND
+CYCLES_PER_MILLISECOND = 2_000_000
+LONGEST_DELAY = 64 * CYCLES_PER_MILLISECOND
 
 
 class Stopwatch:
@@ -17,7 +17,7 @@ class Stopwatch:
 
     def __init__(self, gpu: Device, stream: Stream, launch: Callable[[], None], method: str) -> None:
         self._gpu, self._stream, self._launch, self.method = gpu, stream, launch, method
-        self._delay = _CYCLES_PER_MILLISECOND // 2
+        self._delay = CYCLES_PER_MILLISECOND // 2
         self._batch = _BATCH
         self._enqueues: list[float] = []
 
@@ -43,7 +43,7 @@ class Stopwatch:
             if was_ahead or self.method == "blocking":
                 # The first call follows the delay and not another call, so it is left out.
                 return [before.milliseconds_to(after) for before, after in itertools.pairwise(events[1:])]
-            if self._delay < _LONGEST_DELAY:
+            if self._delay < LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.
                 self._batch //= 2

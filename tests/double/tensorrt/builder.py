@@ -1,0 +1,114 @@
+"""The double's builder. Its plans round and overflow in float16 as a GPU does, and list their settings as `built`."""
+
+import enum
+import json
+import sys
+from types import SimpleNamespace
+
+import onnx
+from onnx import TensorProto, helper
+
+from trtcheck.commands.demo.text import narrowed
+from trtcheck.graph.flow import Flow
+
+NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
+MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE TACTIC_SHARED_MEMORY")
+TensorFormat = enum.IntEnum("TensorFormat", "LINEAR CHW2 HWC8 CHW4 CHW16 CHW32 DHWC8 CDHW32 HWC", start=0)
+
+
+class Network:
+    def __init__(self, flags):
+        self.is_typed, self.model, self.inputs, self.outputs = bool(flags), None, [], []
+        self.get_input, self.get_output = self.inputs.__getitem__, self.outputs.__getitem__
+
+    num_inputs = property(lambda self: len(self.inputs))
+    num_outputs = property(lambda self: len(self.outputs))
+
+
+class OnnxParser:
+    num_errors = 0
+
+    def __init__(self, network, logger):
+        self._network = network
+
+    def parse_from_file(self, model):
+        network = self._network
+        network.model = onnx.load(model)
+        flow = Flow(network.model)
+        for tensors, names in ((network.inputs, flow.signature.inputs), (network.outputs, flow.signature.outputs)):
+            tensors += [
+                SimpleNamespace(name=name, is_shape_tensor=name in flow.shape_inputs, allowed_formats=1)
+                for name in names
+            ]
+        return True
+
+
+class Profile(dict):
+    def set_shape(self, input, min, opt, max):
+        self[input] = {"min": min, "opt": opt, "max": max}
+
+    set_shape_input = set_shape
+
+
+class Config:
+    __slots__ = ("builder_optimization_level", "flags", "hardware_compatibility_level", "max_aux_streams", "num_compute_capabilities", "pools", "profiles", "profiling_verbosity")  # fmt: skip
+
+    def __init__(self):
+        self.flags, self.pools, self.profiles = {"TF32"}, {}, []
+
+    def set_flag(self, flag):
+        self.flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self.flags.discard(flag.name)
+
+    def set_memory_pool_limit(self, pool, pool_size):
+        self.pools[pool.name] = pool_size
+
+    def set_compute_capability(self, compute_capability, index):
+        pass
+
+    def add_optimization_profile(self, profile):
+        self.profiles.append(profile)
+
+
+class Builder:
+    def __init__(self, logger):
+        self.create_network, self.create_builder_config, self.create_optimization_profile = Network, Config, Profile
+
+    def build_serialized_network(self, network, config):
+        lowered = config.flags & {"FP16", "BF16", "INT8"}
+        assert network.is_typed != bool(lowered)
+        model = narrowed(network.model, "float16") if "FP16" in lowered else network.model
+        built = {name: getattr(config, name) for name in Config.__slots__ if hasattr(config, name)}
+        built = {name: getattr(value, "name", value) for name, value in built.items()} | {"flags": sorted(config.flags)}
+        edges = [*network.inputs, *network.outputs]
+        header = {
+            "version": sys.modules["tensorrt"].__version__,
+            "profiles": built.pop("profiles"),
+            "built": built,
+            "formats": {edge.name: TensorFormat(edge.allowed_formats.bit_length() - 1).name for edge in edges},
+        }
+        if built.get("profiling_verbosity") == "DETAILED":
+            header["layers"] = '{"Layers": []}'
+        body = json.dumps(header).encode() + b"\0" + with_real_halves(model).SerializeToString()
+        return b"DBLE" + (12 + len(body)).to_bytes(8, "little") + body
+
+
+def with_real_halves(model):
+    """ONNX Runtime computes a run of float16 nodes in float32. A sequence in between makes it store each result."""
+    halves = {name for name, dtype in Flow(model).floats.items() if dtype == "float16"}
+    nodes = []
+    for node in model.graph.node:
+        nodes.append(node)
+        for slot, name in enumerate(node.output):
+            if name in halves and node.op_type != "Constant":
+                node.output[slot] = f"{name}~made"
+                nodes.append(helper.make_node("SequenceConstruct", [f"{name}~made"], [f"{name}~stored"]))
+                nodes.append(helper.make_node("SequenceAt", [f"{name}~stored", "~first"], [name]))
+    if len(nodes) > len(model.graph.node):
+        model.graph.initializer.append(helper.make_tensor("~first", TensorProto.INT64, [], [0]))
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model

@@ -1,0 +1,129 @@
+"""Two engines timed in turns, each in a worker of its own. What disturbs one then disturbs the other too."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtcheck.compare import layers
+from trtcheck.compare.paired import FEWEST_ROUNDS, Ratio
+from trtcheck.config.settings import Target
+from trtcheck.core import Closing
+from trtcheck.core.errors import ConfigError, InputError, RunError
+from trtcheck.execution.turns import Contender
+from trtcheck.graph.blocks import Blocks
+from trtcheck.records.bench import PairTiming
+from trtcheck.worker.client import Worker
+from trtcheck.worker.messages import Request, Resource
+
+# The host's share of such a call differs from one process to the next, which turns do not cancel.
+_HOST_THRESHOLD = 0.1
+_MOST_ROUNDS, _MOST_SECONDS, _LONG_TURN = 32, 30.0, 0.25
+_OLD, _NEW = 0, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    corner: str
+    call: str
+    profile: str
+    inputs: bytes
+
+
+class Pair(Closing):
+    def __init__(self, old: Target, new: Target, *, old_python: Path | None, timeout: float) -> None:
+        self._targets = old, new
+        self._workers = Worker(timeout, python=old_python), Worker(timeout)
+        self._threads = ThreadPoolExecutor(2)
+        try:
+            self.runtimes, self.environments, gpus = zip(*self._both(Contender.describe), strict=True)
+            if gpus[_OLD] != gpus[_NEW]:
+                raise ConfigError(f"One runs on {' and the other on '.join(self.runtimes)}. Time both on one device.")
+        except BaseException:
+            self.close()
+            raise
+        self.has_gpu = gpus[_NEW] is not None
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
+
+    def _ask(self, side: int, function: Callable[..., Any], *arguments: object) -> Any:
+        target = self._targets[side]
+        try:
+            return self._workers[side].request(
+                target.engine, Request(function, arguments, {}, Resource(Contender, target))
+            )
+        except (InputError, RunError) as error:
+            raise type(error)(f"{target.engine}: {error.summary}", *error.details) from None
+
+    def _both(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        return list(self._threads.map(lambda side: self._ask(side, function, *arguments), (_OLD, _NEW)))
+
+    def take(self, task: Task) -> None:
+        self._both(Contender.take, task.inputs, task.profile)
+
+    def measure(self, task: Task, graphs: Sequence[bool], *, warm_up_ms: float, threshold: float) -> list[PairTiming]:
+        """On the task that was taken. Rounds go on while a verdict is open. Each has new contexts."""
+        rounds: dict[bool, list[tuple[float, float]]] = {graph: [] for graph in graphs}
+        methods: dict[bool, str] = {}
+        found: dict[bool, PairTiming] = {}
+        start, pending = time.monotonic(), list(graphs)
+        for number in range(1, _MOST_ROUNDS + 1):
+            self._both(Contender.renew)
+            for graph in list(pending):
+                if not all(
+                    self._ask(side, Contender.begin, graph, warm_up_ms * (number == 1)) for side in (_OLD, _NEW)
+                ):
+                    pending.remove(graph)
+                    continue
+                times, methods[graph] = self._round(first=number % 2)
+                rounds[graph].append(times)
+                if number % FEWEST_ROUNDS == 0:
+                    found[graph] = _timing(task, methods[graph], rounds[graph], threshold)
+                    if found[graph].verdict != "unsure" or time.monotonic() - start > _MOST_SECONDS:
+                        pending.remove(graph)
+            if not pending:
+                break
+        return list(found.values())
+
+    def _round(self, first: int) -> tuple[tuple[float, float], str]:
+        """One, the other twice, and the first again, so that a steady drift cancels."""
+        times: tuple[list[float], list[float]] = [], []
+        methods, start = set(), time.monotonic()
+        for side in (first, 1 - first, 1 - first, first):
+            if all(times) and len(times[first]) == len(times[1 - first]) and time.monotonic() - start > 2 * _LONG_TURN:
+                break
+            milliseconds, method = self._ask(side, Contender.turn)
+            times[side].append(milliseconds)
+            methods.add(method)
+        return (statistics.fmean(times[_OLD]), statistics.fmean(times[_NEW])), min(methods)  # "blocking" comes first.
+
+    def parts(self, corner: str) -> list[layers.Part]:
+        old, new = (
+            Blocks(target.sources).layers(self._ask(side, Contender.layers), corner)
+            for side, target in enumerate(self._targets)
+        )
+        return layers.parts(old, new, corner)
+
+
+def _timing(task: Task, method: str, rounds: Sequence[tuple[float, float]], threshold: float) -> PairTiming:
+    ratio = Ratio.of([new / max(old, 1e-9) for old, new in rounds])
+    threshold = max(threshold, _HOST_THRESHOLD) if method in ("blocking", "cpu") else threshold
+    return PairTiming(
+        corner=task.corner,
+        call=task.call,
+        profile=task.profile,
+        method=method,
+        old=tuple(round(old, 5) for old, _ in rounds),
+        new=tuple(round(new, 5) for _, new in rounds),
+        ratio=round(ratio.value, 5),
+        low=round(ratio.low, 5),
+        high=round(ratio.high, 5),
+        threshold=threshold,
+        verdict=ratio.verdict(threshold),
+    )

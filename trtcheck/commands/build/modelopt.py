@@ -1,0 +1,120 @@
+"""Converting a float32 ONNX file with NVIDIA's Model Optimizer, which pins its own onnx and so lives apart."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trtcheck.commands.build.recipe import Recipe
+from trtcheck.core import Tensors, files
+from trtcheck.core.errors import ConfigError, LoadError
+from trtcheck.core.text import command, nearby
+from trtcheck.graph import model as models
+from trtcheck.graph import retype
+
+_HOME = Path(".modelopt")
+_PYTHON = _HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+_LOG_LINES = 6
+
+
+def interpreter(given: Path | None, why: str) -> Path:
+    if given or importlib.util.find_spec("modelopt"):
+        return given or Path(sys.executable)
+    raise ConfigError(
+        f"{why}, so NVIDIA's Model Optimizer has to convert it. Install that in an environment of its own:",
+        command("python", "-m", "venv", _HOME),
+        command(_PYTHON, "-m", "pip", "install", "nvidia-modelopt[onnx]"),
+        f"Then run this again with {command('--modelopt-python', _PYTHON)}",
+    )
+
+
+def stackable(calls: Sequence[Tensors]) -> list[Tensors]:
+    """The quantizer takes one array for each input, so only the most common shapes can calibrate it."""
+    shapes = [tuple(value.shape for value in call.values()) for call in calls]
+    commonest = Counter(shapes).most_common(1)[0][0]
+    return [call for call, shape in zip(calls, shapes, strict=True) if shape == commonest]
+
+
+def convert(python: Path, recipe: Recipe, calls: Sequence[Tensors], plugins: Sequence[str], out: Path) -> None:
+    """`calls` calibrate it, unless the recipe has a cache."""
+    with files.temporary_folder() as scratch:
+        # It writes beside its input, goes by nodes' names, and follows no link to external data.
+        model = models.load(recipe.source.path)
+        for node in (node for node in model.graph.node if retype.name_of(node) in recipe.keep_float32):
+            node.name = retype.name_of(node)
+        retype.save(model, given := scratch / "source.onnx")
+        del model
+        (folder := scratch / "out").mkdir()
+        words = ["--onnx_path", given.name, "--output_path", os.fspath(folder / out.name)]
+        words += ["--trt_plugins", *plugins] if plugins else []
+        if recipe.keep_float32:
+            words += ["--nodes_to_exclude", *(f"^{re.escape(name)}$" for name in recipe.keep_float32)]
+        is_quantized = recipe.precision.quantized and not recipe.source.quantized
+        _run(python, [*(_quantize if is_quantized else _autocast)(recipe, calls, scratch), *words], scratch, recipe)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        for path in models.model_files(folder / out.name):
+            shutil.move(path, out.with_name(path.name))
+
+
+def _autocast(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[str]:
+    (folder := scratch / "calibration").mkdir()
+    for number, call in enumerate(calls):
+        _save(call, folder / f"{number}.npz")
+    half = str(recipe.precision.half)
+    return [
+        "modelopt.onnx.autocast",
+        "--low_precision_type",
+        half,
+        "--keep_io_types",
+        "--calibration_data",
+        folder.name,
+    ]
+
+
+def _quantize(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[str]:
+    precision = recipe.precision
+    words = ["modelopt.onnx.quantization", "--quantize_mode", str(precision.quantized), "--calibration_eps", "cpu"]
+    words += ["--high_precision_dtype", precision.half or "fp32"]
+    words += ["--use_external_data_format"] if (scratch / "source.onnx_data").exists() else []
+    shapes = (f"{name}:{'x'.join(map(str, value.shape))}" for name, value in calls[0].items())
+    words += ["--calibration_shapes", ",".join(shapes)]
+    if recipe.calibration_cache:
+        return [*words, "--calibration_cache_path", os.fspath(recipe.calibration_cache)]
+    _save(
+        {name: np.concatenate([np.atleast_1d(call[name]) for call in calls]) for name in calls[0]}, scratch / "all.npz"
+    )
+    return [*words, "--calibration_data_path", "all.npz"]
+
+
+def _save(arrays: Tensors, path: Path) -> None:
+    np.savez(path, **arrays)  # type: ignore[arg-type]
+
+
+def _run(python: Path, words: Sequence[str], folder: Path, recipe: Recipe) -> None:
+    try:
+        done = subprocess.run(
+            [python, "-m", *words],
+            cwd=folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise ConfigError(f"{python}: cannot be run ({error.strerror}). Correct --modelopt-python.") from None
+    if re.search(r"No module named '(modelopt|onnx\w*)", done.stdout):
+        install = command(python, "-m", "pip", "install", "nvidia-modelopt[onnx]")
+        raise ConfigError(f"{nearby(python)} has no Model Optimizer for ONNX. Install it: {install}")
+    if done.returncode:
+        raise LoadError(
+            f"{nearby(recipe.source.path)}: Model Optimizer could not make it {recipe.precision}. "
+            "Convert it yourself, and name the result as `build_from`.",
+            *(f"log: {line[:300]}" for line in done.stdout.strip().splitlines()[-_LOG_LINES:]),
+        )

@@ -1,0 +1,81 @@
+"""What is left to tell of an old engine: its golden, and its plan if that still loads."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtcheck.config.profiles import ranges
+from trtcheck.config.settings import ShapeRange, Target
+from trtcheck.core import Array, Description, PlanFacts, tensors
+from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.precision import DEFAULT
+from trtcheck.execution import describing
+from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records import golden as goldens
+from trtcheck.records.golden import StoredCase
+
+GOLDEN, PLAN = "the golden", "the old plan"
+
+
+class OldEngine:
+    def __init__(self, target: Target, golden_dir: Path, worker: EngineWorker) -> None:
+        self._target, self._worker = target, worker
+        self._folder = goldens.folder_of(golden_dir, target.name)
+        self.golden = goldens.read_manifest(golden_dir, target.name)
+        self.origin = GOLDEN if self.golden else PLAN
+
+    @functools.cached_property
+    def _description(self) -> Description | None:
+        with contextlib.suppress(TrtcheckError):
+            return self._worker.call(self._target, describing.describe)
+        return None
+
+    @property
+    def profiles(self) -> tuple[dict[str, ShapeRange], ...]:
+        known = self.golden or self._description
+        return ranges([profile.bounds for profile in known.profiles]) if known else ()
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Of its inputs and outputs."""
+        if self.golden:
+            return {
+                name: goldens.parse_tensor(text)[0] for name, text in (self.golden.inputs | self.golden.outputs).items()
+            }
+        signature = self._description.signature if self._description else None
+        return (
+            {name: spec.dtype for name, spec in {**signature.inputs, **signature.outputs}.items()} if signature else {}
+        )
+
+    @property
+    def facts(self) -> tuple[PlanFacts | None, str]:
+        """With where they come from."""
+        if self.golden and self.golden.plan:
+            return self.golden.plan, GOLDEN
+        return self._description.plan if self._description else None, PLAN
+
+    @property
+    def precision(self) -> str | None:
+        """None where it was only assumed. That a candidate has no TF32 says nothing of a plan."""
+        name = self.golden.precision if self.golden else None
+        if not self.golden and self._description:
+            with contextlib.suppress(TrtcheckError):
+                name = self._worker.call(self._target, describing.precision)
+        is_candidate = self._target.is_candidate or bool(self.golden and "candidate" in self.golden.environment)
+        return None if name == DEFAULT or (is_candidate and name == "fp32") else name
+
+    @property
+    def size(self) -> int | None:
+        """The bytes of its weights, or else of its whole plan."""
+        if facts := self.facts[0]:
+            return facts.weight_bytes or facts.file_bytes
+        return self._target.engine.stat().st_size if self._target.engine.is_file() else None
+
+    def cases(self, side: str) -> Iterator[tuple[StoredCase, dict[str, Array]]]:
+        """The golden's "inputs" or "outputs", without its cases of extreme values."""
+        for profile in self.golden.profiles if self.golden else ():
+            blob = profile.inputs if side == "inputs" else profile.outputs
+            stored = tensors.split(tensors.decode(blob.read(self._folder), self._folder / blob.file))
+            pairs = zip(profile.cases, stored, strict=False)
+            yield from ((case, values) for case, values in pairs if case.label not in ("", "generated"))

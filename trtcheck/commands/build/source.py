@@ -1,0 +1,29 @@
+"""The ONNX file that an engine is to be built from."""
+
+import zlib
+from pathlib import Path
+
+from trtcheck.core import dtypes
+from trtcheck.core.precision import HALVES, QUANTIZED, coarsest
+from trtcheck.graph import weights
+from trtcheck.graph.arithmetic import arithmetic_of
+from trtcheck.graph.flow import Flow
+from trtcheck.graph.retype import name_of
+from trtcheck.runtimes.candidate import engine_signature
+
+
+class Source:
+    def __init__(self, path: Path) -> None:
+        model, held = weights.load(path)
+        flow = Flow(model)
+        own = arithmetic_of(flow)
+        self.path, self.signature = path, engine_signature(flow, path)
+        self.nodes = list(map(name_of, flow.nodes))
+        computed = {step.result for step in own.steps if step.key[0] != "output"} or own.precisions
+        self.half = coarsest(set(HALVES) & computed)
+        """That it computes in. Inputs that are cast to float32 at once do not count."""
+        self.quantized = coarsest(own.precisions & set(QUANTIZED))
+        arrays = (weight.array for name, weight in held.items() if flow.readers[name])
+        # TensorRT stores equal weights once.
+        sizes = {zlib.crc32(dtypes.raw_bytes(array).data): array.nbytes for array in arrays}
+        self.weight_bytes = sum(sizes.values())

@@ -1,0 +1,82 @@
+"""Which ONNX node, and which block of the model, each layer of an engine stands for."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from onnx import NodeProto
+
+from trtcheck.core import Layer, ProfiledLayer
+from trtcheck.core.errors import LoadError
+from trtcheck.graph import model as models
+from trtcheck.graph.flow import result_of
+
+_HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
+# How TensorRT joins and wraps the names of nodes in that of a layer.
+_JOINTS = re.compile(r"_myl\d+_\d+| \[profile \d+\]| \+ |\+| \|\| |PWN\(|[(),]|\{ForeignNode\[|\]\}|\.\.\.| to | ")
+
+
+class Blocks:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        """`paths` are the ONNX files that the engine may have been built from."""
+        self._operators: dict[str, str] = {}
+        self._blocks: dict[str, str] = {}
+        self.weights = 0
+        """How many numbers its constants hold."""
+        for path in paths:
+            with contextlib.suppress(LoadError):  # Without them, layers keep TensorRT's names.
+                graph = models.read(path).graph
+                self._add(graph.node)
+                self.weights = max(self.weights, sum(math.prod(tensor.dims) for _, tensor in models.constants(graph)))
+
+    def _add(self, nodes: Sequence[NodeProto]) -> None:
+        by_tensor: dict[str, str] = {}
+        for node in nodes:
+            name = node.name or f"node_of_{result_of(node)}"  # As TensorRT's parser calls it.
+            before = next((by_tensor[source] for source in node.input if source in by_tensor), "")
+            self._operators[name] = node.op_type
+            if block := _block_of(_module_of(node)) or before:
+                self._blocks[name] = block
+                by_tensor |= dict.fromkeys(node.output, block)
+
+    def layers(self, profiled: Iterable[ProfiledLayer], corner: str) -> list[Layer]:
+        return [self._layer(layer, corner) for layer in profiled]
+
+    def _layer(self, layer: ProfiledLayer, corner: str) -> Layer:
+        named = (word for word in _JOINTS.split(layer.name) if word in self._operators or word.startswith("/"))
+        nodes = sorted(layer.nodes or named)
+        blocks = {node: self._blocks.get(node) or _block_of(_module_in(node)) for node in nodes}
+        votes = Counter(blocks.values())
+        main = max(nodes, key=lambda node: (self._operators.get(node) in _HEAVY, votes[blocks[node]]), default="")
+        return Layer(
+            name=layer.name,
+            node=main,
+            block=blocks.get(main) or main,
+            precision=layer.precision,
+            milliseconds={corner: round(layer.milliseconds, 5)},
+        )
+
+
+def _module_of(node: NodeProto) -> str:
+    """The dynamo exporter lists a node's modules, from the outermost, and then the call."""
+    if scopes := re.findall(r"'([^']*)'", models.mark_of(node, "pkg.torch.onnx.name_scopes") or ""):
+        return str(scopes[-2]) if scopes[1:] else ""
+    return _module_in(node.name)
+
+
+def _module_in(name: str) -> str:
+    """The TorchScript exporter's `/blocks/blocks.3/mlp/Add` lies in `blocks.3.mlp`."""
+    if "/" not in name:
+        return name.rpartition(".")[0]
+    parts = [part for part in name.split("/") if part]
+    return ".".join(part for part, following in itertools.pairwise(parts) if not following.startswith(f"{part}."))
+
+
+def _block_of(module: str) -> str:
+    """Up to its first number: that of the repeated block which holds it."""
+    found = re.match(r".*?\.\d+(?=\.|$)", module) or re.match(r".*?\d(?=\.|$)", module)
+    return found[0] if found else module
