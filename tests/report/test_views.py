@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
 from trtcheck.core import text
-from trtcheck.core.result import ErrorMap, Report, Result, Trial
+from trtcheck.core.result import ErrorMap, Report, Result, SizesTried, Trial
 from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
 from trtcheck.records.report import read_report
@@ -21,6 +21,8 @@ from trtcheck.report.overview import Overview
 
 CHECKS = registry()
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
+
+INPUTS = [f"past_key_values_{number}_decoder_self_attention_key" for number in range(60)]
 
 
 def timing(median, method="queued", **changes):
@@ -129,6 +131,28 @@ def test_names_stay_text_in_the_terminal_and_in_commands():
     shown = terminal.summary(report(results(HOSTILE)), colour=False)
     assert "[red]" in shown and "\\x1b[2J\\n" in shown and "\x1b" not in shown
     assert subprocess.check_output(text.command("printf", "%s", HOSTILE), shell=True).decode() == HOSTILE
+
+
+def with_sixty_inputs():
+    call = ", ".join(f"{name} float32[1,7,4] normal" for name in INPUTS)
+    result = Result("whisper_large_v3_decoder_with_past_" * 3, 0, "accuracy")
+    result.bounds = "; ".join(f"{name} [1,1,4] / [2,4,4] / [4,12,4]" for name in INPUTS)
+    result.inferred = [f"{name}: any values" for name in INPUTS]
+    result.worst = dict.fromkeys(INPUTS, Score(0, 1e-3, 0.1)) | {"logits_" * 12: Score(3e-2, 1e-3, 0.1)}
+    result.dims = {"past_decoder_sequence_length_plus_one_for_the_new_token": (1, 10**8), INPUTS[0]: (1, 2**24)}
+    result.fail("'logits' is wrong", f"call 1   {call}   relative error 3.2e-02", "replay:  trtcheck replay there")
+    return [result]
+
+
+def test_the_summary_keeps_the_error_and_the_command_of_a_call_with_sixty_inputs():
+    shown = markdown.summary(report(with_sixty_inputs())).decode()
+    assert "relative error 3.2e-02\n  replay:  trtcheck replay there\n" in shown
+
+
+@pytest.mark.parametrize(("tried", "shown"), [(0, "0%"), (49, "<1%"), (199_999, "99%"), (200_000, "all")])
+def test_the_share_of_sizes_is_never_rounded_to_none_or_all(tried, shown):
+    overview = report(changed("accuracy", sizes={"n": SizesTried(200_000, tried, tried)}))
+    assert overview.row(overview.subjects[0])[overview.head.index("sizes")] == shown
 
 
 def changed(check, **fields):

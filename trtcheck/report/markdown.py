@@ -8,6 +8,7 @@ from trtcheck.report.overview import Overview
 
 # GitHub takes 65,536 characters in a comment.
 _ROWS, _FAILURES, _REMARKS, _MESSAGE = 100, 15, 30, 1500
+_LINE = 300
 
 
 def _fence(text: str, least: int) -> str:
@@ -25,6 +26,13 @@ def _block(text: str) -> str:
     return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
 
 
+def _failure(message: str) -> str:
+    """Each line is cut first, so that a call with many inputs leaves room for the error and the command."""
+    if len(message) > _MESSAGE:
+        message = "\n".join(Overview.shortened(line, _LINE) for line in message.split("\n"))
+    return _block(Overview.shortened(message, _MESSAGE))
+
+
 def _more(count: int, shown: int) -> Iterator[str]:
     if count > shown:
         yield f"\n{count - shown} more are in report.html."
@@ -38,7 +46,7 @@ def _lines(overview: Overview) -> Iterator[str]:
     report, head, subjects = overview.report, overview.head, overview.subjects
     yield f"## trtcheck: {overview.headline()}\n"
     if closing := overview.closing_lines():
-        yield _block("\n".join(one_line(line)[:_MESSAGE] for line in closing)) + "\n"
+        yield _block("\n".join(overview.shortened(one_line(line), _MESSAGE) for line in closing)) + "\n"
     yield f"Seed {report.seed}. {'; '.join(map(_code, overview.runtimes()))}\n"
     yield f"| {' | '.join(head)} |\n|{'---|' * len(head)}"
     for results in subjects[:_ROWS]:
@@ -49,7 +57,7 @@ def _lines(overview: Overview) -> Iterator[str]:
     yield from _more(len(subjects), _ROWS)
     if failures := overview.failures:
         yield "\n### Failures"
-        yield from (f"\n{_block(result.message[:_MESSAGE])}" for result in failures[:_FAILURES])
+        yield from (f"\n{_failure(result.message)}" for result in failures[:_FAILURES])
         yield from _more(len(failures), _FAILURES)
     if remarks := overview.remarks():
         yield "\n### Not checked, and notes\n"

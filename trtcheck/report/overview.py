@@ -27,6 +27,8 @@ def column_of(result: Result) -> str:
 def _sizes(result: Result) -> str:
     """Of the dimension that had the least of its sizes tried."""
     share = min(entry.share for entry in result.sizes.values())
+    if 0 < share < 0.01:
+        return "<1%"
     return "all" if share >= 1 else f"{min(share, 0.99):.0%}"
 
 
@@ -62,6 +64,12 @@ class Overview:
             next((detected(result.least_sensitive) for result in every if result.detects), "-"),
             milliseconds(timing.median) if timing else "-",
         ]
+
+    @staticmethod
+    def shortened(text: str, most: int) -> str:
+        """Without its middle: names differ at either end, and a call's line ends with its error."""
+        half = (most - 1) // 2
+        return text if len(text) <= most else f"{text[:half]}…{text[-half:]}"
 
     def runtimes(self) -> list[str]:
         found = {("engines on", result.runtime): None for result in self.report.results}
