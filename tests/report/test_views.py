@@ -2,17 +2,19 @@
 
 import copy
 import dataclasses
+import json
 import os
 import re
 import shutil
 import subprocess
+from html import escape, unescape
 
 import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
-from trtcheck.core import text
-from trtcheck.core.result import ErrorMap, Report, Result, SizesTried, Trial
+from trtcheck.core import Figure, text
+from trtcheck.core.result import Drift, ErrorMap, Report, Result, SizesTried, Trial
 from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
 from trtcheck.records.report import read_report
@@ -71,6 +73,17 @@ def rendered(page, tmp_path, fragment=""):
     return subprocess.run(
         [browser, *flags, "--dump-dom", path.as_uri() + fragment], capture_output=True, text=True, timeout=120
     ).stdout
+
+
+def measured(page, tmp_path, width, script):
+    """What a script returns from the page. It is in a frame, since Chromium makes no window under 500 pixels wide."""
+    outer = f"""<meta charset="utf-8"><body><iframe width="{width}" height="900" srcdoc="{escape(page.decode())}"></iframe>
+    <script>onload = () => {{
+        const all = selector => [...frames[0].document.querySelectorAll(selector)];
+        const box = element => element.getBoundingClientRect();
+        document.body.textContent = JSON.stringify((() => {{ {script} }})());
+    }}</script>"""
+    return json.loads(unescape(re.search("(?s)<body>(.*)</body>", rendered(outer.encode(), tmp_path))[1]))
 
 
 def test_the_report_folder_reads_back_whole(tmp_path):
@@ -153,6 +166,62 @@ def test_the_summary_keeps_the_error_and_the_command_of_a_call_with_sixty_inputs
 def test_the_share_of_sizes_is_never_rounded_to_none_or_all(tried, shown):
     overview = report(changed("accuracy", sizes={"n": SizesTried(200_000, tried, tried)}))
     assert overview.row(overview.subjects[0])[overview.head.index("sizes")] == shown
+
+
+def page_of(check, **fields):
+    return html.report_page(report(changed(check, **fields))).decode()
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [400, 1280])
+def test_long_names_and_sixty_inputs_neither_bury_a_failure_nor_are_clipped(tmp_path, width):
+    (result,) = with_sixty_inputs()
+    result.quality = [Figure("top1", 0.81875, 0.75182, 0.87074, 0.99, 160, (("images/" * 20, 0.25),))]
+    script = """
+        const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+        const labels = all("svg text"), outside = (a, b) => a.left < b.left - 1 || a.right > b.right + 1;
+        return {
+            height: box(all(".panels")[0]).top - box(all("#e1")[0]).top,
+            text: all("#e1")[0].innerText,
+            tallest: Math.max(...all(".panels > div").map(panel => box(panel).height)),
+            clipped: all("html, .panels > div, .long").filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText),
+            labels: labels.filter(a => outside(box(a), box(a.ownerSVGElement))
+                || labels.some(b => a != b && overlap(box(a), box(b)))).map(a => a.textContent),
+        }"""
+    page = html.report_page(report([result]))
+    found = measured(page, tmp_path, width, script)
+    assert found["height"] < 450 and found["tallest"] < 450 and "relative error 3.2e-02" in found["text"]
+    assert (found["clipped"], found["labels"]) == ([], [])
+    assert all(f"{name} float32" in page.decode() and f"{name} [1,1,4]" in page.decode() for name in INPUTS)
+
+
+def test_the_worst_output_comes_first_and_any_error_is_red_where_none_is_allowed():
+    worst = {"near": Score(9e-4, 1e-3, 0.1), "exact": Score(1e-6, 0, 0), "out": Score(2e-3, 1e-3, 0.1)}
+    rows = re.findall(r'(?s)<td class="name">(\w+)<.*?class="gauge (\w+)', page_of("accuracy", worst=worst))
+    assert rows == [("exact", "failed"), ("out", "failed"), ("near", "ok")]
+
+
+def test_a_failed_rollout_has_no_green_bar_and_shows_its_steps():
+    drift = [Drift("y", step, step * 1e-4, 1.05e-3) for step in range(1, 21)]
+    worst = {"y": Score(5e-4, 1e-3, 0.1)}
+    page = page_of("rollout", outcome="failed", drift=drift, worst=worst, inferred=["20 steps, on profile 0"])
+    assert re.search(r'(?s)<td>rollout</td>.*?class="gauge (\w+)', page)[1] == "dim"
+    assert "first out at step 11" in page and "20 steps, on profile 0" in page
+
+
+@pytest.mark.parametrize(("low", "count", "mark"), [(0.995, 900, "ok"), (0.8, 16, "weak"), (1, 1, "weak")])
+def test_a_metric_that_may_pass_by_chance_is_not_green(low, count, mark):
+    assert f'<td class="{mark}">1</td>' in page_of("quality", quality=[Figure("top1", 1, low, 1, 0.99, count)])
+
+
+def test_the_error_map_names_the_axis_that_it_draws():
+    page = page_of("accuracy", outcome="failed", error_map=ErrorMap("y", (1, 2, 1, 1), ((0.0, 1.0),)))
+    assert "last axis longer than 1 across" in page
+
+
+def test_a_line_that_names_500_engines_is_folded():
+    page = html.report_page(report(*([Result(f"engine{n}", 0, "sequence")] for n in range(500)))).decode()
+    assert len(re.search("<summary>(No values were compared.*?)</summary>", page)[1]) <= 200
 
 
 def changed(check, **fields):

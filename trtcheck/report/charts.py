@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trtcheck.core import Drift, Result
+from trtcheck.core import Drift, Result, Score
 
 _MOST_POINTS = 120
 _RANKS = {"ok": 0, "failed": 2}
@@ -53,6 +53,8 @@ class Curve:
     highest: float
     errors: list[tuple[float, float]]
     allowed: list[tuple[float, float]]
+    first_out: int | None
+    """The index of the first point that is out of tolerance."""
 
 
 def curve(drifts: Sequence[Drift]) -> Curve:
@@ -65,7 +67,19 @@ def curve(drifts: Sequence[Drift]) -> Curve:
         return round(step / drifts[-1].step, 3), round(min(max(height, 0), 1), 3)
 
     errors, allowed = ([point(drift.step, getattr(drift, side)) for drift in drifts] for side in ("error", "allowed"))
-    return Curve(10.0**bottom, 10.0**top, errors, allowed)
+    first_out = next((index for index, drift in enumerate(drifts) if drift.error > drift.allowed), None)
+    return Curve(lowest=10.0**bottom, highest=10.0**top, errors=errors, allowed=allowed, first_out=first_out)
+
+
+def scores(results: Iterable[Result]) -> list[tuple[Result, str, Score, float]]:
+    """Each check's outputs with the share of their tolerance that they used, the largest first."""
+
+    def used(score: Score) -> float:
+        # `Score.used` is 0 where nothing is allowed, whatever the error.
+        return math.inf if score.error and not score.allowed else score.used
+
+    rows = [(result, name, score, used(score)) for result in results for name, score in result.worst.items()]
+    return sorted(rows, key=lambda row: -row[3])
 
 
 def gauge(used: float) -> float:
