@@ -224,6 +224,55 @@ def test_a_line_that_names_500_engines_is_folded():
     assert len(re.search("<summary>(No values were compared.*?)</summary>", page)[1]) <= 200
 
 
+@pytest.mark.browser
+@pytest.mark.parametrize(("width", "fits"), [(400, False), (1280, True)])
+def test_the_grid_fits_a_laptop_and_keeps_its_names_in_sight_on_a_phone(tmp_path, width, fits):
+    script = """
+        const [grid] = all(".grid"), [name] = all(".grid a");
+        grid.scrollLeft = 1000;
+        return [grid.scrollLeft == 0, box(name).left >= box(grid).left, name.className]"""
+    page = html.report_page(report(results("m", failed=True), [Result("m", 0, "test_own.py::test_it")]))
+    assert measured(page, tmp_path, width, script) == [fits, True, "failed"]
+
+
+@pytest.mark.browser
+def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp_path):
+    script = """
+        const [filter] = all("#filter"), [link] = all(".grid a"), [section] = all("#e1");
+        const shown = ["FAIL", "weak", "Enc fail ", "nowhere", ""].map(words => {
+            filter.value = words;
+            filter.dispatchEvent(new Event("input"));
+            return [all("[data-name]:not([hidden])").map(e => e.dataset.name).join(" "), all("output")[0].value];
+        });
+        section.open = false;
+        link.onclick = event => event.preventDefault();
+        link.click();
+        return [shown, section.open]"""
+    overview = report(results("enc", failed=True), results("dec", failed=True), changed("accuracy", weak=["blind"]))
+    shown, is_open = measured(html.report_page(overview), tmp_path, 1280, script)
+    assert is_open and shown == [
+        ["dec-p0 enc-p0 dec-p0 enc-p0", "2 of 3"],
+        ["m-p0 m-p0", "1 of 3"],
+        ["enc-p0 enc-p0", "1 of 3"],
+        ["", "0 of 3"],
+        ["dec-p0 enc-p0 m-p0 dec-p0 enc-p0 m-p0", ""],
+    ]
+
+
+def test_a_weak_pass_is_in_the_heading_and_its_reason_comes_before_the_charts():
+    page = page_of("accuracy", weak=["it is blind"], unexercised=["a branch"])
+    assert "1 of the passes is weak" in re.search("<h1>.*</h1>", page)[0]
+    assert page.index("weak: it is blind") < page.index("never exercised: a branch") < page.index("Shapes tried")
+
+
+def test_the_page_explains_each_figure_of_the_grid_and_names_own_tests_that_pass():
+    overview = report(results("m"), [Result("m", 0, "test_own.py::test_it")])
+    page = html.report_page(overview).decode()
+    explained = re.findall("<dt.*?>(.*?)</dt>", page)
+    assert set(overview.head) - set(explained) == {"engine", "precision", *overview.checks}
+    assert "ok</span> test_own.py::test_it" in page
+
+
 def changed(check, **fields):
     return [dataclasses.replace(result, **fields) if result.check == check else result for result in results("m")]
 

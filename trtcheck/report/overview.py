@@ -16,10 +16,6 @@ def detected(size: float | None) -> str:
     return "nothing" if size is None or math.isinf(size) else percent(size) if size else "any"
 
 
-def _mark(result: Result) -> str:
-    return "weak" if result.outcome == "passed" and result.weak else MARKS[result.outcome]
-
-
 def column_of(result: Result) -> str:
     return OWN if result.is_own else result.check
 
@@ -42,6 +38,10 @@ class Overview:
         self.head = ["engine", *self.checks, "precision", "cases", "sizes", "error", "detects", "opt ms"]
         self.failures = [result for result in report.results if result.outcome == "failed"]
 
+    @staticmethod
+    def mark(result: Result) -> str:
+        return "weak" if result.outcome == "passed" and result.weak else MARKS[result.outcome]
+
     def having(self, results: Iterable[Result], *traits: str) -> list[Result]:
         """The results of the checks that have all these traits."""
         known = (result for result in results if result.check in self._registry)
@@ -53,7 +53,7 @@ class Overview:
         closest = next(filter(None, (result.closest for result in passed)), None)
         timings = [timing for result in every for timing in result.timings if timing.method != "graph"]
         timing = next((timing for timing in timings if timing.corner == "opt"), timings[0] if timings else None)
-        marks = ([_mark(result) for result in every if column_of(result) == check] for check in self.checks)
+        marks = ([self.mark(result) for result in every if column_of(result) == check] for check in self.checks)
         return [
             every[0].subject,
             *(min(found, key=_WORST_FIRST.index, default="-") for found in marks),
@@ -77,19 +77,26 @@ class Overview:
         return [f"{role} {name}" for role, name in found if name]
 
     @staticmethod
-    def remarks_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
+    def doubts_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
+        """Why a check that ran says less than it seems to."""
         for result in results:
-            if result.outcome in ("skipped", "inconclusive"):
-                yield result, f"{result.outcome}: {' '.join(result.message.split())}"
+            if result.outcome == "inconclusive":
+                yield result, f"inconclusive: {' '.join(result.message.split())}"
             yield from ((result, f"weak: {text}") for text in result.weak if result.outcome == "passed")
             yield from ((result, f"never exercised: {text}") for text in result.unexercised)
+
+    @staticmethod
+    def notes_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
+        for result in results:
+            if result.outcome == "skipped":
+                yield result, f"skipped: {' '.join(result.message.split())}"
             yield from ((result, f"not checked: {text}") for text in result.not_checked)
             yield from ((result, text) for text in result.notes)
 
     def remarks(self) -> list[tuple[str, str]]:
         """What was skipped, not checked or worth a note: where, and what. Equal remarks are joined."""
         places: dict[tuple[str, str], dict[str, None]] = {}
-        for result, text in self.remarks_on(self.report.results):
+        for result, text in (*self.doubts_on(self.report.results), *self.notes_on(self.report.results)):
             places.setdefault((column_of(result), text), {})[result.subject] = None
         return [
             (f"{check}, {', '.join(subjects) if len(subjects) <= 2 else counted(len(subjects), 'profile')}", text)
