@@ -230,9 +230,9 @@ def test_the_grid_fits_a_laptop_and_keeps_its_names_in_sight_on_a_phone(tmp_path
     script = """
         const [grid] = all(".grid"), [name] = all(".grid a");
         grid.scrollLeft = 1000;
-        return [grid.scrollLeft == 0, box(name).left >= box(grid).left, name.className]"""
+        return [grid.scrollLeft == 0, box(name).left >= box(grid).left, name.className, box(all(".narrow")[0]).height > 0]"""
     page = html.report_page(report(results("m", failed=True), [Result("m", 0, "test_own.py::test_it")]))
-    assert measured(page, tmp_path, width, script) == [fits, True, "failed"]
+    assert measured(page, tmp_path, width, script) == [fits, True, "failed", not fits]
 
 
 @pytest.mark.browser
@@ -262,6 +262,7 @@ def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp
 def test_a_weak_pass_is_in_the_heading_and_its_reason_comes_before_the_charts():
     page = page_of("accuracy", weak=["it is blind"], unexercised=["a branch"])
     assert "1 of the passes is weak" in re.search("<h1>.*</h1>", page)[0]
+    assert "never exercised" in re.search('(?s)<details id="e1".*?</summary>', page)[0]
     assert page.index("weak: it is blind") < page.index("never exercised: a branch") < page.index("Shapes tried")
 
 

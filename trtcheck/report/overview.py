@@ -68,8 +68,8 @@ class Overview:
     @staticmethod
     def shortened(text: str, most: int) -> str:
         """Without its middle: names differ at either end, and a call's line ends with its error."""
-        half = (most - 1) // 2
-        return text if len(text) <= most else f"{text[:half]}…{text[-half:]}"
+        half = (most - 3) // 2
+        return text if len(text) <= most else f"{text[:half]} … {text[-half:]}"
 
     def runtimes(self) -> list[str]:
         found = {("engines on", result.runtime): None for result in self.report.results}
