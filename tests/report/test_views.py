@@ -2,17 +2,19 @@
 
 import copy
 import dataclasses
+import json
 import os
 import re
 import shutil
 import subprocess
+from html import escape, unescape
 
 import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
-from trtcheck.core import text
-from trtcheck.core.result import ErrorMap, Report, Result, Trial
+from trtcheck.core import Figure, text
+from trtcheck.core.result import Drift, ErrorMap, Report, Result, SizesTried, Trial
 from trtcheck.core.timing import Timing
 from trtcheck.core.verdict import Score
 from trtcheck.records.report import read_report
@@ -21,6 +23,8 @@ from trtcheck.report.overview import Overview
 
 CHECKS = registry()
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
+
+INPUTS = [f"past_key_values_{number}_decoder_self_attention_key" for number in range(60)]
 
 
 def timing(median, method="queued", **changes):
@@ -69,6 +73,17 @@ def rendered(page, tmp_path, fragment=""):
     return subprocess.run(
         [browser, *flags, "--dump-dom", path.as_uri() + fragment], capture_output=True, text=True, timeout=120
     ).stdout
+
+
+def measured(page, tmp_path, width, script):
+    """What a script returns from the page. It is in a frame, since Chromium makes no window under 500 pixels wide."""
+    outer = f"""<meta charset="utf-8"><body><iframe width="{width}" height="900" srcdoc="{escape(page.decode())}"></iframe>
+    <script>onload = () => {{
+        const all = selector => [...frames[0].document.querySelectorAll(selector)];
+        const box = element => element.getBoundingClientRect();
+        document.body.textContent = JSON.stringify((() => {{ {script} }})());
+    }}</script>"""
+    return json.loads(unescape(re.search("(?s)<body>(.*)</body>", rendered(outer.encode(), tmp_path))[1]))
 
 
 def test_the_report_folder_reads_back_whole(tmp_path):
@@ -129,6 +144,134 @@ def test_names_stay_text_in_the_terminal_and_in_commands():
     shown = terminal.summary(report(results(HOSTILE)), colour=False)
     assert "[red]" in shown and "\\x1b[2J\\n" in shown and "\x1b" not in shown
     assert subprocess.check_output(text.command("printf", "%s", HOSTILE), shell=True).decode() == HOSTILE
+
+
+def with_sixty_inputs():
+    call = ", ".join(f"{name} float32[1,7,4] normal" for name in INPUTS)
+    result = Result("whisper_large_v3_decoder_with_past_" * 3, 0, "accuracy")
+    result.bounds = "; ".join(f"{name} [1,1,4] / [2,4,4] / [4,12,4]" for name in INPUTS)
+    result.inferred = [f"{name}: any values" for name in INPUTS]
+    result.worst = dict.fromkeys(INPUTS, Score(0, 1e-3, 0.1)) | {"logits_" * 12: Score(3e-2, 1e-3, 0.1)}
+    result.dims = {"past_decoder_sequence_length_plus_one_for_the_new_token": (1, 10**8), INPUTS[0]: (1, 2**24)}
+    result.fail("'logits' is wrong", f"call 1   {call}   relative error 3.2e-02", "replay:  trtcheck replay there")
+    return [result]
+
+
+def test_the_summary_keeps_the_error_and_the_command_of_a_call_with_sixty_inputs():
+    shown = markdown.summary(report(with_sixty_inputs())).decode()
+    assert "relative error 3.2e-02\n  replay:  trtcheck replay there\n" in shown
+
+
+@pytest.mark.parametrize(("tried", "shown"), [(0, "0%"), (49, "<1%"), (199_999, "99%"), (200_000, "all")])
+def test_the_share_of_sizes_is_never_rounded_to_none_or_all(tried, shown):
+    overview = report(changed("accuracy", sizes={"n": SizesTried(200_000, tried, tried)}))
+    assert overview.row(overview.subjects[0])[overview.head.index("sizes")] == shown
+
+
+def page_of(check, **fields):
+    return html.report_page(report(changed(check, **fields))).decode()
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [400, 1280])
+def test_long_names_and_sixty_inputs_neither_bury_a_failure_nor_are_clipped(tmp_path, width):
+    (result,) = with_sixty_inputs()
+    result.quality = [Figure("top1", 0.81875, 0.75182, 0.87074, 0.99, 160, (("images/" * 20, 0.25),))]
+    script = """
+        const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+        const labels = all("svg text"), outside = (a, b) => a.left < b.left - 1 || a.right > b.right + 1;
+        return {
+            height: box(all(".panels")[0]).top - box(all("#e1")[0]).top,
+            text: all("#e1")[0].innerText,
+            tallest: Math.max(...all(".panels > div").map(panel => box(panel).height)),
+            clipped: all("html, .panels > div, .long").filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText),
+            labels: labels.filter(a => outside(box(a), box(a.ownerSVGElement))
+                || labels.some(b => a != b && overlap(box(a), box(b)))).map(a => a.textContent),
+        }"""
+    page = html.report_page(report([result]))
+    found = measured(page, tmp_path, width, script)
+    assert found["height"] < 450 and found["tallest"] < 450 and "relative error 3.2e-02" in found["text"]
+    assert (found["clipped"], found["labels"]) == ([], [])
+    assert all(f"{name} float32" in page.decode() and f"{name} [1,1,4]" in page.decode() for name in INPUTS)
+
+
+def test_the_worst_output_comes_first_and_any_error_is_red_where_none_is_allowed():
+    worst = {"near": Score(9e-4, 1e-3, 0.1), "exact": Score(1e-6, 0, 0), "out": Score(2e-3, 1e-3, 0.1)}
+    rows = re.findall(r'(?s)<td class="name">(\w+)<.*?class="gauge (\w+)', page_of("accuracy", worst=worst))
+    assert rows == [("exact", "failed"), ("out", "failed"), ("near", "ok")]
+
+
+def test_a_failed_rollout_has_no_green_bar_and_shows_its_steps():
+    drift = [Drift("y", step, step * 1e-4, 1.05e-3) for step in range(1, 21)]
+    worst = {"y": Score(5e-4, 1e-3, 0.1)}
+    page = page_of("rollout", outcome="failed", drift=drift, worst=worst, inferred=["20 steps, on profile 0"])
+    assert re.search(r'(?s)<td>rollout</td>.*?class="gauge (\w+)', page)[1] == "dim"
+    assert "first out at step 11" in page and "20 steps, on profile 0" in page
+
+
+@pytest.mark.parametrize(("low", "count", "mark"), [(0.995, 900, "ok"), (0.8, 16, "weak"), (1, 1, "weak")])
+def test_a_metric_that_may_pass_by_chance_is_not_green(low, count, mark):
+    assert f'<td class="{mark}">1</td>' in page_of("quality", quality=[Figure("top1", 1, low, 1, 0.99, count)])
+
+
+def test_the_error_map_names_the_axis_that_it_draws():
+    page = page_of("accuracy", outcome="failed", error_map=ErrorMap("y", (1, 2, 1, 1), ((0.0, 1.0),)))
+    assert "last axis longer than 1 across" in page
+
+
+def test_a_line_that_names_500_engines_is_folded():
+    page = html.report_page(report(*([Result(f"engine{n}", 0, "sequence")] for n in range(500)))).decode()
+    assert len(re.search("<summary>(No values were compared.*?)</summary>", page)[1]) <= 200
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(("width", "fits"), [(400, False), (1280, True)])
+def test_the_grid_fits_a_laptop_and_keeps_its_names_in_sight_on_a_phone(tmp_path, width, fits):
+    script = """
+        const [grid] = all(".grid"), [name] = all(".grid a");
+        grid.scrollLeft = 1000;
+        return [grid.scrollLeft == 0, box(name).left >= box(grid).left, name.className, box(all(".narrow")[0]).height > 0]"""
+    page = html.report_page(report(results("m", failed=True), [Result("m", 0, "test_own.py::test_it")]))
+    assert measured(page, tmp_path, width, script) == [fits, True, "failed", not fits]
+
+
+@pytest.mark.browser
+def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp_path):
+    script = """
+        const [filter] = all("#filter"), [link] = all(".grid a"), [section] = all("#e1");
+        const shown = ["FAIL", "weak", "Enc fail ", "nowhere", ""].map(words => {
+            filter.value = words;
+            filter.dispatchEvent(new Event("input"));
+            return [all("[data-name]:not([hidden])").map(e => e.dataset.name).join(" "), all("output")[0].value];
+        });
+        section.open = false;
+        link.onclick = event => event.preventDefault();
+        link.click();
+        return [shown, section.open]"""
+    overview = report(results("enc", failed=True), results("dec", failed=True), changed("accuracy", weak=["blind"]))
+    shown, is_open = measured(html.report_page(overview), tmp_path, 1280, script)
+    assert is_open and shown == [
+        ["dec-p0 enc-p0 dec-p0 enc-p0", "2 of 3"],
+        ["m-p0 m-p0", "1 of 3"],
+        ["enc-p0 enc-p0", "1 of 3"],
+        ["", "0 of 3"],
+        ["dec-p0 enc-p0 m-p0 dec-p0 enc-p0 m-p0", ""],
+    ]
+
+
+def test_a_weak_pass_is_in_the_heading_and_its_reason_comes_before_the_charts():
+    page = page_of("accuracy", weak=["it is blind"], unexercised=["a branch"])
+    assert "1 of the passes is weak" in re.search("<h1>.*</h1>", page)[0]
+    assert "never exercised" in re.search('(?s)<details id="e1".*?</summary>', page)[0]
+    assert page.index("weak: it is blind") < page.index("never exercised: a branch") < page.index("Shapes tried")
+
+
+def test_the_page_explains_each_figure_of_the_grid_and_names_own_tests_that_pass():
+    overview = report(results("m"), [Result("m", 0, "test_own.py::test_it")])
+    page = html.report_page(overview).decode()
+    explained = re.findall("<dt.*?>(.*?)</dt>", page)
+    assert set(overview.head) - set(explained) == {"engine", "precision", *overview.checks}
+    assert "ok</span> test_own.py::test_it" in page
 
 
 def changed(check, **fields):
