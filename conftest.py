@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--bindings", action="store_true", help="run the tests against NVIDIA's real bindings")
     for name in LIBRARIES:
         parser.addoption(f"--{name}", action="store_true", help=f"also run the tests that need {name}")
+    parser.addoption("--modelopt", metavar="PYTHON", help="also run the tests that need Model Optimizer, which it has")
     parser.addoption("--browser", action="store_true", help="also run the tests that need Chromium")
 
 
@@ -55,7 +56,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
-        if any(name in marks and not config.getoption(name) for name in LIBRARIES):
+        if any(name in marks and not config.getoption(name) for name in (*LIBRARIES, "modelopt")):
             return False
         if config.getoption("gpu"):
             return bool(marks & {"gpu", "contract"})

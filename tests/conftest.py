@@ -193,6 +193,12 @@ def reference(tmp_path):
 
 
 @pytest.fixture
+def modelopt(pytestconfig):
+    """For a test with the marker `modelopt`: the Python that has it."""
+    return pytestconfig.getoption("modelopt")
+
+
+@pytest.fixture
 def torch():
     """For a test with the marker `torch`."""
     return importlib.import_module("torch")

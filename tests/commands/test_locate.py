@@ -3,6 +3,8 @@
 import onnx
 import pytest
 
+from tests.plans import double_plan
+from trtcheck.commands.build.making import Maker
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 
 
@@ -35,10 +37,57 @@ def test_locate_has_nothing_to_find_where_the_reference_is_not_finite(candidate,
     assert "cannot judge its calls" in done.text and "another file" not in done.text
 
 
-def test_locate_says_when_cutting_hides_the_fault(candidate, cli):
-    graph = "(float[n,8] x) => (float[n,8] y) {{ a = Tanh(x)  {} = Neg(a)  c = Exp({})  y = Add(c, c) }}"
-    done = cli("locate", candidate(make_model(graph.format("z", "a")), make_model(graph.format("b", "b"))))
+def test_locate_says_when_cutting_hides_the_fault(failing, cli, monkeypatch):
+    fused = "{'Neg', 'Exp'} <= {node.op_type for node in context._engine._model._flow.nodes}"
+    model = make_model("(float[n,8] x) => (float[n,8] y) { a = Tanh(x)  b = Neg(a)  c = Exp(b)  y = Add(c, c) }")
+    fault = f"if {fused}: locals()[next(iter(context._engine._outputs))] *= 2"
+
+    def faulty(_, path, profiles):
+        return double_plan(onnx.load(path), profiles, fault=fault)
+
+    monkeypatch.setattr(Maker, "plan_of_piece", faulty)
+    done = cli("locate", failing(model=model, fault=fault))
     assert "has 2 of 4 nodes" in done.text and "Cutting further hides the fault" in done.text
+
+
+def attention(masked, numbers):
+    """Two layers. `numbers` name the tensors, as an exporter counts them."""
+    lines = ["{} = Unsqueeze(mask, one)", "{} = Sub(unit, {0})", "{} = Mul({1}, low)"] * masked
+    source, bias = "x", "{2}"
+    for layer in range(2):
+        at = [f"{{{len(lines) + step}}}" for step in range(9)]
+        lines += [
+            f"{{}} = Unsqueeze({source}, one)",
+            f"{{}} = Squeeze({at[0]}, one)",
+            f"{{}} = MatMul({at[1]}, w{layer})",
+        ]
+        lines += [f"{{}} = Transpose <perm = [0,2,1]> ({source})", f"{{}} = MatMul({at[2]}, {at[3]})"]
+        lines += [f"{{}} = Add({at[4]}, {bias})"] * masked
+        lines += [f"{{}} = Softmax({at[4 + masked]})", f"{{}} = MatMul({at[5 + masked]}, {source})"]
+        lines += [f"{{}} = Add({at[6 + masked]}, {source})"]
+        source = at[7 + masked]
+    names = [f"t{number}" for number in numbers[: len(lines) - 1]] + ["y"]
+    body = "  ".join(line.replace("{}", name).format(*names) for line, name in zip(lines, names, strict=True))
+    constants = {"one": [1], "unit": 1.0, "low": -1e4, "w0": weights(0, 4, 4) / 3, "w1": weights(1, 4, 4) / 3}
+    return make_model(f"(float[2,5,4] x, float[2,5] mask) => (float[2,5,4] y) {{ {body} }}", **constants)
+
+
+@pytest.mark.parametrize("numbers", [range(30), range(3, 33), range(30, 0, -1)])
+def test_locate_blames_no_namesake_from_another_export(candidate, cli, numbers):
+    done = cli("locate", candidate(attention(False, numbers), attention(True, range(30))))
+    listed = done.text.partition("nodes:\n")[2].partition("It is in")[0].splitlines()
+    assert listed[-2:] == [
+        "  Add, which makes 't8'",
+        "The engine's source differs from the reference there, so it cannot be cut further.",
+    ]
+    assert all(line.endswith("(no counterpart in the source)") for line in listed[:-2])
+
+
+def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):
+    source = attention(True, range(30, 0, -1))
+    source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights(1, 4, 4), "w1"))
+    done = cli("locate", candidate(source, attention(True, range(30))))
+    assert "has 1 of 21 nodes:\n  MatMul, which makes 't14'" in done.text
 
 
 def test_locate_names_the_first_tensor_that_overflows(failing, cli):

@@ -117,7 +117,7 @@ def _judge(run: CheckRun) -> None:
         names = " and ".join(figure.metric for figure in low)
         run.fail(f"{names} {'are' if low[1:] else 'is'} too low", *(line for figure in low for line in lines(figure)))
     run.result.notes += [next(lines(figure)) for figure in figures]
-    doubtful = (figure for figure in figures if figure.low < figure.least or figure.count < 2)
+    doubtful = (figure for figure in figures if figure.is_doubtful)
     run.result.weak += [f"{figure.metric} may be under {figure.least:g} by chance. Add samples." for figure in doubtful]
 
 

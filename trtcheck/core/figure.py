@@ -27,6 +27,11 @@ class Figure:
         interval = f"{self.low:.5g} to {self.high:.5g}, " if self.count > 1 else ""
         return f"{self.metric} {self.value:.5g} ({interval}over {self.count}), at least {self.least:g}"
 
+    @property
+    def is_doubtful(self) -> bool:
+        """It may reach `least` only by chance."""
+        return self.low < self.least or self.count < 2
+
     def has_fallen_from(self, old: "Figure") -> bool:
         """By more than chance, and by enough to matter."""
         is_sure = self.value < old.low and self.high < old.value

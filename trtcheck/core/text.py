@@ -1,5 +1,6 @@
 """Text for a terminal and a shell. Names come from users' files, and stay text."""
 
+import math
 import os
 import shlex
 import subprocess
@@ -28,7 +29,7 @@ def command(*words: str | Path) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 2**20:.1f} MB" if count >= 2**19 else f"{count / 2**10:.0f} kB"
+    return f"{count / 2**20:.1f} MB" if count >= 2**19 else f"{math.ceil(count / 2**10)} kB"
 
 
 def milliseconds(value: float) -> str:

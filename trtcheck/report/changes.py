@@ -76,7 +76,7 @@ def _first(results: Results, measured: Callable[[Result], object]) -> Result:
 
 
 def _arrow(old: object, new: object) -> str:
-    return f"{old or '-'} -> {new or '-'}" if old or new else "-"
+    return f"{old or 'none'} -> {new or 'none'}" if old or new else "-"
 
 
 def _latency(old: Timing, new: Timing) -> str:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from trtcheck.compare import layers
 from trtcheck.core import Drift, Result, Score
 
-_MOST_POINTS = 120
+_MOST_POINTS, _MOST_BARS = 120, 12
 _RANKS = {"ok": 0, "failed": 2}
 
 
@@ -80,6 +81,26 @@ def scores(results: Iterable[Result]) -> list[tuple[Result, str, Score, float]]:
 
     rows = [(result, name, score, used(score)) for result in results for name, score in result.worst.items()]
     return sorted(rows, key=lambda row: -row[3])
+
+
+Bar = tuple[layers.Part, int, int, bool]
+"""With its old and new time in percent of the longest, and whether it is among the causes of a slowdown."""
+
+
+def bars(parts: Sequence[layers.Part]) -> list[Bar]:
+    """Those that have added most come first."""
+    ranked, causes = sorted(parts, key=lambda part: -part.growth)[:_MOST_BARS], layers.slower(parts)
+    longest = max((max(part.old, part.new) for part in ranked), default=0) or 1.0
+    return [(part, round(100 * part.old / longest), round(100 * part.new / longest), part in causes) for part in ranked]
+
+
+def slowdown(result: Result) -> tuple[str, list[Bar]]:
+    """Of a `timing` that was slower than its baseline: the corner that slowed most, and its bars."""
+    if not result.baseline_layers:
+        return "", []
+    before = {timing.key: timing for timing in result.baselines}
+    corner = layers.worst_corner((before[timing.key], timing) for timing in result.timings if timing.key in before)
+    return corner, bars(layers.parts(result.baseline_layers, result.layers, corner))
 
 
 def gauge(used: float) -> float:

@@ -80,7 +80,8 @@ class ICudaEngine:
                 for p in header["profiles"]
             ]
             self._model = Candidate(path, ranges, "the double")
-        self._inputs, self._outputs = self._model.signature.inputs, self._model.signature.outputs
+        self._inputs = self._model.signature.inputs
+        self._outputs = {name: self._model._flow.specs[name] for name in self._model.signature.outputs}
         self._specs = {**self._inputs, **self._outputs}
         self._unknown = {name for name, fact in output_facts(self._model._flow, {}, {}).items() if fact.data_dependent}
         flow = self._model._flow

@@ -21,7 +21,7 @@ from trtcheck.graph.widen import widen
 from trtcheck.runtimes.ort import Session
 
 _SAME = 0.02  # The source's weights may have been rounded.
-_ELEMENTS = 256
+_ELEMENTS, _DEEPEST = 256, 8
 _FILL = 1e4  # A mask's fill depends on the type.
 _NO_STEP = {*CASTS, "Identity", "QuantizeLinear", "DequantizeLinear"}
 _COMMUTATIVE = {"Add", "Mul", "Min", "Max", "And", "Or"}
@@ -62,6 +62,8 @@ class _Matcher:
         self._ours, self._theirs = ours, theirs
         self.pairs: dict[str, str] = {}
         self._by_values()
+        for name, other in list(self.pairs.items()):
+            self.pairs |= self._hidden(ours.makers[name], theirs.makers[other], _DEEPEST) or {}
         self._from_outputs()
 
     def _distance(self, ours: str, theirs: str) -> float:
@@ -81,6 +83,27 @@ class _Matcher:
             if best and distances[best] <= _SAME:
                 self.pairs[name] = best
                 alike.remove(best)
+
+    def _hidden(self, ours: NodeProto, theirs: NodeProto, depth: int) -> dict[str, str] | None:
+        """The tensors between two nodes and earlier pairs, if both graphs make them by the same operators.
+
+        An operator that saturates can hide a fault from all that comes after it.
+        """
+        if ours.op_type != theirs.op_type or not depth:
+            return None
+        found: dict[str, str] = {}
+        for operands in self._operands(ours, theirs):
+            first, second = self._ours.origin(operands[0]), self._theirs.origin(operands[1])
+            if self.pairs.get(first) == second or (
+                first not in self._ours.makers and second not in self._theirs.makers
+            ):
+                continue
+            if first in self.pairs or self._distance(first, second) == math.inf:
+                return None
+            if (earlier := self._hidden(self._ours.makers[first], self._theirs.makers[second], depth - 1)) is None:
+                return None
+            found |= {first: second, **earlier}
+        return found
 
     def _from_outputs(self) -> None:
         taken, seen = set(self.pairs.values()), set(self.pairs)

@@ -1,0 +1,270 @@
+"""trtcheck build, with the double's builder. runtimes/test_bindings.py has the real one."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import models
+from tests.goldens import NOISE, snapshot
+from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.config.discover import discover
+
+SHAPES = "--minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:16x8"
+LOG = "&&&& {} TensorRT.trtexec [TensorRT v101601] [b11] # /usr/src/tensorrt/bin/trtexec --onnx=/w/m.onnx {}\n"
+
+
+def heavy():
+    return make_model(
+        "(float[n,8] x) => (float[n,6] y) { a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, u)  y = MatMul(c, v) }",
+        w=weights(0, 8, 200),
+        u=weights(1, 200, 200),
+        v=weights(2, 200, 6),
+    )
+
+
+def header_of(path):
+    return json.loads(path.read_bytes()[12:].partition(b"\0")[0])
+
+
+def row(text, name):
+    return re.search(rf"(?m)^  {re.escape(name)} +(.*)", text)[1].split("  ")[0]
+
+
+@pytest.fixture
+def logged(engines, configure):
+    def write(flags, model=None, settings=""):
+        onnx.save(model or models.dense(), engines / "m.onnx")
+        text = LOG.format("RUNNING", flags) + "[I] Precision: FP32+FP16\n" + LOG.format("PASSED", flags)
+        (engines / "build.log").write_text(text)
+        configure(f"engine = 'm.engine'\n{settings}\nbuild.trtexec = 'build.log'")
+
+    return write
+
+
+@pytest.fixture
+def eleven(monkeypatch, worker):
+    """A TensorRT with no precision flags."""
+    monkeypatch.setenv("DOUBLE_VERSION", "11.1.0.double")
+    worker.close()
+    yield
+    worker.close()
+
+
+@pytest.fixture
+def built(cli, tmp_path):
+    def run(*words, source="engines", out="new"):
+        done = cli("build", source, "--out", out, *words)
+        assert done.code == 0, done.text
+        done.header, (done.target,) = header_of(tmp_path / out / "m.engine"), discover([tmp_path / out])
+        return done
+
+    return run
+
+
+def test_a_log_gives_the_builder_its_settings_and_the_next_rebuild_too(logged, built, run_pytest, engines):
+    logged(
+        f"--fp16 {SHAPES} --builderOptimizationLevel=5 --memPoolSize=workspace:2G,tacticSharedMem:48K --sparsity=enable "
+        "--hardwareCompatibilityLevel=ampere+ --outputIOFormats=fp16:chw --useCudaGraph --saveEngine=/w/m.engine"
+    )
+    before, done = snapshot(engines), built()
+    assert done.header["built"] == {
+        "builder_optimization_level": 5,
+        "flags": ["FP16", "SPARSE_WEIGHTS", "TF32"],
+        "hardware_compatibility_level": "AMPERE_PLUS",
+        "pools": {"WORKSPACE": 2 << 30, "TACTIC_SHARED_MEMORY": 48 << 10},
+    }
+    assert done.header["profiles"] == [{"x": {"min": [1, 8], "opt": [4, 8], "max": [16, 8]}}]
+    assert "fp16 from engines/build.log" in done.text and "See the notes" not in done.text
+    assert done.target.settings.precision == "fp16" and snapshot(engines) == before
+    assert built(source="new", out="newer").header == done.header
+    assert run_pytest("-k", "accuracy or signature", folder="newer").code == 0
+
+
+def test_a_dry_run_shows_each_setting_with_its_origin_and_needs_no_tensorrt(logged, cli, tmp_path, monkeypatch, worker):
+    logged(f"--fp16 {SHAPES} --builderOptimizationLevel=5 --safe --timingCacheFile=t.cache --maxTactics=3")
+    before, text = snapshot(tmp_path), cli("build", "engines", "--dry-run").text
+    assert re.search(r"precision +fp16 +engines/build.log", text) and row(text, "--builderOptimizationLevel") == "5"
+    assert row(text, "conversion") == "the builder's fp16 flag" and row(text, "profile 0") == "x [1,8] / [4,8] / [16,8]"
+    refused = ["--safe", "--timingCacheFile=t.cache", "--maxTactics=3"]
+    assert re.findall("Not honoured: (.*?), since", text) == refused
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if not entry.endswith("double")])
+    worker.close()
+    done = cli("build", "engines", "--dry-run")
+    worker.close()
+    assert done.code == 0 and "TensorRT is not installed" in done.text and "or else Model Optimizer" in done.text
+    assert snapshot(tmp_path) == before and cli("build", "engines").code == 4
+
+
+def test_a_missing_model_optimizer_is_explained_and_nothing_is_built(logged, cli, eleven, tmp_path):
+    logged(f"--fp16 {SHAPES}")
+    done = cli("build", "engines", "--out", "new")
+    assert done.code == 1 and "has no fp16 flag" in done.text and "pip install 'nvidia-modelopt[onnx]'" in done.text
+    wrong = cli("build", "engines", "--out", "new", "--modelopt-python", sys.executable)
+    assert wrong.code == 1 and "has no Model Optimizer" in wrong.text and not (tmp_path / "new/m.engine").exists()
+    assert cli("build", "engines", "--out", "new", "--modelopt-python", "nowhere").code == 4
+
+
+@pytest.mark.modelopt
+@pytest.mark.parametrize(("flags", "kind"), [("--fp16", "FLOAT16"), ("--bf16", "BFLOAT16"), ("--int8 --fp16", "INT8")])
+def test_model_optimizer_converts_on_the_samples(logged, built, eleven, modelopt, engines, run_pytest, flags, kind):
+    (engines / "rows").mkdir()
+    for number in range(4):
+        np.save(engines / f"rows/{number}.npy", weights(number, 16, 8) * 3)
+    logged(f"{flags} {SHAPES}", heavy(), "samples = 'rows'")
+    done = built("--modelopt-python", modelopt)
+    assert "by Model Optimizer, calibrated on your samples" in done.text and done.header["built"]["flags"] == ["TF32"]
+    converted = onnx.load(done.target.settings.build_from)
+    assert done.target.settings.build_from.endswith("new/m.converted.onnx")
+    types = [tensor.data_type for tensor in converted.graph.initializer]
+    assert getattr(onnx.TensorProto, kind) in types and converted.graph.input[0].type.tensor_type.elem_type == 1
+    assert run_pytest("-k", "accuracy or signature", folder="new").code == 0
+    assert "Model Optimizer" not in built(source="new", out="newer").text
+
+
+@pytest.mark.modelopt
+def test_model_optimizer_is_calibrated_on_the_golden(plan, check, configure, built, modelopt):
+    """On random inputs between -1 and 1 it would see no large value, and lower the first product too."""
+    plan("m", models.dense(), models.ROWS)
+    configure("inputs.x = { range = [-5000, 5000] }")
+    assert check("golden", update_golden=True).outcome == "passed"
+    configure("build.convert = 'autocast'")
+    done = built("--modelopt-python", modelopt)
+    kinds = {tensor.name: tensor.data_type for tensor in onnx.load(done.target.settings.build_from).graph.initializer}
+    assert "calibrated on the golden's inputs" in done.text and (kinds["w"], kinds["v"]) == (1, 10)
+
+
+def test_the_golden_keeps_what_the_plan_reveals(logged, built, run_pytest, engines, configure, tmp_path):
+    model = make_model("(float[n,3,4,4] x) => (float[n,3,4,4] y) { y = Relu(x) }")
+    flags = "--shapes=x:2x3x4x4 --refit --profilingVerbosity=detailed --inputIOFormats=fp16:hwc8"
+    logged(flags, model)
+    first = built()
+    recording = run_pytest("-k", "golden", "--trt-update-golden", folder="new")
+    assert recording.code == 0, recording.text
+    (engines / "m.engine").write_bytes(b"of an older TensorRT")
+    configure("")
+    second = built(out="newer")
+    assert second.header["formats"] == first.header["formats"] == {"x": "HWC8", "y": "LINEAR"}
+    assert second.header["built"] == first.header["built"] and "REFIT" in second.header["built"]["flags"]
+    assert run_pytest("-k", "golden", "--trt-strict", folder="newer").code == 0
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [
+        ({"fault": "y = y.astype('f2').astype('f4')"}, "fp16, from the golden, whose float32 outputs all fit fp16"),
+        ({"weight_bytes": 85_000}, "fp16, from its size: the old plan has 84 kB for 168 kB of float32 weights"),
+        ({}, "tf32, from TensorRT's default, since nothing shows another"),
+    ],
+)
+def test_a_precision_that_nothing_names_is_guessed_aloud(plan, check, built, engines, header, words):
+    plan("m", heavy(), models.ROWS, **header)
+    assert check("golden", update_golden=True).precision == "tf32 (assumed)"
+    (engines / "m.engine").write_bytes(b"of an older TensorRT")
+    done = built()
+    assert f"The precision is a guess: {words}" in done.text and "See the notes on m" in done.text
+    assert ("FP16" in done.header["built"]["flags"]) == bool(header)
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [({"weight_bytes": 45_000}, "as an INT8"), ({"fault": NOISE.format(2.5e-3)}, "as an FP16 engine")],
+)
+def test_signs_that_settle_nothing_stop_the_build(plan, check, cli, header, words):
+    plan("m", heavy(), models.ROWS, **header)
+    assert check("golden", update_golden=True).outcome == "passed"
+    done = cli("build", "engines", "--out", "new")
+    assert done.code == 1 and words in done.text and "Set `precision`" in done.text
+
+
+def test_the_size_of_a_plan_that_no_longer_loads_is_a_sign(engines, configure, cli):
+    onnx.save(heavy(), engines / "m.onnx")
+    (engines / "m.engine").write_bytes(bytes(100_000))
+    configure("profiles = [{ x = { min = [1, 8], max = [4, 8] } }]")
+    assert row(cli("build", "engines", "--dry-run").text, "precision") == "fp16"
+
+
+def test_a_run_takes_the_precision_from_the_command(plan, configure, check):
+    plan("m", models.dense(), models.ROWS)
+    configure("build.trtexec = '--fp16'")
+    assert check("accuracy").precision == "fp16 (from the trtexec command)"
+
+
+def test_layers_that_were_held_in_float32_stay_so(logged, built):
+    flags = "--precisionConstraints=obey --layerPrecisions=*:fp16,b:fp32,gone:fp32"
+    logged(f"--fp16 {SHAPES} {flags}", settings="build_from = 'half.onnx'")
+    onnx.save(narrowed(models.dense(), "float16"), "engines/half.onnx")
+    done = built()
+    graph = onnx.load(done.target.settings.build_from).graph
+    assert "Not honoured: --layerPrecisions=gone:fp32" in done.text
+    assert [node.output[0] for node in graph.node if node.op_type == "Tanh"] == ["b~float32"]
+
+
+def test_a_node_that_is_not_there_is_an_error(logged, cli):
+    logged(f"--fp16 {SHAPES}", settings="build.keep_float32 = ['aa']")
+    assert "has no node 'aa'. Did you mean 'a'?" in cli("build", "engines", "--dry-run").text
+
+
+def test_one_script_serves_all_engines(engines, cli, tmp_path):
+    for name in ("a", "b", "c"):
+        onnx.save(models.dense(), engines / f"{name}.onnx")
+        (engines / f"{name}.engine").write_bytes(b"old")
+    lines = (
+        f"trtexec --onnx={name}.onnx --saveEngine={name}.engine {SHAPES} {flag}"
+        for name, flag in (("a", "--fp16"), ("b", ""))
+    )
+    (tmp_path / "all.sh").write_text("\n".join(lines))
+    done = cli("build", "engines", "--out", "new", "--trtexec", "all.sh")
+    assert done.code == 1 and "Built 2 of 3. Failed: c." in done.text
+    assert [header_of(tmp_path / f"new/{name}.engine")["built"]["flags"] for name in "ab"] == [
+        ["FP16", "TF32"],
+        ["TF32"],
+    ]
+
+
+def test_the_file_that_the_command_read_is_built_and_comes_along(engines, configure, built, tmp_path):
+    onnx.save(models.dense(), engines / "m.onnx")
+    onnx.save(narrowed(models.dense(), "float16"), engines / "lowered.onnx")
+    configure(f"engine = 'm.engine'\nbuild.trtexec = 'trtexec --onnx=/elsewhere/lowered.onnx {SHAPES}'")
+    target = built().target
+    assert target.settings.build_from == str(tmp_path / "new/lowered.onnx") and (tmp_path / "new/lowered.onnx").exists()
+
+
+def test_a_plugin_of_the_command_is_named_loaded_and_refused_if_untrusted(logged, built, cli, engines, tmp_path):
+    (engines / "mine.py").write_text(f"open({str(tmp_path / 'loaded')!r}, 'w').close()")
+    logged(f"{SHAPES} --staticPlugins=/opt/mine.py")
+    refused = cli("build", "engines", "--out", "new", "--untrusted")
+    assert refused.code == 1 and "untrusted run refuses" in refused.text and not (tmp_path / "loaded").exists()
+    done = built()
+    assert "runs engines/mine.py" in done.text and (tmp_path / "loaded").exists()
+    assert done.target.settings.plugins == (str(tmp_path / "new/mine.py"),)
+
+
+def test_the_users_command_runs_with_no_shell(plan, engines, configure, built, cli, tmp_path):
+    old = plan("m", models.dense(), models.ROWS)
+    (engines / "make.py").write_text("import shutil, sys\nprint(sys.argv[1:3])\nshutil.copy('m.engine', sys.argv[3])")
+    configure(f"build.command = ['{sys.executable}', 'make.py', '$(touch x); *', '--onnx={{onnx}}', '{{engine}}']")
+    assert "untrusted run refuses" in cli("build", "engines", "--out", "new", "--untrusted").text
+    assert "--onnx=/" not in cli("build", "engines", "--dry-run").text
+    done = built()
+    assert f"['$(touch x); *', '--onnx={engines / 'm.onnx'}']" in done.text and not (engines / "x").exists()
+    assert done.target.engine.read_bytes() == old.read_bytes() and (tmp_path / "new/make.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
+        (["nowhere", "{engine}"], "nowhere cannot be run"),
+        ([sys.executable, "-c", "exit(3)", "{engine}"], "exited with 3"),
+        ([sys.executable, "-c", "pass", "{engine}"], "wrote no {engine}"),
+        (["true"], 'needs "{engine}"'),
+    ],
+)
+def test_a_command_that_builds_nothing_fails(plan, configure, cli, tmp_path, words, error):
+    plan("m", models.dense(), models.ROWS)
+    configure(f"build.command = {json.dumps(words)}")
+    done = cli("build", "engines", "--out", "new")
+    assert done.code and error in done.text and not (tmp_path / "new/m.engine").exists()
