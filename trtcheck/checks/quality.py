@@ -60,8 +60,8 @@ class Quality(PlainCheck):
         if not run.result.counts:
             run.skip("No sample fits this profile.")
         run.result.is_compared = True
-        run.result.quality = [figure.figure() for figure in running.values() if figure.count]
-        for key in (key for key, figure in running.items() if not figure.count):
+        run.result.quality = [figure.figure() for figure in running.values() if figure.values.count]
+        for key in (key for key, figure in running.items() if not figure.values.count):
             run.fail(
                 f"{_shown(key)} had nothing to measure",
                 "No sample gave a figure. Add some that hold what the model looks for.",

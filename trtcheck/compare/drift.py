@@ -1,7 +1,8 @@
 """The verdict on a rollout. The engine may drift from the reference a few times as far as rounding makes that drift."""
 
+import bisect
 import math
-import statistics
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from trtcheck.compare.norms import L2, PEAK
 from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import L2_FACTOR, VACUOUS, jump_size
 from trtcheck.core import Call, Drift, Tensors
+from trtcheck.core.figure import RunningMean
 
 # Half precision rounds to the nearest, so its errors have no direction. This many roundings are room for approximate
 # functions. TF32 may truncate, which shrinks every product.
@@ -65,14 +67,8 @@ class Drifting:
             if output.has_own_tolerance:
                 finding, score = compare_by_rule(output)
                 assert score
-                found.append(
-                    Drift(
-                        name,
-                        step,
-                        max(score.error, 1.01 * score.allowed) if finding else min(score.error, score.allowed),
-                        score.allowed,
-                    )
-                )
+                error = max(score.error, 1.01 * score.allowed) if finding else min(score.error, score.allowed)
+                found.append(Drift(name, step, error, score.allowed))
             elif (name in self._state or not output.fact.can_jump) and name in call.verdict.scores and size:
                 floors = [L2_FACTOR * float(other[name].error[L2]) for other in others if name in other]
                 # One step's floor can be luck, so the room never shrinks.
@@ -102,8 +98,9 @@ class Leak:
     """
 
     def __init__(self) -> None:
-        self._gains: dict[str, list[float]] = {}
-        self._floors: dict[str, list[float]] = {}
+        self._gains: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._floors: dict[str, list[float]] = defaultdict(list)
+        """Sorted, since every step asks for their median."""
 
     def add(self, judge: Judge, call: Call, state: Collection[str], rounded: Tensors | None) -> None:
         """`rounded` is the same step as the call's, on the engine's state."""
@@ -113,24 +110,19 @@ class Leak:
             if name in state and not output.has_own_tolerance and 0 < size < math.inf:
                 wanted = np.asarray(output.ruler.expected, np.float64)
                 error = output.ruler.without_fills(output.comparable(output.actual)).astype(np.float64) - wanted
-                self._gains.setdefault(name, []).append(gain := float((error * wanted).sum()) / size**2)
-                floors = self._floors.setdefault(name, [])
+                self._gains[name].add(gain := float((error * wanted).sum()) / size**2)
                 if name in others:
-                    floors.append(float(others[name].error[L2]) / size)
+                    bisect.insort(self._floors[name], float(others[name].error[L2]) / size)
                 elif name not in judge.floors:  # With no rounded run, the rest of the error shows rounding's size.
-                    floors.append(float(np.linalg.norm((error - gain * wanted).ravel())) / size)
+                    bisect.insort(self._floors[name], float(np.linalg.norm((error - gain * wanted).ravel())) / size)
 
     def worst(self, roundoff: float) -> tuple[str, float, float] | None:
         """The output whose mean gain is furthest out, that gain, and what was allowed."""
         found = []
         for name, gains in self._gains.items():
-            if len(gains) >= _ENOUGH_STEPS and (floors := self._floors[name]):
-                chance = _STANDARD_ERRORS * statistics.stdev(gains) / math.sqrt(len(gains))
-                found.append(
-                    (name, statistics.fmean(gains), max(_STEADY_GAIN * roundoff, statistics.median(floors)) + chance)
-                )
-        return max(
-            (entry for entry in found if abs(entry[1]) > entry[2]),
-            key=lambda entry: abs(entry[1]) / entry[2],
-            default=None,
-        )
+            if gains.count >= _ENOUGH_STEPS and (floors := self._floors[name]):
+                median = (floors[(len(floors) - 1) // 2] + floors[len(floors) // 2]) / 2
+                allowed = max(_STEADY_GAIN * roundoff, median) + _STANDARD_ERRORS * gains.standard_error
+                if abs(gains.mean) > allowed:
+                    found.append((name, gains.mean, allowed))
+        return max(found, key=lambda entry: abs(entry[1]) / entry[2], default=None)

@@ -33,19 +33,31 @@ class Figure:
         return is_sure and old.value - self.value > _NOTABLE * abs(old.value - old.least)
 
 
-class RunningFigure:
+class RunningMean:
     """It keeps no values, so any number of them takes the same memory."""
 
+    def __init__(self) -> None:
+        self.count, self.mean, self._squares = 0, 0.0, 0.0
+
+    def add(self, value: float) -> None:
+        self.count, step = self.count + 1, value - self.mean
+        self.mean += step / self.count
+        self._squares += step * (value - self.mean)
+
+    @property
+    def standard_error(self) -> float:
+        return math.sqrt(self._squares / max(self.count - 1, 1) / self.count)
+
+
+class RunningFigure:
     def __init__(self, metric: str, least: float, *, may_be_a_share: bool) -> None:
         self._metric, self._least, self._is_share = metric, least, may_be_a_share
-        self.count, self._mean, self._squares = 0, 0.0, 0.0
+        self.values = RunningMean()
         self._worst: list[tuple[float, str]] = []
 
     def add(self, sample: str, values: Sequence[float]) -> None:
         for value in values:
-            self.count, step = self.count + 1, value - self._mean
-            self._mean += step / self.count
-            self._squares += step * (value - self._mean)
+            self.values.add(value)
             self._is_share &= value in (0, 1)
         if values:
             bisect.insort(self._worst, (sum(values) / len(values), sample))
@@ -53,12 +65,12 @@ class RunningFigure:
 
     def figure(self) -> Figure:
         """Wilson's interval for hits and misses, and otherwise the normal one."""
-        count, mean = self.count, round(self._mean, 12)
+        count, mean = self.values.count, round(self.values.mean, 12)
         if self._is_share:
             centre = (mean * count + _Z**2 / 2) / (count + _Z**2)
             reach = _Z * math.sqrt(max(mean * (1 - mean), 0) * count + _Z**2 / 4) / (count + _Z**2)
         else:
-            centre, reach = mean, _Z * math.sqrt(self._squares / max(count - 1, 1) / count)
+            centre, reach = mean, _Z * self.values.standard_error
         worst = tuple((sample, value) for value, sample in self._worst if value < max(mean, self._least))
         return Figure(
             self._metric, mean, round(centre - reach, 12), round(centre + reach, 12), self._least, count, worst
