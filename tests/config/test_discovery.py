@@ -1,14 +1,16 @@
 """Finding engines, pairing them with ONNX files, and reading trtcheck.toml."""
 
+from unittest.mock import Mock
+
 import pytest
 
-from trtcheck.config import emit
+from trtcheck.config import emit, names, pairing
 from trtcheck.config.discover import discover
 from trtcheck.core.errors import ConfigError
 
 
-def touch(folder, names):
-    for name in names.split():
+def touch(folder, files):
+    for name in files.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
 
@@ -178,3 +180,13 @@ def test_a_wrong_configuration_names_the_file_and_the_key(engines, text, message
     (engines / "trtcheck.toml").write_text(text)
     with pytest.raises(ConfigError, match=f"trtcheck.toml: .*{message}"):
         discover([engines])
+
+
+def test_the_work_on_names_grows_with_the_engines_and_not_with_their_square(engines, monkeypatch):
+    count = 40
+    touch(engines, " ".join(f"net{number}_fp16.engine onnx/net{number}.onnx" for number in range(count)))
+    (engines / "trtcheck.toml").write_text("".join(f"[engines.net{number}_fp16]\n" for number in range(count)))
+    monkeypatch.setattr(pairing, "name_parts", splits := Mock(wraps=pairing.name_parts))
+    monkeypatch.setattr(names, "in_folder", spellings := Mock(wraps=names.in_folder))
+    assert all(target.name == f"{target.reference.stem}_fp16" for target in discover([engines]))
+    assert splits.call_count < 10 * count and spellings.call_count < 10 * count

@@ -1,6 +1,7 @@
 """From folders and their configuration to the list of engines to check."""
 
 import dataclasses
+import itertools
 import mimetypes
 import os
 from collections.abc import Sequence
@@ -69,7 +70,8 @@ def discover(
             f"No engines in {', '.join(map(str, empty if entries else folders))}: no file ends in "
             f"{', '.join(PLAN_SUFFIXES)}.{_CANDIDATE_HINT if contents.models and not entries else ''}"
         )
-    targets = (_as_told(_target(name, entries[name], list(contents.models))) for name in sorted(entries))
+    models = pairing.Models(contents.models)
+    targets = (_as_told(_target(name, entries[name], models)) for name in sorted(entries))
     return [dataclasses.replace(target, is_untrusted=untrusted) for target in targets]
 
 
@@ -142,26 +144,32 @@ def _entries(contents: _Contents) -> dict[str, _Entry]:
     spellings = [names.in_folder(str(entry.table), entry.scope.home) for entry in below]
     spellings += names.of_files([entry.path for entry in found])
     chosen |= zip(names.distinct(spellings, chosen), [*below, *found], strict=True)
-    for entry in (entry for entry in tables if not entry.settings.engine):
-        name = _owner(entry, chosen)
-        chosen[name] = dataclasses.replace(entry, path=chosen[name].path)
+    unplaced = (entry for entry in tables if not entry.settings.engine)
+    for scope, entries in itertools.groupby(unplaced, lambda entry: entry.scope):
+        local = _local_names(scope, chosen)
+        for entry in entries:
+            name = _owner(entry, chosen, local)
+            chosen[name] = dataclasses.replace(entry, path=chosen[name].path)
     return chosen
 
 
-def _owner(table: _Entry, chosen: dict[str, _Entry]) -> str:
-    """The engine that a table with no `engine` key is for. Its name is that of a run on the table's own folder."""
-    config, wanted = table.scope.config, str(table.table)
-    taken = [name for name, settings in config.engines.items() if settings.engine]
+def _local_names(scope: _Scope, chosen: dict[str, _Entry]) -> dict[str, str]:
+    """The engines below a configuration, by the names that a run on its own folder would give them."""
+    taken = [name for name, settings in scope.config.engines.items() if settings.engine]
     inside = [
         name
         for name, entry in chosen.items()
-        if entry.path.is_relative_to(table.scope.home) and not (entry.scope == table.scope and entry.settings.engine)
+        if entry.path.is_relative_to(scope.home) and not (entry.settings.engine and entry.scope is scope)
     ]
-    local = dict(
-        zip(names.distinct(names.of_files([chosen[name].path for name in inside]), taken), inside, strict=True)
-    )
-    name = local.get(wanted) or (wanted if wanted in (chosen if table.scope.is_top else inside) else None)
-    where = f"{config.path}: {table_name('engines', wanted)}"
+    spellings = names.of_files([chosen[name].path for name in inside])
+    return dict(zip(names.distinct(spellings, taken), inside, strict=True))
+
+
+def _owner(table: _Entry, chosen: dict[str, _Entry], local: dict[str, str]) -> str:
+    """The engine that a table with no `engine` key is for."""
+    wanted = str(table.table)
+    name = local.get(wanted) or (wanted if wanted in (chosen if table.scope.is_top else local.values()) else None)
+    where = f"{table.scope.config.path}: {table_name('engines', wanted)}"
     if not name:
         known = chosen if table.scope.is_top else local
         raise ConfigError(f"{where} matches no engine. {suggest(wanted, known)} Or give the table an `engine` key.")
@@ -182,20 +190,20 @@ def _as_told(target: Target) -> Target:
     return dataclasses.replace(bare, reference=Path(told) if isinstance(told, str) else None, ambiguous=False)
 
 
-def _target(name: str, entry: _Entry, models: list[Path]) -> Target:
+def _target(name: str, entry: _Entry, models: pairing.Models) -> Target:
     engine, config = entry.path, entry.scope.config
     table = entry.table or name
     target = Target(name, engine, settings=entry.settings, config=config.path, folder=entry.scope.folder, table=table)
     if entry.settings.onnx:
         return dataclasses.replace(target, reference=Path(entry.settings.onnx))
-    others = [model for model in models if model != engine]
-    found, is_guess = pairing.matches(engine, others)
+    found, is_guess = models.matches(engine)
     if len(found) == 1:
         return dataclasses.replace(target, reference=found[0], is_guess=is_guess)
     fix = f"Set `onnx` under [{table_name('engines', table)}] in {config.path or CONFIG_NAME}."
     if found:
         problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
     else:
-        close = get_close_matches(engine.stem, [model.name for model in others if model.parent == engine.parent], 1)
+        beside = [model.name for model in models.paths if model.parent == engine.parent and model != engine]
+        close = get_close_matches(engine.stem, beside, 1)
         problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
     return dataclasses.replace(target, no_reference=problem, ambiguous=bool(found))

@@ -1,7 +1,8 @@
 """Which ONNX file an engine was built from, going by names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtcheck.core.precision import name_parts
@@ -41,34 +42,53 @@ def _served_as(path: Path) -> Path | None:
     return path.parent.parent if path.parent.name.isdigit() and _stems(path.stem)[-1] == ("model",) else None
 
 
-def matches(engine: Path, models: Sequence[Path]) -> tuple[list[Path], bool]:
-    """The best-fitting files, and whether that is a guess. More than one means that the names do not decide."""
-    places = {model: _place(model) for model in models}
-    names = {model: place.stem for model, place in places.items()}
-
-    def within(*folders: Path) -> dict[Path, str]:
-        return {model: name for model, name in names.items() if places[model].parent in folders}
-
-    searches = [(engine.stem, within(engine.parent))]
-    if home := _served_as(engine):
-        served = {model: folder for model, place in places.items() if (folder := _served_as(place))}
-        searches.append((engine.stem, {model: names[model] for model in served if served[model] == home}))
-        searches.append((home.name, {model: folder.name for model, folder in served.items()}))
-        searches.append((home.name, within(home, home.parent)))
-        searches.append((home.name, {model: name for model, name in names.items() if name.lower() != "model"}))
-    elif _stems(engine.stem)[-1] == ("model",):
-        # Every project has a model.onnx, so only the nearest folders count.
-        above = engine.parent.parent
-        searches.append((engine.stem, within(above, engine.parent / "onnx", above / "onnx")))
-    else:
-        searches.append((engine.stem, names))
-    for own, others in searches:
-        for stem in _stems(own):
-            if found := [model for model, name in others.items() if stem in _spellings(name, model)]:
-                return found, _is_doubtful(own, others[found[0]])
-    return [], False
+@dataclass(frozen=True)
+class _Model:
+    path: Path
+    name: str
+    folder: Path
+    served_as: Path | None
 
 
-def _spellings(name: str, model: Path) -> list[Name]:
-    """The folder `net_onnx` serves the same model as `net_trt`. A file `net_fp16.onnx` is not `net`'s."""
-    return _stems(name)[:1] if name == _place(model).stem else _stems(name)
+_Index = dict[Name, list[_Model]]
+
+
+class Models:
+    """The ONNX files of a run, by the names that engines look for."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths = list(paths)
+        self._by_file: _Index = {}
+        self._by_folder: _Index = {}
+        for path in self.paths:
+            place = _place(path)
+            model = _Model(path, place.stem, place.parent, _served_as(place))
+            # A file `net_fp16.onnx` is not `net`'s. The folder `net_onnx` serves the same model as `net_trt`.
+            self._by_file.setdefault(_stems(model.name)[0], []).append(model)
+            if folder := model.served_as:
+                stems = _stems(folder.name)
+                for stem in stems[:1] if folder.name == model.name else stems:
+                    self._by_folder.setdefault(stem, []).append(replace(model, name=folder.name))
+
+    def matches(self, engine: Path) -> tuple[list[Path], bool]:
+        """The best-fitting files, and whether that is a guess. More than one means that the names do not decide."""
+        for own, index, counts in self._searches(engine):
+            for stem in _stems(own):
+                if found := [model for model in index.get(stem, ()) if model.path != engine and counts(model)]:
+                    return [model.path for model in found], _is_doubtful(own, found[0].name)
+        return [], False
+
+    def _searches(self, engine: Path) -> Iterator[tuple[str, _Index, Callable[[_Model], bool]]]:
+        """The nearest first: a name, where to look it up, and which of the files there count."""
+        yield engine.stem, self._by_file, lambda model: model.folder == engine.parent
+        if home := _served_as(engine):
+            yield engine.stem, self._by_file, lambda model: model.served_as == home
+            yield home.name, self._by_folder, lambda model: True
+            yield home.name, self._by_file, lambda model: model.folder in (home, home.parent)
+            yield home.name, self._by_file, lambda model: model.name.lower() != "model"
+        elif _stems(engine.stem)[-1] == ("model",):
+            # Every project has a model.onnx, so only the nearest folders count.
+            near = (engine.parent.parent, engine.parent / "onnx", engine.parent.parent / "onnx")
+            yield engine.stem, self._by_file, lambda model: model.folder in near
+        else:
+            yield engine.stem, self._by_file, lambda model: True
