@@ -8,7 +8,6 @@ from typing import cast
 from trtcheck.compare import metrics
 from trtcheck.config.settings import InputRule, Precision, Settings, Target, is_code
 from trtcheck.core import Call, Finding, TrueIs, first_failure
-from trtcheck.core.files import digest
 from trtcheck.core.text import command, one_line, printable
 from trtcheck.execution import describing
 from trtcheck.execution.bundling import tensor_files
@@ -39,7 +38,7 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         engine_path=str(target.engine),
         onnx_path=str(target.reference) if target.reference else None,
         engine_folder=str(target.folder),
-        engine_sha256=digest([target.engine]),
+        engine_sha256=run.suite.engine_digest,
         environment={**run.description.environment, **(bundles.WARM_CACHE if is_warm else {})},
         seed=run.options.seed,
         precision=cast(Precision, run.ask(describing.precision)),

@@ -8,7 +8,6 @@ from pathlib import Path
 from trtcheck.config.discover import absolute
 from trtcheck.config.emit import relative
 from trtcheck.core.errors import RecordError
-from trtcheck.core.files import digest
 from trtcheck.core.text import nearby
 from trtcheck.harness.run import CheckRun, Failed
 from trtcheck.records import golden as goldens
@@ -23,7 +22,7 @@ def claim(run: CheckRun, passes_golden: Callable[[], bool]) -> Write:
     """What marks the folder as this engine's. It ends the check if the folder is another model's."""
     target, home = run.target, _home(run)
     new = Origin(
-        relative(target.engine, home), digest([target.engine]), run.suite.reference_digest, run.setup().precision.name
+        relative(target.engine, home), run.suite.engine_digest, run.suite.reference_digest, run.setup().precision.name
     )
     golden = storage.unless_damaged(lambda: goldens.read_manifest(run.options.folders.golden, target.name))
     old = _origin(run, golden)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtcheck.config.settings import Target
-from trtcheck.core import Figure, Result, extensions
+from trtcheck.core import Figure, Result, extensions, files
 from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.execution import describing, pairing
 from trtcheck.execution.describing import Setup
@@ -56,6 +56,10 @@ class Suite:
         self._has_tried_reference = False
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
+
+    @functools.cached_property
+    def engine_digest(self) -> str:
+        return files.digest([self.target.engine])
 
     @functools.cached_property
     def reference_digest(self) -> str | None:

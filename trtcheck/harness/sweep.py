@@ -7,7 +7,7 @@ from trtcheck.cases import sweep
 from trtcheck.cases.space import Dim, Sizes
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Defaults
-from trtcheck.core import Call, Case, SizesTried, files
+from trtcheck.core import Call, Case, SizesTried
 from trtcheck.harness.run import CheckRun
 from trtcheck.records import sweeps
 
@@ -70,7 +70,7 @@ class Sweep:
     def _carry_on(self, before: sweeps.Progress, levels: int) -> dict[str, tuple[int, ...]]:
         """Store what the next run needs. Gives the sizes that this very engine has had in all runs."""
         run, seed = self._run, self._run.options.seed
-        engine = f"{files.digest([run.target.engine])} {run.description.runtime} {run.profile.key}"
+        engine = f"{run.suite.engine_digest} {run.description.runtime} {run.profile.key}"
         earlier = before.tried if before.engine == engine else {}
         ever = {name: tuple(sorted(tried.union(earlier.get(name, ())))) for name, tried in self._tried.items()}
         progress = sweeps.Progress(engine, ever, {**before.levels, str(seed): levels})
