@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -155,3 +156,9 @@ def test_a_check_keeps_to_the_golden_that_it_began_with(two_recordings, plan, ch
     monkeypatch.setattr(CheckRun, "attempt", overtaken)
     assert check("golden").outcome == "passed"
     assert check("golden").outcome == "failed"
+
+
+def test_recording_reads_the_old_golden_once(recorded, check, golden, monkeypatch):
+    monkeypatch.setattr(goldens, "read", read := Mock(wraps=goldens.read))
+    assert check("golden", update_golden=True).outcome == "passed"
+    assert read.call_count == 1 and snapshot(golden) == recorded

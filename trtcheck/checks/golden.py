@@ -55,9 +55,9 @@ def _update(run: CheckRun) -> None:
 
 def _record(run: CheckRun) -> tuple[Golden, str]:
     old = _old(run)
-    origin = namesakes.claim(run, functools.partial(passes_golden, run))
+    origin = namesakes.claim(run, functools.partial(_passes, run, old))
     new, files = recording.make_golden(run)
-    if old and recording.same_subject(old[0], new) and (old[0] == new or passes_golden(run)):
+    if old and recording.same_subject(old[0], new) and (old[0] == new or _passes(run, old)):
         return old[0], "Nothing has changed. Kept"
     run.writes += [writes.golden(new, files), origin]
     return new, "Recorded"
@@ -68,8 +68,12 @@ def _old(run: CheckRun) -> tuple[Golden, dict[str, bytes]] | None:
 
 
 def passes_golden(run: CheckRun) -> bool:
+    return _passes(run, _old(run))
+
+
+def _passes(run: CheckRun, old: tuple[Golden, dict[str, bytes]] | None) -> bool:
     """On every profile. It leaves no trace in the run."""
-    if not (old := _old(run)):
+    if not old:
         return False
     scratch = CheckRun(run.suite, GoldenCheck(), run.profile.index)
     try:
