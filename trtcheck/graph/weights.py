@@ -33,7 +33,13 @@ Weights = dict[str, Weight]
 
 def load(path: Path, operators: Mapping[str, str] | None = None) -> tuple[ModelProto, Weights]:
     """With its local functions inlined, and with TensorRT's operators and the user's `operators` defined."""
-    model, weights = models.read(path), {}
+    model, weights = held_apart(models.read(path), path)
+    return defined(model, path, operators or {}), weights
+
+
+def held_apart(model: ModelProto, path: Path) -> tuple[ModelProto, Weights]:
+    """Takes over a model that has just been read from `path`."""
+    weights = {}
     # ONNX Runtime computes this operator in another way unless its weights are constants.
     packed = {name for node in model.graph.node if node.op_type == "MatMulNBits" for name in node.input}
     with models.loading_data(model, path) as folder:
@@ -47,8 +53,7 @@ def load(path: Path, operators: Mapping[str, str] | None = None) -> tuple[ModelP
                     external.load(alone, folder)
                 weights[tensor.name] = Weight(numpy_helper.to_array(alone))
                 tensor.CopyFrom(stub(tensor.name, weights[tensor.name].array))
-        model = models.completed(models.copy_of(model), folder)
-    return defined(model, path, operators or {}), weights
+        return models.completed(models.copy_of(model), folder), weights
 
 
 def stub(name: str, array: Array) -> TensorProto:

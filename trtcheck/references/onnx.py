@@ -21,6 +21,7 @@ from trtcheck.graph import blind, rounding, weights
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.branches import watch_branches
+from trtcheck.graph.definitions import defined
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.indices import guard_indices
 from trtcheck.graph.inputs import input_facts
@@ -47,12 +48,15 @@ def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -
     return open_session(model, path, weights=shared, provider=provider)
 
 
-def _require_operators(path: Path, operators: Mapping[str, str]) -> None:
-    if operators:
-        model = models.read(path)
-        used = {node.op_type for owner in (*models.graphs(model.graph), *model.functions) for node in owner.node}
-        for name in operators.keys() - used:
+def _load(path: Path, operators: Mapping[str, str]) -> tuple[ModelProto, Weights]:
+    """Unlike a candidate or a `build_from` file, the reference has to use all the `operators`."""
+    model = models.read(path)
+    used = {node.op_type for owner in (*models.graphs(model.graph), *model.functions) for node in owner.node}
+    for name in operators:
+        if name not in used:
             raise ConfigError(f"`operators` names {name!r}, which {path} does not have. {suggest(name, used)}")
+    model, shared = weights.held_apart(model, path)
+    return defined(model, path, operators), shared
 
 
 def read_outline(path: Path, operators: Mapping[str, str]) -> Outline:
@@ -66,8 +70,7 @@ class OnnxReference(ReferenceSource):
 
     def __init__(self, path: Path, settings: Settings) -> None:
         super().__init__(path)
-        _require_operators(path, settings.operators)
-        self._model, self._weights = weights.load(path, settings.operators)
+        self._model, self._weights = _load(path, settings.operators)
         self._flow = Flow(self._model)
         self.signature = self._flow.signature
         for spec in self.signature.outputs.values():
