@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtcheck import references
 from trtcheck.cases.learn import LearnedSpace
-from trtcheck.cases.samples import SUFFIXES, find_samples
+from trtcheck.cases.samples import SUFFIXES
 from trtcheck.cases.space import RANGED
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import CONFIG_NAME
@@ -136,16 +136,16 @@ def reference_digest(runner: Runner, path: Path) -> str | None:
 
 def unread_samples(runner: Runner) -> list[str]:
     """What lies among the samples and is none."""
-    others = find_samples(runner.engine.target)[1]
-    more = f" and {len(others) - 1} more" * (len(others) > 1)
+    _, others = runner.sample_files
+    more = f" and {len(others) - 1} more" if len(others) > 1 else ""
     return [f"{nearby(path)}{more}, since samples end in {', '.join(SUFFIXES)}" for path in others[:1]]
 
 
 def sample_cases(runner: Runner, profile: int) -> list[Case]:
     """The user's samples that fit the profile. Where `quality` runs them all, an even share of them."""
-    target = runner.engine.target
-    paths = find_samples(target)[0]
-    paths = paths[:: math.ceil(len(paths) / _BESIDE_QUALITY)] if target.settings.metrics else paths
+    paths, _ = runner.sample_files
+    if runner.engine.target.settings.metrics:
+        paths = paths[:: math.ceil(len(paths) / _BESIDE_QUALITY)]
     namesakes = Counter(path.name for path in paths)
     names = (path.name if namesakes[path.name] == 1 else f"{path.parent.name}/{path.name}" for path in paths)
     return [case for path, name in zip(paths, names, strict=True) for case in cases_in(runner, path, name, profile)]

@@ -1,11 +1,14 @@
 """Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from trtcheck.cases.samples import find_samples
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import Target
@@ -40,6 +43,11 @@ class Runner(Closing):
     def close(self) -> None:
         self._helper.shutdown()
         self.engine.close()
+
+    @functools.cached_property
+    def sample_files(self) -> tuple[list[Path], list[Path]]:
+        """The samples, and the files in their folders that are none."""
+        return find_samples(self.engine.target)
 
     def inputs(self, case: Case) -> dict[str, Array]:
         if case.sample:
