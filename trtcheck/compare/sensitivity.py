@@ -11,8 +11,8 @@ from trtcheck.compare.norms import L2, norms
 from trtcheck.compare.output import Output
 from trtcheck.compare.tolerance import VACUOUS, Reruns
 from trtcheck.core import Array, Tensors
+from trtcheck.core.facts import MASKED
 
-_MASKED = 5e3
 _SIZES = [
     size for power in range(-7, 0) for step in (1, 1.5, 2, 3, 5, 7) if (size := float(f"{step}e{power}")) <= VACUOUS
 ]
@@ -52,7 +52,7 @@ def smallest_errors(judge: Judge, reruns: Reruns, expected: Tensors, name: str) 
 def _hidden_by_margin(output: Output, scores: Array) -> float | None:
     """A few picks show an error in their scores only by luck. Two scores that are each off by half the margin pass."""
     with np.errstate(invalid="ignore"):
-        racing = scores[np.abs(scores) < _MASKED].astype(np.float64)
+        racing = scores[np.abs(scores) < MASKED].astype(np.float64)
     margin = ranking_margin(output)
     if not margin:
         return 0.0

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from trtcheck.core import DTYPES, Signature, TensorSpec
 from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core.facts import snake_case
 
 _DIRECTIONS = {"past", "present", "prev", "previous", "next", "new", "old", "updated", "in", "out", "input", "output"}
 _STATEFUL = {"past", "present", "prev", "previous", "state", "states", "cache", "memory", "mems", "h", "c", "cell"}
@@ -44,7 +45,7 @@ def suggested(signature: Signature) -> dict[str, str]:
 def _words(name: str) -> list[str]:
     """`h0` and `hn`, or `state` and `stateN`, are one tensor before and after a call."""
     spaced = re.sub(r"^(h|c|state)_?[0nN]$", r"\1", name).replace("key_values", "")
-    return re.findall(r"[a-z]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", "_", spaced).lower())
+    return re.findall(r"[a-z]+|\d+", snake_case(spaced))
 
 
 def _stem(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from trtcheck.core.dtypes import DTYPES
 from trtcheck.core.specs import TensorSpec
 
 SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the constant.
+MASKED = 5e3  # A score this large has been masked. It is half of the mildest mask in common use.
 
 
 Range = tuple[float, float]
@@ -59,10 +60,13 @@ class InputFact:
     mask: Mask | None = None
 
 
+def snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 def is_named(name: str, pattern: str) -> bool:
     """Whether it matches whole words of a name in snake case or camel case."""
-    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(re.search(f"(^|[^a-z])({pattern})([^a-z]|$)", words))
+    return bool(re.search(f"(^|[^a-z])({pattern})([^a-z]|$)", snake_case(name)))
 
 
 def is_small(spec: TensorSpec) -> bool:

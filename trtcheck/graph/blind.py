@@ -5,11 +5,11 @@ What such a row of a Softmax gives is up to the kernel: NaN, zeros or the mean o
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from trtcheck.core.facts import MASKED
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
 
 WEIGHT = "~blind"
-_MASKED = -5e3  # Half of the mildest mask in common use.
 
 
 def masked_softmaxes(flow: Flow, masks: set[str]) -> set[str]:
@@ -32,7 +32,7 @@ def _weighed(softmax: NodeProto) -> list[NodeProto]:
     floor, floored, even, is_seen, weighed = (f"{result}{WEIGHT}{number}" for number in range(5))
     softmax.input[0], softmax.output[0] = floored, even
     return [
-        helper.make_node("Constant", [], [floor], value=helper.make_tensor("", TensorProto.FLOAT, [], [_MASKED])),
+        helper.make_node("Constant", [], [floor], value=helper.make_tensor("", TensorProto.FLOAT, [], [-MASKED])),
         helper.make_node("Max", [scores, floor], [floored]),
         softmax,
         helper.make_node("Greater", [scores, floor], [is_seen]),

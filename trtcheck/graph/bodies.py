@@ -7,17 +7,14 @@ form that it lacks.
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 import onnx
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto
+
+from trtcheck.graph.definitions.builder import attributes_of
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-
-
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
 
 
 def _graph(text: str) -> GraphProto:
@@ -40,13 +37,13 @@ def _sum(result: str, terms: str, axes: list[int], opset: int, keep: int = 1) ->
 
 def _squares(node: NodeProto, opset: int) -> GraphProto | None:
     """From opset 18 on, ONNX has their bodies."""
-    settings, last = _attributes(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
+    settings, last = attributes_of(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
     total = _sum("s", "q", settings.get("axes", []), opset, settings.get("keepdims", 1))
     return _graph(f"q = Mul(in0, in0)  {total}  out0 = {last}(s)") if opset < 18 else None
 
 
 def _lp_norm(node: NodeProto, opset: int) -> GraphProto | None:
-    settings = _attributes(node)
+    settings = attributes_of(node)
     power = settings.get("p", 2)
     start = f"{_scalar('p', power)} {_scalar('root', 1 / power)} a = Abs(in0)  q = Pow(a, p)"
     if node.op_type == "LpNormalization":
@@ -68,12 +65,12 @@ def _remainder(node: NodeProto, opset: int) -> GraphProto | None:
     steps = (
         "q = Div(in0, in1)  a = Abs(q)  f = Floor(a)  s = Sign(q)  t = Mul(s, f)  m = Mul(t, in1)  out0 = Sub(in0, m)"
     )
-    return _graph(steps) if _attributes(node).get("fmod") else None
+    return _graph(steps) if attributes_of(node).get("fmod") else None
 
 
 def _gemm(node: NodeProto, opset: int) -> GraphProto | None:
     """The product may overflow before `alpha` shrinks it."""
-    settings = _attributes(node)
+    settings = attributes_of(node)
     if settings.get("alpha", 1) == 1:
         return None
     flags = f"transA = {settings.get('transA', 0)}, transB = {settings.get('transB', 0)}"
@@ -84,7 +81,7 @@ def _gemm(node: NodeProto, opset: int) -> GraphProto | None:
 
 def _normalization(node: NodeProto, opset: int) -> GraphProto | None:
     """As one multiplication and one addition, which cancel where the mean is large beside the spread."""
-    settings = _attributes(node)
+    settings = attributes_of(node)
     if len(list(filter(None, node.output))) > 1 or settings.get("training_mode"):
         return None
     statistics = "mean = Reshape(in3, column)  variance = Reshape(in4, column)"
@@ -103,7 +100,7 @@ def _normalization(node: NodeProto, opset: int) -> GraphProto | None:
 
 def _recurrence(node: NodeProto, opset: int) -> GraphProto | None:
     """A Scan for each direction, in which the state is rounded at every step."""
-    settings, kind = _attributes(node), node.op_type
+    settings, kind = attributes_of(node), node.op_type
     direction = settings.get("direction", b"forward").decode()
     reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
     activations = [name.decode().lower() for name in settings.get("activations", [])]
@@ -148,7 +145,7 @@ def _direction(node: NodeProto, given: set[int], index: str, reverse: int) -> st
             kept_ = Mul(f_, c_)  new_ = Mul(i_, g_)  cn_ = Add(kept_, new_)  ct_ = Tanh(cn_)  hn_ = Mul(o_, ct_)"""
     elif kind == "GRU":
         reset = f"{gate('nh_', 'hb_', 2)} reset_ = Mul(r_, nh_)"
-        if not _attributes(node).get("linear_before_reset"):
+        if not attributes_of(node).get("linear_before_reset"):
             reset = f"rh_ = Mul(r_, h_)  rp_ = MatMul(rh_, rt_)  rq_ = Add(rp_, rb_)  {gate('reset_', 'rq_', 2)}"
         cell = f"""sum_ = Add(x_, hb_)  {gate("zs_", "sum_", 0)} {gate("rs_", "sum_", 1)} {gate("nx_", "x_", 2)}
             z_ = Sigmoid(zs_)  r_ = Sigmoid(rs_)  {reset}  ns_ = Add(nx_, reset_)  n_ = Tanh(ns_)

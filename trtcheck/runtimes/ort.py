@@ -41,6 +41,14 @@ def _reason(error: Exception) -> str:
     return text.replace("Non-zero status code returned while running", "in the")[:500]
 
 
+def input_dtypes(model: ModelProto) -> dict[str, np.dtype[Any]]:
+    return {
+        value.name: row.numpy
+        for value in models.real_inputs(model.graph)
+        if (row := dtypes.find("onnx", value.type.tensor_type.elem_type))
+    }
+
+
 class Session:
     """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied.
 
@@ -61,11 +69,7 @@ class Session:
         self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
         self._names = list(names) or [value.name for value in model.graph.output]
         self._renamed = expose_as_float32(model)
-        self.inputs = {
-            value.name: row.numpy
-            for value in models.real_inputs(model.graph)
-            if (row := dtypes.find("onnx", value.type.tensor_type.elem_type))
-        }
+        self.inputs = input_dtypes(model)
         weights = weights or {}
         try:
             options = _options(model, optimize)

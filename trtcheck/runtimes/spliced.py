@@ -40,11 +40,7 @@ class _Spliced(ort.Session):
         self._model, self._path, self._options = model, path, {**options, "provider": ort.CPU}
         self._outputs = [value.name for value in model.graph.output]
         self._names = list(names) or self._outputs
-        rows = {
-            value.name: dtypes.find("onnx", value.type.tensor_type.elem_type)
-            for value in models.real_inputs(model.graph)
-        }
-        self.inputs = {name: row.numpy for name, row in rows.items() if row}
+        self.inputs = ort.input_dtypes(model)
         nodes = list(model.graph.node)
         self._steps: list[Step] = []
         for is_python, group in itertools.groupby(

@@ -6,7 +6,7 @@ import numpy as np
 
 from trtcheck.compare import explain
 from trtcheck.compare.norms import in_stretches
-from trtcheck.core import Array, Finding, Guarded
+from trtcheck.core import Array, Finding, Guarded, show_shape
 
 # Both are large as floats, so that an engine that adds to its output shows too.
 POISONS = (0x7B, 0xF6)
@@ -25,7 +25,7 @@ def with_poison(call: Callable[[int], Guarded]) -> Guarded:
             ):
                 first = np.unravel_index(int(np.argmax(unwritten)), unwritten.shape)
                 summary = f"{np.count_nonzero(unwritten)} of {unwritten.size} elements still hold the poison"
-                place = f"{name}[{','.join(map(str, first))}] is the first{explain.where(unwritten)}"
+                place = f"{name}{show_shape(first)} is the first{explain.where(unwritten)}"
                 findings.append(Finding("unwritten", name, summary, place))
     return outputs, findings
 
