@@ -22,13 +22,16 @@ def guess(spec: TensorSpec) -> InputFact | None:
     return fact_from_name(spec) or safe
 
 
+def fact_for(spec: TensorSpec, facts: Mapping[str, InputFact] | None) -> InputFact | None:
+    return guess(spec) if facts is None else facts.get(spec.name)
+
+
 def masks_of(
     signature: Signature, facts: Mapping[str, InputFact] | None, rules: Mapping[str, InputRule]
 ) -> dict[str, Mask]:
     """Those of which it is known what their padding looks like."""
     found = {
-        name: _overruled(guess(spec) if facts is None else facts.get(name), rules.get(name, InputRule()))
-        for name, spec in signature.inputs.items()
+        name: _overruled(fact_for(spec, facts), rules.get(name, InputRule())) for name, spec in signature.inputs.items()
     }
     return {name: fact.mask for name, fact in found.items() if fact and fact.mask and fact.mask.is_sure}
 

@@ -27,7 +27,9 @@ def with_finite_results(space: Space, is_finite: IsFinite) -> Space:
             if not is_finite(space, dataclasses.replace(space.case(sizes), values=((feed.name, "left"),))):
                 others = tuple(name for name in feed.distributions if name != "left")
                 reason = f"{feed.reason}; the reference has no finite result with padding on the left"
-                space = _with(space, dataclasses.replace(feed, padding="right", distributions=others, reason=reason))
+                space = space.with_feeds(
+                    dataclasses.replace(feed, padding="right", distributions=others, reason=reason)
+                )
     return space
 
 
@@ -38,8 +40,4 @@ def _in_domains(space: Space) -> Iterator[Space]:
     for group in (*([feed] for feed in free[:_MOST_TRIED_ALONE]), *([free] if free[1:] else [])):
         for domain in _DOMAINS:
             ranged = [dataclasses.replace(feed, range=domain, reason="keeps the reference finite") for feed in group]
-            yield _with(space, *(dataclasses.replace(feed, distributions=distributions(feed)) for feed in ranged))
-
-
-def _with(space: Space, *feeds: Feed) -> Space:
-    return dataclasses.replace(space, feeds={**space.feeds, **{feed.name: feed for feed in feeds}})
+            yield space.with_feeds(*(dataclasses.replace(feed, distributions=distributions(feed)) for feed in ranged))

@@ -5,7 +5,7 @@ import graphlib
 from collections.abc import Mapping
 
 from trtcheck.cases import formula
-from trtcheck.cases.feeds import feed_for, guess
+from trtcheck.cases.feeds import fact_for, feed_for
 from trtcheck.cases.space import CONFIGURED, NAMED, RANGED, Dim, Space, in_order
 from trtcheck.config.settings import DimRule, Target
 from trtcheck.core import InputFact, Profile, Signature
@@ -33,9 +33,8 @@ def infer_space(
     dims, sizes = _dimensions(profile, graph)
     dims = _with_rules(dims, target)
     feeds = {
-        name: feed_for(spec, fact, sizes=sizes, dims=dims, target=target, gentle=gentle)
+        name: feed_for(spec, fact_for(spec, facts), sizes=sizes, dims=dims, target=target, gentle=gentle)
         for name, spec in profile.signature.inputs.items()
-        for fact in [guess(spec) if facts is None else facts.get(name)]
     }
     space = Space(profile.index, dims, feeds, target.settings.adjust)
     strict = space.with_dims(*(dataclasses.replace(dim, formula=None) for dim in dims.values() if dim.reason == NAMED))
@@ -128,7 +127,7 @@ def _configured(dim: Dim, rule: str | DimRule, dims: Mapping[str, Dim], where: s
         names = formula.names_in(rule)
         if names is None:
             raise ConfigError(f"{where} is {rule!r}. Use names of dimensions, whole numbers and + - * //.")
-        for name in sorted(names - set(dims)):
+        if name := min(names - set(dims), default=None):
             raise ConfigError(f"{where} uses {name!r}, which is no dimension. {suggest(name, dims)}")
         return dataclasses.replace(dim, formula=rule, reason=CONFIGURED)
     step = rule.multiple_of or 1

@@ -30,12 +30,15 @@ def learn(declared: Space, refusal: Callable[[Space, Sizes], str | None], equati
             answers[key] = refusal(space, sizes)
         return answers[key]
 
-    tied, equations = derive.with_formulas(declared, equations_for, lambda *case: not ask(*case))
+    def is_taken(space: Space, sizes: Sizes) -> bool:
+        return not ask(space, sizes)
+
+    tied, equations = derive.with_formulas(declared, equations_for, is_taken)
     refusals = {which: reason for which in CORNERS if (reason := ask(tied, tied.corner(which)))}
-    space = derive.with_valid_sizes(tied, equations, lambda *case: not ask(*case))
+    space = derive.with_valid_sizes(tied, equations, is_taken)
 
     def runs(sizes: Sizes) -> bool:
-        return space.admits(sizes) and not ask(space, sizes)
+        return space.admits(sizes) and is_taken(space, sizes)
 
     # A size of 1 broadcasts, which would hide that two sizes have to be equal.
     opt = space.corner("opt")

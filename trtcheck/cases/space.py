@@ -154,6 +154,9 @@ class Space:
         dims = {**self.dims, **{dim.name: dim for dim in changed}}
         return dataclasses.replace(self, dims=in_order(dims))
 
+    def with_feeds(self, *changed: Feed) -> Space:
+        return dataclasses.replace(self, feeds={**self.feeds, **{feed.name: feed for feed in changed}})
+
     def leader(self, size: int | str) -> int | str:
         """The dimension that this one is tied to, or else itself."""
         while isinstance(size, str) and (tied := self.dims[size].formula) and tied in self.dims:

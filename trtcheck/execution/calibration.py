@@ -86,7 +86,7 @@ def _with_likely_masks(space: Space) -> Space:
     def likely(feed: Feed) -> Feed:
         return dataclasses.replace(feed, distributions=tuple(name for name in feed.distributions if name != "inverted"))
 
-    return dataclasses.replace(space, feeds={name: likely(feed) for name, feed in space.feeds.items()})
+    return space.with_feeds(*map(likely, space.feeds.values()))
 
 
 def _inferred(profile: Profile, outline: Outline | None, target: Target, *, gentle: bool) -> Space:
