@@ -133,15 +133,15 @@ def _recorded(run: CheckRun) -> dict[str, Figure]:
 def _measured(runner: Runner, call: Call) -> Call:
     """In the worker. A NaN fails by name, since no mean could say what it does to the task."""
     engine, rules = runner.engine, runner.engine.rules
-    facts = engine.reference.output_facts if engine.reference else {}
-    padding = engine.uncalibrated_judge.reruns(call.inputs, "sample").padding
-    expected = padding.blanked(valid_rows(call.expected, facts))
-    actual = padding.blanked(valid_rows(call.outputs, facts), like=expected)
+    judge = engine.uncalibrated_judge
+    padding = judge.reruns(call.inputs, "sample").padding
+    expected = padding.blanked(valid_rows(call.expected, judge.facts))
+    actual = padding.blanked(valid_rows(call.outputs, judge.facts), like=expected)
     for name in (name for name in actual if not (rules[name].ignore or rules[name].non_finite)):
-        if np.isnan(actual[name]).any() or not (
-            is_finite({name: actual[name]}) or (name in expected and not is_finite({name: expected[name]}))
-        ):
-            kind = "nan" if np.isnan(actual[name]).any() else "infinity"
+        if is_finite({name: actual[name]}):
+            continue
+        kind = "nan" if np.isnan(actual[name]).any() else "infinity"
+        if kind == "nan" or name not in expected or is_finite({name: expected[name]}):
             return call.judged(Verdict([Finding(kind, name, f"{name!r} is not finite")]), call.expected)
     if call.failed:
         return call

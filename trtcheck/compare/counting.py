@@ -33,7 +33,7 @@ def why_not(output: Output) -> str | None:
         return None
     if math.isinf(norms(output.comparable(rounded[output.name]))[0]):
         return f"{rounding} overflows"
-    if output.has_own_tolerance or output.fact.random:
+    if output.rule.has_tolerance or output.fact.random:
         return None
     floor = Floor(output)
     return f"{rounding} swamps it" if L2_FACTOR * floor.of_rounding()[L2] > VACUOUS * floor.scale else None

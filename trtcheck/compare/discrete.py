@@ -53,11 +53,15 @@ def _are_too_many(output: Output, near_misses: Array) -> bool:
     )
 
 
+def _as_indices(picks: Array, scores: Array, axis: int) -> Array:
+    """In the shape that `np.take_along_axis` takes."""
+    return picks.reshape(*scores.shape[:axis], -1, *scores.shape[axis + 1 :]).astype(np.int64)
+
+
 def _misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, margin: float) -> Array:
     """The indices that are out of range, repeated, or point at a score that is no near-tie."""
     axis = ranking.axis % scores.ndim
-    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
-    got, wanted = actual.reshape(shape).astype(np.int64), expected.reshape(shape).astype(np.int64)
+    got, wanted = _as_indices(actual, scores, axis), _as_indices(expected, scores, axis)
     wrong: Array = (got < 0) | (got >= scores.shape[axis])
     chosen, best = (
         np.take_along_axis(scores, np.clip(picks, 0, scores.shape[axis] - 1), axis) for picks in (got, wanted)
@@ -75,8 +79,7 @@ def _misranked(actual: Array, expected: Array, scores: Array, ranking: Ranking, 
 def _ranking_floor(scores: Array, rounded: Array, picks: Array, ranking: Ranking, roundoff: float) -> float:
     """How far rounding moves the scores that are in the race. Masked ones, such as -1e9, are not."""
     axis = ranking.axis % scores.ndim
-    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
-    best = np.abs(np.take_along_axis(scores, picks.reshape(shape).astype(np.int64), axis))
+    best = np.abs(np.take_along_axis(scores, _as_indices(picks, scores, axis), axis))
     top = float(best[np.isfinite(best)].max(initial=0))
     with np.errstate(invalid="ignore"):
         moved = np.abs(rounded - scores)[np.abs(scores) <= 30 * max(top, 1)]

@@ -64,7 +64,7 @@ class Drifting:
         found = []
         for name, output in own.items():
             root, size = math.sqrt(output.expected.size), float(output.ruler.size[L2])
-            if output.has_own_tolerance:
+            if output.rule.has_tolerance:
                 finding, score = compare_by_rule(output)
                 assert score
                 error = max(score.error, 1.01 * score.allowed) if finding else min(score.error, score.allowed)
@@ -107,7 +107,7 @@ class Leak:
         others = _outputs(judge, call.inputs, rounded, call.expected) if rounded else {}
         for name, output in _outputs(judge, call.inputs, call.outputs, call.expected).items():
             size = float(output.ruler.size[L2])
-            if name in state and not output.has_own_tolerance and 0 < size < math.inf:
+            if name in state and not output.rule.has_tolerance and 0 < size < math.inf:
                 wanted = np.asarray(output.ruler.expected, np.float64)
                 error = output.ruler.without_fills(output.comparable(output.actual)).astype(np.float64) - wanted
                 self._gains[name].add(gain := float((error * wanted).sum()) / size**2)

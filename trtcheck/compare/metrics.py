@@ -26,7 +26,7 @@ class Ordered(Metric):
                 if finding and _has_other_rows(output, finding):
                     picked.append(output)
                     continue
-            is_settled = finding or output.fact.random or output.has_own_tolerance
+            is_settled = finding or output.fact.random or output.rule.has_tolerance
             if output.fact.top_counts and not is_settled and output.reruns.rounded:
                 picked.append(output)
             verdict.findings += filter(None, [finding])
@@ -87,7 +87,7 @@ def _in_order(output: Output, *, probing: bool, thorough: bool) -> tuple[Finding
         return finding, None
     if output.fact.random and not has_faint_noise(output):
         return compare_magnitude(output), None
-    if output.has_own_tolerance:
+    if output.rule.has_tolerance:
         return compare_by_rule(output)
     if output.is_float:
         return compare_floats(output, probing=probing, thorough=thorough)
@@ -96,14 +96,14 @@ def _in_order(output: Output, *, probing: bool, thorough: bool) -> tuple[Finding
 
 def has_faint_noise(output: Output) -> bool:
     """The rounded run is another draw, so a random output's floor includes its noise."""
-    is_smooth = not (output.fact.can_jump or output.fact.data_dependent or output.has_own_tolerance)
+    is_smooth = not (output.fact.can_jump or output.fact.data_dependent or output.rule.has_tolerance)
     return is_smooth and output.pooled.l2 > 0 and output.expected.size >= FEW_ELEMENTS // 8
 
 
 def _has_other_rows(output: Output, finding: Finding) -> bool:
     if finding.kind == "shape":
         return rows.has_possible_length(output)
-    return finding.kind == "value" and not output.has_own_tolerance and rows.varying_axis(output) is not None
+    return finding.kind == "value" and not output.rule.has_tolerance and rows.varying_axis(output) is not None
 
 
 def _in_any_order(outputs: list[Output]) -> list[Finding]:

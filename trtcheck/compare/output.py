@@ -41,10 +41,6 @@ class Output:
         """fp8 results of the reference itself are steps, like integers."""
         return dtypes.is_float(self.expected) and dtypes.name_of(self.expected) != "fp8"
 
-    @property
-    def has_own_tolerance(self) -> bool:
-        return self.rule.has_tolerance
-
     @functools.cached_property
     def truth(self) -> Array:
         """The expected values, with zeros where NaN or infinity is meant."""
@@ -65,14 +61,10 @@ class Output:
 
     def against_exact(self) -> Output:
         """The fast reference has had faults of its own, so no failure rests on it."""
-        exact = self.reruns.exact
-        return (
-            dataclasses.replace(
-                self, expected=exact[self.name], pooled=dataclasses.replace(self.pooled, faint_axes=None)
-            )
-            if exact
-            else self
-        )
+        if not (exact := self.reruns.exact):
+            return self
+        pooled = dataclasses.replace(self.pooled, faint_axes=None)
+        return dataclasses.replace(self, expected=exact[self.name], pooled=pooled)
 
     def comparable(self, other: Array) -> Array:
         """Another result, with zeros where it has a NaN or an infinity that is meant."""
@@ -91,11 +83,9 @@ class Output:
             return None
         if self.actual.shape == self.expected.shape:
             return explain.non_finite(self.name, self._unclamped(self.actual), self.expected, self.against)
-        return (
-            None
-            if may_be_meant
-            else explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
-        )
+        if may_be_meant:
+            return None
+        return explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
 
     @property
     def _is_finite(self) -> bool:

@@ -25,10 +25,8 @@ def varying_axis(output: Output) -> int | None:
     """The axis along which rounding can change the output's length."""
     if not (output.fact.data_dependent and output.fact.can_jump):
         return None
-    others = (
-        output.actual,
-        *output.reruns.probes(output.name, 0 if output.actual.shape != output.expected.shape else 4),
-    )
+    has_its_shape = output.actual.shape == output.expected.shape
+    others = list(output.reruns.probes(output.name, 4)) if has_its_shape else [output.actual]
     return next((axis for other in others for axis in differing_axes(other, output.expected)), None)
 
 
@@ -97,9 +95,8 @@ def _joined(table: Table, arrays: Sequence[Array]) -> Array | None:
 def _compare(table: Table) -> Finding | None:
     """As many rows may lack a partner as do under stronger rounding."""
     leader = table[0][0]
-    got, wanted = (
-        _joined(table, arrays) for arrays in zip(*((out.actual, out.truth) for out, _ in table), strict=True)
-    )
+    got = _joined(table, [output.actual for output, _ in table])
+    wanted = _joined(table, [output.truth for output, _ in table])
     if got is None or wanted is None:
         return leader.wrong_shape()
     if np.array_equal(got, wanted):
@@ -107,7 +104,7 @@ def _compare(table: Table) -> Finding | None:
     atol, rtol = _tolerances(table, wanted)
     lacking, slack = np.array(matching.unmatched(got, wanted, atol, rtol)), np.zeros(2)
     runs = zip(*(output.reruns.leaps(output.name, PROBES) for output, _ in table), strict=True)
-    is_fixed = all(output.has_own_tolerance and not output.fact.can_jump for output, _ in table)
+    is_fixed = all(output.rule.has_tolerance and not output.fact.can_jump for output, _ in table)
     for number, arrays in enumerate(runs if lacking.any() and not is_fixed else ()):
         if (other := _joined(table, arrays)) is not None:
             slack = np.maximum(slack, matching.unmatched(other, wanted, atol, rtol))
@@ -132,7 +129,7 @@ def _tolerances(table: Table, wanted: Array) -> tuple[Array, Array]:
     atol, rtol, start = np.zeros(wanted.shape[2]), np.zeros(wanted.shape[2]), 0
     for output, axis in table:
         own = slice(start, start := start + int(np.prod(output.expected.shape[axis + 1 :])))
-        if output.has_own_tolerance:
+        if output.rule.has_tolerance:
             atol[own], rtol[own] = output.rule.atol or 0, output.rule.rtol or 0
         elif output.is_float and noise is not None:
             atol[own], rtol[own] = 2 * PEAK_FACTOR * noise[own], PEAK_FACTOR * output.roundoff

@@ -66,6 +66,10 @@ def _checked_call(runner: Runner, case: Case) -> Call:
     return call.judged(agreement(runner, call, fresh.outputs, "fresh context") if fresh.outputs else fresh.verdict, {})
 
 
+def _jump(recorded: Array, roundoff: float) -> float:
+    return tolerance.jump_size(norms(recorded)[1], roundoff) if dtypes.is_float(recorded) else 0
+
+
 def _unstable(judge: Judge, reruns: Reruns, call: Call) -> dict[str, int]:
     """What near-ties could change, for a later run that has no reference to ask."""
     unstable = {}
@@ -76,7 +80,7 @@ def _unstable(judge: Judge, reruns: Reruns, call: Call) -> dict[str, int]:
         if fact.random or any(probe.shape != value.shape for probe in probes):
             unstable[name] = -1
         elif probes:
-            jump = tolerance.jump_size(norms(value)[1], judge.variants.roundoff) if dtypes.is_float(value) else 0
+            jump = _jump(value, judge.variants.roundoff)
             if count := np.count_nonzero(np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0)):
                 unstable[name] = int(count)
     return unstable
@@ -147,11 +151,9 @@ def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: 
     for finding in list(verdict.findings):
         name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
         if finding.kind == "value" and room > 0:
-            jump = tolerance.jump_size(norms(recorded[name])[1], roundoff) if dtypes.is_float(recorded[name]) else 0
+            jump = _jump(recorded[name], roundoff)
             room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
         if finding.kind in ("value", "shape") and room < 0:
             verdict.findings.remove(finding)
-            verdict.unchecked, verdict.reason = (
-                "out of range",
-                f"{name!r}: it is random, or differs where the golden was near a tie",
-            )
+            verdict.unchecked = "out of range"
+            verdict.reason = f"{name!r}: it is random, or differs where the golden was near a tie"
