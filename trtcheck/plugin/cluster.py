@@ -89,7 +89,8 @@ def has_other_hosts(config: pytest.Config) -> bool:
 
 
 def join(config: pytest.Config, options: Options) -> Node:
-    given = getattr(config, "workerinput", {}).get(_KEY)
+    workerinput = getattr(config, "workerinput", {})
+    given = workerinput.get(_KEY)
     if not given:
         if config.pluginmanager.has_plugin("xdist"):
             config.pluginmanager.register(_Controller(options), "trtcheck-cluster")
@@ -101,7 +102,6 @@ def join(config: pytest.Config, options: Options) -> Node:
         options = dataclasses.replace(options, golden_home=Path(given["golden_home"]))
         folders = dataclasses.replace(folders, golden=copies / "golden", examples=copies / "examples")
     gpu = _choose_gpu(given["place_on_host"])
-    workerinput: Any = getattr(config, "workerinput")  # noqa: B009
     with using_temporary_space():
         locks = _lock_folder(workerinput) / f"gpu{re.sub(r'[^0-9A-Za-z]', '', gpu)}"
         locks.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,13 @@ STATE = ".trtcheck"
 
 def register(config: pytest.Config, wanted: Sequence[str]) -> None:
     """`wanted` are the checks that the command line names by their ids."""
+    try:
+        _register(config, wanted)
+    except TrtcheckError as error:
+        raise pytest.UsageError(printable(str(error))) from None
+
+
+def _register(config: pytest.Config, wanted: Sequence[str]) -> None:
     get = functools.partial(options.get, config)
     report, golden, seed = (get(name) for name in ("trt_report", "trt_golden_dir", "trt_seed"))
     for name, folder in (("trt_report", report), ("trt_golden_dir", golden)):
@@ -34,13 +41,13 @@ def register(config: pytest.Config, wanted: Sequence[str]) -> None:
                 raise pytest.UsageError(f"{options.flag(name)} names the file {folder}. Pass a folder.")
         except OSError as error:
             raise pytest.UsageError(f"{options.flag(name)}: {error.strerror}. Pass another folder.") from None
-    try:
-        checks = registry()
-    except TrtcheckError as error:
-        raise pytest.UsageError(printable(str(error))) from None
     state, folders = config.rootpath / STATE, [absolute(folder) for folder in get("engine_dir")]
+    paths = (name for name in ("trt_config", "trt_golden_dir") if get(name))
+    flags = [f"{options.flag(name)}={nearby(absolute(get(name)))}" for name in paths]
+    if get("trt_untrusted"):
+        flags.append("--trt-untrusted")
     settings = Options(
-        checks=checks,
+        checks=registry(),
         seed=_new_seed(state / "examples", folders) if seed is None else seed,
         examples=get("trt_examples"),
         strict=get("trt_strict"),
@@ -49,18 +56,10 @@ def register(config: pytest.Config, wanted: Sequence[str]) -> None:
         folders=Folders(
             absolute(golden or config.rootpath / "golden"), state / "examples", absolute(report or state) / "failures"
         ),
-        flags=tuple(
-            f"{options.flag(name)}={nearby(absolute(get(name)))}"
-            for name in ("trt_config", "trt_golden_dir")
-            if get(name)
-        )
-        + ("--trt-untrusted",) * get("trt_untrusted"),
+        flags=tuple(flags),
     )
     timeout, budget = get("trt_timeout") or DEFAULT_TIMEOUT, get("trt_time_budget")
-    try:
-        node = cluster.join(config, settings)
-    except TrtcheckError as error:
-        raise pytest.UsageError(printable(str(error))) from None
+    node = cluster.join(config, settings)
     if not node.is_worker:
         config.pluginmanager.register(Reporter(config, settings, report and absolute(report)), "trtcheck-reporter")
         if cluster.has_other_hosts(config):
@@ -70,7 +69,7 @@ def register(config: pytest.Config, wanted: Sequence[str]) -> None:
         targets = origin.under_recorded_names(targets, node.options.folders.golden, node.options.golden_home)
     except TrtcheckError as error:
         if not node.is_worker:
-            raise pytest.UsageError(printable(str(error))) from None
+            raise
         node.problem, targets = str(error), []
     checker = config.stash[CHECKER] = Checker(
         config, targets, folders, node, wanted=wanted, timeout=timeout, budget=budget
