@@ -46,12 +46,11 @@ class _Inputs(dict[str, Array]):
     """Hypothesis and pytest print what a failing test has drawn, and arrays would fill the screen."""
 
     def __repr__(self) -> str:
-        shown = [
-            f"{name} {dtypes.name_of(array)}{show_shape(array.shape)}"
-            for name, value in list(self.items())[:_SHOWN]
-            for array in [dtypes.as_array(value)]
-        ]
-        return f"<{', '.join(shown)}{f', and {len(self) - _SHOWN} more' * (len(self) > _SHOWN)}>"
+        first = _arrays(dict(list(self.items())[:_SHOWN]))
+        shown = [f"{name} {dtypes.name_of(array)}{show_shape(array.shape)}" for name, array in first.items()]
+        if len(self) > _SHOWN:
+            shown.append(f"and {len(self) - _SHOWN} more")
+        return f"<{', '.join(shown)}>"
 
 
 def assert_matches(
@@ -90,7 +89,7 @@ def assert_matches(
             hint = hints.precision_hint(coarser, Call(Case(0), arrays, actual, truth, verdict), [])
     if verdict.findings:
         lines = (f"{found.headline}: {found.summary}\n  {found.worst}".rstrip() for found in verdict.findings[:_SHOWN])
-        more = [f"And {len(verdict.findings) - _SHOWN} more outputs."] * (len(verdict.findings) > _SHOWN)
+        more = [f"And {len(verdict.findings) - _SHOWN} more outputs."] if len(verdict.findings) > _SHOWN else []
         raise AssertionError(printable("\n".join([*lines, *more, hint]).rstrip()))
     if verdict.unchecked:
         if hypothesis.currently_in_test_context():

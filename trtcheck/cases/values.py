@@ -168,11 +168,9 @@ def extreme_inputs(space: Space, case: Case) -> list[str]:
     """
 
     def is_extreme(feed: Feed) -> bool:
-        is_float = DTYPES[feed.dtype].is_float
+        is_float, distribution = DTYPES[feed.dtype].is_float, distribution_of(feed, case)
         if feed.kind == "mask":
-            return distribution_of(feed, case) == "inverted" or (
-                distribution_of(feed, case) == "full" and not feed.mask.is_sure
-            )
+            return distribution == "inverted" or (distribution == "full" and not feed.mask.is_sure)
         if (
             feed.kind not in ("values", "boxes")
             or feed.values
@@ -181,7 +179,7 @@ def extreme_inputs(space: Space, case: Case) -> list[str]:
         ):
             return False
         mild = (feed.distributions[0], *(("normal", "uniform", "negative") if is_float else ()))
-        return distribution_of(feed, case) not in mild or (is_float and bool(case.offset))
+        return distribution not in mild or (is_float and bool(case.offset))
 
     return [name for name, feed in space.feeds.items() if is_extreme(feed)]
 

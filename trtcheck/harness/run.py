@@ -97,7 +97,7 @@ class CheckRun:
         """A line of a failure."""
         other = self.target.original if self.check.runs_reference else self.target.onnx or self.target.reference
         assert other
-        guess = ", which is a guess from the names" * self.target.is_guess
+        guess = ", which is a guess from the names" if self.target.is_guess else ""
         return f"files    {nearby(self.path)}, reference {nearby(other)}{guess}"
 
     def ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:

@@ -131,10 +131,8 @@ class Checker:
         """An even share of what is left, once the checks of fixed length have had theirs."""
         if self._end is None or not check.searches:
             return None
-        now, reserved = (
-            time.monotonic(),
-            max(self._others_left, 0) * sum(self._other_seconds) / len(self._other_seconds),
-        )
+        now = time.monotonic()
+        reserved = max(self._others_left, 0) * sum(self._other_seconds) / len(self._other_seconds)
         share = (self._end - now - reserved) / max(self._searches_left, 1)
         self._searches_left -= 1
         return now + share

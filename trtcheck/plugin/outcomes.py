@@ -79,7 +79,7 @@ class Outcomes:
 
     def other_failures(self) -> list[str]:
         names = [nodeid for (nodeid, _), test in self._tests.items() if test.has_failed and not test.result]
-        rest = [f"So did {counted(len(names) - _NAMED, 'more test')}."] * (len(names) > _NAMED)
+        rest = [f"So did {counted(len(names) - _NAMED, 'more test')}."] if len(names) > _NAMED else []
         return [f"{name} failed." for name in names[:_NAMED]] + rest
 
 

@@ -31,9 +31,10 @@ def close_folders(config: pytest.Config) -> None:
         paths = [path for folder in folders if folder.is_dir() for path in files.walk(folder)]
     except (TrtcheckError, OSError) as error:
         raise pytest.UsageError(one_line(str(error))) from None
-    for path in (path for path in paths if path.name.lower() == "conftest.py"):
-        advice = "Delete it, or read it and run without --trt-untrusted."
-        raise pytest.UsageError(one_line(f"{nearby(path)} is code that pytest could run. {advice}"))
+    for path in paths:
+        if path.name.lower() == "conftest.py":
+            advice = "Delete it, or read it and run without --trt-untrusted."
+            raise pytest.UsageError(one_line(f"{nearby(path)} is code that pytest could run. {advice}"))
     config.pluginmanager.register(_Closed(paths), "trtcheck-closed")
 
 

@@ -28,9 +28,11 @@ def vanished(
 
     gone: dict[str, TrtcheckError] = {}
     for name, golden in recorded.items():
-        if name not in present and isinstance(golden, RecordError):
+        if name in present:
+            continue
+        if isinstance(golden, RecordError):
             gone[name] = golden
-        elif name not in present and isinstance(golden, Golden) and (golden.folder in ours or has_left(name)):
+        elif golden.folder in ours or has_left(name):
             gone[name] = RecordError(
                 f"It has a golden, but has vanished from {', '.join(map(str, folders))}. "
                 f"Restore or rebuild it; if it is gone for good, delete {goldens.folder_of(root, name)}."

@@ -33,12 +33,14 @@ class PlanReference(OpaqueReference):
         # The tolerance has to cover the coarser of the two.
         precisions = engine.arithmetic().precisions | set(filter(None, (*edges, from_file_name(path))))
         self.arithmetic = dataclasses.replace(self.arithmetic, precisions=precisions)
-        self.ranges = {
-            (name, axis): range(min(bound.min[axis] for bound in every), max(bound.max[axis] for bound in every) + 1)
-            for name, bounds in like.bounds.items()
-            for every in [[profile.bounds[name] for profile in engine.profiles]]
-            for axis in range(len(bounds.min) if len(every[0].min) == len(bounds.min) else 0)
-        }
+        ranges = {}
+        for name, bounds in like.bounds.items():
+            every = [profile.bounds[name] for profile in engine.profiles]
+            if len(every[0].min) == len(bounds.min):
+                for axis in range(len(bounds.min)):
+                    low, high = min(each.min[axis] for each in every), max(each.max[axis] for each in every)
+                    ranges[name, axis] = range(low, high + 1)
+        self.ranges = ranges
 
     def compute(self, inputs: dict[str, Array]) -> Mapping[str, Any]:
         engine = self._engine

@@ -109,10 +109,8 @@ class OnnxReference(ReferenceSource):
         names = watch_branches(model := models.copy_of(self._model), self._flow)
         if not names:
             return []
-        session, taken = (
-            open_session(model, self.path, weights=self._weights, optimize=False),
-            np.zeros(len(names), bool),
-        )
+        session = open_session(model, self.path, weights=self._weights, optimize=False)
+        taken = np.zeros(len(names), bool)
         for inputs in calls:
             (flags,) = session.run(inputs).values()
             if (taken := taken | (flags > 0)).all():

@@ -85,11 +85,10 @@ class Session:
             if self.provider == CUDA:
                 _upload(self._weights)
         except Exception as error:  # ONNX Runtime's exceptions have no common base.
-            is_unknown = re.search("not a registered function|No Op registered", str(error))
-            advice = ["If that is a plugin, define it under `operators`, or name another `reference`."] * bool(
-                is_unknown
-            )
-            raise LoadError(f"{path}: ONNX Runtime cannot load this model: {_reason(error)}", *advice) from None
+            lines = [f"{path}: ONNX Runtime cannot load this model: {_reason(error)}"]
+            if re.search("not a registered function|No Op registered", str(error)):
+                lines.append("If that is a plugin, define it under `operators`, or name another `reference`.")
+            raise LoadError(*lines) from None
         self._session.disable_fallback()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -23,8 +23,9 @@ Step = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 def open_session(model: ModelProto, path: Path, **options: Any) -> ort.Session:
     """It takes the options of `ort.Session`."""
     nested = (node for graph in list(models.graphs(model.graph))[1:] for node in graph.node)
-    for node in (node for node in nested if node.domain == models.PYTHON):
-        raise LoadError(f"{path}: {node.op_type} is within an If or a Loop. Define it by an ONNX function.")
+    for node in nested:
+        if node.domain == models.PYTHON:
+            raise LoadError(f"{path}: {node.op_type} is within an If or a Loop. Define it by an ONNX function.")
     is_spliced = any(node.domain == models.PYTHON for node in model.graph.node)
     return (_Spliced if is_spliced else ort.Session)(model, path, **options)
 

@@ -39,7 +39,9 @@ def defined(model: ModelProto, path: Path, operators: Mapping[str, str]) -> Mode
     for node in pending:
         node.domain = _PENDING
     model.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in (_PENDING, models.PYTHON))
-    model = own.at_opset(model, max(_OPSET * is_outdated, *map(models.opset_of, (model, *bodies.values()))), path)
+    model = own.at_opset(
+        model, max(_OPSET if is_outdated else 0, *map(models.opset_of, (model, *bodies.values()))), path
+    )
     # An exporter has to make up the types of quantized tensors.
     for graph in models.graphs(model.graph) if built_in else ():
         models.replace(graph.value_info, [value for value in graph.value_info if not quantizers.is_code(value)])

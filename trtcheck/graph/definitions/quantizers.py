@@ -71,10 +71,8 @@ def _quantize(default: int, builder: Builder, node: NodeProto) -> list[str]:
 
 
 def _dequantize(builder: Builder, node: NodeProto) -> list[str]:
-    result, kind = (
-        builder.DequantizeLinear(*node.input, **_layout(builder, node)),
-        models.attribute(node, "output_dtype", 0),
-    )
+    result = builder.DequantizeLinear(*node.input, **_layout(builder, node))
+    kind = models.attribute(node, "output_dtype", 0)
     return [builder.Cast(result, to=kind) if kind else result]
 
 
