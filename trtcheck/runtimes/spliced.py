@@ -23,8 +23,9 @@ Step = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 def open_session(model: ModelProto, path: Path, **options: Any) -> ort.Session:
     """It takes the options of `ort.Session`."""
     nested = (node for graph in list(models.graphs(model.graph))[1:] for node in graph.node)
-    for node in (node for node in nested if node.domain == models.PYTHON):
-        raise LoadError(f"{path}: {node.op_type} is within an If or a Loop. Define it by an ONNX function.")
+    for node in nested:
+        if node.domain == models.PYTHON:
+            raise LoadError(f"{path}: {node.op_type} is within an If or a Loop. Define it by an ONNX function.")
     is_spliced = any(node.domain == models.PYTHON for node in model.graph.node)
     return (_Spliced if is_spliced else ort.Session)(model, path, **options)
 
@@ -40,11 +41,7 @@ class _Spliced(ort.Session):
         self._model, self._path, self._options = model, path, {**options, "provider": ort.CPU}
         self._outputs = [value.name for value in model.graph.output]
         self._names = list(names) or self._outputs
-        rows = {
-            value.name: dtypes.find("onnx", value.type.tensor_type.elem_type)
-            for value in models.real_inputs(model.graph)
-        }
-        self.inputs = {name: row.numpy for name, row in rows.items() if row}
+        self.inputs = ort.input_dtypes(model)
         nodes = list(model.graph.node)
         self._steps: list[Step] = []
         for is_python, group in itertools.groupby(
