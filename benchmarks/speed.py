@@ -1,7 +1,7 @@
 """What a user waits for: whole processes, start-up included, on FP16 engines with dynamic shapes. Needs a GPU.
 
     python -m benchmarks.architectures export DIR --exporter script bert vit llama mobilenet_v3_any_size
-    python -m benchmarks.speed DIR [--old CHECKOUT] [--jobs 1] [NAME ...]
+    python -m benchmarks.speed DIR [--old CHECKOUT] [--no-peer] [--jobs 1] [NAME ...]
 
 CHECKOUT has the commit to compare with, which needs torch. Each process starts with an empty cache of the driver's
 compiler, as in CI. Under each row stands where the worker's time went.
@@ -79,7 +79,7 @@ def show(name, row, ours, other, seconds, cases):
     print(f"| {' | '.join(map(str, cells))} |\n    {ours.profile}{ours.failures}", flush=True)
 
 
-def measure(homes, old, threads):
+def measure(homes, old, threads, peer):
     """The longest start first."""
     path = os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])
     pairs, others = {}, []
@@ -87,7 +87,7 @@ def measure(homes, old, threads):
         if old:
             theirs = threads.submit(timed_pytest, home / "old", home / "engines", watched=False, PYTHONPATH=path)
             pairs[name] = threads.submit(timed_pytest, home / "new", home / "engines"), theirs
-        rows = [row for row in ROWS if (name, row) != TOO_LONG]
+        rows = [row for row in ROWS if peer and (name, row) != TOO_LONG]
         others += [threads.submit(against_polygraphy, home, row) for row in rows]
     for name, (ours, theirs) in reversed(pairs.items()):
         before = theirs.result()
@@ -103,6 +103,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--old", type=lambda text: Path(text).absolute())
     parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
+    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True, help="the rows of Polygraphy")
     args = parser.parse_intermixed_args()
     # Neither side should pay for the first reading of these libraries from the disk.
     subprocess.run([sys.executable, "-c", "import trtcheck.plugin.session, trtcheck.graph.sizes"], check=True)
@@ -116,7 +117,7 @@ def main():
         homes = {name: Path(scratch, name) for name in args.names or MODELS}
         for name, home in homes.items():
             prepare(args.folder / f"{name}-script-fp16", home)
-        measure(homes, args.old, threads)
+        measure(homes, args.old, threads, args.peer)
 
 
 if __name__ == "__main__":

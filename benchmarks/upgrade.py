@@ -1,54 +1,68 @@
 """The upgrade of docs/upgrades.md, step by step, between two installed versions of TensorRT. Needs an idle GPU.
 
-pip install --target old tensorrt-rtx==1.4.0.76
-pip install --target new tensorrt-rtx==1.6.1.120
-python -m benchmarks.upgrade old new
+    python -m benchmarks.architectures export DIR --exporter script vit
+    python -m benchmarks.upgrade DIR --old-python OLD/bin/python --modelopt-python MODELOPT/bin/python
+
+It starts from float32 files and the logs of TensorRT 10's trtexec. The old Python needs trtcheck too.
 """
 
 import argparse
-import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-BUILD = """
-import pathlib, onnx
-from tests import models, plans
-from trtcheck.commands.demo import models as demo, text
-(folder := pathlib.Path("engines")).mkdir()
-for name, model, profile in (
-    ("encoder", text.narrowed(demo.encoder(), "float16"), models.TOKENS),
-    ("detector", demo.detector(), models.ANCHORS),
-):
-    (folder / f"{name}.engine").write_bytes(plans.real_plan(model, [profile]))
-    onnx.save(model, folder / f"{name}.onnx")
-"""
+import onnx
+
+from trtcheck.commands.common import program
+from trtcheck.commands.demo import models as demo
+
+LOG = "&&&& RUNNING TensorRT.trtexec [TensorRT v101601] [b11] # trtexec --onnx={0}.onnx --saveEngine={0}.engine {1}\n"
+FLAGS = {
+    "vit": "--fp16 --builderOptimizationLevel=4 --memPoolSize=workspace:2G --profilingVerbosity=detailed "
+    "--minShapes=image:1x3x96x96 --optShapes=image:4x3x96x96 --maxShapes=image:8x3x96x96",
+    "detector": "--minShapes=features:1x8 --optShapes=features:40x8 --maxShapes=features:300x8",
+}
 PYTEST = "pytest -q --trt-examples=10 --engine-dir"
+
+
+def write_sources(export, folder):
+    folder.mkdir()
+    shutil.copy(export / "net.onnx", folder / "vit.onnx")
+    onnx.save(demo.detector(), folder / "detector.onnx")
+    (folder / "build.log").write_text("".join(LOG.format(*entry) for entry in FLAGS.items()))
+    tables = (f"[engines.{name}]\nengine = '{name}.engine'\nbuild.trtexec = 'build.log'\n" for name in FLAGS)
+    (folder / "trtcheck.toml").write_text("".join(tables))
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("old", type=Path)
-    parser.add_argument("new", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--old-python", type=program, required=True)
+    parser.add_argument("--modelopt-python", type=program, required=True)
     args = parser.parse_args()
+    old, new, build = args.old_python, sys.executable, f"trtcheck build --modelopt-python {args.modelopt_python}"
     with tempfile.TemporaryDirectory() as home:
-
-        def python(site, *words):
-            path = os.pathsep.join(map(str, (site.resolve(), Path(__file__).parents[1])))
-            return subprocess.run([sys.executable, *words], cwd=home, env={**os.environ, "PYTHONPATH": path}).returncode
-
         Path(home, "pytest.ini").touch()
-        assert not python(args.old, "-c", BUILD)
-        for site, command in (
-            (args.old, f"{PYTEST}=engines --trt-update-golden --trt-update-timings --trt-report=before"),
-            (args.new, f"{PYTEST}=engines"),
-            (args.new, "trtcheck build engines --out rebuilt"),
-            (args.new, f"{PYTEST}=rebuilt --trt-strict --trt-report=after"),
-            (args.new, "trtcheck diff before after"),
+        write_sources(args.folder / "vit-script-fp32", Path(home, "sources"))
+        for python, command in (
+            (old, f"{build} sources --out engines"),
+            (old, f"{PYTEST}=engines --trt-update-golden --trt-update-timings --trt-report=before"),
+            (new, f"{PYTEST}=engines -k signature"),
+            (new, f"{build} sources --dry-run"),
+            (new, f"{build} sources --out rebuilt"),
+            (new, f"{PYTEST}=rebuilt --trt-strict --trt-report=after"),
+            (new, "trtcheck diff before after"),
+            *(
+                (new, f"trtcheck bench engines/{name}.engine rebuilt/{name}.engine --old-python {old}")
+                for name in FLAGS
+            ),
+            (new, f"{PYTEST}=rebuilt -k timing --trt-update-timings"),
+            (new, f"{PYTEST}=rebuilt --trt-strict"),
         ):
-            print(f"\n{site.name}$ {command}", flush=True)
-            print(f"Exit code {python(site, '-m', *command.split())}", flush=True)
+            print(f"\n{'old' if python == old else 'new'}$ {command}", flush=True)
+            print(f"Exit code {subprocess.run([python, '-m', *command.split()], cwd=home).returncode}", flush=True)
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ def test_model_optimizer_is_calibrated_on_the_golden(plan, check, configure, bui
 
 def test_the_golden_keeps_what_the_plan_reveals(logged, built, run_pytest, engines, configure, tmp_path):
     model = make_model("(float[n,3,4,4] x) => (float[n,3,4,4] y) { y = Relu(x) }")
-    flags = "--shapes=x:2x3x4x4 --refit --profilingVerbosity=detailed --inputIOFormats=fp16:hwc8"
+    flags = "--fp16 --shapes=x:2x3x4x4 --refit --profilingVerbosity=detailed --inputIOFormats=fp16:hwc8"
     logged(flags, model)
     first = built()
     recording = run_pytest("-k", "golden", "--trt-update-golden", folder="new")

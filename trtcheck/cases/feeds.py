@@ -8,6 +8,7 @@ from trtcheck.cases import formula, values
 from trtcheck.cases.space import CONFIGURED, Dim, Feed
 from trtcheck.config.settings import InputRule, Target
 from trtcheck.core import DTYPES, InputFact, Mask, Signature, TensorSpec, fact_from_name
+from trtcheck.core.dtypes import WIDE_INTEGERS
 from trtcheck.core.errors import ConfigError, suggest
 from trtcheck.core.facts import Extent
 
@@ -17,7 +18,7 @@ GUESSED = "safe as an index, with no graph to tell"
 
 def guess(spec: TensorSpec) -> InputFact | None:
     """With no graph."""
-    is_integer = spec.dtype in ("int32", "int64")
+    is_integer = spec.dtype in WIDE_INTEGERS
     safe = InputFact(GUESSED, range=(0, 1)) if is_integer else None
     return fact_from_name(spec) or safe
 

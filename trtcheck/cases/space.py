@@ -154,6 +154,10 @@ class Space:
         dims = {**self.dims, **{dim.name: dim for dim in changed}}
         return dataclasses.replace(self, dims=in_order(dims))
 
+    def unpadded(self, case: Case) -> Case:
+        whole = tuple((name, "full") for name, feed in self.feeds.items() if "full" in feed.distributions)
+        return dataclasses.replace(case, values=whole)
+
     def with_feeds(self, *changed: Feed) -> Space:
         return dataclasses.replace(self, feeds={**self.feeds, **{feed.name: feed for feed in changed}})
 

@@ -1,6 +1,5 @@
 """The cases of a rollout. Each step's sizes follow from the state that the step before has left."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -48,8 +47,7 @@ def _pinned(space: Space, sizes: Sizes) -> Space:
 
 def _case(space: Space, sizes: Sizes, seed: int) -> Case:
     """Padding that changed from step to step would hide parts of the state."""
-    whole = tuple((name, "full") for name, feed in space.feeds.items() if "full" in feed.distributions)
-    return dataclasses.replace(space.case(sizes, seed), values=whole)
+    return space.unpadded(space.case(sizes, seed))
 
 
 def _cache_dims(space: Space, state: Collection[str]) -> set[str]:

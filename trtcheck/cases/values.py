@@ -11,6 +11,7 @@ from numpy.random import Generator
 
 from trtcheck.cases.space import Feed, Space, show_number, spell
 from trtcheck.core import DTYPES, Array, Case, Shape
+from trtcheck.core.dtypes import WIDE_INTEGERS
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.extensions import import_code
 
@@ -154,7 +155,7 @@ def _spreads(feed: Feed) -> Sequence[str]:
         return [name for name in _FLOATS if name not in NON_FINITE]
     if feed.dtype == "bool":
         return ("uniform", "lowest", "highest")
-    return ("modest", *ranged) if feed.dtype in ("int32", "int64") else tuple(_RANGED)
+    return ("modest", *ranged) if feed.dtype in WIDE_INTEGERS else tuple(_RANGED)
 
 
 def distribution_of(feed: Feed, case: Case) -> str:

@@ -24,7 +24,7 @@ from trtcheck.harness.suite import Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
 
-_TRIES = 12
+TRIES = 12
 
 
 def _reference(text: str) -> Path:
@@ -103,13 +103,13 @@ def run(args: argparse.Namespace) -> int:
             say("Comparing with the outputs that the bundle holds.")
         if _still_fails(again, args.bundle, bundle, cases):
             return 1
-    say(f"{nearby(target.engine)} passed {_TRIES} times in {_TRIES}, on {suite.description.runtime}.")
+    say(f"{nearby(target.engine)} passed {TRIES} times in {TRIES}, on {suite.description.runtime}.")
     return 0
 
 
 def _still_fails(again: CheckRun, folder: Path, bundle: Bundle, cases: list[Case]) -> bool:
     """A failure may come and go, so one good try clears nothing."""
-    for attempt in range(1, _TRIES + 1):
+    for attempt in range(1, TRIES + 1):
         try:
             calls = replay.replay(again, folder, bundle, cases)
         except Skipped as skip:

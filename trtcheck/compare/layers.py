@@ -31,7 +31,8 @@ class Part:
 
     def __str__(self) -> str:
         times = f"{milliseconds(self.old)} -> {milliseconds(self.new)} ms"
-        return f"{self.name}   {times}" + f", most in {self.layer}" * (self.layer not in ("", self.name))
+        where = "" if self.layer in ("", self.name) else f", most in {self.layer}"
+        return f"{self.name}   {times}{where}"
 
 
 def worst_corner(pairs: Iterable[tuple[Timing, Timing]]) -> str:
@@ -71,8 +72,9 @@ def slower(found: Sequence[Part]) -> list[Part]:
 
 def lines(found: Sequence[Part], corner: str) -> Iterator[str]:
     added = sum(max(part.growth, 0) for part in found)
-    for number, part in enumerate(slower(found)):
-        yield from [f"Where the time at {corner} was added, by the profiler:"] * (not number)
+    if causes := slower(found):
+        yield f"Where the time at {corner} was added, by the profiler:"
+    for part in causes:
         yield f"{part.growth / added:>4.0%}  {part}"
 
 

@@ -219,7 +219,7 @@ class Target:
         settings = self.settings
         named = [*settings.plugins, *dict.fromkeys(map(file_of, filter(is_code, settings.companions)))]
         shown = [nearby(Path(text)) if Path(text).is_absolute() else text for text in named]
-        return shown + [f"any host code in {nearby(self.engine)}"] * settings.allow_host_code
+        return [*shown, f"any host code in {nearby(self.engine)}"] if settings.allow_host_code else shown
 
     @property
     def guess_note(self) -> str:

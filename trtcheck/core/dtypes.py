@@ -59,6 +59,8 @@ DTYPES = {
     )
 }
 SUPPORTED = ", ".join(DTYPES)
+WIDE_INTEGERS = ("int32", "int64")
+"""The types of indices, lengths and sizes."""
 
 
 def find(column: str, value: object) -> DType | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core.dtypes import DTYPES, WIDE_INTEGERS
 from trtcheck.core.specs import TensorSpec
 
 SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the constant.
@@ -76,13 +76,13 @@ def is_small(spec: TensorSpec) -> bool:
 
 def names_positions(spec: TensorSpec) -> bool:
     words = "pos(ition)?_?ids?|positions|cache_position|input_pos"
-    return spec.dtype in ("int32", "int64") and bool(spec.shape) and is_named(spec.name, words)
+    return spec.dtype in WIDE_INTEGERS and bool(spec.shape) and is_named(spec.name, words)
 
 
 def fact_from_name(spec: TensorSpec) -> InputFact | None:
     """What can be told with no graph at all."""
     name, shape, is_float = spec.name, spec.shape or (), DTYPES[spec.dtype].is_float
-    is_integer, named = spec.dtype in ("int32", "int64"), "by its name"
+    is_integer, named = spec.dtype in WIDE_INTEGERS, "by its name"
     if is_named(name, "masks?") and shape and shape != (1,):
         if len(shape) == 2 or (not is_float and (len(shape) == 1 or is_named(name, "attention|attn|pad|padding"))):
             # PyTorch's masks are true on padding, and those of transformers where a token is kept.

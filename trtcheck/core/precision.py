@@ -14,7 +14,7 @@ HALVES = ("fp16", "bf16")
 DEFAULT = "tf32"
 FLOAT16_MAX = 65504.0
 _SPELLINGS = {"half": "fp16", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
-Ranges = Mapping[str, tuple[float, float]]
+ValueRanges = Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Arithmetic:
     """From a graph that has half-precision types."""
     float32_nodes: frozenset[str] = frozenset()
     """From a plan's layers: the names of the ONNX nodes that it keeps in float32."""
-    ranges: Ranges = field(default_factory=dict)
+    ranges: ValueRanges = field(default_factory=dict)
     """What each quantized tensor can hold, where its calibration is known."""
     quantizes: Literal["activations", "weights", "4-bit weights"] | None = None
     """From a graph."""

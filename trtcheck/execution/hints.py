@@ -1,6 +1,5 @@
 """The hint for a failure against the reference."""
 
-import dataclasses
 
 from trtcheck.cases import corners
 from trtcheck.compare import hints
@@ -28,8 +27,7 @@ def hint_for(runner: Runner, case: Case) -> str:
     if (hint := hints.overflow_hint(judge, failing)) or not coarser:
         return hint
     odd = space.case(corners.odd_sizes(space))
-    unpadded = tuple((feed.name, "full") for feed in space.feeds.values() if "full" in feed.distributions)
-    others = [made(other) for other in (odd, dataclasses.replace(space.case(space.corner("opt"), 1), values=unpadded))]
+    others = [made(other) for other in (odd, space.unpadded(space.case(space.corner("opt"), 1)))]
     return hints.precision_hint(
         (judge.at(reference, name) for name in coarser), failing, [call for call in others if call.outputs]
     )

@@ -9,6 +9,7 @@ import onnx
 from onnx import ModelProto, NodeProto
 
 from trtcheck.core import DTYPES
+from trtcheck.core.dtypes import WIDE_INTEGERS
 from trtcheck.graph import model as models
 
 Passes = Callable[[NodeProto, int], bool]
@@ -136,7 +137,7 @@ class Flow:
         return {
             name
             for name, spec in self.signature.inputs.items()
-            if spec.dtype in ("int32", "int64")
+            if spec.dtype in WIDE_INTEGERS
             and spec.shape is not None
             and len(spec.shape) <= 1
             and all(0 < size <= 16 for size in spec.shape)

@@ -28,7 +28,7 @@ def guard_indices(model: ModelProto) -> None:
     constants, numbers = dict(models.constants(model.graph)), itertools.count()
     for graph in list(models.graphs(model.graph)):
         for place, node in reversed(list(enumerate(graph.node))):
-            if node.op_type in _SLOTS and node.domain in ("", "ai.onnx"):
+            if node.op_type in _SLOTS and node.domain in models.STANDARD_DOMAINS:
                 data, slot = _SLOTS[node.op_type]
                 if slot < len(node.input) and node.input[slot] and node.input[slot] not in constants:
                     guard = _Guard(f"~guard{next(numbers)}")

@@ -19,6 +19,8 @@ from trtcheck.graph import external
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
 _PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)
 SMALL_CONSTANT = 1024
+STANDARD_DOMAINS = ("", "ai.onnx")
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # ONNX Runtime refuses a version after its own, even in a file that uses nothing new. All that we support know this one.
 NEWEST_IR = 10
 # What `definitions` marks: a node that a Python function computes, which is also its domain; rows of which only so many
@@ -56,7 +58,7 @@ def mark_of(node: NodeProto, key: str) -> str | None:
 
 
 def opset_of(model: ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+    return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
 
 
 def replace(field: Any, entries: Sequence[Any]) -> None:

@@ -209,7 +209,7 @@ def _coarseness(precision: str) -> float:
 
 def _stored_as(node: NodeProto, slot: int, precision: str) -> str:
     """What an operator of another domain does is not known, so it counts as a product."""
-    is_multiplied = node.domain not in ("", "ai.onnx") or slot in _MULTIPLIED.get(node.op_type, ())
+    is_multiplied = node.domain not in models.STANDARD_DOMAINS or slot in _MULTIPLIED.get(node.op_type, ())
     return "fp32" if precision == "tf32" and not is_multiplied else precision
 
 

@@ -13,9 +13,8 @@ from trtcheck.graph import external
 from trtcheck.graph import model as models
 from trtcheck.graph.definitions import defined
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # ONNX Runtime takes these as NumPy arrays, bfloat16 once it is widened.
-_HELD_APART = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, *_HALVES)
+_HELD_APART = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, *models.HALF_TYPES)
 
 
 @dataclass
@@ -64,7 +63,7 @@ def stub(name: str, array: Array) -> TensorProto:
 
 def widen(weights: Weights) -> None:
     for name, weight in weights.items():
-        if (row := dtypes.of(weight.array.dtype)) and row.onnx in _HALVES:
+        if (row := dtypes.of(weight.array.dtype)) and row.onnx in models.HALF_TYPES:
             weights[name] = Weight(weight.array.astype(np.float32), row.precision or "")
 
 

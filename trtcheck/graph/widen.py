@@ -7,7 +7,6 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from trtcheck.graph import model as models
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
@@ -18,7 +17,7 @@ def widen(model: ModelProto) -> None:
             _widen_tensor(tensor)
         for value in (*graph.input, *graph.value_info, *graph.output):
             for kind in (value.type, value.type.sequence_type.elem_type):
-                if kind.tensor_type.elem_type in _HALVES:
+                if kind.tensor_type.elem_type in models.HALF_TYPES:
                     kind.tensor_type.elem_type = TensorProto.FLOAT
         for node in graph.node:
             widen_node(node)
@@ -29,7 +28,7 @@ def widen_node(node: NodeProto) -> None:
     for attribute in node.attribute:
         if attribute.HasField("t"):
             _widen_tensor(attribute.t)
-        elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+        elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in models.HALF_TYPES:
             attribute.i = TensorProto.FLOAT
 
 
@@ -49,9 +48,11 @@ def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:
 
 
 def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type in _HALVES and not (tensor.raw_data or tensor.int32_data):  # Its values are held apart.
+    if tensor.data_type in models.HALF_TYPES and not (
+        tensor.raw_data or tensor.int32_data
+    ):  # Its values are held apart.
         tensor.data_type = TensorProto.FLOAT
-    elif tensor.data_type in _HALVES:
+    elif tensor.data_type in models.HALF_TYPES:
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
 

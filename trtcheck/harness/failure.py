@@ -37,10 +37,17 @@ def tries_for(cases: Sequence[Case]) -> range:
 
 
 def try_again(run: CheckRun, cases: Sequence[Case]) -> None:
-    for _ in tries_for(cases):
+    if (sequence := until_it_fails(run, cases, len(tries_for(cases)))).failed:
+        fail(run, sequence.calls)
+
+
+def until_it_fails(run: CheckRun, cases: Sequence[Case], tries: int) -> CallSequence:
+    """The last of the tries, each on a fresh context."""
+    for _ in range(tries):
         warmth.warm_up(run, cases)
         if (sequence := CallSequence(run)).fails(cases):
-            fail(run, sequence.calls)
+            break
+    return sequence
 
 
 def _still_valid(run: CheckRun, cases: Sequence[Case]) -> bool:

@@ -5,7 +5,6 @@ import dataclasses
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.core import Case
-from trtcheck.core.files import digest
 from trtcheck.core.text import counted
 from trtcheck.execution.describing import sample_cases
 from trtcheck.execution.stored import record
@@ -57,7 +56,7 @@ def make_golden(run: CheckRun) -> tuple[Golden, dict[str, bytes]]:
     golden = Golden(
         engine=target.name,
         folder=target.folder.name,
-        engine_sha256=digest([target.engine]),
+        engine_sha256=run.suite.engine_digest,
         onnx_sha256=run.suite.reference_digest,
         precision=run.setup().precision.name,
         environment=dict(description.environment),

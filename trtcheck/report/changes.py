@@ -135,7 +135,7 @@ def _quality(old: Results, new: Results) -> Iterator[tuple[str, bool]]:
         was = before[figure.metric]
         has_fallen = figure.has_fallen_from(was)
         times = f"from {was.value:.5g} to {figure.value:.5g} ({figure.low:.5g} to {figure.high:.5g})"
-        samples = f", over {figure.count} where it was {was.count}" * (figure.count != was.count)
+        samples = f", over {figure.count} where it was {was.count}" if figure.count != was.count else ""
         yield f"{figure.metric} {'fell' if has_fallen else 'went'} {times}{samples}", has_fallen
 
 

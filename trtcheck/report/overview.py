@@ -109,7 +109,8 @@ class Overview:
         settled = {result.engine for result in report.results if result.is_compared or result.outcome == "failed"}
         bare = [name for name in dict.fromkeys(result.engine for result in report.results) if name not in settled]
         lines = [f"No values were compared with a reference or a golden: {', '.join(bare)}"] if bare else []
-        lines += ["The run stopped early: what is not listed was not checked."] * report.interrupted
+        if report.interrupted:
+            lines.append("The run stopped early: what is not listed was not checked.")
         return lines + report.problems
 
     @property

@@ -49,7 +49,8 @@ def summary(overview: Overview, colour: bool) -> str:
     rows = [overview.row(results) for results in overview.subjects]
     lines = [*overview.runtimes(), *(f"{where}: {text}" for where, text in overview.remarks())]
     lines += overview.closing_lines()
-    lines += [f"Repeat this run with --trt-seed={report.seed}"] * bool(rows)
+    if rows:
+        lines.append(f"Repeat this run with --trt-seed={report.seed}")
     return (table(overview.head, rows, colour=colour) if rows else "") + "".join(
         f"{one_line(line)}\n" for line in lines
     )

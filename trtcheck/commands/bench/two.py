@@ -20,7 +20,7 @@ from trtcheck.records import storage
 from trtcheck.records.bench import PAIR_FORMAT, BenchPair, PairTiming
 from trtcheck.report.terminal import table
 
-_THRESHOLD = 0.01
+THRESHOLD = 0.01
 
 
 def run(old: Target, engine: CheckRun, args: argparse.Namespace) -> int:
@@ -43,7 +43,7 @@ def run(old: Target, engine: CheckRun, args: argparse.Namespace) -> int:
             except InputError as error:
                 remarks.append(f"Not timed: {task.call}. {error.summary}")
                 continue
-            found = pair.measure(task, graphs, warm_up_ms=args.warm_up, threshold=args.threshold or _THRESHOLD)
+            found = pair.measure(task, graphs, warm_up_ms=args.warm_up, threshold=args.threshold or THRESHOLD)
             timings += found
             if found and (args.layers or any(timing.verdict == "slower" for timing in found)):
                 remarks += layers.lines(pair.parts(task.corner), task.corner)

@@ -58,7 +58,10 @@ def run(args: argparse.Namespace) -> int:
                 failed.append(target.name)
                 say(f"  {'cannot be built' if args.dry_run else 'failed'}: {error}")
     done = f"{'Could build' if args.dry_run else 'Built'} {len(targets) - len(failed)} of {len(targets)}."
-    say(done + f" Failed: {', '.join(failed)}." * bool(failed) + f" See the notes on {', '.join(noted)}." * bool(noted))
+    lists = (
+        f"{title} {', '.join(names)}." for title, names in (("Failed:", failed), ("See the notes on", noted)) if names
+    )
+    say(one_line(" ".join((done, *lists))))
     for name in vanished(golden_dir, {target.name: target for target in targets}, [old]):
         say(
             f"Not built: {one_line(name)}, which has a golden but no plan in {nearby(old)}. "

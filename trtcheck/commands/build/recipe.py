@@ -12,6 +12,7 @@ from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
 from trtcheck.core import DTYPES, Profile, dtypes
+from trtcheck.core.dtypes import WIDE_INTEGERS
 from trtcheck.core.errors import ConfigError, suggest
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import model as models
@@ -155,7 +156,7 @@ def _set_dtype(recipe: Recipe, name: str, dtype: str, origin: str) -> bool:
     specs = {**recipe.source.signature.inputs, **recipe.source.signature.outputs}
     if name not in specs or specs[name].dtype == dtype:
         return True
-    if not any({specs[name].dtype, dtype} <= set(kinds) for kinds in (_EDGE_TYPES, ("int32", "int64"))):
+    if not any({specs[name].dtype, dtype} <= set(kinds) for kinds in (_EDGE_TYPES, WIDE_INTEGERS)):
         return False
     recipe.dtypes[name], recipe.settings[f"type of {name}"] = dtype, (dtype, origin)
     return True
@@ -222,7 +223,7 @@ def _add_kept_nodes(recipe: Recipe, target: Target, command: Command | None) -> 
                 origins.append(command.origin)
     if kept and (recipe.precision.half or recipe.precision.quantized):
         recipe.keep_float32 = [name for name in nodes if name in kept]
-        shown = ", ".join(recipe.keep_float32[:4]) + f" and {len(kept) - 4} more" * (len(kept) > 4)
+        shown = ", ".join(recipe.keep_float32[:4]) + (f" and {len(kept) - 4} more" if len(kept) > 4 else "")
         recipe.settings["in float32"] = (shown, " and ".join(dict.fromkeys(origins)))
 
 

@@ -16,7 +16,7 @@ from trtcheck.commands.locate.advice import how_to_apply
 from trtcheck.commands.locate.bisection import FailingPiece, Locator
 from trtcheck.commands.locate.cure import Cure
 from trtcheck.commands.locate.pieces import Cutter
-from trtcheck.commands.replay import add_bundle, check_of, target_of
+from trtcheck.commands.replay import TRIES, add_bundle, check_of, target_of
 from trtcheck.config import trtexec
 from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import Target
@@ -27,13 +27,11 @@ from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
 from trtcheck.graph.retype import name_of
 from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.failure import report
+from trtcheck.harness.failure import report, until_it_fails
 from trtcheck.harness.kinds import Piece
 from trtcheck.harness.replay import cases_of
 from trtcheck.harness.run import CheckRun, Failed
-from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.suite import Options, Suite
-from trtcheck.harness.warmth import warm_up
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
@@ -177,7 +175,7 @@ def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
         f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
         f"has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
     )
-    _list([cut.label(node) + " (no counterpart in the source)" * (node in lacking) for node in members])
+    _list([cut.label(node) + (" (no counterpart in the source)" if node in lacking else "") for node in members])
     if lacking:
         say("The engine's source differs from the reference there, so it cannot be cut further.")
     elif len(members) > 1:
@@ -202,12 +200,8 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     )
     run = CheckRun(Suite(target, whole.suite.worker, whole.options), whole.check, piece.run.profile.index)
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
-    calls, cases = piece.calls, [call.case for call in piece.calls]
-    for _ in range(12):
-        warm_up(run, cases)
-        if (sequence := CallSequence(run)).fails(cases):
-            calls = sequence.calls
-            break
+    sequence = until_it_fails(run, [call.case for call in piece.calls], TRIES)
+    calls = sequence.calls if sequence.failed else piece.calls
     say(f"It is in {nearby(out / old.reference.name)}.", "")
     try:
         report(run, calls)

@@ -10,10 +10,9 @@ from trtcheck.core import Call
 from trtcheck.core.errors import TrtcheckError
 from trtcheck.core.text import counted
 from trtcheck.graph import cut
+from trtcheck.harness.failure import until_it_fails
 from trtcheck.harness.run import CheckRun
-from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.suite import Suite
-from trtcheck.harness.warmth import warm_up
 
 _TRIES_WITH_HISTORY = 8
 
@@ -65,14 +64,12 @@ class Locator:
         try:
             target, cases = self._cutter.make(start, outputs, folder)
             run = CheckRun(Suite(target, self._run.suite.worker, self._run.options), self._run.check, cases[-1].profile)
-            for _ in range(_TRIES_WITH_HISTORY if len(cases) > 1 else 1):
-                warm_up(run, cases)
-                if (sequence := CallSequence(run)).fails(cases):
-                    folder = self.best.run.target.folder if self.best else self._scratch / "none"
-                    self.best, outcome, problem = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails", ""
-                    break
-                if not sequence.calls or sequence.calls[-1].verdict.unchecked:
-                    problem = "cannot be judged"
+            sequence = until_it_fails(run, cases, _TRIES_WITH_HISTORY if len(cases) > 1 else 1)
+            if sequence.failed:
+                folder = self.best.run.target.folder if self.best else self._scratch / "none"
+                self.best, outcome = FailingPiece(start, tuple(outputs), run, sequence.calls), "fails"
+            elif not sequence.calls or sequence.calls[-1].verdict.unchecked:
+                problem = "cannot be judged"
         except TrtcheckError as error:
             if not self.best:
                 raise
