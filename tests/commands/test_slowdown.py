@@ -18,6 +18,7 @@ from trtcheck.graph.blocks import Blocks
 from trtcheck.records.bench import PAIR_FORMAT
 
 NODES = [f"/net/blocks/blocks.{block}/{node}" for block in range(4) for node in ("fc/MatMul", "act/Tanh")]
+UNLIKE = {"detailed": False, "unlike": True}  # No kernel runs once in each block.
 
 
 def blocks():
@@ -28,12 +29,13 @@ def blocks():
     return model
 
 
-def engine(*, slow=None, detailed=True, fused=False, start=0, dtype="Half"):
+def engine(*, slow=None, detailed=True, fused=False, start=0, dtype="Half", unlike=False):
     """As TensorRT-RTX names layers: a product after its node, and any other kernel after its operators and place."""
     groups = [NODES[place : place + 2] for place in range(0, 8, 2)] if fused else [[node] for node in NODES]
     names = [
         f"{'__myl_Tanh' if 'Tanh' in nodes[-1] else nodes[0]}_myl0_{place}" for place, nodes in enumerate(groups, start)
     ]
+    names = [name.replace("Tanh", f"Tanh{place}") if unlike else name for place, name in enumerate(names)]
     times = {
         name: len(nodes) + 3 * (f"/net/blocks/blocks.{slow}/act/Tanh" in nodes)
         for name, nodes in zip(names, groups, strict=True)
@@ -57,9 +59,10 @@ def engine(*, slow=None, detailed=True, fused=False, start=0, dtype="Half"):
         (
             {"detailed": False},
             {"detailed": False, "start": 5},
-            "from net.blocks.2 to net.blocks.3   1.000 -> 4.000 ms, most in __myl_Tanh",
+            "net.blocks.2   2.000 -> 5.000 ms, most in __myl_Tanh",
         ),
-        ({"detailed": False}, {}, "from net.blocks.2 to net.blocks.3   1.000 -> 4.000 ms"),
+        ({"detailed": False}, {}, "net.blocks.2   2.000 -> 5.000 ms"),
+        (UNLIKE, UNLIKE, "from net.blocks.2 to net.blocks.3   1.000 -> 4.000 ms, most in __myl_Tanh5"),
     ],
 )
 def test_timing_and_diff_name_the_block_that_got_slower(plan, run_pytest, cli, tmp_path, before, after, first):
@@ -155,6 +158,12 @@ def test_turns_cancel_a_drift_that_is_larger_than_the_change(pair, tmp_path, fac
     assert [(row.method, row.verdict) for row in done.rows] == [("queued", verdict), ("graph", verdict)]
     assert done.code == (verdict == "slower") and done.rows[0].old[-1] > 1.2 * done.rows[0].old[0]
     assert all(row.low <= row.ratio <= row.high and row.ratio == pytest.approx(factor, abs=0.003) for row in done.rows)
+
+
+def test_where_one_load_of_an_engine_happens_to_lie_does_not_decide(pair, tmp_path):
+    first = f"state.setdefault('first', not os.path.exists({str(tmp_path / 'seen')!r}))\nopen({str(tmp_path / 'seen')!r}, 'w').close()"
+    done = pair("milliseconds = 5", f"{first}\nmilliseconds = 5.1 if state['first'] else 5", "--shape", "x=4x8")
+    assert [row.verdict for row in done.rows] == ["same", "same"] and max(done.rows[0].new) == pytest.approx(5.1)
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "slower"), (1.05, "same")])

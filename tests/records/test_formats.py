@@ -17,7 +17,7 @@ from trtcheck.core.errors import RecordError
 from trtcheck.records import bench, bundle, golden, origin, report, timings
 from trtcheck.records.report import read_report
 
-V1, V2, V3, V4 = (Path(__file__).parents[1] / "frozen" / name for name in ("v1", "v2", "v3", "v4"))
+V1, V2, V3, V4, V5 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 6))
 
 
 def test_golden():
@@ -71,8 +71,16 @@ def test_a_version_2_golden_and_a_version_3_bundle_still_know_their_padding(plan
         assert (check("golden").outcome, cli("replay", V3 / "bundle", "--engine", path).code) == (outcome, code)
 
 
-def test_a_golden_with_no_padding_stays_at_version_1(recorded):
-    assert json.loads(recorded[Path("m/manifest.json")])["version"] == 1
+def test_a_golden_that_needs_nothing_newer_stays_at_version_1():
+    assert json.loads(golden.encode(golden.read_manifest(V1 / "golden", "m")))["version"] == 1
+
+
+def test_a_version_1_golden_and_baseline_still_serve_a_rebuild(plan, cli, check, tmp_path):
+    shutil.copytree(V1 / "golden", tmp_path / "golden")
+    plan("m", models.doubler(), models.ROWS).write_bytes(b"of an older TensorRT")
+    assert "profiles from the golden" in cli("build", "engines", "--out", "new").text
+    (tmp_path / "new/m.engine").replace(tmp_path / "engines/m.engine")
+    assert check("golden").outcome == check("timing").outcome == "passed"
 
 
 def test_diff_takes_the_report(cli):
@@ -107,6 +115,11 @@ FILES = [
     (golden.FORMAT, V4 / "golden/m/manifest.json"),
     (origin.FORMAT, V4 / "golden/m/origin.json"),
     (report.FORMAT, V4 / "report.json"),
+    (golden.FORMAT, V5 / "golden/m/manifest.json"),
+    (timings.FORMAT, V5 / "golden/m/timings-Double-GPU.json"),
+    (report.FORMAT, V5 / "report.json"),
+    (bench.FORMAT, V5 / "bench.json"),
+    (bench.PAIR_FORMAT, V5 / "pair.json"),
 ]
 
 
@@ -118,7 +131,7 @@ def test_a_format_writes_just_the_fields_that_were_frozen(kind, path):
 
 def test_the_newest_version_of_every_format_is_frozen():
     newest = {kind.name: json.loads(path.read_text())["version"] for kind, path in FILES}
-    assert newest == {kind.name: kind.version for kind, _ in FILES} and len(newest) == 6
+    assert newest == {kind.name: kind.version for kind, _ in FILES} and len(newest) == 7
 
 
 def test_a_new_setting_stays_out_of_bundles(monkeypatch):
@@ -142,17 +155,27 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
         ("", "tf32"),
     ]
     added = {"detects": {}, "weak": [], "sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": []}
+    added |= {"layers": [], "baseline_layers": []}
     assert new == [{**result, **added} for result in old]
 
 
-@pytest.mark.parametrize("folder", [V2, V3], ids=["2", "3"])
+@pytest.mark.parametrize("folder", [V2, V3, V4], ids=["2", "3", "4"])
 def test_a_later_report_loses_nothing(folder):
     old, new = frozen_at(folder / "report.json"), json.loads(report.FORMAT.encode(read_report(folder)))
     rows = [
-        {"sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": [], **row}
+        {
+            "sizes": {},
+            "unexercised": [],
+            "is_compared": ANY,
+            "quality": [],
+            "drift": [],
+            "layers": [],
+            "baseline_layers": [],
+            **row,
+        }
         for row in old["results"]
     ]
-    assert new == {**old, "version": 4, "problems": [], "results": rows}
+    assert new == {"problems": [], **old, "version": 5, "results": rows}
 
 
 def test_an_earlier_report_has_compared_where_accuracy_counted_a_case(tmp_path):

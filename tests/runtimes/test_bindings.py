@@ -24,6 +24,7 @@ from tests.goldens import snapshot
 from trtcheck.commands.demo.text import narrowed
 from trtcheck.config.discover import discover
 from trtcheck.core.dtypes import DTYPES
+from trtcheck.runtimes.tensorrt.flags import SETTERS
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 
 pytestmark = pytest.mark.bindings
@@ -66,6 +67,9 @@ NAMES = [
     "ICudaEngine.profiling_verbosity", "IExecutionContext.active_optimization_profile", "ILogger.Severity.WARNING",
     "Logger.WARNING", "IOutputAllocator", "TensorIOMode.INPUT", "TensorLocation.HOST", "ProfilingVerbosity.DETAILED",
     "LayerInformationFormat.JSON", "BuilderFlag.TF32", "get_plugin_registry", "init_libnvinfer_plugins",
+    "ICudaEngine.hardware_compatibility_level", "ICudaEngine.refittable", "ICudaEngine.streamable_weights_size",
+    "ICudaEngine.num_aux_streams", "ICudaEngine.tactic_sources", "EngineStat.TOTAL_WEIGHTS_SIZE", "IProfiler",
+    "IExecutionContext.profiler", "EngineInspector.execution_context",
     "EngineStat.STRIPPED_WEIGHTS_SIZE", "SerializationFlag.EXCLUDE_WEIGHTS",
     *(f"DataType.{row.tensorrt}" for row in DTYPES.values()), *(f"TensorFormat.{name}" for name in LAYOUTS),
 ]  # fmt: skip
@@ -149,7 +153,9 @@ def test_the_lists_above_hold_all_that_the_source_uses():
     }
     holders = r"(.*\.)?(trt(\.\w+)*|_?handle|_runtime|inspector|registry)"
     used = set()
-    for path in [*PACKAGE.glob("runtimes/tensorrt/*.py"), PACKAGE / "records/repro.py"]:
+    # The lean bindings have no builder. The tests below run the real one of TensorRT-RTX.
+    runner = [path for path in PACKAGE.glob("runtimes/tensorrt/*.py") if path.name not in ("build.py", "flags.py")]
+    for path in [*runner, PACKAGE / "records/repro.py"]:
         # These two hold TensorRT's own objects under the names that the others use for ours.
         pattern = holders + {"plan.py": "|engine|saving", "repro.py": "|engine|context|runtime"}.get(path.name, "")
         for node in ast.walk(ast.parse(path.read_text())):
@@ -217,6 +223,28 @@ def test_build_carries_on_past_failures_and_leaves_a_ready_folder(build, plan, c
         targets["configured"].settings.samples == (str(tmp_path / "new/*.npy"),)
         and (tmp_path / "new/real.npy").exists()
     )
+
+
+def test_the_real_builder_takes_every_flag_or_it_is_named(build, engines, configure):
+    values = {
+        "--memPoolSize": "workspace:100,tacticSharedMem:48K",
+        "--sparsity": "enable",
+        "--tacticSources": "-CUDNN,-cublasLt,+JIT_CONVOLUTIONS",
+        "--preview": "+runtimeActivationResize",
+        "--profilingVerbosity": "detailed",
+        "--hardwareCompatibilityLevel": "ampere+",
+        "--runtimePlatform": "SameAsBuild",
+    }
+    onnx.save(models.dense(), engines / "m.onnx")
+    flags = " ".join(f"{flag}={values.get(flag, 1)}" for flag in SETTERS)
+    configure(f"engine = 'm.engine'\nbuild.trtexec = '--shapes=x:2x8 {flags}'")
+    assert sorted(re.findall(r"Not honoured: (--\w+)", build("--dry-run").stdout)) == [
+        "--excludeLeanRuntime",
+        "--hardwareCompatibilityLevel",
+        "--useDLACore",
+        "--vc",
+        "--versionCompatible",
+    ]
 
 
 @pytest.mark.parametrize("folder", os.environ.get("TRTCHECK_CUDA_BINDINGS", "unset").split(os.pathsep))

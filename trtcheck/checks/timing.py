@@ -149,17 +149,16 @@ def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
         if suspects:
             _look_around(run, repeats, quiet_seconds)
     lines = [_versus(runs[-1], recorded[key]) for key, runs in suspects.items()]
-    if suspects:
-        result.baseline_layers = list(old_layers)
-        corner = layers.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
-        lines += layers.lines(layers.parts(old_layers, result.layers, corner), corner)
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
         raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.", *lines)
     if suspects:
+        result.baseline_layers = list(old_layers)
+        corner = layers.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
         raise Failed(
             f"slower than its baseline by over {threshold:.0%}",
             *lines,
+            *layers.lines(layers.parts(old_layers, result.layers, corner), corner),
             "It held on further contexts. If that is meant, record again with --trt-update-timings.",
         )
 

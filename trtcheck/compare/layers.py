@@ -2,16 +2,14 @@
 
 import itertools
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trtcheck.core import Layer, Timing
+from trtcheck.core.plan import are_mostly_placed
 from trtcheck.core.text import milliseconds
 
-# Below this share of layers that name a node, the others cannot be put down to the block before them.
-_MOSTLY_NAMED = 0.6
 _SHOWN, _WORTH_SHOWING = 5, 0.1
 
 
@@ -45,13 +43,14 @@ def parts(old: Sequence[Layer], new: Sequence[Layer], corner: str) -> list[Part]
     old, new = ([layer for layer in layers if corner in layer.milliseconds] for layers in (old, new))
     if not (old and new):
         return []
-    is_named = all(sum(bool(layer.node) for layer in layers) >= _MOSTLY_NAMED * len(layers) for layers in (old, new))
-    labels = [_by_block(old), _by_block(new)] if is_named else _between_shared_nodes(old, new)
+    is_placed = are_mostly_placed(old) and are_mostly_placed(new)
+    labels = [_by_block(old), _by_block(new)] if is_placed else _between_shared_nodes(old, new)
+    # Only at detailed verbosity does a layer tell a node that is not in its name.
+    by_node = all(any(layer.node and layer.node not in layer.name for layer in layers) for layers in (old, new))
     times: dict[str, tuple[Counter[str], Counter[str]]] = {}
     for side, layers in ((1, new), (0, old)):
         for label, layer in zip(labels[side], layers, strict=True):
-            # The numbers in the name of a generated kernel change with every build.
-            kernel = layer.node if is_named and layer.node else re.sub(r"_myl\d+_\d+|(?<=__mye)\d+", "", layer.name)
+            kernel = layer.node if by_node and layer.node else layer.kernel
             times.setdefault(label, (Counter(), Counter()))[side][kernel] += layer.milliseconds[corner]  # type: ignore[assignment]
     return [
         Part(

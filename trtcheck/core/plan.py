@@ -1,5 +1,6 @@
 """What a plan reveals of how it was built, and of its layers."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -34,6 +35,11 @@ class Layer:
     milliseconds: dict[str, float] = field(default_factory=dict)
     """By corner."""
 
+    @property
+    def kernel(self) -> str:
+        """Its name without the numbers that change with every build."""
+        return re.sub(r"_myl\d+_\d+|(?<=__mye)\d+", "", self.name)
+
 
 @dataclass(frozen=True)
 class ProfiledLayer:
@@ -43,6 +49,11 @@ class ProfiledLayer:
     milliseconds: float
     nodes: tuple[str, ...] = ()
     precision: str = ""
+
+
+def are_mostly_placed(layers: Sequence[Layer]) -> bool:
+    """Whether so many have a block that the others can be put down to the one before them."""
+    return sum(bool(layer.block) for layer in layers) >= 0.6 * len(layers)
 
 
 def merged(passes: Iterable[Sequence[Layer]]) -> list[Layer]:

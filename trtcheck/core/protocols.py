@@ -95,6 +95,10 @@ class Runtime(Closing, Protocol):
 
     def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[ContextLender]: ...
 
+    def loaded_again(self) -> "Runtime":
+        """With its weights at another place in memory. Its "copy" contexts start with this one's shared kernels."""
+        return self
+
     def empty_cache(self) -> None:
         """Later warm contexts share nothing with earlier ones."""
         return None

@@ -111,7 +111,7 @@ class Result:
     baselines: list[Timing] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     baseline_layers: list[Layer] = field(default_factory=list)
-    """Only if it was slower than its baseline."""
+    """Only if it failed as slower than its baseline."""
     engine_bytes: int | None = None
     device_memory_bytes: int | None = None
     bundle: str | None = None

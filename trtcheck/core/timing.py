@@ -58,7 +58,7 @@ class Timing:
         if now and then and now < then:
             return f"the GPU is limited to {now} W, and had {then} W for the baseline"
         if self.method == "blocking":
-            is_gross = self.p5 > _BEYOND_THE_HOST * baseline.median
+            is_gross = self.median > _BEYOND_THE_HOST * baseline.median and self.p5 > _BEYOND_THE_HOST * baseline.p5
             return None if is_gross else "this engine waits for the host within a call, so its time depends on the host"
         if not self.steady:
             return "the time never became steady"

@@ -1,6 +1,5 @@
 """The hint for a failure against the reference."""
 
-
 from trtcheck.cases import corners
 from trtcheck.compare import hints
 from trtcheck.core import Call, Case

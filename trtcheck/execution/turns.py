@@ -5,13 +5,25 @@ import statistics
 from pathlib import Path
 
 from trtcheck.config.settings import Target
-from trtcheck.core import DTYPES, Array, Closing, Context, ProfiledLayer, Stopwatch, sizes_of, tensors, tightest
+from trtcheck.core import (
+    DTYPES,
+    Array,
+    Closing,
+    Context,
+    ProfiledLayer,
+    Runtime,
+    Stopwatch,
+    sizes_of,
+    tensors,
+    tightest,
+)
 from trtcheck.core.errors import RunError
 from trtcheck.execution import loading, stages
 from trtcheck.execution.warm_up import warm_up
 from trtcheck.worker.messages import Stage, announce
 
 _TIMING = Stage("timing the engine", 100)
+_COPIES_BYTES = 512 << 20
 
 
 class Contender(Closing):
@@ -21,7 +33,8 @@ class Contender(Closing):
         self.runtime = loading.load_runtime(target)
         self._open, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
         self._inputs: dict[str, Array] = {}
-        self._profile = 0
+        self._profile = self._rounds = 0
+        self._copies: list[Runtime] = []
 
     def describe(self) -> tuple[str, dict[str, str], str | None]:
         """Its runtime, its environment, and its GPU."""
@@ -30,6 +43,7 @@ class Contender(Closing):
 
     def take(self, inputs: bytes, profile_key: str) -> None:
         """It runs them on the profile with those bounds, or else on the tightest."""
+        self._start_over()
         given, signature = tensors.decode(inputs, Path()), self.runtime.signature
         signature.check_names(given)
         self._inputs = {name: given[name].astype(DTYPES[spec.dtype].numpy) for name, spec in signature.inputs.items()}
@@ -37,13 +51,21 @@ class Contender(Closing):
         self._profile = tightest(profiles, sizes_of(signature, self._inputs)).index
 
     def renew(self) -> None:
-        """A new context gets other memory, which moves the time a little."""
+        """A new context, on another copy of the engine.
+
+        Where a small engine's weights lie in memory moves its time by up to 1% on an H200, for as long as it is
+        loaded. The copies stay, so that each lies elsewhere. Large weights lie all over, and need no copies.
+        """
         self._watching.close()
         self._open.close()
         announce(stages.CREATING)
-        self._context: Context = self._open.enter_context(
-            self.runtime.context(self._profile, settled=True, cache="shared")
-        )
+        facts, self._rounds = self.runtime.facts, self._rounds + 1
+        if facts and self._rounds > 1 and (len(self._copies) + 2) * facts.file_bytes <= _COPIES_BYTES:
+            self._copies.append(self.runtime.loaded_again())
+        engines = [self.runtime, *self._copies]
+        engine = engines[(self._rounds - 1) % len(engines)]
+        context = engine.context(self._profile, settled=True, cache="shared" if engine is self.runtime else "copy")
+        self._context: Context = self._open.enter_context(context)
 
     def begin(self, graph: bool, warm_up_ms: float) -> bool:
         """False if it cannot be captured."""
@@ -72,6 +94,12 @@ class Contender(Closing):
         return self._context.profile_layers(self._inputs)
 
     def close(self) -> None:
+        self._start_over()
+        self.runtime.close()
+
+    def _start_over(self) -> None:
         self._watching.close()
         self._open.close()
-        self.runtime.close()
+        while self._copies:
+            self._copies.pop().close()
+        self._rounds = 0

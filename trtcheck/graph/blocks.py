@@ -1,6 +1,7 @@
 """Which ONNX node, and which block of the model, each layer of an engine stands for."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import re
@@ -12,6 +13,7 @@ from onnx import NodeProto
 
 from trtcheck.core import Layer, ProfiledLayer
 from trtcheck.core.errors import LoadError
+from trtcheck.core.plan import are_mostly_placed
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import result_of
 
@@ -25,6 +27,8 @@ class Blocks:
         """`paths` are the ONNX files that the engine may have been built from."""
         self._operators: dict[str, str] = {}
         self._blocks: dict[str, str] = {}
+        self._heavy: list[str] = []
+        """The block of each product or convolution, in order."""
         self.weights = 0
         """How many numbers its constants hold."""
         for path in paths:
@@ -42,9 +46,33 @@ class Blocks:
             if block := _block_of(_module_of(node)) or before:
                 self._blocks[name] = block
                 by_tensor |= dict.fromkeys(node.output, block)
+                self._heavy += [block] if node.op_type in _HEAVY else []
 
     def layers(self, profiled: Iterable[ProfiledLayer], corner: str) -> list[Layer]:
-        return [self._layer(layer, corner) for layer in profiled]
+        layers = [self._layer(layer, corner) for layer in profiled]
+        return layers if are_mostly_placed(layers) else self._by_counting(layers)
+
+    def _by_counting(self, layers: list[Layer]) -> list[Layer]:
+        """In a model of six like blocks, the fourth of a kernel that runs six times belongs to the fourth block."""
+        numbered = [block for block in dict.fromkeys(self._heavy) if block[-1:].isdigit()]
+        if len(numbered) < 2 or len({block.rstrip("0123456789") for block in numbered}) > 1:
+            return layers
+        places: dict[str, list[int]] = {}
+        for place, layer in enumerate(layers):
+            places.setdefault(layer.kernel, []).append(place)
+        found = {
+            place: numbered[turn * len(numbered) // len(own)]
+            for own in places.values()
+            if len(own) % len(numbered) == 0 and own[-1] - own[0] >= len(layers) / 3
+            for turn, place in enumerate(own)
+        }
+        if not found:
+            return layers
+        placed, block = [], ""
+        for place, layer in enumerate(layers):
+            block = layer.block or found.get(place) or block
+            placed.append(dataclasses.replace(layer, block=block))
+        return placed
 
     def _layer(self, layer: ProfiledLayer, corner: str) -> Layer:
         named = (word for word in _JOINTS.split(layer.name) if word in self._operators or word.startswith("/"))

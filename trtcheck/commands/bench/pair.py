@@ -19,8 +19,9 @@ from trtcheck.records.bench import PairTiming
 from trtcheck.worker.client import Worker
 from trtcheck.worker.messages import Request, Resource
 
-# The host's share of such a call differs from one process to the next, which turns do not cancel.
-_HOST_THRESHOLD = 0.1
+# The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
+# cancel that.
+_HOST_THRESHOLD = 0.15
 _MOST_ROUNDS, _MOST_SECONDS, _LONG_TURN = 32, 30.0, 0.25
 _OLD, _NEW = 0, 1
 
@@ -68,7 +69,7 @@ class Pair(Closing):
         self._both(Contender.take, task.inputs, task.profile)
 
     def measure(self, task: Task, graphs: Sequence[bool], *, warm_up_ms: float, threshold: float) -> list[PairTiming]:
-        """On the task that was taken. Rounds go on while a verdict is open. Each has new contexts."""
+        """On the task that was taken. Rounds go on while a verdict is open. Each has new contexts and copies."""
         rounds: dict[bool, list[tuple[float, float]]] = {graph: [] for graph in graphs}
         methods: dict[bool, str] = {}
         found: dict[bool, PairTiming] = {}

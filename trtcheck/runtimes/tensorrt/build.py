@@ -13,12 +13,12 @@ from trtcheck.runtimes.tensorrt.library import library
 
 def has_precision_flags() -> bool:
     """TensorRT 10 can lower a float32 graph by itself. TensorRT 11 and RTX take the precision from the file."""
-    return hasattr(library().trt.BuilderFlag, "FP16")
+    return not library().is_rtx and hasattr(library().trt.BuilderFlag, "FP16")  # RTX 1.4 lists the flag and refuses it.
 
 
 def refused_flags(flags: Mapping[str, str]) -> list[str]:
     builder = _builder()
-    return trtexec_flags.apply(library().trt, builder.create_builder_config(), flags)
+    return trtexec_flags.apply(library(), builder.create_builder_config(), flags)
 
 
 def build_plan(
@@ -55,7 +55,7 @@ def build_plan(
             config.add_optimization_profile(_profile(builder, inputs, bounds, onnx))
         for precision in lowered_to:
             config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
-        trtexec_flags.apply(trt, config, flags or {})
+        trtexec_flags.apply(found, config, flags or {})
         if found.is_rtx and _has_gpu():  # Its default targets leave out the data-centre cards.
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)

@@ -49,12 +49,20 @@ class Engine(Runtime):
             hint = suggest(str(kernel_specialization), SPECIALIZATIONS)
             raise InputError(f"{kernel_specialization!r} is no kernel specialization. {hint}")
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
-        listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+        listed = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins)
+        self._load = functools.partial(
+            type(self),
+            path,
+            plugins=listed,
+            allow_host_code=allow_host_code,
+            kernel_specialization=kernel_specialization,
+            device=device,
+        )
         files.require_content(self.path)
         try:
             self._plan = plan = Plan(
                 self.path,
-                plugins=[os.fspath(plugin) for plugin in listed],
+                plugins=map(os.fspath, listed),
                 allow_host_code=allow_host_code,
                 specialization=kernel_specialization,
                 open_gpu=functools.partial(self._open_gpu, device),
@@ -85,6 +93,11 @@ class Engine(Runtime):
         for context in list(self._contexts):
             context.close()
         self._plan.close()
+
+    def loaded_again(self) -> "Engine":
+        other = self._load()
+        other._plan.caches["copy"] = self._plan.stored_kernels()  # noqa: SLF001
+        return other
 
     def empty_cache(self) -> None:
         self._plan.caches.clear()

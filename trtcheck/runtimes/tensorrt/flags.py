@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trtcheck.runtimes.tensorrt.library import Library
+
 Setter = Callable[[Any, Any, str], object]
 """It takes TensorRT's module, the builder's configuration and the flag's value. False means refused."""
 
@@ -15,6 +17,8 @@ _OF_THE_RUN = re.compile(
     "|weightStreamingBudget|avgRuns|verbose|percentile|skipInference|buildOnly|explicitBatch|monitorMemory|[ar]tol"
     "|tempdir|useGpu|runtimeCacheFile)"
 )
+# It takes them, and then cannot build.
+_NOT_IN_RTX = ("--versionCompatible", "--vc", "--useDLACore")
 LAYOUT_NAMES = {"chw": "LINEAR"}
 """Where trtexec's name is not TensorRT's in lower case."""
 _POOLS = {
@@ -135,13 +139,15 @@ def spelt(flag: str, value: str) -> str:
     return f"{flag}={value}" if value else flag
 
 
-def apply(trt: Any, config: Any, flags: Mapping[str, str]) -> list[str]:
-    """Gives those that this TensorRT does not have, or not with that value."""
+def apply(library: Library, config: Any, flags: Mapping[str, str]) -> list[str]:
+    """Gives those that this TensorRT does not have, or not with that value. Of some it tells only its log."""
     refused = []
-    for flag, value in flags.items():
+    for flag in (flag for flag in SETTERS if flag in flags):  # In this order, since one may need another.
+        start, is_taken = library.log_position(), not (library.is_rtx and flag in _NOT_IN_RTX)
         try:
-            if SETTERS[flag](trt, config, value) is False:
-                refused.append(flag)
+            is_taken = is_taken and SETTERS[flag](library.trt, config, flags[flag]) is not False
         except (AttributeError, KeyError, TypeError, ValueError):
+            is_taken = False
+        if library.logged_since(start) or not is_taken:
             refused.append(flag)
     return refused

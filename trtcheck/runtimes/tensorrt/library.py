@@ -55,15 +55,21 @@ class Library:
 
         return Logger()
 
+    def log_position(self) -> int:
+        return next(self._numbers)
+
+    def logged_since(self, position: int) -> list[str]:
+        """Warnings and errors."""
+        return list(dict.fromkeys(line for number, line in list(self._lines) if number > position))
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Add to an error what TensorRT logged meanwhile: its calls only return False or None."""
-        start = next(self._numbers)
+        start = self.log_position()
         try:
             yield
         except TrtcheckError as error:
-            lines = dict.fromkeys(line for number, line in list(self._lines) if number > start)
-            error.args = (*error.args, *(f"TensorRT: {line}" for line in lines))[:9]
+            error.args = (*error.args, *(f"TensorRT: {line}" for line in self.logged_since(start)))[:9]
             raise
 
     def load_plugin(self, plugin: str) -> None:

@@ -177,12 +177,16 @@ class Plan:
             raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
         return handle, (config, kernels)
 
+    def stored_kernels(self) -> bytes:
+        """Those of the shared cache, for a copy of it."""
+        if "copy" not in self.caches and (shared := self.caches.get("shared")):
+            self.caches["copy"] = bytes(shared.serialize() or b"")
+        return bytes(self.caches.get("copy", b""))
+
     def _attach(self, config: Any, cache: Cache) -> Any:
         if cache == "copy":
             kernels = config.create_runtime_cache()
-            if "copy" not in self.caches and (shared := self.caches.get("shared")):
-                self.caches["copy"] = bytes(shared.serialize() or b"")
-            if stored := self.caches.get("copy"):
+            if stored := self.stored_kernels():
                 kernels.deserialize(stored)  # If either fails, it only compiles more.
         else:
             self.caches.pop("copy", None)
