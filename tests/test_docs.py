@@ -21,6 +21,7 @@ from trtcheck.plugin import options
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -33,12 +34,13 @@ def commands(page):
     return [part for part in parts if not part.startswith(("pip install", "python -m pytest"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
     environment = dict(os.environ)
     plan("encoder", models.dense(), models.ROWS, fault="milliseconds = 9")
-    if page.name in ("README.md", "upgrades.md", "failures.md"):
-        # These pages build engines, which the double cannot, so candidates take their place.
+    if page.name in ("README.md", "failures.md"):
         onnx.save(models.dense(seed=page.name == "failures.md"), engines / "source.onnx")
         configure(
             "engine = 'source.onnx'\nonnx = 'encoder.onnx'\nprofiles = [{ x = { min = [1, 8], max = [16, 8] } }]",
@@ -46,7 +48,7 @@ def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
         )
     if page.name == "failures.md":
         run_pytest("-k", "accuracy and backbone")
-    elif page.name in ("README.md", "upgrades.md"):
+    elif page.name == "README.md":  # Its demo needs no GPU.
         (engines / "encoder.engine").unlink()
         environment |= {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
     (tmp_path / "pytest.ini").write_text("[pytest]\n" + ("" if page.name == "ci.md" else "trt_examples = 2\n"))
@@ -59,6 +61,30 @@ def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
             text=True,
         )
         assert done.returncode == ("# exits with 1" in line), f"{line}\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.torch
+@pytest.mark.contract
+@pytest.mark.longest
+def test_the_tutorial(tmp_path):
+    """Each file is written where the text before it says, and each output has the lines that it shows."""
+    (tmp_path / "pytest.ini").write_text("[pytest]\ntrt_examples = 4\n")
+    steps = re.findall(r"(?s)(.*?)```(\w+)\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"))
+    printed = ""
+    for prose, language, block in steps:
+        if language in ("python", "toml"):
+            with (tmp_path / re.findall(r"`(\S+\.(?:py|toml))`", prose)[-1]).open("a") as file:
+                file.write(block)
+            assert "what it prints" not in prose or block in printed
+        elif language == "text":
+            assert [line for line in block.splitlines() if line.strip() != "..." and line not in printed] == [], printed
+        for line in block.splitlines() if language == "sh" else ():
+            words = shlex.split(line, comments=True)
+            command = [sys.executable, *(words[1:] if words[0] == "python" else ["-m", *words])]
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+            printed = done.stdout
+            assert done.returncode == ("# exits with 1" in line), f"{line}\n{printed}{done.stderr}"
+    assert "No regression." in printed
 
 
 def test_python_examples(plan, run_pytest, tmp_path, monkeypatch):
@@ -95,7 +121,7 @@ def test_configurations(text, tmp_path):
 
 def test_every_option_and_key_is_documented():
     page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
-    kinds = (config.Settings, config.InputRule, config.OutputRule, config.DimRule)
+    kinds = (config.Settings, config.InputRule, config.OutputRule, config.DimRule, config.Build)
     names = [
         *map(options.flag, options._OPTIONS),
         *(field.name for kind in kinds for field in dataclasses.fields(kind)),

@@ -62,7 +62,7 @@ class Engine(Runtime):
         try:
             self._plan = plan = Plan(
                 self.path,
-                plugins=map(os.fspath, listed),
+                plugins=[os.fspath(plugin) for plugin in listed],
                 allow_host_code=allow_host_code,
                 specialization=kernel_specialization,
                 open_gpu=functools.partial(self._open_gpu, device),
