@@ -1,23 +1,25 @@
 """How often `bench OLD NEW` finds a slowdown of 2%, and one that is not there. Needs a GPU.
 
-    python -m benchmarks.turns [--unchanged 100] [--slower 20] [--detector 10] [--jobs 6]
+    python -m benchmarks.turns [--engine chain|shared|detector] [--unchanged 100] [--slower 20] [--jobs 6]
 
 Each try has two new processes. Those of the next tries start while one is timed, as noisy neighbours.
 """
 
 import argparse
 import statistics
+import sys
 import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.timing_alarms import build
+from benchmarks.running import in_parallel
 from tests.plans import bounds, real_plan
 from trtcheck.commands.bench.pair import Pair
 from trtcheck.commands.bench.two import THRESHOLD, task_for
 from trtcheck.commands.demo import models as demo
+from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.settings import Target
 from trtcheck.core import Case
 from trtcheck.execution.turns import Contender
@@ -35,41 +37,68 @@ def one_try(old, new, task):
             return pair.measure(task, [False, True], warm_up_ms=50, threshold=THRESHOLD)
 
 
+def chain(path, layers, is_shared):
+    """With one matrix for all layers, its place in memory moves the time most."""
+    body = "".join(f"m{n} = MatMul(h{n}, w{0 if is_shared else n})  h{n + 1} = Relu(m{n})\n" for n in range(layers))
+    graph = f"(float[64,256] x) => (float[64,256] y) {{ h0 = Tile(x, copies)  {body}  y = Slice(h{layers}, zero, first, zero) }}"
+    matrices = {f"w{n}": weights(n, 256, 256) for n in range(1 if is_shared else layers)}
+    model = make_model(graph, copies=[ROWS // 64, 1], zero=[0], first=[64], **matrices)
+    path.write_bytes(real_plan(narrowed(model, "float16")))
+
+
+def engines(folder, kind):
+    """The old one, the same built again, and one with a layer more."""
+    paths = [folder / f"{name}.engine" for name in ("old", "same", "slower")]
+    if kind == "detector":
+        for path in paths[:2]:
+            path.write_bytes(real_plan(demo.detector(), [{"features": bounds([40, 8])}]))
+    else:
+        list(in_parallel(chain, [(path, LAYERS + (path is paths[2]), kind == "shared") for path in paths], 3))
+    return [Target(path.stem, path) for path in paths]
+
+
+def show(name, tries):
+    rows, worst_first = [row for found in tries for row in found], ["slower", "unsure", "faster", "same"]
+    verdicts = Counter(min((row.verdict for row in found), key=worst_first.index) for found in tries)
+    ratios = [row.ratio for row in rows]
+    cells = (
+        name,
+        f"{statistics.median(time for row in rows for time in row.old):.3f}",
+        f"{statistics.median(ratios):.4f} ({min(ratios):.4f} to {max(ratios):.4f})",
+        f"{statistics.median(row.high - row.low for row in rows):.4f}",
+        f"{statistics.median(len(row.old) for row in rows):g}",
+        ", ".join(f"{times} {verdict}" for verdict, times in verdicts.items()),
+    )
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--engine", choices=("chain", "shared", "detector"), default="chain")
     parser.add_argument("--unchanged", type=int, default=100)
     parser.add_argument("--slower", type=int, default=20)
-    parser.add_argument("--detector", type=int, default=10, help="unchanged pairs with a data-dependent shape")
     parser.add_argument("--jobs", type=int, default=6)
     args = parser.parse_args()
-    print("| New engine | Old ms | Ratio | Widest interval | Rounds | Tries |\n|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        chain, same, slower = (build(count, ROWS, Path(folder)) for count, folder in ((LAYERS, first), (LAYERS, second), (LAYERS + 1, second)))  # fmt: skip
-        detector = Target("detector", Path(first, "detector.engine"))
-        detector.engine.write_bytes(real_plan(demo.detector(), [{"features": bounds([40, 8])}]))
-        kinds = {
-            "one more layer": (chain, slower, args.slower),
-            "unchanged": (chain, same, args.unchanged),
-            "an unchanged detector": (detector, detector, args.detector),
+    print("| New engine | Old ms | Ratio | Interval's width | Rounds | Tries |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as threads:
+        old, same, slower = engines(Path(scratch), args.engine)
+        with EngineWorker() as worker:
+            task = worker.call(old, task_for, Case(0, label="opt"))
+        kinds = {"one more layer": (slower, args.slower * slower.engine.exists()), "unchanged": (same, args.unchanged)}
+        started = {
+            name: [threads.submit(one_try, old, new, task) for _ in range(count)]
+            for name, (new, count) in kinds.items()
         }
-        for name, (old, new, count) in kinds.items():
-            with EngineWorker() as worker:
-                task = worker.call(old, task_for, Case(0, label="opt"))
-            with ThreadPoolExecutor(args.jobs) as threads:
-                tries = list(threads.map(one_try, [old] * count, [new] * count, [task] * count))
-            rows = [row for found in tries for row in found]
-            # As the command's last line has it.
-            verdicts = Counter(min((row.verdict for row in found), key=["slower", "unsure", "faster", "same"].index) for found in tries)  # fmt: skip
-            ratios = [row.ratio for row in rows]
-            cells = (
-                name,
-                f"{statistics.median(time for row in rows for time in row.old):.3f}",
-                f"{statistics.median(ratios):.4f} ({min(ratios):.4f} to {max(ratios):.4f})",
-                f"{max(row.high - row.low for row in rows):.4f}",
-                f"{statistics.median(len(row.old) for row in rows):g}",
-                ", ".join(f"{times} {verdict}" for verdict, times in verdicts.items()),
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
+        for name, futures in started.items():
+            tries = []
+            for future in futures:
+                tries.append(future.result())
+                print(
+                    f"{name}, try {len(tries)}: {[(row.ratio, len(row.old), row.verdict) for row in tries[-1]]}",
+                    file=sys.stderr,
+                )
+            if tries:
+                show(name, tries)
 
 
 if __name__ == "__main__":

@@ -198,4 +198,5 @@ def test_the_interval_holds_the_true_ratio_as_often_as_it_says():
     for count in (8, 16, 32):
         found = [Ratio.of([1.5 * rng.lognormvariate(0, 0.1) for _ in range(count)]) for _ in range(2000)]
         assert 0.985 <= sum(ratio.low <= 1.5 <= ratio.high for ratio in found) / 2000 < 1
+    assert [Ratio(*three).verdict(0.01) for three in ((1.02, 1.006, 1.03), (1.02, 1.0, 1.03), (1.009, 0.99, 1.019), (1.0, 0.97, 1.01), (0.98, 0.9, 0.99))] == ["slower", "unsure", "same", "unsure", "faster"]  # fmt: skip
     assert Ratio.of([1.0] * 14 + [3.0, 0.2]).verdict(0.01) == "same"

@@ -28,10 +28,12 @@ class Ratio:
         return cls(statistics.median(ranked), ranked[outside], ranked[-1 - outside])
 
     def verdict(self, threshold: float) -> str:
-        """By where the whole interval lies."""
-        most, least = 1 + threshold, 1 / (1 + threshold)
-        if self.low > most:
+        """The median tells on which side of the threshold it lies, and the interval has to come near enough to agree."""
+        low, value, high = (
+            math.log(max(ratio, 1e-9)) / math.log1p(threshold) for ratio in (self.low, self.value, self.high)
+        )
+        if value > 1 and low > 1 / 2:
             return "slower"
-        if self.high < least:
+        if value < -1 and high < -1 / 2:
             return "faster"
-        return "same" if least <= self.low and self.high <= most else "unsure"
+        return "same" if abs(value) <= 1 and low >= -2 and high <= 2 else "unsure"

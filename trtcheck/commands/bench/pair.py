@@ -21,7 +21,7 @@ from trtcheck.worker.messages import Request, Resource
 
 # The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
 # cancel that.
-_HOST_THRESHOLD = 0.15
+_HOST_THRESHOLD = 0.2
 _MOST_ROUNDS, _MOST_SECONDS, _LONG_TURN = 32, 30.0, 0.25
 _OLD, _NEW = 0, 1
 

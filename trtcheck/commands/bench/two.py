@@ -89,5 +89,5 @@ def _conclusion(timings: Sequence[PairTiming]) -> str:
     if slower:
         return f"Slower in {slower} of {every}."
     if unsure:
-        return f"No slowdown is sure, but in {unsure} of {every} the interval reaches past the threshold."
+        return f"No slowdown is sure, but in {unsure} of {every} the interval is too wide to rule one out."
     return "No slower."
