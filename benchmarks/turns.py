@@ -16,12 +16,13 @@ from pathlib import Path
 
 from benchmarks.running import in_parallel
 from tests.plans import bounds, real_plan
+from trtcheck.commands.bench.cases import cases_for
 from trtcheck.commands.bench.pair import Pair
 from trtcheck.commands.bench.two import THRESHOLD, task_for
+from trtcheck.commands.common import look_at
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.settings import Target
-from trtcheck.core import Case
 from trtcheck.execution.turns import Contender
 from trtcheck.harness.engine_worker import EngineWorker
 
@@ -83,7 +84,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as threads:
         old, same, slower = engines(Path(scratch), args.engine)
         with EngineWorker() as worker:
-            task = worker.call(old, task_for, Case(0, label="opt"))
+            task = worker.call(old, task_for, cases_for(look_at(old, worker), {}, 0)[0])
         kinds = {"one more layer": (slower, args.slower * slower.engine.exists()), "unchanged": (same, args.unchanged)}
         started = {
             name: [threads.submit(one_try, old, new, task) for _ in range(count)]

@@ -28,7 +28,7 @@ class Ratio:
         return cls(statistics.median(ranked), ranked[outside], ranked[-1 - outside])
 
     def verdict(self, threshold: float) -> str:
-        """The median tells on which side of the threshold it lies, and the interval has to come near enough to agree."""
+        """The median tells on which side of the threshold it lies, and the interval must bear that out."""
         low, value, high = (
             math.log(max(ratio, 1e-9)) / math.log1p(threshold) for ratio in (self.low, self.value, self.high)
         )
