@@ -166,3 +166,12 @@ def test_no_control_character_reaches_the_readme(plan, check, tmp_path):
     text = (folder / "README.txt").read_bytes().decode()
     assert text.replace("\n", "").isprintable() and r"x\x1b[2J" in text and r"m\x1b[31m.engine" in text
     assert [words[0] for words in readme_commands(folder)] == ["trtcheck", "python", "polygraphy"]
+
+
+def test_with_60_inputs_the_error_comes_first_and_fits_a_terminal(plan, check):
+    names = [f"past_key_values_{number}" for number in range(60)]
+    inputs = ", ".join(f"float[2,8] {name}" for name in names)
+    plan("m", make_model(f"({inputs}) => (float[2,8] y) {{ y = Sum({', '.join(names)}) }}"), {}, fault="y *= 2")
+    _, first, *listed = check("accuracy").message.splitlines()[:6]
+    assert first.startswith("  call 1   relative error") and max(map(len, listed)) <= 102
+    assert "past_key_values_0 float32[2,8]" in listed[0] and listed[-1].endswith("the bundle has them all")

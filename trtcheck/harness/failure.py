@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
@@ -18,7 +19,7 @@ from trtcheck.records import bundle, examples, writes
 from trtcheck.records.golden import StoredCase
 from trtcheck.worker.client import Crash
 
-_SHOWN_CALLS = 8
+_SHOWN_CALLS, _WIDTH = 8, 100
 
 
 def _test(run: CheckRun) -> str:
@@ -140,6 +141,23 @@ def report(
     raise Failed(*lines)
 
 
+def _call_lines(title: str, inputs: str, outcome: str) -> list[str]:
+    """With many inputs, the error comes first."""
+    if len(inputs) <= 2 * _WIDTH:
+        return [f"{title:<8} {inputs}   {outcome}"]
+    indent, more = " " * 9, " ... the bundle has them all"
+    wrapped = textwrap.wrap(
+        inputs,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        max_lines=4,
+        placeholder=more,
+        break_on_hyphens=False,
+    )
+    return [f"{title:<8} {outcome}", *wrapped]
+
+
 def describe(
     calls: Sequence[Call], circumstance: str = "", remark: str = "", profile: int | None = None
 ) -> Iterator[str]:
@@ -155,7 +173,7 @@ def describe(
         call = calls[number]
         where = f"profile {call.case.profile}, " if names_profiles else ""
         outcome = call.verdict.findings[0].summary if call.failed else call.status
-        yield f"{f'call {number + 1}':<8} {where}{call.description}   {outcome}"
+        yield from _call_lines(f"call {number + 1}", where + call.description, outcome)
     if first.worst:
         yield f"{'worst' if first.kind != 'unwritten' else 'where':<8} {first.worst}"
     yield from (f"log      {line}" for line in first.log)
