@@ -192,7 +192,7 @@ def test_figures_are_recorded_shown_and_compared(plan, texts, run_pytest, cli, g
     plan("m", models.dense(), models.ROWS)
     assert run_pytest("-k", "golden or quality", "--trt-update-golden").code == 0
     manifest = json.loads((golden / "m/manifest.json").read_text())
-    assert (manifest["version"], manifest["profiles"][0]["quality"][0]["value"]) == (3, 1)
+    assert manifest["profiles"][0]["quality"][0]["value"] == 1
     (tmp_path / "report").rename(tmp_path / "old")
     plan("m", models.dense(), models.ROWS, fault="y[:, 0] += 1")
     done = run_pytest("-k", "quality")

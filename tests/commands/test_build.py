@@ -249,7 +249,9 @@ def test_the_users_command_runs_with_no_shell(plan, engines, configure, built, c
     configure(f"build.command = ['{sys.executable}', 'make.py', '$(touch x); *', '--onnx={{onnx}}', '{{engine}}']")
     assert "untrusted run refuses" in cli("build", "engines", "--out", "new", "--untrusted").text
     assert "--onnx=/" not in cli("build", "engines", "--dry-run").text
+    (engines / "make.py").chmod(0o755)
     done = built()
+    assert (tmp_path / "new/make.py").stat().st_mode == (engines / "make.py").stat().st_mode
     assert f"['$(touch x); *', '--onnx={engines / 'm.onnx'}']" in done.text and not (engines / "x").exists()
     assert done.target.engine.read_bytes() == old.read_bytes() and (tmp_path / "new/make.py").exists()
 
@@ -268,3 +270,32 @@ def test_a_command_that_builds_nothing_fails(plan, configure, cli, tmp_path, wor
     configure(f"build.command = {json.dumps(words)}")
     done = cli("build", "engines", "--out", "new")
     assert done.code and error in done.text and not (tmp_path / "new/m.engine").exists()
+
+
+def test_a_precision_that_the_files_types_rule_out_is_named(logged, built, engines):
+    logged(SHAPES, settings="build_from = 'brain.onnx'\nprecision = 'fp16'")
+    onnx.save(narrowed(models.dense(), "bfloat16"), engines / "brain.onnx")
+    done = built()
+    assert "Not honoured: fp16 from the configuration, since engines/brain.onnx is bf16 already" in done.text
+    assert done.target.settings.precision == "bf16"
+
+
+def test_an_earlier_conversion_gives_way_to_a_new_precision(logged, built, engines):
+    logged(SHAPES, settings="build_from = 'm.converted.onnx'\nprecision = 'fp32'")
+    onnx.save(narrowed(models.dense(), "float16"), engines / "m.converted.onnx")
+    done = built()
+    assert done.target.settings.build_from is None and done.header["built"]["flags"] == []
+
+
+@pytest.mark.parametrize(("flags", "words"), [("--fp16", "the builder's fp16 flag"), ("", None)])
+def test_one_half_precision_node_does_not_stand_for_the_flag(logged, cli, flags, words):
+    nodes = "a = MatMul(x, w)  b = Cast <to = 10> (a)  c = Tanh(b)  y = Cast <to = 1> (c)"
+    logged(f"{flags} {SHAPES}", make_model(f"(float[n,8] x) => (float[n,8] y) {{ {nodes} }}", w=weights(0, 8, 8)))
+    text = cli("build", "engines", "--dry-run").text
+    assert row(text, "conversion") == words if words else "conversion" not in text
+
+
+def test_settings_with_no_effect_are_named(logged, cli):
+    logged(f"--fp16 --fp8 --sparsity=force --layerPrecisions=a:fp32 {SHAPES}", settings="build.keep_float32 = 'a'\nbuild.command = ['mine', '{engine}']")  # fmt: skip
+    named = re.findall("Not honoured: (.*?), since", cli("build", "engines", "--dry-run").text)
+    assert named == ["--fp8", "--sparsity=force", "--layerPrecisions=a:fp32", "keep_float32"]

@@ -75,7 +75,7 @@ def attention(masked, numbers):
 @pytest.mark.parametrize("numbers", [range(30), range(3, 33), range(30, 0, -1)])
 def test_locate_blames_no_namesake_from_another_export(candidate, cli, numbers):
     done = cli("locate", candidate(attention(False, numbers), attention(True, range(30))))
-    listed = done.text.partition("nodes:\n")[2].partition("It is in")[0].splitlines()
+    listed = done.text.partition("nodes:\n")[2].partition("There the source lacks")[0].splitlines()
     assert listed[-2:] == [
         "  Add, which makes 't8'",
         "The engine's source differs from the reference there, so it cannot be cut further.",
@@ -88,6 +88,26 @@ def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):
     source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights(1, 4, 4), "w1"))
     done = cli("locate", candidate(source, attention(True, range(30))))
     assert "has 1 of 21 nodes:\n  MatMul, which makes 't14'" in done.text
+    assert "no weight there that equals 'w1'" in done.text
+
+
+def test_locate_sees_past_an_operator_that_one_export_writes_in_steps(candidate, cli):
+    def model(norm, scale):
+        body = "".join(
+            f"m{n} = MatMul(h{n}, w{n})  s{n} = Add(m{n}, h{n})  {norm.format(n, n + 1)}\n" for n in range(4)
+        )
+        constants = {f"w{n}": weights(n, 8, 8) * (scale if n == 1 else 1) for n in range(4)}
+        return make_model(
+            f"(float[n,8] h0) => (float[n,8] h4) {{ {body} }}", gain=weights(9, 8), tiny=1e-5, **constants
+        )
+
+    whole = "h{1} = LayerNormalization(s{0}, gain)"
+    steps = (
+        "a{0} = ReduceMean <axes = [1]> (s{0})  c{0} = Sub(s{0}, a{0})  q{0} = Mul(c{0}, c{0})  v{0} = ReduceMean <axes = [1]> (q{0})"
+        "  e{0} = Add(v{0}, tiny)  r{0} = Sqrt(e{0})  u{0} = Div(c{0}, r{0})  h{1} = Mul(u{0}, gain)"
+    )
+    done = cli("locate", candidate(model(whole, 2), model(steps, 1)))
+    assert "has 1 of 40 nodes:\n  MatMul, which makes 'm1'" in done.text, done.text
 
 
 def test_locate_names_the_first_tensor_that_overflows(failing, cli):

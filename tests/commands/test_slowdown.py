@@ -184,8 +184,8 @@ def test_the_old_engine_runs_under_its_own_python(pair, tmp_path):
         f"#!/bin/sh\nDOUBLE_VERSION=10.3 PYTHONPATH='{os.environ['PYTHONPATH']}' exec '{sys.executable}' \"$@\"\n"
     )
     python.chmod(0o755)
-    assert "another version of TensorRT" in pair("", "", version="10.3").text
-    done = pair("", "", "--old-python", python, "--shape", "x=4x8", version="10.3")
+    assert "pass --old-python" in pair("", "", version="10.3").text
+    done = pair("", "", "--old-python", "./python", "--shape", "x=4x8", version="10.3")
     assert (
         done.code == 0 and "old.engine on TensorRT 10.3," in done.text and "new.engine on TensorRT 10.16" in done.text
     )

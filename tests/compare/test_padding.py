@@ -93,7 +93,7 @@ def test_the_map_of_the_error_leaves_the_padding_out(plan, check):
 def test_a_golden_knows_its_masks_with_no_onnx_file(plan, check, cli, engines, golden, tmp_path):
     plan("m", HIDING, HIDDEN)
     assert check("golden", update_golden=True).outcome == "passed"
-    assert json.loads((golden / "m/manifest.json").read_text())["version"] == 2
+    assert any(case["true_is"] for case in json.loads((golden / "m/manifest.json").read_text())["profiles"][0]["cases"])
     (engines / "m.onnx").unlink()
     plan("m", HIDING, HIDDEN, fault=models.AFTER_PADDING, reference=None)
     folder = tmp_path / check("golden").bundle

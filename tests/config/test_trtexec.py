@@ -10,6 +10,7 @@ from trtcheck.config.trtexec import command_of
 from trtcheck.core.errors import TrtcheckError
 
 RUNNING = "&&&& RUNNING TensorRT.trtexec [TensorRT v100300] # trtexec "
+PASSED = RUNNING.replace("RUNNING", "PASSED")
 WORDS = ("--onnx=net.onnx", "--saveEngine=net.engine", "--fp16")
 LINE = " ".join(WORDS)
 
@@ -33,7 +34,13 @@ def told(line):
     [
         f"{RUNNING}{LINE}\n[I] it's 100% done\n",
         f"2026-01-02T03:04:05Z {RUNNING}{LINE}\r\n",
-        f"{RUNNING}{LINE} --int8\n{RUNNING.replace('RUNNING', 'PASSED')}{LINE} --int8\n{RUNNING}{LINE}\n",
+        f"{PASSED}{LINE} --int8\n{PASSED}{LINE}\n",
+        f"{RUNNING}{LINE}\n{PASSED}{LINE}\n{RUNNING}{LINE} --best\n",
+        f"( cd x && trtexec {LINE})",
+        f"OUT=$(trtexec {LINE})",
+        f'docker run -v $(pwd):/w image bash -c "cd /w && trtexec {LINE}"',
+        f"# too slow: \\\ntrtexec {LINE}\nREM trtexec {LINE} --int8",
+        "A=net P=--fp16\nbuild() {\n trtexec --onnx=$A.onnx --saveEngine=$A.engine $P\n}\nbuild",
         f"{RUNNING}{LINE}\n{RUNNING}{LINE} --int8\n{RUNNING.replace('RUNNING', 'FAILED')}{LINE} --int8\n",
         f"{RUNNING}{LINE}\n{RUNNING}--loadEngine=net.engine --int8\n",
         f'#!/bin/sh\n# trtexec --int8\necho "it\'s trtexec --int8"\n/usr/bin/trtexec {LINE} 2>&1 | tee log  # --best\n',
@@ -73,6 +80,8 @@ def test_namesakes_are_told_apart_by_their_folders(read):
 
 def test_a_shared_file_must_name_the_engine(read):
     assert read("trtexec --onnx=net.onnx --saveEngine=net_fp16.engine --fp16", shared=True) is None
+    assert read("trtexec --onnx=seg_$M.onnx --saveEngine=$OUT --int8", shared=True) is None
+    assert read("net.engine: net.onnx\n\ttrtexec --onnx=$< --saveEngine=$@ --fp16", shared=True).precisions == {"fp16"}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +92,9 @@ def test_a_shared_file_must_name_the_engine(read):
         (f"P=\nif [ -n x ]; then\n P=--int8\nfi\ntrtexec {LINE} $P", "what $P stands for"),
         (f"if x; then trtexec {LINE}; else trtexec {LINE} --int8; fi", "has 2 trtexec commands"),
         ("trtexec --saveEngine=a.engine\ntrtexec --saveEngine=b.engine", "none is called net.engine"),
+        (f'P=--int8\n[ "$1" = x ] && P=\ntrtexec {LINE} $P', "what $P stands for"),
+        (f"P=--int8\nbuild() {{\n trtexec {LINE} $P\n}}\nP=--bf16\nbuild", "what $P stands for"),
+        (f"trtexec $(cat flags) {LINE}", "stands for"),
         ("python build.py", "has no trtexec command"),
         ("trtexec --onnx='net.onnx", "a quote is left open"),
         ("", "is empty"),

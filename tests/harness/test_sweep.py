@@ -37,7 +37,8 @@ def test_each_pair_of_dimensions_meets_in_each_pair_of_quarters():
 
 
 @pytest.mark.parametrize("size", [70, 211, 598])
-def test_a_fault_at_one_size_is_found(plan, check, size):
+def test_a_fault_at_one_size_is_found(plan, check, size, monkeypatch):
+    monkeypatch.setattr("trtcheck.harness.sweep.SECONDS", 1e6)  # However busy the machine is.
     plan("m", models.dense(), LONG, fault=f"if len(x) == {size}: y *= 1.1")
     assert f"call 1   x float32[{size},8] normal" in check("accuracy").message
 

@@ -42,7 +42,7 @@ def add_untrusted(parser: argparse.ArgumentParser) -> None:
 
 def program(text: str) -> Path:
     """A path, or a name on the PATH. A link stays one, since a virtual environment's Python is such a link."""
-    if not (found := shutil.which(from_home(text))):
+    if not (found := shutil.which(text if text.startswith(".") else from_home(text))):
         raise argparse.ArgumentTypeError(f"{text} is no program. Pass the `python` file of that environment")
     return absolute(found)
 

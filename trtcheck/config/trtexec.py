@@ -3,19 +3,17 @@
 import fnmatch
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from trtcheck.config import scripts
 from trtcheck.config.settings import ShapeRange, Target, is_command_line
 from trtcheck.core import CORNERS, Shape, files
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import nearby
 
 _LOGGED = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\S* [^#\n]*# (.*)")
-_PROGRAM = re.compile(r"(.*/)?(trtexec|tensorrt_rtx)(\.exe)?|\$\{?\w*trtexec\w*\}?", re.IGNORECASE)
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}|%(\w+)%|\$\{.*?\}|\$[@*(]|\$$|`")
-_OPENING, _CLOSING = {"if", "case", "for", "while"}, {"fi", "esac", "done"}
 _SHAPES = {f"--{corner}Shapes": corner for corner in CORNERS}
 # A variable in one of these leaves no doubt about the engine.
 _PATHS = ("--onnx", "--saveEngine", "--timingCacheFile", "--export")
@@ -101,7 +99,7 @@ def command_of(target: Target, shared: Path | None = None) -> Command | None:
     """`shared` is a file for all engines, so a command in it must name this one."""
     home, told = target.config.parent if target.config else target.folder, target.settings.build.trtexec
     if told and is_command_line(told):
-        line = told if any(map(_PROGRAM.fullmatch, told.replace("\\", "/").split())) else f"trtexec {told}"
+        line = told if any(map(scripts.PROGRAM.fullmatch, told.replace("\\", "/").split())) else f"trtexec {told}"
         commands, is_log = _commands(line, target.where("build", "trtexec"), home)
     elif path := Path(told) if told else shared:
         files.require_content(path)
@@ -118,7 +116,7 @@ def command_of(target: Target, shared: Path | None = None) -> Command | None:
             f"Put the one that did under {target.where('build', 'trtexec')}."
         )
     for word in best[-1].words:
-        if _VARIABLE.search(word) and not word.startswith(_PATHS):
+        if scripts.VARIABLE.search(word) and not word.startswith(_PATHS):
             raise ConfigError(
                 f"{best[-1].origin}: only running the script would tell what {word} stands for. "
                 f"Name the build's log, or the command with its values, under {target.where('build', 'trtexec')}."
@@ -132,7 +130,10 @@ def _best(commands: Sequence[Command], target: Target, *, is_its_own: bool) -> l
     def fit(command: Command) -> tuple[int, int]:
         saved, read = (command.values(flag) for flag in ("--saveEngine", "--onnx"))
         by_graph = _likeness(read[0], graph) if read and (is_its_own or not saved) else 0
-        return _likeness(saved[0], target.engine) if saved else 0, by_graph
+        by_engine = _likeness(saved[0], target.engine) if saved else 0
+        # That a variable fits the engine says nothing if the command reads another model.
+        is_ruled_out = by_engine == 1 and read and not _likeness(read[0], graph)
+        return 0 if is_ruled_out else by_engine, by_graph
 
     most = max(map(fit, commands))
     if not any(most) and is_its_own and len({tuple(command.values("--saveEngine")) for command in commands}) > 1:
@@ -147,7 +148,7 @@ def _likeness(text: str, path: Path) -> int:
     """Higher for each part, from the end, that the two share. A variable fits anything, though less well."""
     score = 0
     for theirs, ours in zip(reversed(as_path(text).parts), reversed(path.parts), strict=False):
-        if theirs != ours and not fnmatch.fnmatchcase(ours, _VARIABLE.sub("*", theirs)):
+        if theirs != ours and not fnmatch.fnmatchcase(ours, scripts.VARIABLE.sub("*", theirs)):
             break
         score += 2 if theirs == ours else int(not score)
     return score
@@ -159,56 +160,15 @@ def as_path(text: str) -> PurePosixPath:
 
 
 def _commands(text: str, origin: str, folder: Path) -> tuple[list[Command], bool]:
-    """Those that build, in their order, and whether the text is a log."""
-    logged = _LOGGED.findall(text)
-    failed = {line.strip() for status, line in logged if status == "FAILED"}
-    failed -= {line.strip() for status, line in logged if status == "PASSED"}
+    """Those that build, and whether the text is a log. Of a log's, the one to trust most comes last."""
+    endings: dict[str, str] = {}
+    for status, line in _LOGGED.findall(text):
+        endings.pop(line.strip(), None)
+        endings[line.strip()] = status
+    lines = sorted(endings, key=lambda line: ("FAILED", "RUNNING", "PASSED").index(endings[line]))
     # A log has its words unquoted, so a path with a space ends only at the next flag.
-    lines = [line.strip() for _, line in logged if line.strip() not in failed] or sorted(failed)
-    found = [re.split(r"\s+(?=--\w)", line)[1:] for line in lines] if logged else _in_script(text, origin)
+    found = [re.split(r"\s+(?=--\w)", line)[1:] for line in lines] if lines else scripts.trtexec_calls(text, origin)
     commands = [Command(tuple(words), origin, folder) for words in found]
     if not (commands := [command for command in commands if "--loadEngine" not in command]):
         raise ConfigError(f"{origin} has no trtexec command that builds an engine. Name the build's log or script.")
-    return commands, bool(logged)
-
-
-def _in_script(text: str, origin: str) -> Iterator[list[str]]:
-    """A variable is known only where the script sets it outright."""
-    variables: dict[str, str] = {}
-    depth = 0
-
-    def expanded(word: str) -> str:
-        return _VARIABLE.sub(lambda match: variables.get(match[1] or match[2] or match[3], match[0]), word)
-
-    for words in _statements(text, origin):
-        depth += (words[0] in _OPENING) - (words[0] in _CLOSING)
-        start = next((place for place, word in enumerate(words) if _PROGRAM.fullmatch(expanded(word))), None)
-        if setting := next(filter(None, (re.fullmatch(r"(\w+)(\+?)=(.*)", word) for word in words[:2])), None):
-            variables[setting[1]] = f"${setting[1]}" if depth or setting[2] else expanded(setting[3])
-        if start is not None and words[0] != "echo" and not (setting and words[start] == setting[0]):
-            split = (re.split(r"\s+(?=--\w)", expanded(word).strip()) for word in words[start + 1 :])
-            if flags := [flag for parts in split for flag in parts if flag]:
-                yield flags
-
-
-def _statements(text: str, origin: str) -> Iterator[list[str]]:
-    """The words of each, up to a redirection. Lines go on after a mark of sh, cmd or PowerShell."""
-    for line in re.sub(r"[\\^`][ \t]*\r?\n", " ", text).splitlines():
-        lexer = shlex.shlex(re.sub(r"\\(?=[\w.])", "/", line), posix=True, punctuation_chars=";&|<>")
-        lexer.whitespace_split = True
-        try:
-            tokens = list(lexer)
-        except ValueError:
-            if "trtexec" in line:
-                raise ConfigError(f"{origin}: a quote is left open in `{line.strip()}`. Correct it.") from None
-            continue
-        words: list[str] = []
-        is_redirected = False
-        for token in (*tokens, ";"):
-            if token in (";", ";;", "&&", "||", "|", "|&", "&"):
-                yield from [words] if words else []
-                words, is_redirected = [], False
-            elif token and set(token) <= set("<>&"):
-                words, is_redirected = words[:-1] if words[-1:] in (["1"], ["2"]) else words, True
-            elif not is_redirected:
-                words.append(token)
+    return commands, bool(lines)

@@ -15,9 +15,8 @@ from trtcheck.core import Layer, ProfiledLayer
 from trtcheck.core.errors import LoadError
 from trtcheck.core.plan import are_mostly_placed
 from trtcheck.graph import model as models
-from trtcheck.graph.flow import result_of
+from trtcheck.graph.flow import PRODUCTS, result_of
 
-_HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 # How TensorRT joins and wraps the names of nodes in that of a layer.
 _JOINTS = re.compile(r"_myl\d+_\d+| \[profile \d+\]| \+ |\+| \|\| |PWN\(|[(),]|\{ForeignNode\[|\]\}|\.\.\.| to | ")
 
@@ -27,7 +26,7 @@ class Blocks:
         """`paths` are the ONNX files that the engine may have been built from."""
         self._operators: dict[str, str] = {}
         self._blocks: dict[str, str] = {}
-        self._heavy: list[str] = []
+        self._products: list[str] = []
         """The block of each product or convolution, in order."""
         self.weights = 0
         """How many numbers its constants hold."""
@@ -46,7 +45,7 @@ class Blocks:
             if block := _block_of(_module_of(node)) or before:
                 self._blocks[name] = block
                 by_tensor |= dict.fromkeys(node.output, block)
-                self._heavy += [block] if node.op_type in _HEAVY else []
+                self._products += [block] if node.op_type in PRODUCTS else []
 
     def layers(self, profiled: Iterable[ProfiledLayer], corner: str) -> list[Layer]:
         layers = [self._layer(layer, corner) for layer in profiled]
@@ -54,7 +53,7 @@ class Blocks:
 
     def _by_counting(self, layers: list[Layer]) -> list[Layer]:
         """In a model of six like blocks, the fourth of a kernel that runs six times belongs to the fourth block."""
-        numbered = [block for block in dict.fromkeys(self._heavy) if block[-1:].isdigit()]
+        numbered = [block for block in dict.fromkeys(self._products) if block[-1:].isdigit()]
         if len(numbered) < 2 or len({block.rstrip("0123456789") for block in numbered}) > 1:
             return layers
         places: dict[str, list[int]] = {}
@@ -79,7 +78,7 @@ class Blocks:
         nodes = sorted(layer.nodes or named)
         blocks = {node: self._blocks.get(node) or _block_of(_module_in(node)) for node in nodes}
         votes = Counter(blocks.values())
-        main = max(nodes, key=lambda node: (self._operators.get(node) in _HEAVY, votes[blocks[node]]), default="")
+        main = max(nodes, key=lambda node: (self._operators.get(node) in PRODUCTS, votes[blocks[node]]), default="")
         return Layer(
             name=layer.name,
             node=main,

@@ -29,6 +29,8 @@ CASTS = {"Cast", "CastLike"}
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 # Operators that pick among values, by the input that holds them.
 SELECTIONS = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "Hardmax": 0, "NonMaxSuppression": 1}
+# Operators that do most of a model's work.
+PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
 QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 # The type of their result is not that of their first input.
 _NOT_LIKE_INPUT = {"Shape", "Size", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero", "ArgMax", "ArgMin"}

@@ -12,7 +12,7 @@ from trtcheck.compare import layers
 from trtcheck.compare.paired import FEWEST_ROUNDS, Ratio
 from trtcheck.config.settings import Target
 from trtcheck.core import Closing
-from trtcheck.core.errors import ConfigError, InputError, RunError
+from trtcheck.core.errors import ConfigError, InputError, LoadError, RunError
 from trtcheck.execution.turns import Contender
 from trtcheck.graph.blocks import Blocks
 from trtcheck.records.bench import PairTiming
@@ -43,8 +43,10 @@ class Pair(Closing):
             self.runtimes, self.environments, gpus = zip(*self._both(Contender.describe), strict=True)
             if gpus[_OLD] != gpus[_NEW]:
                 raise ConfigError(f"One runs on {' and the other on '.join(self.runtimes)}. Time both on one device.")
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, LoadError) and error.summary.startswith(str(old.engine)) and not old_python:
+                raise LoadError(*error.args, "To run it under the TensorRT that built it, pass --old-python.") from None
             raise
         self.has_gpu = gpus[_NEW] is not None
 

@@ -90,11 +90,11 @@ def _rebuild(
     if target.is_candidate and not (build.convert or build.keep_float32):
         say("  a candidate, copied" if folder else "  a candidate, to be copied")
         return False
+    if is_unlisted := bool(args.trtexec and not (trtexec or target.is_candidate)):
+        say(one_line(f"  {nearby(args.trtexec)} has no command whose --saveEngine is {target.engine.name}."))
     old = OldEngine(target, golden_dir, worker)
     recipe = recipe_for(target, trtexec, old)
     recipe.notes += [target.guess_note] if target.is_guess else []
-    if args.trtexec and not (trtexec or target.is_candidate):
-        recipe.notes.append(f"{nearby(args.trtexec)} has no command for {target.engine.name}.")
     maker = Maker(target, recipe, old, worker, args.modelopt_python)
     try:
         maker.explain(may_lack_tensorrt=not folder)
@@ -107,7 +107,7 @@ def _rebuild(
     finally:
         for note in recipe.notes:
             say(one_line(f"  {note}"))
-    return bool(recipe.notes)
+    return bool(recipe.notes) or is_unlisted
 
 
 def _story(recipe: Recipe) -> str:

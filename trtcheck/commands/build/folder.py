@@ -10,6 +10,7 @@ from typing import cast
 
 from trtcheck.cases.samples import find_samples
 from trtcheck.commands.build.making import Maker
+from trtcheck.commands.build.source import CONVERTED
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Precision, Settings, Target, file_of
@@ -54,7 +55,9 @@ class NewFolder:
 
     def build(self, maker: Maker) -> None:
         target, recipe = maker.target, maker.recipe
-        converted = self._new / f"{storage.safe_name(target.name)}.converted.onnx"
+        converted = self._new / f"{storage.safe_name(target.name)}{CONVERTED}"
+        if cache := recipe.calibration_cache:  # Under the name that the trtexec command looks for.
+            storage.write_file(self._new / cache.name, cache.read_bytes())
         typed = maker.typed(converted)
         # What the user's command makes of a precision that nobody has named is not known.
         is_unknown = recipe.precision.name == DEFAULT or (recipe.precision.is_guess and target.settings.build.command)
@@ -70,7 +73,7 @@ class NewFolder:
         target = dataclasses.replace(target, settings=settings)
         if typed not in (converted, target.onnx):  # A trtexec command may have named it.
             self._copy_companions(dataclasses.replace(target, graph=typed, reference=None))
-        self._list(target, settings if typed == target.onnx else dataclasses.replace(settings, build_from=str(typed)))
+        self._list(target, dataclasses.replace(settings, build_from=None if typed == target.onnx else str(typed)))
 
     def _with_prefix(self, target: Target, plan: bytes) -> bytes:
         """Ultralytics needs what it has put before the old plan. The user's command writes its own."""
@@ -121,7 +124,7 @@ class NewFolder:
             if (copy := self._place(path)) != path:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.unlink(missing_ok=True)
-                shutil.copyfile(sources.get(path, path), copy)
+                shutil.copy(sources.get(path, path), copy)
             self._copied.add(path)
 
     def _moved(self, target: Target, settings: Settings) -> Settings:

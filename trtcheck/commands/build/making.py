@@ -47,15 +47,18 @@ class Maker:
     ) -> None:
         self.target, self.recipe, self._old, self._worker, self._python = target, recipe, old, worker, modelopt_python
         self._build, precision, source = target.settings.build, recipe.precision, recipe.source
-        self._lacks_half = bool(precision.half and not source.half)
-        self._lacks_codes = bool(precision.quantized and not source.quantized)
+        is_float32 = not source.half or (precision.is_forced and source.has_only_float32_products)
+        self._lacks_half = bool(precision.half and is_float32 and not source.is_converted)
+        self._lacks_codes = bool(precision.quantized and not source.quantized and not source.is_converted)
 
     @functools.cached_property
     def _tensorrt(self) -> Abilities:
         found: Abilities = self._worker.request(self.recipe.source.path, Request(_abilities, (self.recipe.flags,)))
         for flag in found.refused:
             self.recipe.settings.pop(flag, None)
-            self.recipe.refuse(flag, self.recipe.flags[flag], f"{found.version} does not take it")
+            self.recipe.refuse(
+                flag, self.recipe.flags[flag], f"{found.version} does not take it, or not with that value"
+            )
         return found
 
     def why_convert(self, *, by_types: bool = False) -> str | None:
@@ -89,12 +92,23 @@ class Maker:
                     "precision",
                 )
                 return
+        self._explain_types(where)
+
+    def _explain_types(self, where: str) -> None:
+        recipe = self.recipe
         if why := self.why_convert():
             recipe.settings["conversion"] = (f"Model Optimizer, {where}", why)
             if self._lacks_codes and not recipe.calibration_cache and self._calibration != calibration.SAMPLES:
                 recipe.notes.append(f"It is {where}, which are not real. Set `samples` under {self.target.where()}.")
         elif self._lacks_half and not self._build.command:
             recipe.settings["conversion"] = (f"the builder's {recipe.precision.half} flag", self._tensorrt.version)
+        elif recipe.source.is_converted:
+            recipe.settings["conversion"] = ("an earlier conversion", "`build_from`; remove that to convert again")
+        if recipe.keep_float32 and not why and not recipe.source.half:
+            recipe.settings.pop("in float32")
+            recipe.notes.append("Not honoured: keep_float32, since no conversion gives it half-precision types.")
+        elif recipe.keep_float32 and recipe.source.quantized:
+            recipe.notes.append("keep_float32 leaves the Q/DQ nodes that the file already has.")
 
     @property
     def _calibration(self) -> str:
@@ -114,7 +128,7 @@ class Maker:
             used = modelopt.stackable(calls) if self._lacks_codes else calls
             if len(used) < len(calls) and self._calibration == calibration.SAMPLES:
                 recipe.notes.append(
-                    f"Only {len(used)} of {counted(len(calls), 'sample')} have one shape to calibrate on."
+                    f"Only {len(used)} of {counted(len(calls), 'sample')} share a shape and calibrate it. Pad the rest."
                 )
             plugins = list(filter(is_shared_library, self.target.settings.plugins))
             modelopt.convert(python, recipe, used, plugins, path := out)

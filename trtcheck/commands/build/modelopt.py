@@ -47,7 +47,7 @@ def convert(python: Path, recipe: Recipe, calls: Sequence[Tensors], plugins: Seq
     with files.temporary_folder() as scratch:
         # It writes beside its input, goes by nodes' names, and follows no link to external data.
         model = models.load(recipe.source.path)
-        for node in (node for node in model.graph.node if retype.name_of(node) in recipe.keep_float32):
+        for node in model.graph.node:
             node.name = retype.name_of(node)
         retype.save(model, given := scratch / "source.onnx")
         del model
@@ -113,8 +113,10 @@ def _run(python: Path, words: Sequence[str], folder: Path, recipe: Recipe) -> No
         install = command(python, "-m", "pip", "install", "nvidia-modelopt[onnx]")
         raise ConfigError(f"{nearby(python)} has no Model Optimizer for ONNX. Install it: {install}")
     if done.returncode:
+        cache = recipe.calibration_cache
+        advice = f"{nearby(cache)} may be of another export. Set `samples`, and leave out --calib." if cache else ""
         raise LoadError(
             f"{nearby(recipe.source.path)}: Model Optimizer could not make it {recipe.precision}. "
-            "Convert it yourself, and name the result as `build_from`.",
+            + (advice or "Convert it yourself, and name the result as `build_from`."),
             *(f"log: {line[:300]}" for line in done.stdout.strip().splitlines()[-_LOG_LINES:]),
         )

@@ -1,5 +1,6 @@
 """The precision that an old engine had. A plan from `trtexec --fp16` does not say, but it leaves signs."""
 
+import dataclasses
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -31,10 +32,20 @@ class Wanted:
     quantized: str | None = None
     float32: str = DEFAULT
     is_guess: bool = False
+    is_forced: bool = False
+    """A flag or `convert` asks for it, and not just some node of the ONNX file."""
 
     @property
     def name(self) -> str:
         return self.quantized or self.half or self.float32
+
+    def fits(self, source: Source) -> bool:
+        """A conversion only lowers float32. It undoes no other type."""
+        return source.half in (None, self.half) and source.quantized in (None, self.quantized)
+
+    def within(self, source: Source) -> "Wanted":
+        half, quantized = source.half or self.half, source.quantized or self.quantized
+        return dataclasses.replace(self, half=half, quantized=quantized, origin="the ONNX file's types")
 
     def __str__(self) -> str:
         return " with ".join(filter(None, (self.quantized, self.half))) or self.float32
@@ -51,6 +62,12 @@ def _of(names: Collection[str], origin: str, *, is_guess: bool = False) -> Wante
 
 
 def wanted_for(target: Target, source: Source, command: Command | None, old: OldEngine) -> Wanted:
+    wanted = _named(target, source, command, old) or _from_signs(target, source, old)
+    is_flagged = bool(command and wanted.half in command.precisions)
+    return dataclasses.replace(wanted, is_forced=is_flagged or bool(target.settings.build.convert))
+
+
+def _named(target: Target, source: Source, command: Command | None, old: OldEngine) -> Wanted | None:
     told, convert = target.settings.precision, target.settings.build.convert
     flagged = set(command.precisions) if command else set()
     own = {name for name in (source.half, source.quantized) if name}
@@ -62,7 +79,7 @@ def wanted_for(target: Target, source: Source, command: Command | None, old: Old
     found = _told_by_others(target, own, command, old)
     if convert and not (found and (found.half if convert == "autocast" else found.quantized)):
         return _of({_CONVERSIONS[convert][0], (found and found.half) or ""}, f'convert = "{convert}"')
-    return found or _from_signs(target, source, old)
+    return found
 
 
 def _told_by_others(target: Target, own: set[str], command: Command | None, old: OldEngine) -> Wanted | None:

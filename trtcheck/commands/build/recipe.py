@@ -74,8 +74,16 @@ def _found(text: str, command: Command, target: Target) -> Path | None:
 
 def recipe_for(target: Target, command: Command | None, old: OldEngine) -> Recipe:
     path, origin, notes = _source_of(target, command)
-    source = Source(path)
-    recipe = Recipe(source=source, precision=wanted_for(target, source, command, old), notes=notes)
+    wanted = wanted_for(target, source := Source(path), command, old)
+    is_outdated = not wanted.fits(source) or (source.quantized and target.settings.build.keep_float32)
+    if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
+        path, origin = target.onnx, f"the reference, since {path.name} was converted with other settings"
+        wanted = wanted_for(target, source := Source(path), command, old)
+    if not wanted.fits(source):
+        own = wanted.within(source)
+        notes.append(f"Not honoured: {wanted} from {wanted.origin}, since {nearby(path)} is {own} already.")
+        wanted = own
+    recipe = Recipe(source=source, precision=wanted, notes=notes)
     recipe.settings = {"source": (nearby(path), origin), "precision": (str(recipe.precision), recipe.precision.origin)}
     if recipe.precision.is_guess and not target.settings.build.command:
         recipe.notes.append(
@@ -164,7 +172,13 @@ def _set_dtype(recipe: Recipe, name: str, dtype: str, origin: str) -> bool:
 
 def _add_flags(recipe: Recipe, command: Command) -> None:
     for flag, value in command.flags:
-        if flag in trtexec_flags.SETTERS:
+        if (flag, value) == ("--sparsity", "force"):
+            recipe.refuse(flag, value, "it would prune the weights; prune the ONNX file, and use --sparsity=enable")
+        elif flag in _PER_LAYER and not _is_constrained(command):
+            recipe.refuse(flag, value, "it has no effect without --precisionConstraints")
+        elif flag in ("--fp8", "--int4") and not recipe.source.quantized and not recipe.precision.quantized:
+            recipe.refuse(flag, value, "it has no effect without Q/DQ nodes")
+        elif flag in trtexec_flags.SETTERS:
             recipe.flags[flag], recipe.settings[flag] = value, (value, command.origin)
         elif flag not in _READ_ELSEWHERE and not trtexec_flags.is_of_the_run(flag):
             recipe.refuse(flag, value, _WHY_NOT.get(flag, "trtcheck cannot set it; your own `build.command` can"))
@@ -215,8 +229,7 @@ def _add_kept_nodes(recipe: Recipe, target: Target, command: Command | None) -> 
                 f"{target.where('build', 'keep_float32')}: {nearby(recipe.source.path)} has no node {pattern!r}. "
                 f"{suggest(pattern, nodes)}"
             )
-    # Without constraints, TensorRT took no notice of a layer's precision.
-    if command and set(command.values("--precisionConstraints")) & {"obey", "prefer"}:
+    if command and _is_constrained(command):
         for flag in _PER_LAYER:
             for text in command.values(flag):
                 kept |= _float32_layers(recipe, flag, command.pairs(flag, text))
@@ -225,6 +238,10 @@ def _add_kept_nodes(recipe: Recipe, target: Target, command: Command | None) -> 
         recipe.keep_float32 = [name for name in nodes if name in kept]
         shown = ", ".join(recipe.keep_float32[:4]) + (f" and {len(kept) - 4} more" if len(kept) > 4 else "")
         recipe.settings["in float32"] = (shown, " and ".join(dict.fromkeys(origins)))
+
+
+def _is_constrained(command: Command) -> bool:
+    return bool({"obey", "prefer"}.intersection(command.values("--precisionConstraints")))
 
 
 def _float32_layers(recipe: Recipe, flag: str, types: dict[str, str]) -> set[str]:

@@ -7,9 +7,12 @@ from trtcheck.core import dtypes
 from trtcheck.core.precision import HALVES, QUANTIZED, coarsest
 from trtcheck.graph import weights
 from trtcheck.graph.arithmetic import arithmetic_of
-from trtcheck.graph.flow import Flow
+from trtcheck.graph.flow import PRODUCTS, Flow
 from trtcheck.graph.retype import name_of
 from trtcheck.runtimes.candidate import engine_signature
+
+CONVERTED = ".converted.onnx"
+"""How the name ends of a file whose types `trtcheck build` has changed."""
 
 
 class Source:
@@ -22,6 +25,9 @@ class Source:
         computed = {step.result for step in own.steps if step.key[0] != "output"} or own.precisions
         self.half = coarsest(set(HALVES) & computed)
         """That it computes in. Inputs that are cast to float32 at once do not count."""
+        products = [step.result for step in own.steps if step.key[0] in PRODUCTS]
+        self.has_only_float32_products = bool(products) and not any(products)
+        self.is_converted = path.name.endswith(CONVERTED)
         self.quantized = coarsest(own.precisions & set(QUANTIZED))
         arrays = (weight.array for name, weight in held.items() if flow.readers[name])
         # TensorRT stores equal weights once.

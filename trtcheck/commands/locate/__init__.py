@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ from trtcheck.commands.build.recipe import recipe_for
 from trtcheck.commands.common import add_modelopt, say
 from trtcheck.commands.locate.advice import how_to_apply
 from trtcheck.commands.locate.bisection import FailingPiece, Locator
+from trtcheck.commands.locate.correspondence import differences
 from trtcheck.commands.locate.cure import Cure
-from trtcheck.commands.locate.pieces import Cutter
+from trtcheck.commands.locate.pieces import REFERENCE, SOURCE, Cutter
 from trtcheck.commands.replay import TRIES, add_bundle, check_of, target_of
 from trtcheck.config import trtexec
 from trtcheck.config.discover import absolute, discover
@@ -25,6 +27,7 @@ from trtcheck.core.files import temporary_folder
 from trtcheck.core.precision import DEFAULT, HALVES
 from trtcheck.core.text import counted, nearby
 from trtcheck.graph import cut
+from trtcheck.graph import model as models
 from trtcheck.graph.retype import name_of
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.failure import report, until_it_fails
@@ -161,10 +164,12 @@ def _try_float32(
 
 
 def _list(labels: Sequence[str]) -> None:
-    for label in labels[-_LISTED:]:
+    """A fault may lie at either end."""
+    half = _LISTED // 2
+    for label in (
+        labels if len(labels) <= _LISTED else (*labels[:half], f"... {len(labels) - _LISTED} more", *labels[-half:])
+    ):
         say(f"  {label}")
-    if len(labels) > _LISTED:
-        say(f"  and {len(labels) - _LISTED} before these")
 
 
 def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
@@ -183,6 +188,12 @@ def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
             "Cutting further hides the fault: it needs these nodes together, "
             "as one in a fusion or in a choice of kernel does."
         )
+    folder = piece.run.target.folder
+    if cutter.has_another_source:
+        for line in itertools.islice(
+            differences(*(models.read(folder / name) for name in (REFERENCE, SOURCE))), _LISTED
+        ):
+            say(line)
     if locator.unbuilt:
         say(f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too.")
 

@@ -6,14 +6,14 @@ they lead to the outputs through the same operators.
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from trtcheck.core import DTYPES, Tensors
+from trtcheck.core import DTYPES, Array, Shape, Tensors, dtypes
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import CASTS, Flow
@@ -21,17 +21,18 @@ from trtcheck.graph.widen import widen
 from trtcheck.runtimes.ort import Session
 
 _SAME = 0.02  # The source's weights may have been rounded.
-_ELEMENTS, _DEEPEST = 256, 8
-_FILL = 1e4  # A mask's fill depends on the type.
+_ELEMENTS, _DEEPEST = 256, 12
+_FILL = 9e3  # A mask's fill depends on the type, and would drown all other values.
 _NO_STEP = {*CASTS, "Identity", "QuantizeLinear", "DequantizeLinear"}
 _COMMUTATIVE = {"Add", "Mul", "Min", "Max", "And", "Or"}
 
 
 class _Graph:
-    """The tensors that data flows through, each with a few of its values in one call."""
+    """The tensors that data flows through, each with a few of its values in each call."""
 
-    def __init__(self, model: ModelProto, path: Path, inputs: Tensors) -> None:
+    def __init__(self, model: ModelProto, path: Path, calls: Sequence[Tensors]) -> None:
         flow = Flow(model)
+        self._data = flow.data
         self.outputs = list(flow.signature.outputs)
         self.makers = {
             name: node
@@ -41,12 +42,27 @@ class _Graph:
         }
         widen(wide := models.copy_of(model))
         names = list(self.makers)
-        values = Session(cut.exposing(wide, names), path, optimize=False, names=names).run(inputs)
-        self.shapes = {name: value.shape for name, value in values.items()}
-        self.values = {}
-        for name, value in values.items():
-            places = np.random.default_rng(0).integers(max(value.size, 1), size=min(value.size, _ELEMENTS))
-            self.values[name] = np.clip(np.nan_to_num(value.reshape(-1)[places].astype(np.float64)), -_FILL, _FILL)
+        session = Session(cut.exposing(wide, names), path, optimize=False, names=names)
+        self.shapes: dict[str, tuple[Shape, ...]] = dict.fromkeys(names, ())
+        self.values: dict[str, list[Array]] = {name: [] for name in names}
+        for inputs in calls:
+            for name, value in session.run(inputs).items():
+                places = np.random.default_rng(0).integers(max(value.size, 1), size=min(value.size, _ELEMENTS))
+                some = value.reshape(-1)[places].astype(np.float64)
+                self.shapes[name] += (value.shape,)
+                self.values[name].append(np.where(np.abs(some) < _FILL, some, 1.0))
+
+    def entries(self, name: str) -> list[str]:
+        """The tensors, nearest first, through which alone data reaches this one from a few nodes before."""
+        found: list[str] = []
+        edge, order = {name}, {tensor: place for place, tensor in enumerate(self.makers)}
+        for _ in range(_DEEPEST):
+            if not edge or not edge <= order.keys():
+                break
+            edge.remove(latest := max(edge, key=order.__getitem__))
+            edge |= {self.origin(operand) for operand in self.makers[latest].input if operand in self._data}
+            found += edge & order.keys() if len(edge) == 1 else ()
+        return found
 
     def origin(self, name: str) -> str:
         """What it was before any cast or quantizer."""
@@ -62,15 +78,16 @@ class _Matcher:
         self._ours, self._theirs = ours, theirs
         self.pairs: dict[str, str] = {}
         self._by_values()
-        for name, other in list(self.pairs.items()):
-            self.pairs |= self._hidden(ours.makers[name], theirs.makers[other], _DEEPEST) or {}
+        agreeing = dict(self.pairs)
         self._from_outputs()
+        for name, other in agreeing.items():
+            self.pairs |= self._hidden(ours.makers[name], theirs.makers[other], _DEEPEST) or {}
 
     def _distance(self, ours: str, theirs: str) -> float:
         if ours not in self._ours.shapes or self._ours.shapes[ours] != self._theirs.shapes.get(theirs):
             return math.inf
-        first, second = self._ours.values[ours], self._theirs.values[theirs]
-        return float(np.linalg.norm(first - second) / (np.linalg.norm(first) or 1.0))
+        pairs = zip(self._ours.values[ours], self._theirs.values[theirs], strict=True)
+        return max(float(np.linalg.norm(first - second) / (np.linalg.norm(first) or 1.0)) for first, second in pairs)
 
     def _by_values(self) -> None:
         free: dict[object, list[str]] = defaultdict(list)
@@ -116,21 +133,37 @@ class _Matcher:
             self.pairs[ours] = theirs
             # If it also stands for an earlier tensor, the source lacks what lies between the two.
             if theirs not in taken:
-                pending += self._operands(self._ours.makers[ours], self._theirs.makers[theirs])
+                first, second = self._ours.makers[ours], self._theirs.makers[theirs]
+                pending += (
+                    self._operands(first, second) if first.op_type == second.op_type else self._past(ours, theirs)
+                )
+
+    def _past(self, ours: str, theirs: str) -> list[tuple[str, str]]:
+        """The input of an operator that one graph has whole and the other in steps, as a LayerNormalization."""
+        own, other = self._ours.entries(ours), self._theirs.entries(theirs)
+        options = [*itertools.product(own[:1], other), *itertools.product(own, other[:1])]
+        return [pair for pair in options if self._are_alike(*pair)][:1]
+
+    def _are_alike(self, ours: str, theirs: str) -> bool:
+        ours, theirs = self._ours.origin(ours), self._theirs.origin(theirs)
+        if self._distance(ours, theirs) == math.inf:
+            return False
+        return self._ours.makers[ours].op_type == self._theirs.makers[theirs].op_type
 
     def _operands(self, ours: NodeProto, theirs: NodeProto) -> list[tuple[str, str]]:
-        if ours.op_type != theirs.op_type:
-            return []
         orders = [list(theirs.input), *([list(reversed(theirs.input))] if ours.op_type in _COMMUTATIVE else [])]
         options = [list(zip(ours.input, order, strict=False)) for order in orders]
-        return min(options, key=lambda pairs: sum(min(self._distance(*pair), 10) for pair in pairs))
+        return max(
+            options,
+            key=lambda pairs: sum(self._are_alike(*pair) + (self.pairs.get(pair[0]) == pair[1]) for pair in pairs),
+        )
 
 
-def align(source: ModelProto, reference: ModelProto, path: Path, inputs: Tensors) -> None:
+def align(source: ModelProto, reference: ModelProto, path: Path, calls: Sequence[Tensors]) -> None:
     """Rename the source's tensors, in place, so that it shares a name with the reference only where they correspond."""
-    ours, theirs = _Graph(reference, path, inputs), _Graph(source, path, inputs)
+    ours, theirs = _Graph(reference, path, calls), _Graph(source, path, calls)
     pairs, graph = _Matcher(ours, theirs).pairs, source.graph
-    edges = {*inputs, *ours.outputs, *theirs.outputs}
+    edges = {*calls[0], *ours.outputs, *theirs.outputs}
     aliases = defaultdict(list)
     for name in ours.makers:
         if name in pairs and name not in edges and pairs[name] not in edges:
@@ -151,3 +184,30 @@ def _renamed(node: NodeProto, names: dict[str, list[str]]) -> Iterator[NodeProto
     yield node
     for chain in chains:
         yield from (helper.make_node("Identity", [first], [second]) for first, second in itertools.pairwise(chain))
+
+
+def differences(reference: ModelProto, source: ModelProto) -> Iterator[str]:
+    """Between two pieces: the weights that only the first has, and the operators that either has more of."""
+
+    def weights(model: ModelProto) -> dict[str, Array]:
+        arrays = {name: numpy_helper.to_array(tensor) for name, tensor in models.constants(model.graph)}
+        # Sorted, since one export may store a matrix transposed.
+        return {
+            name: np.sort(array.astype(np.float32), None)
+            for name, array in arrays.items()
+            if array.size > 1 and dtypes.is_float(array)
+        }
+
+    def operators(model: ModelProto) -> Counter[str]:
+        return Counter(node.op_type for node in model.graph.node if node.op_type not in {*_NO_STEP, "Constant"})
+
+    theirs = weights(source).values()
+    for name, own in weights(reference).items():
+        if not any(own.shape == other.shape and np.allclose(own, other, rtol=2**-7, atol=1e-6) for other in theirs):
+            yield f"The source has no weight there that equals {name!r}."
+    for words, more in (
+        ("lacks", operators(reference) - operators(source)),
+        ("adds", operators(source) - operators(reference)),
+    ):
+        if more:
+            yield f"There the source {words} {', '.join(f'{count} {operator}' for operator, count in more.items())}."

@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from trtcheck.cases import corners
 from trtcheck.commands.build.making import Maker
+from trtcheck.commands.build.source import CONVERTED
 from trtcheck.core import Case
 from trtcheck.core.errors import RunError
 from trtcheck.core.precision import FLOAT16_MAX
@@ -116,7 +117,7 @@ class Cure:
     def _failure(self, kept: Sequence[str], others: Sequence[Case] = ()) -> Case | None:
         """Build it with these nodes in float32. Gives the first case that fails."""
         self._tries += 1
-        self._base = self._base or self.maker.converted(self._scratch / "converted.onnx", by_types=True)
+        self._base = self._base or self.maker.converted(self._scratch / f"cure{CONVERTED}", by_types=True)
         maker, target = self._base.keeping(kept), self._run.target
         # A new name each time, since the worker goes by it to tell whether it has this engine loaded.
         typed = maker.typed(self._scratch / f"cure-{self._tries}.onnx")

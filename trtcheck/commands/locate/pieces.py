@@ -8,7 +8,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
+from trtcheck.cases import corners
 from trtcheck.commands.build.making import Maker
+from trtcheck.commands.build.source import CONVERTED
 from trtcheck.commands.locate.correspondence import align
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
@@ -22,6 +24,8 @@ from trtcheck.graph.widen import widen
 from trtcheck.harness.run import CheckRun
 from trtcheck.runtimes.ort import Session
 
+REFERENCE, SOURCE = "piece.onnx", "piece.source.onnx"
+
 
 class Cutter:
     """Cuts the reference and the engine's source at the same tensors. `nodes` are those that data flows through."""
@@ -29,12 +33,21 @@ class Cutter:
     def __init__(self, run: CheckRun, maker: Maker, cases: Sequence[Case], scratch: Path) -> None:
         assert run.target.reference
         self._run, self._cases, self._path = run, cases, run.target.reference
-        self._maker = maker if run.target.is_candidate else maker.converted(scratch / "source.onnx")
+        self._maker = maker if run.target.is_candidate else maker.converted(scratch / f"source{CONVERTED}")
         self._calls = [run.ask(Runner.inputs, case) for case in cases]
         source = self._maker.recipe.source.path
         self._reference, self._source = models.load(self._path), models.load(source)
-        if source != self._path:
-            align(self._source, self._reference, self._path, self._calls[-1])
+        self.has_another_source = source != self._path
+        if self.has_another_source:
+            # A failing call has been shrunk, and in so small a one unlike tensors can hold the same values.
+            space = run.space(cases[-1].profile)
+            usual = run.ask(Runner.prepare, space.case(corners.odd_sizes(space)))
+            align(
+                self._source,
+                self._reference,
+                self._path,
+                [self._calls[-1], *([usual.inputs] if usual.expected else [])],
+            )
         self._flow, self._source_flow = Flow(self._reference), Flow(self._source)
         self._wide = models.copy_of(self._reference)
         widen(self._wide)
@@ -56,6 +69,9 @@ class Cutter:
     def frontier(self, end: int) -> list[str]:
         """All that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
         later = set(self.outputs).union(*map(cut.reads, self.nodes[end:]))
+        for node in reversed(self.nodes[:end]):  # What cannot be cut at is handed on as its own operands.
+            if later.intersection(node.output).difference(self._cuttable):
+                later |= cut.reads(node)
         return [name for node in self.nodes[:end] for name in node.output if name in later and name in self._cuttable]
 
     def members(self, start: int, outputs: Sequence[str]) -> list[NodeProto]:
@@ -83,7 +99,7 @@ class Cutter:
             )
             shapes[name] = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes)
         folder.mkdir(parents=True, exist_ok=True)
-        reference, source = folder / "piece.onnx", folder / "piece.source.onnx"
+        reference, source = folder / REFERENCE, folder / SOURCE
         for model, flow, path in ((self._reference, self._flow, reference), (self._source, self._source_flow, source)):
             inputs = {name: flow.signature.inputs[name] for name in kept}
             inputs |= {name: TensorSpec(name, flow.specs[name].dtype, shapes[name]) for name in inner}

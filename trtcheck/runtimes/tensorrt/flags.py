@@ -81,7 +81,6 @@ def _previews(trt: Any, config: Any, text: str) -> None:
 
 
 def _sparsity(trt: Any, config: Any, text: str) -> None:
-    """`force` would prune the weights, which is left to the user."""
     if {"enable": True, "disable": False}[text]:
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
 
