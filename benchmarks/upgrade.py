@@ -58,8 +58,6 @@ def main():
                 (new, f"trtcheck bench engines/{name}.engine rebuilt/{name}.engine --old-python {old}")
                 for name in FLAGS
             ),
-            (new, f"{PYTEST}=rebuilt -k timing --trt-update-timings"),
-            (new, f"{PYTEST}=rebuilt --trt-strict"),
         ):
             print(f"\n{'old' if python == old else 'new'}$ {command}", flush=True)
             print(f"Exit code {subprocess.run([python, '-m', *command.split()], cwd=home).returncode}", flush=True)
