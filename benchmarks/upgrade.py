@@ -4,6 +4,7 @@
     python -m benchmarks.upgrade DIR --old-python OLD/bin/python --modelopt-python MODELOPT/bin/python
 
 It starts from float32 files and the logs of TensorRT 10's trtexec. The old Python needs trtcheck too.
+Without one, it only builds, records and checks under this one.
 """
 
 import argparse
@@ -39,14 +40,14 @@ def write_sources(export, folder):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--old-python", type=program, required=True)
+    parser.add_argument("--old-python", type=program)
     parser.add_argument("--modelopt-python", type=program, required=True)
     args = parser.parse_args()
     old, new, build = args.old_python, sys.executable, f"trtcheck build --modelopt-python {args.modelopt_python}"
     with tempfile.TemporaryDirectory() as home:
         Path(home, "pytest.ini").touch()
         write_sources(args.folder / "vit-script-fp32", Path(home, "sources"))
-        for python, command in (
+        across = [
             (old, f"{build} sources --out engines"),
             (old, f"{PYTEST}=engines --trt-update-golden --trt-update-timings --trt-report=before"),
             (new, f"{PYTEST}=engines -k signature"),
@@ -58,7 +59,12 @@ def main():
                 (new, f"trtcheck bench engines/{name}.engine rebuilt/{name}.engine --old-python {old}")
                 for name in FLAGS
             ),
-        ):
+        ]
+        accept = [
+            (new, f"{PYTEST}=rebuilt -k vit --trt-update-golden --trt-update-timings"),
+            (new, f"{PYTEST}=rebuilt -k vit --trt-strict"),
+        ]
+        for python, command in [*(across if old else [(new, f"{build} sources --out rebuilt")]), *accept]:
             print(f"\n{'old' if python == old else 'new'}$ {command}", flush=True)
             print(f"Exit code {subprocess.run([python, '-m', *command.split()], cwd=home).returncode}", flush=True)
 

@@ -113,7 +113,8 @@ class Suite:
         if run := self._ahead.pop((check.name, profile), None):
             return run
         start = time.monotonic()
-        if check.runs_reference or not self.target.onnx:
+        # If contexts will be needed, they start compiling before `signature` has imported onnx.
+        if check.runs_reference or not self.target.onnx or (self.description.has_cache and profile in self.wants_cold):
             self.load_reference(profile)
         run = CheckRun(self, check, profile)
         run.deadline, run.progress = deadline, progress or run.progress

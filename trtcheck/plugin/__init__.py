@@ -1,5 +1,8 @@
 """The pytest entry point. Until --engine-dir is given, it imports nothing but pytest."""
 
+import atexit
+import gc
+
 import pytest
 
 from trtcheck.plugin import ids, options
@@ -45,6 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
         from trtcheck.plugin import head_start
 
         head_start.begin(config)
+        atexit.register(gc.freeze)  # Python's exit would walk all that the run has imported, for a third of a second.
         from trtcheck.plugin.session import register
 
         register(config, wanted)

@@ -14,5 +14,5 @@ def begin(config: pytest.Config) -> None:
     """Under xdist the controller needs none, and the others have yet to choose their GPUs."""
     if not (config.getoption("tx", None) or hasattr(config, "workerinput")):
         with contextlib.suppress(TrtcheckError):  # The first request will say why.
-            config.stash[PROCESS] = Process(["trtcheck.execution.describing", "trtcheck.references.onnx"])
+            config.stash[PROCESS] = Process(["trtcheck.execution.describing", "trtcheck.runtimes.tensorrt.engine"])
             config.add_cleanup(config.stash[PROCESS].close)
