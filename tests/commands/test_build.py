@@ -299,3 +299,45 @@ def test_settings_with_no_effect_are_named(logged, cli):
     logged(f"--fp16 --fp8 --sparsity=force --layerPrecisions=a:fp32 {SHAPES}", settings="build.keep_float32 = 'a'\nbuild.command = ['mine', '{engine}']")  # fmt: skip
     named = re.findall("Not honoured: (.*?), since", cli("build", "engines", "--dry-run").text)
     assert named == ["--fp8", "--sparsity=force", "--layerPrecisions=a:fp32", "keep_float32"]
+
+
+def test_a_flag_that_strong_types_or_the_users_command_leave_out_is_named(logged, cli):
+    logged(f"--stronglyTyped --fp16 --refit {SHAPES}", settings="build.command = ['mine', '{engine}']")
+    text = cli("build", "engines", "--dry-run").text
+    assert re.findall("Not honoured: (.*?), since", text) == ["--fp16", "--refit"] and "\n  --refit" not in text
+
+
+def test_a_dry_run_names_a_plugin_that_is_not_here(logged, cli):
+    logged(f"{SHAPES} --staticPlugins=/opt/gone/libmine.so --plugins=libsystem.so")
+    assert re.findall(r"The plugin (\S+) is not here", cli("build", "engines", "--dry-run").text) == [
+        "/opt/gone/libmine.so"
+    ]
+
+
+def test_no_tf32_by_itself_gives_fp32(engines, configure, built):
+    onnx.save(models.dense(), engines / "m.onnx")
+    configure(f"engine = 'm.engine'\nbuild.trtexec = '--noTF32 {SHAPES}'")
+    done = built()
+    assert done.target.settings.precision == "fp32" and done.header["built"]["flags"] == []
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_half_precision_conversion_does_not_pass_for_a_quantized_one(logged, cli, engines, precision):
+    logged(SHAPES, settings=f"build_from = 'm.converted.onnx'\nprecision = '{precision}'")
+    onnx.save(narrowed(models.dense(), "float16"), engines / "m.converted.onnx")
+    text = cli("build", "engines", "--dry-run").text
+    assert row(text, "source") == "engines/m.onnx" and row(text, "conversion").startswith("Model Optimizer")
+
+
+@pytest.mark.modelopt
+def test_a_model_with_nothing_to_quantize_is_not_called_int8(logged, cli, modelopt, tmp_path):
+    logged(f"--int8 {SHAPES}", make_model("(float[n,8] x) => (float[n,8] y) { y = Tanh(x) }"))
+    done = cli("build", "engines", "--out", "new", "--modelopt-python", modelopt)
+    assert done.code == 1 and "found nothing in engines/m.onnx to make int8" in done.text, done.text
+    assert not (tmp_path / "new/m.engine").exists()
+
+
+@pytest.mark.modelopt
+def test_a_conversion_that_lowers_nothing_is_named(logged, built, eleven, modelopt):
+    logged(f"--fp16 {SHAPES}", make_model("(float[n,8] x) => (float[n,8] y) { y = Mul(x, huge) }", huge=1e9))
+    assert "Not honoured: fp16, since Model Optimizer left" in built("--modelopt-python", modelopt).text

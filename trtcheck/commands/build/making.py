@@ -49,7 +49,7 @@ class Maker:
         self._build, precision, source = target.settings.build, recipe.precision, recipe.source
         is_float32 = not source.half or (precision.is_forced and source.has_only_float32_products)
         self._lacks_half = bool(precision.half and is_float32 and not source.is_converted)
-        self._lacks_codes = bool(precision.quantized and not source.quantized and not source.is_converted)
+        self._lacks_codes = bool(precision.quantized and not source.quantized)
 
     @functools.cached_property
     def _tensorrt(self) -> Abilities:
@@ -79,6 +79,9 @@ class Maker:
         recipe, where = self.recipe, f"calibrated on {self._calibration}"
         if self._build.command:
             recipe.settings["command"] = (command(*self._build.command), CONFIGURATION)
+            for flag, value in recipe.flags.items():
+                if recipe.settings.pop(flag, None):
+                    recipe.refuse(flag, value, "your `build.command` sets the builder, and is not given it")
         try:
             if not (self._build.command or self.target.is_candidate):
                 recipe.settings["builder"] = (self._tensorrt.version, "what is installed")
@@ -132,6 +135,7 @@ class Maker:
                 )
             plugins = list(filter(is_shared_library, self.target.settings.plugins))
             modelopt.convert(python, recipe, used, plugins, path := out)
+            self._confirm(Source(out))
         if recipe.keep_float32 and (why or recipe.source.half):
             original = recipe.source.path if why else self.target.onnx
             model = models.load(path)
@@ -139,6 +143,17 @@ class Maker:
             out.parent.mkdir(parents=True, exist_ok=True)
             retype.save(model, path := out)
         return path
+
+    def _confirm(self, converted: Source) -> None:
+        """Model Optimizer succeeds although it has changed nothing."""
+        name, precision = nearby(self.recipe.source.path), self.recipe.precision
+        if self._lacks_codes and not converted.quantized:
+            raise ConfigError(
+                f"Model Optimizer found nothing in {name} to make {precision.quantized}. "
+                f"Set another `precision` under {self.target.where()}."
+            )
+        if self._lacks_half and not converted.half:
+            self.recipe.notes.append(f"Not honoured: {precision.half}, since Model Optimizer left {name} in float32.")
 
     def converted(self, out: Path, *, by_types: bool = False) -> "Maker":
         """One that starts from what `typed` gives. With `by_types`, no flag of the builder may stand in for that."""

@@ -63,6 +63,9 @@ def _of(names: Collection[str], origin: str, *, is_guess: bool = False) -> Wante
 
 def wanted_for(target: Target, source: Source, command: Command | None, old: OldEngine) -> Wanted:
     wanted = _named(target, source, command, old) or _from_signs(target, source, old)
+    if command and "--noTF32" in command and not target.settings.precision:
+        origin = command.origin if wanted.name == DEFAULT else wanted.origin
+        wanted = dataclasses.replace(wanted, float32="fp32", origin=origin)
     is_flagged = bool(command and wanted.half in command.precisions)
     return dataclasses.replace(wanted, is_forced=is_flagged or bool(target.settings.build.convert))
 
@@ -87,7 +90,7 @@ def _told_by_others(target: Target, own: set[str], command: Command | None, old:
     if command and (command.precisions or "--onnx" in command):
         flagged = command.precisions - {"int8"} if own & set(QUANTIZED) else command.precisions
         origin = command.origin if flagged or not own else "the ONNX file's types"
-        return _of({*flagged, *own, "fp32" if "--noTF32" in command else DEFAULT}, origin)
+        return _of(flagged | own, origin)
     for name, origin in ((old.precision, old.origin), (from_file_name(target.engine), "the file's name")):
         if name:
             return _of({name, *own}, origin)

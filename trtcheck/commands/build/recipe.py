@@ -75,7 +75,11 @@ def _found(text: str, command: Command, target: Target) -> Path | None:
 def recipe_for(target: Target, command: Command | None, old: OldEngine) -> Recipe:
     path, origin, notes = _source_of(target, command)
     wanted = wanted_for(target, source := Source(path), command, old)
-    is_outdated = not wanted.fits(source) or (source.quantized and target.settings.build.keep_float32)
+    is_outdated = (
+        not wanted.fits(source)
+        or wanted.quantized != source.quantized
+        or (source.quantized and target.settings.build.keep_float32)
+    )
     if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
         path, origin = target.onnx, f"the reference, since {path.name} was converted with other settings"
         wanted = wanted_for(target, source := Source(path), command, old)
@@ -100,6 +104,8 @@ def recipe_for(target: Target, command: Command | None, old: OldEngine) -> Recip
     if recipe.precision.float32 == "fp32":
         recipe.flags["--noTF32"] = ""
     for plugin in target.settings.plugins:
+        if Path(plugin).parent.name and not Path(plugin).exists():
+            recipe.notes.append(f"The plugin {plugin} is not here. Put it beside the engine, or name it in `plugins`.")
         is_logged = command and any(
             trtexec.as_path(text).name == Path(plugin).name for text in command.values(*_PLUGINS)
         )
@@ -178,6 +184,8 @@ def _add_flags(recipe: Recipe, command: Command) -> None:
             recipe.refuse(flag, value, "it has no effect without --precisionConstraints")
         elif flag in ("--fp8", "--int4") and not recipe.source.quantized and not recipe.precision.quantized:
             recipe.refuse(flag, value, "it has no effect without Q/DQ nodes")
+        elif flag in ("--fp16", "--bf16", "--int8", "--best") and "--stronglyTyped" in command:
+            recipe.refuse(flag, value, "it has no effect with --stronglyTyped")
         elif flag in trtexec_flags.SETTERS:
             recipe.flags[flag], recipe.settings[flag] = value, (value, command.origin)
         elif flag not in _READ_ELSEWHERE and not trtexec_flags.is_of_the_run(flag):
