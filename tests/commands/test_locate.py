@@ -91,6 +91,32 @@ def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):
     assert "no weight there that equals 'w1'" in done.text
 
 
+def keys_and_values(key="wk", value="wv", keys="kt = Transpose <perm = [1,2,0]> (k)", last="Sub(o, q)"):
+    nodes = (
+        f"h = Tanh(x)  k = MatMul(h, {key})  v = MatMul(h, {value})  {keys}  vt = Transpose <perm = [1,0,2]> (v)"
+        "  q = Transpose <perm = [1,0,2]> (h)  s = MatMul(q, kt)  p = Softmax(s)  o = MatMul(p, vt)"
+    )
+    constants = {name: weights(seed, 4, 4) for seed, name in enumerate(("wk", "wv")) if name in (key, value)}
+    return make_model(f"(float[5,2,4] x) => (float[2,5,4] y) {{ {nodes}  y = {last} }}", **constants)
+
+
+@pytest.mark.parametrize(("key", "value"), [("wv", "wk"), ("wv", "wv"), ("wk", "wk")])
+@pytest.mark.parametrize("in_two_steps", [False, True])
+def test_locate_blames_the_product_whose_weight_was_swapped_or_copied(candidate, cli, key, value, in_two_steps):
+    steps = (
+        {"keys": "ks = Transpose <perm = [1,0,2]> (k)  kt = Transpose <perm = [0,2,1]> (ks)"} if in_two_steps else {}
+    )
+    text = cli("locate", candidate(keys_and_values(key, value), keys_and_values(**steps))).text
+    wrong = [name for name, weight in (("k", key), ("v", value)) if weight != f"w{name}"]
+    listed = text.partition("nodes:\n")[2]
+    assert any(f"MatMul, which makes '{name}'" in listed and f"equals 'w{name}'" in listed for name in wrong), text
+
+
+def test_locate_blames_the_node_whose_operands_were_swapped(candidate, cli):
+    text = cli("locate", candidate(keys_and_values(last="Sub(q, o)"), keys_and_values())).text
+    assert "has 1 of 10 nodes:\n  Sub, which makes 'y'" in text, text
+
+
 def test_locate_sees_past_an_operator_that_one_export_writes_in_steps(candidate, cli):
     def model(norm, scale):
         body = "".join(

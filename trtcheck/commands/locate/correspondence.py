@@ -79,7 +79,13 @@ class _Matcher:
         self.pairs: dict[str, str] = {}
         self._by_values()
         agreeing = dict(self.pairs)
-        self._from_outputs()
+        # Values mislead where two weights were swapped, so the same operators in the same place outrank them.
+        placed: dict[str, str] = {}
+        while found := self._by_place(self._from_outputs(), placed):
+            placed |= found
+            taken = set(placed.values())
+            agreeing = {name: other for name, other in agreeing.items() if name not in placed and other not in taken}
+            self.pairs = agreeing | placed
         for name, other in agreeing.items():
             self.pairs |= self._hidden(ours.makers[name], theirs.makers[other], _DEEPEST) or {}
 
@@ -101,7 +107,17 @@ class _Matcher:
                 self.pairs[name] = best
                 alike.remove(best)
 
-    def _hidden(self, ours: NodeProto, theirs: NodeProto, depth: int) -> dict[str, str] | None:
+    def _by_place(self, disputed: Sequence[tuple[str, str]], placed: dict[str, str]) -> dict[str, str]:
+        """Those that both graphs make by the same operators from earlier pairs, with the tensors on the way."""
+        found: dict[str, str] = {}
+        for ours, theirs in disputed:
+            earlier = self._hidden(self._ours.makers[ours], self._theirs.makers[theirs], _DEEPEST, overruling=True)
+            found |= {} if earlier is None else {ours: theirs, **earlier}
+        return {name: other for name, other in found.items() if name not in placed}
+
+    def _hidden(
+        self, ours: NodeProto, theirs: NodeProto, depth: int, *, overruling: bool = False
+    ) -> dict[str, str] | None:
         """The tensors between two nodes and earlier pairs, if both graphs make them by the same operators.
 
         An operator that saturates can hide a fault from all that comes after it.
@@ -115,19 +131,25 @@ class _Matcher:
                 first not in self._ours.makers and second not in self._theirs.makers
             ):
                 continue
-            if first in self.pairs or self._distance(first, second) == math.inf:
+            if (first in self.pairs and not overruling) or self._distance(first, second) == math.inf:
                 return None
-            if (earlier := self._hidden(self._ours.makers[first], self._theirs.makers[second], depth - 1)) is None:
+            makers = self._ours.makers[first], self._theirs.makers[second]
+            if (earlier := self._hidden(*makers, depth - 1, overruling=overruling)) is None:
                 return None
             found |= {first: second, **earlier}
         return found
 
-    def _from_outputs(self) -> None:
-        taken, seen = set(self.pairs.values()), set(self.pairs)
+    def _from_outputs(self) -> list[tuple[str, str]]:
+        """Gives the tensors that stand in the same place, although one of them has another counterpart."""
+        taken, seen, disputed = set(self.pairs.values()), set(self.pairs), []
         pending = [(name, name) for name in self._ours.outputs]
         while pending:
             ours, theirs = self._ours.origin(pending[-1][0]), self._theirs.origin(pending.pop()[1])
-            if ours in seen or self._distance(ours, theirs) == math.inf:
+            if self.pairs.get(ours) == theirs or self._distance(ours, theirs) == math.inf:
+                continue
+            if ours in seen or theirs in taken:
+                disputed.append((ours, theirs))
+            if ours in seen:
                 continue
             seen.add(ours)
             self.pairs[ours] = theirs
@@ -137,6 +159,7 @@ class _Matcher:
                 pending += (
                     self._operands(first, second) if first.op_type == second.op_type else self._past(ours, theirs)
                 )
+        return disputed
 
     def _past(self, ours: str, theirs: str) -> list[tuple[str, str]]:
         """The input of an operator that one graph has whole and the other in steps, as a LayerNormalization."""
