@@ -87,6 +87,15 @@ def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan,
     assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize(("name", "is_suggested"), [("m", True), ("m_fp16", False)])
+def test_bf16_is_not_suggested_for_an_engine_that_is_known_to_be_fp16(plan, check, name, is_suggested):
+    subject = HONEST["bf16_attention"]
+    plan(name, subject.model, *subject.profiles, fault=subject.fault)
+    result = check("accuracy")
+    assert result.outcome == "failed" and ('set precision = "bf16"' in result.message) == is_suggested
+
+
 def test_an_integer_that_overflows_in_the_reference_does_not_count(plan, check):
     model = make_model(
         "(float[n,8] x) => (int32[n,8] y) { a = Mul(x, big)  f = Floor(a)  y = Cast <to = 6> (f) }", big=2.0**22

@@ -3,7 +3,7 @@
 from trtcheck.cases import corners
 from trtcheck.compare import hints
 from trtcheck.core import Call, Case
-from trtcheck.core.precision import coarser_than
+from trtcheck.core.precision import HALVES, coarser_than
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference
 
@@ -20,9 +20,9 @@ def hint_for(runner: Runner, case: Case) -> str:
 
     if not (failing := made(case)).failed or not failing.outputs:
         return ""
-    # A candidate's own types leave no doubt.
-    shown = precision.shown.precisions
-    coarser = [name for name in coarser_than(precision.name) if name in shown or not engine.target.is_candidate]
+    # A candidate's own types leave no doubt, and an engine that is known to be FP16 is hardly BF16.
+    is_known = engine.target.is_candidate or precision.name in HALVES
+    coarser = [name for name in coarser_than(precision.name) if name in precision.shown.precisions or not is_known]
     if (hint := hints.overflow_hint(judge, failing)) or not coarser:
         return hint
     odd = space.case(corners.odd_sizes(space))
