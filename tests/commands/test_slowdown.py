@@ -189,6 +189,7 @@ def test_the_old_engine_runs_under_its_own_python(pair, tmp_path):
     assert (
         done.code == 0 and "old.engine on TensorRT 10.3," in done.text and "new.engine on TensorRT 10.16" in done.text
     )
+    assert re.search(r"It ran under \S*python\.", pair("", "", "--old-python", python, version="10.0").text)
     python.write_text(f"#!/bin/sh\nexec '{sys.executable}' -S \"$@\"\n")
     assert "lacks a library (ModuleNotFoundError" in pair("", "", "--old-python", python).text
 

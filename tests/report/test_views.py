@@ -332,3 +332,10 @@ def test_diff_names_a_bad_report(cli, tmp_path, content, words):
     (tmp_path / "r.json").write_text(content)
     done = cli("diff", "r.json", "r.json")
     assert done.code == 4 and "r.json" in done.text and words in done.text
+
+
+@pytest.mark.parametrize("name", ["index.html", "m.engine", "m.onnx"])
+def test_diff_says_what_to_pass_instead_of_a_page_or_an_engine(cli, tmp_path, name):
+    (tmp_path / name).write_bytes(b"\xff<")
+    done = cli("diff", name, name)
+    assert done.code == 4 and f"{name} is no report.json. Pass the folder" in done.text

@@ -7,7 +7,8 @@ from trtcheck.checks import registry
 from trtcheck.commands import common
 from trtcheck.commands.common import say
 from trtcheck.compare import layers
-from trtcheck.config.settings import Defaults
+from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
+from trtcheck.core import Report
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, one_line
 from trtcheck.records import storage
@@ -28,15 +29,24 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the comparison as a page too")
 
 
+def _read(path: Path) -> Report:
+    if path.is_file() and path.suffix in (".html", ".md", ".onnx", *PLAN_SUFFIXES):
+        raise ConfigError(
+            f"{path} is no report.json. Pass the folder that --trt-report wrote, "
+            "or time two engines with `trtcheck bench OLD NEW`."
+        )
+    report = read_report(path)
+    if not report.results:
+        raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
+    if report.interrupted:
+        say(f"{path}: that run stopped early.")
+    for problem in report.problems:
+        say(one_line(f"{path}: {problem}"))
+    return report
+
+
 def run(args: argparse.Namespace) -> int:
-    old, new = read_report(args.old), read_report(args.new)
-    for path, report in ((args.old, old), (args.new, new)):
-        if not report.results:
-            raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
-        if report.interrupted:
-            say(f"{path}: that run stopped early.")
-        for problem in report.problems:
-            say(one_line(f"{path}: {problem}"))
+    old, new = _read(args.old), _read(args.new)
     found, surroundings = changes.changes(old, new, args.threshold, registry()), changes.environment_changes(old, new)
     say(*(surroundings or ["The environment is the same."]), "", table(changes.HEAD, [change.row for change in found]))
     for change in found:

@@ -45,8 +45,9 @@ class Pair(Closing):
                 raise ConfigError(f"One runs on {' and the other on '.join(self.runtimes)}. Time both on one device.")
         except BaseException as error:
             self.close()
-            if isinstance(error, LoadError) and error.summary.startswith(str(old.engine)) and not old_python:
-                raise LoadError(*error.args, "To run it under the TensorRT that built it, pass --old-python.") from None
+            if isinstance(error, LoadError) and error.summary.startswith(str(old.engine)):
+                advice = "To run it under the TensorRT that built it, pass --old-python."
+                raise LoadError(*error.args, f"It ran under {old_python}." if old_python else advice) from None
             raise
         self.has_gpu = gpus[_NEW] is not None
 
