@@ -109,7 +109,7 @@ class Maker:
             recipe.settings["conversion"] = ("an earlier conversion", "`build_from`; remove that to convert again")
         if recipe.keep_float32 and not why and not recipe.source.half:
             recipe.settings.pop("in float32")
-            recipe.notes.append("Not honoured: keep_float32, since no conversion gives it half-precision types.")
+            recipe.refuse("keep_float32", "", "no conversion gives it half-precision types")
         elif recipe.keep_float32 and recipe.source.quantized:
             recipe.notes.append("keep_float32 leaves the Q/DQ nodes that the file already has.")
 
@@ -153,7 +153,7 @@ class Maker:
                 f"Set another `precision` under {self.target.where()}."
             )
         if self._lacks_half and not converted.half:
-            self.recipe.notes.append(f"Not honoured: {precision.half}, since Model Optimizer left {name} in float32.")
+            self.recipe.refuse(str(precision.half), "", f"Model Optimizer left {name} in float32")
 
     def converted(self, out: Path, *, by_types: bool = False) -> "Maker":
         """One that starts from what `typed` gives. With `by_types`, no flag of the builder may stand in for that."""

@@ -24,9 +24,10 @@ CONFIGURATION = "the configuration"
 _PLUGINS = ("--plugins", "--staticPlugins", "--dynamicPlugins")
 _PER_LAYER = ("--layerPrecisions", "--layerOutputTypes")
 _FORMATS = ("--inputIOFormats", "--outputIOFormats")
+_LOWERING = ("--fp16", "--bf16", "--int8", "--best")
 _READ_ELSEWHERE = {
     *("--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile"),
-    *("--fp16", "--bf16", "--int8", "--fp8", "--int4", "--best", "--stronglyTyped", "--precisionConstraints"),
+    *(*_LOWERING, "--fp8", "--int4", "--stronglyTyped", "--precisionConstraints"),
     *("--calib", "--calibProfile", "--minShapesCalib", "--optShapesCalib", "--maxShapesCalib"),
     *(*_PLUGINS, *_PER_LAYER, *_FORMATS),
 }
@@ -184,7 +185,7 @@ def _add_flags(recipe: Recipe, command: Command) -> None:
             recipe.refuse(flag, value, "it has no effect without --precisionConstraints")
         elif flag in ("--fp8", "--int4") and not recipe.source.quantized and not recipe.precision.quantized:
             recipe.refuse(flag, value, "it has no effect without Q/DQ nodes")
-        elif flag in ("--fp16", "--bf16", "--int8", "--best") and "--stronglyTyped" in command:
+        elif flag in _LOWERING and "--stronglyTyped" in command:
             recipe.refuse(flag, value, "it has no effect with --stronglyTyped")
         elif flag in trtexec_flags.SETTERS:
             recipe.flags[flag], recipe.settings[flag] = value, (value, command.origin)
