@@ -334,7 +334,7 @@ def test_diff_names_a_bad_report(cli, tmp_path, content, words):
     assert done.code == 4 and "r.json" in done.text and words in done.text
 
 
-@pytest.mark.parametrize("name", ["index.html", "m.engine", "m.onnx"])
+@pytest.mark.parametrize("name", ["index.html", "m.engine", "M.PLAN", "m.onnx"])
 def test_diff_says_what_to_pass_instead_of_a_page_or_an_engine(cli, tmp_path, name):
     (tmp_path / name).write_bytes(b"\xff<")
     done = cli("diff", name, name)

@@ -30,7 +30,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(path: Path) -> Report:
-    if path.is_file() and path.suffix in (".html", ".md", ".onnx", *PLAN_SUFFIXES):
+    if path.is_file() and path.suffix.lower() in (".html", ".md", ".onnx", *PLAN_SUFFIXES):
         raise ConfigError(
             f"{path} is no report.json. Pass the folder that --trt-report wrote, "
             "or time two engines with `trtcheck bench OLD NEW`."
