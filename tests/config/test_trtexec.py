@@ -87,7 +87,7 @@ def test_namesakes_are_told_apart_by_their_folders(read):
 
 def test_a_shared_file_must_name_the_engine(read):
     assert read("trtexec --onnx=net.onnx --saveEngine=net_fp16.engine --fp16", shared=True) is None
-    assert read("trtexec --onnx=seg_$M.onnx --saveEngine=$OUT --int8", shared=True) is None
+    assert read("trtexec --onnx=seg_$M.onnx --saveEngine=$PLAN --int8", shared=True) is None
     assert read("net.engine: net.onnx\n\ttrtexec --onnx=$< --saveEngine=$@ --fp16", shared=True).precisions == {"fp16"}
 
 
