@@ -51,6 +51,8 @@ class InputRule:
     values: tuple[float | int | bool, ...] | None = None
     padding: Literal["left", "right", "both"] | None = None
     true_is: TrueIs | None = None
+    modified: bool = False
+    """The engine writes to it by design."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class OutputRule:
     rtol: float | None = field(default=None, metadata=at_least(0))
     ignore: bool = False
     non_finite: bool = False
+    partly_written: bool = False
+    """The engine leaves some of it unwritten by design."""
 
     @property
     def has_tolerance(self) -> bool:
