@@ -20,6 +20,7 @@ from trtcheck.core.errors import RecordError
 from trtcheck.harness.run import CheckRun
 from trtcheck.records import golden as goldens
 from trtcheck.records import storage
+from trtcheck.records.folder import Folder
 
 
 @pytest.mark.parametrize("name", ["../up", "/etc/passwd", "..", "a\\b", "con", "x" * 300, "", "-rf"])
@@ -112,8 +113,8 @@ def test_recorders_and_readers_at_once_never_mix_two_goldens(two_recordings, gol
 def test_recorders_that_share_only_the_golden_folder_wait_for_each_other(two_recordings, golden, tmp_path, monkeypatch):
     """As in two containers, each with its own temporary folder and its own path to the volume."""
     old, (manifest, files) = two_recordings
-    monkeypatch.setattr(storage, "_LOCK_PATIENCE", 0.1)
-    with storage.locked(golden):
+    monkeypatch.setattr("trtcheck.records.folder._LOCK_PATIENCE", 0.1)
+    with Folder(golden).locked():
         (tmp_path / "tmp").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
         mounted = golden.rename(tmp_path / "mounted")

@@ -109,8 +109,10 @@ class SampleReader:
     """Unless the graph names another axis."""
 
     def read(self, path: Path) -> list[dict[str, Array]]:
-        """The cases in the file, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
-        return [sample.inputs for sample in self.samples(path)]
+        """The cases in the file, in the engine's dtypes. In a golden or a bundle, one that is a sample is empty."""
+        with _naming(path):
+            files.require_content(path)
+            return [case and self.sample(path, case).inputs for case in self._cases(path)]
 
     def read_own(self, path: Path, settings: Settings) -> list[Sample]:
         """One of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
@@ -130,7 +132,7 @@ class SampleReader:
     def samples(self, path: Path) -> list[Sample]:
         with _naming(path):
             files.require_content(path)
-            if not (cases := self._cases(path)):
+            if not (cases := list(filter(None, self._cases(path)))):
                 raise InputError("it holds no case. Save it again, or delete it.")
             return [self.sample(path, case) for case in cases]
 

@@ -2,13 +2,14 @@
 
 import functools
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trtcheck.core import Call, Case, Profile, has_grown, show_bounds
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core.errors import RecordError, TrtcheckError
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.text import counted
+from trtcheck.execution import named_samples
 from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness import namesakes, recording, warmth
 from trtcheck.harness.failure import report
@@ -128,22 +129,30 @@ def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | Non
     return min(heirs, key=lambda profile: dict(profile.bounds) != stored.bounds, default=None)
 
 
+def _cases(run: CheckRun, inputs: str, stored: StoredProfile, profile: int) -> Iterator[Case]:
+    for index, entry in enumerate(stored.cases):
+        case = Case(profile, sample=inputs, sample_index=index, standing="ordinary", label=f"golden: {entry.label}")
+        try:
+            yield run.ask(named_samples.case_of, entry.sample, profile, [run.path.parent]) if entry.sample else case
+        except RecordError as error:
+            raise Failed("a sample of the golden cannot be checked", f"{error} Restore it.", _AGAIN) from None
+
+
 def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, remark: str, *, same_onnx: bool) -> None:
     calls: list[Call] = []
     then: dict[str, list[float]] = {}
     now: dict[str, list[float]] = {}
     inputs, outputs = str(folder / stored.inputs.file), folder / stored.outputs.file
 
-    def attempt(case: Case) -> Call:
-        against = StoredOutputs(outputs, stored.cases[case.sample_index], same_onnx)
-        return run.attempt(stored_trial, case, against, fresh=not case.sample_index)
+    def attempt(cases: Iterable[Case]) -> Iterator[Call]:
+        for index, (case, entry) in enumerate(zip(cases, stored.cases, strict=False)):
+            yield run.attempt(stored_trial, case, StoredOutputs(outputs, index, entry, same_onnx), fresh=not index)
 
-    for index, entry in enumerate(stored.cases):
-        case = Case(profile, sample=inputs, sample_index=index, standing="ordinary", label=f"golden: {entry.label}")
-        calls.append(call := attempt(case))
+    for call, entry in zip(attempt(_cases(run, inputs, stored, profile)), stored.cases, strict=True):
+        calls.append(call)
         run.count(call)
         if call.failed:
-            needs = warmth.remark(run, calls, functools.partial(map, attempt))
+            needs = warmth.remark(run, calls, attempt)
             report(run, calls, remark=f"{needs} {remark}".strip(), stored=entry)
         for name in call.verdict.true_errors.keys() & entry.scores.keys():
             then.setdefault(name, []).append(entry.scores[name].error)

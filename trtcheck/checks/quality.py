@@ -155,8 +155,13 @@ def _measured(runner: Runner, call: Call) -> Call:
             values = _ask_user(runner, key, call)
         else:
             metric = _metric(engine.target, runner.runtime.signature, key)
-            with _about(engine.target, key):
+            with _about(engine.target, key), np.errstate(invalid="ignore", divide="ignore"):
                 values = metric.figures(actual, expected, rules, batch)
+            if not np.isfinite(values).all():
+                why = f"{key} is no number here, since the engine and the reference are not finite in the same places"
+                return call.judged(
+                    Verdict([Finding("unjudged", metric.output or next(iter(actual)), why)]), call.expected
+                )
         figures[key] = values[:1] if is_repeated and len(values) == batch else values
     return dataclasses.replace(call, verdict=Verdict(figures=figures))
 

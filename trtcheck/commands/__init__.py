@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="trtcheck", description="To check engines, run: pytest --engine-dir=DIR")
     parser.add_argument("--version", action="version", version=f"trtcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # CI ends a job with SIGTERM. As an interrupt, it leaves time to tidy up.
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for name, text in COMMANDS.items():
             command = commands.add_parser(
@@ -59,4 +62,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"trtcheck: {printable(str(error))}. Check the path and its permissions.", file=sys.stderr)
     except KeyboardInterrupt:
         return 2
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return USAGE_ERROR

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,6 +17,7 @@ from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun
 from trtcheck.harness.suite import Suite
+from trtcheck.records.folder import Folder
 from trtcheck.worker.client import DEFAULT_TIMEOUT
 
 
@@ -30,6 +32,18 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def output(is_ours: Callable[[Path], bool]) -> Callable[[str], Callable[[bytes], None]]:
+    """An option's value becomes the function that writes that file. Someone else's is refused before any work."""
+
+    def writer(text: str) -> Callable[[bytes], None]:
+        path = Path(os.path.realpath(from_home(text)))
+        folder = Folder(path.parent, is_ours)
+        folder.place(path.name)
+        return lambda data: folder.write({path.name: data})
+
+    return writer
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:

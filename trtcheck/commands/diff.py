@@ -11,9 +11,9 @@ from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
 from trtcheck.core import Report
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, one_line
-from trtcheck.records import storage
 from trtcheck.records.report import read_report
 from trtcheck.report import changes, html
+from trtcheck.report.folder import is_our_text, sealed
 from trtcheck.report.terminal import table
 
 
@@ -26,7 +26,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         default=Defaults.timing_threshold,
         help="the slowdown that is a regression (default: 0.05)",
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write the comparison as a page too")
+    parser.add_argument(
+        "--html", type=common.output(_is_our_comparison), metavar="FILE", help="write the comparison as a page too"
+    )
+
+
+def _is_our_comparison(path: Path) -> bool:
+    return is_our_text(path) and b"<title>trtcheck: what changed<" in path.read_bytes()
 
 
 def _read(path: Path) -> Report:
@@ -38,8 +44,6 @@ def _read(path: Path) -> Report:
     report = read_report(path)
     if not report.results:
         raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
-    if report.interrupted:
-        say(f"{path}: that run stopped early.")
     for problem in report.problems:
         say(one_line(f"{path}: {problem}"))
     return report
@@ -55,7 +59,14 @@ def run(args: argparse.Namespace) -> int:
         for text in layers.lines(change.parts, change.corner):
             say(one_line(f"  {text}"))
     count = sum(bool(change.regressions) for change in found)
-    say(f"Regressions in {count} of {counted(len(found), 'profile')}." if count else "No regression.")
+    conclusions = [f"Regressions in {count} of {counted(len(found), 'profile')}."] if count else []
+    for side, report in (("old", old), ("new", new)):
+        if report.interrupted:
+            conclusions.append(f"The {side} run stopped early, so a regression may be missing. Run it to its end.")
+    if set(new.problems) - set(old.problems):
+        conclusions.append("The new run has failed for more than its results.")
+    conclusion = " ".join(conclusions)
+    say(conclusion or "No regression.")
     if args.html:
-        storage.write_file(args.html, html.diff_page(found, surroundings))
-    return int(bool(count))
+        args.html(sealed(html.diff_page(found, surroundings, conclusion)))
+    return int(bool(conclusion))

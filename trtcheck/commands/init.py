@@ -15,6 +15,7 @@ from trtcheck.core.errors import ConfigError, TrtcheckError
 from trtcheck.core.text import nearby, one_line
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.harness.run import CheckRun
+from trtcheck.records.folder import Folder
 
 _HEAD = """\
 ## Settings for `pytest --engine-dir`. Paths are relative to this file.
@@ -32,21 +33,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     folder = absolute(args.folder)
     path = folder / CONFIG_NAME
-    exists = ConfigError(f"{path} exists, and is left as it is. Move it away to write a new one.")
     if path.exists() or path.is_symlink():
-        raise exists
+        raise ConfigError(f"{path} exists, and is left as it is. Move it away to write a new one.")
     # A subfolder's own file goes on describing its engines, so no code that it names is run.
     targets = discover([folder], untrusted=args.untrusted)
     with EngineWorker() as worker:
         tables = ["\n".join(_table(target, folder, worker)) for target in targets if not target.config]
     for config in dict.fromkeys(target.config for target in targets if target.config):
         say(f"The engines of {nearby(config)} are left to that file.")
-    data = emit.encoded([_HEAD, *(f"\n{table}" for table in tables)])
-    try:
-        with path.open("xb") as file:
-            file.write(data)
-    except FileExistsError:
-        raise exists from None
+    Folder(folder).write({CONFIG_NAME: emit.encoded([_HEAD, *(f"\n{table}" for table in tables)])})
     say(f"Wrote {nearby(path)}.")
     return 0
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import glob
 from pathlib import Path
 
 from trtcheck.checks import registry
@@ -23,6 +24,7 @@ from trtcheck.harness.run import CheckRun, Skipped
 from trtcheck.harness.suite import Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records.bundle import Bundle
+from trtcheck.records.storage import sha256
 
 TRIES = 12
 
@@ -43,6 +45,8 @@ def add_bundle(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: the one that it failed against, unless that is code",
     )
+    parser.add_argument("--samples", type=absolute, metavar="DIR", help="where its sample lies, if that has moved")
+    parser.add_argument("--preprocess", type=_reference, metavar="FUNCTION", help="what its sample went through")
     common.add_loading(parser)
 
 
@@ -52,11 +56,17 @@ def target_of(bundle: Bundle, args: argparse.Namespace) -> Target:
     # A bundle never decides what code runs.
     path = bundle.onnx_path
     recorded = Path(path) if path and not is_code(path) and Path(path).exists() else None
+    settings = dataclasses.replace(
+        bundle.settings,
+        profiles=ranges(bundle.profiles),
+        samples=(glob.escape(str(args.samples)),) if args.samples else (),
+        preprocess=args.preprocess and str(args.preprocess),
+    )
     target = Target(
         name=bundle.engine,
         engine=args.engine or Path(bundle.engine_path),
         reference=args.onnx or recorded,
-        settings=dataclasses.replace(bundle.settings, profiles=ranges(bundle.profiles)),
+        settings=settings,
         folder=Path(bundle.engine_folder),
         is_piece=bundle.check == Piece.name,
     )
@@ -131,9 +141,11 @@ def _pin(folder: Path, bundle: Bundle, engine_folder: str) -> int:
         raise ConfigError(f"The engine folder {home} is not here. Pass it as --pin DIR.")
     if bundle.check == Piece.name:
         raise ConfigError(f"{folder} is for a piece of a graph, which no run checks. Pin the bundle that it came from.")
-    name = bundles.folder_name(bundle.engine, f"{bundle.check}-{bundle.inputs.sha256[:8]}")
+    samples = "".join(f"{call.sample.sha256} {call.sample.index}" for call in bundle.calls if call.sample)
+    digest = sha256(f"{bundle.inputs.sha256}{samples}".encode()) if samples else bundle.inputs.sha256
+    name = bundles.folder_name(bundle.engine, f"{bundle.check}-{digest[:8]}")
     destination = Target(bundle.engine, home, folder=home).pinned / name
-    kept = (bundles.MANIFEST, bundle.inputs.file, bundle.outputs.file, bundle.expected.file)
-    bundles.write(destination, {file: (folder / file).read_bytes() for file in kept})
+    kept = {blob.file: blob.read(folder) for blob in (bundle.inputs, bundle.outputs, bundle.expected)}
+    bundles.write(destination.parent, name, {**kept, bundles.MANIFEST: bundles.encode(bundle, destination)})
     say(f"Pinned as {nearby(destination)}. Every run on that folder now tries it; delete it to stop.")
     return 0

@@ -42,8 +42,15 @@ def _top(count: int, actual: Array, expected: Array, axis: int | None) -> Array:
     return np.asarray(_flat(hits).mean(1))
 
 
-def _cosine(actual: Array, expected: Array, axis: int | None) -> Array:
+def _numbers(actual: Array, expected: Array) -> tuple[Array, Array]:
+    """By row. An infinity or a NaN that both have, such as a masked class, is left out."""
     got, wanted = _flat(actual), _flat(expected)
+    is_shared = ~np.isfinite(wanted) & np.isclose(got, wanted, equal_nan=True)
+    return np.where(is_shared, 0, got), np.where(is_shared, 0, wanted)
+
+
+def _cosine(actual: Array, expected: Array, axis: int | None) -> Array:
+    got, wanted = _numbers(actual, expected)
     sizes = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
     cosines = np.minimum((got * wanted).sum(1) / np.where(sizes, sizes, 1), 1)
     return np.asarray(np.where(sizes, cosines, (got == wanted).all(1)))
@@ -51,7 +58,7 @@ def _cosine(actual: Array, expected: Array, axis: int | None) -> Array:
 
 def _psnr(actual: Array, expected: Array, axis: int | None) -> Array:
     """In dB. The peak is the span of the reference's values."""
-    got, wanted = _flat(actual), _flat(expected)
+    got, wanted = _numbers(actual, expected)
     peaks = np.where(spans := np.ptp(wanted, axis=1), spans, np.maximum(np.abs(wanted[:, 0]), 1))
     errors = np.sqrt(np.square(got - wanted).mean(1)) / peaks
     return np.asarray(-20 * np.log10(np.maximum(errors, 10 ** (-_HIGHEST_PSNR / 20))))
@@ -113,7 +120,7 @@ class TaskMetric:
             names = [name for name in names if dtypes.is_float(expected[name])] or names
         each = list(self._by_output(actual, expected, rules, names, batch))
         if len({len(figures) for figures in each}) > 1:
-            return [min(float(figures.mean()) for figures in each)]
+            return [float(np.min([figures.mean() for figures in each if figures.size]))]
         return np.min(each, axis=0).tolist() if each else []
 
     def _by_output(
@@ -128,9 +135,7 @@ class TaskMetric:
                 yield np.zeros(1)
             elif wanted.size:
                 if dtypes.is_float(wanted):
-                    got, wanted = (
-                        np.nan_to_num(side.astype(np.float32), posinf=0, neginf=-1e4) for side in (got, wanted)
-                    )
+                    got, wanted = got.astype(np.float32), wanted.astype(np.float32)
                 axis = None if axis is None else axis % wanted.ndim - wanted.ndim
                 if wanted.shape[:1] != (batch,):
                     got, wanted = got[None], wanted[None]

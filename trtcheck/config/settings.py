@@ -110,6 +110,7 @@ class Defaults:
     memory_budget_mb: float = field(default=4096, metadata=at_least(0))
     golden_budget_mb: float = field(default=8, metadata=at_least(0))
     timing_threshold: float = field(default=0.05, metadata=at_least(0))
+    copy_samples: bool = False
     independent_rows: bool | None = None
     max_tolerance: float | None = field(default=None, metadata=at_least(0))
 
@@ -218,10 +219,18 @@ class Target:
         return self.reference or self.graph
 
     @property
+    def paths(self) -> list[str]:
+        """Every file, function and module that it is run or checked with, but the samples."""
+        settings = self.settings
+        named = (self.engine, self.reference, *self.sources, *settings.plugins, *settings.companions)
+        return list(dict.fromkeys(file_of(text) for text in named if text))
+
+    @property
     def code(self) -> list[str]:
         """What its configuration has run on this machine, for people to read."""
         settings = self.settings
-        named = [*settings.plugins, *dict.fromkeys(map(file_of, filter(is_code, settings.companions)))]
+        functions = filter(is_code, (self.reference or "", *settings.companions))
+        named = [*settings.plugins, *dict.fromkeys(map(file_of, functions))]
         shown = [nearby(Path(text)) if Path(text).is_absolute() else text for text in named]
         return [*shown, f"any host code in {nearby(self.engine)}"] if settings.allow_host_code else shown
 

@@ -31,5 +31,9 @@ class Case:
     """A context that it opens compiles its own kernels, and shares no runtime cache."""
     label: str = field(default="", compare=False)
 
+    @property
+    def is_users_sample(self) -> bool:
+        return bool(self.sample) and not self.standing
+
     def resized(self, sizes: Mapping[str, int]) -> Case:
         return dataclasses.replace(self, sizes=tuple(sizes.items()), label="")

@@ -3,12 +3,16 @@
 import functools
 import importlib
 import importlib.util
+import pkgutil
 import re
+import site
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -21,15 +25,53 @@ T = TypeVar("T")
 _LIBRARY = re.compile(rf"^<|^{re.escape(str(Path(__file__).parents[1]))}\W|\Wtorch\W|contextlib.py$")
 
 
+class _Siblings:
+    """An import hook that gives a user's file the modules beside it, although another folder has their namesakes."""
+
+    def __init__(self) -> None:
+        self._specs: Mapping[str, ModuleSpec] = {}
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return self._specs.get(name)
+
+    def use(self, folder: str) -> None:
+        if self._specs is _modules_in(folder):
+            return
+        self._specs = _modules_in(folder)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        loaded = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._specs}
+        namesakes = {name for name, spec in self._specs.items() if loaded[name] != spec.origin}
+        for name in [name for name in sys.modules if name.partition(".")[0] in namesakes]:
+            del sys.modules[name]
+
+
+_SIBLINGS = _Siblings()
+
+
 @functools.cache
+def _modules_in(folder: str) -> dict[str, ModuleSpec]:
+    """None of them may hide a library."""
+    sys.path.append(folder)  # For packages with no __init__.py, and for the processes that the code starts.
+    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    names = {module.name for module in pkgutil.iter_modules([folder])} - {*sys.stdlib_module_names, "__main__"}
+    specs = (PathFinder.find_spec(name, [folder]) for name in names if not PathFinder.find_spec(name, libraries))
+    return {spec.name: spec for spec in specs if spec}
+
+
 def import_code(name: str) -> ModuleType:
-    """A module by its name, or by the path of its file."""
+    """A module by its name, or by the path of its file. Call it before each use, since a function may import too."""
     if not name.endswith(".py"):
         return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(f"_trtcheck_{len(sys.modules)}_{Path(name).stem}", name)
+    _SIBLINGS.use(str(Path(name).parent))
+    return _import_file(name)
+
+
+@functools.cache
+def _import_file(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_trtcheck_{uuid.uuid4().hex}_{Path(path).stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(name).parent))  # For the modules beside it. Last, so that none hides a library.
     spec.loader.exec_module(module)
     return module
 

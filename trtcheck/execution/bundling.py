@@ -9,11 +9,14 @@ import numpy as np
 from trtcheck.cases import polygraphy
 from trtcheck.compare.explain import gaps
 from trtcheck.compare.norms import norms
-from trtcheck.core import FATAL, Array, Call, ErrorMap, TrueIs, dtypes, first_failure, tensors
+from trtcheck.compare.padding import Padding
+from trtcheck.core import FATAL, Array, Call, ErrorMap, Tensors, TrueIs, dtypes, first_failure, tensors
+from trtcheck.execution import named_samples
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import judge_for
 from trtcheck.records import bundle as bundles
 from trtcheck.records.golden import StoredCase
+from trtcheck.records.storage import SampleFile
 
 _MAP_ROWS, _MAP_COLUMNS = 16, 48
 
@@ -23,6 +26,8 @@ class TensorFiles:
     files: dict[str, bytes]
     true_is: dict[str, TrueIs]
     """Of the masks that are padded on the left."""
+    samples: list[SampleFile | None]
+    """For each call whose tensors are left out, the sample that it was made with."""
     error_map: ErrorMap | None = None
     peak: float = 0.0
     """The failing output's largest error."""
@@ -35,28 +40,45 @@ def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | Non
     is_safe = finding.kind not in FATAL  # Otherwise another call of the engine could end the worker.
     calls = [_with_tensors(runner, call, is_safe and number <= failing) for number, call in enumerate(calls)]
     inputs, expected = [call.inputs for call in calls], [call.expected for call in calls]
-    sides = {bundles.INPUTS: inputs, bundles.OUTPUTS: [call.outputs for call in calls], bundles.EXPECTED: expected}
+    samples = [named_samples.name_of(runner, call.case) for call in calls]
+    # Outputs can tell as much as their sample. Those of a golden have been shared already, and only it has them.
+    shared = [Call(call.case) if sample else call for call, sample in zip(calls, samples, strict=True)]
+    sides = {
+        bundles.INPUTS: [call.inputs for call in shared],
+        bundles.OUTPUTS: [call.outputs for call in shared],
+        bundles.EXPECTED: [call.expected for call in (calls if stored else shared)],
+    }
     files = {name: tensors.encode(tensors.join(side)) for name, side in sides.items()}
-    kinds = {dtypes.name_of(value) for call in (*inputs, *expected) for value in call.values()}
     paddings = list(map(judge_for(runner, stored).all_padding, inputs))
     true_is = {name: meaning for padding in paddings for name, meaning in padding.true_is.items()}
-    if true_is or any(padding.blind for padding in paddings):
-        places = [
-            {name: padding.places(name, value.shape) for name, value in call.items()}
-            for padding, call in zip(paddings, expected, strict=True)
-        ]
-        files[bundles.NOT_COMPARED] = tensors.encode(tensors.join(places))
-    elif all(expected) and not kinds & {"bfloat16", "fp8"}:  # Polygraphy compares every place, and has neither type.
-        files[bundles.POLYGRAPHY_INPUTS] = polygraphy.encode_inputs(inputs)
-        files[bundles.POLYGRAPHY_OUTPUTS] = polygraphy.encode_outputs("expected", expected)
+    if not any(samples):
+        files |= _for_other_tools(inputs, expected, paddings)
     got, wanted = (
         paddings[failing].blanked(side, like=expected[failing]).get(finding.tensor)
         for side in (calls[failing].outputs, expected[failing])
     )
     if got is None or wanted is None or got.shape != wanted.shape or not got.size:
-        return TensorFiles(files, true_is)
+        return TensorFiles(files, true_is, samples)
     peak = norms(got, wanted)[1]
-    return TensorFiles(files, true_is, _error_map(finding.tensor, got, wanted), peak if math.isfinite(peak) else 0.0)
+    error_map = _error_map(finding.tensor, got, wanted)
+    return TensorFiles(files, true_is, samples, error_map, peak if math.isfinite(peak) else 0.0)
+
+
+def _for_other_tools(inputs: list[Tensors], expected: list[Tensors], paddings: list[Padding]) -> dict[str, bytes]:
+    """Polygraphy compares every place, and has neither bfloat16 nor fp8."""
+    if any(padding.true_is or padding.blind for padding in paddings):
+        places = [
+            {name: padding.places(name, value.shape) for name, value in call.items()}
+            for padding, call in zip(paddings, expected, strict=True)
+        ]
+        return {bundles.NOT_COMPARED: tensors.encode(tensors.join(places))}
+    kinds = {dtypes.name_of(value) for call in (*inputs, *expected) for value in call.values()}
+    if not all(expected) or kinds & {"bfloat16", "fp8"}:
+        return {}
+    return {
+        bundles.POLYGRAPHY_INPUTS: polygraphy.encode_inputs(inputs),
+        bundles.POLYGRAPHY_OUTPUTS: polygraphy.encode_outputs("expected", expected),
+    }
 
 
 def _with_tensors(runner: Runner, call: Call, with_engine: bool) -> Call:

@@ -1,7 +1,6 @@
 """What the worker tells pytest's process about an engine and its profiles, as plain values."""
 
 import contextlib
-import math
 import platform
 from collections import Counter
 from dataclasses import dataclass
@@ -33,8 +32,6 @@ from trtcheck.execution import pairing
 from trtcheck.execution.obstacle import obstacle
 from trtcheck.execution.runner import Runner
 from trtcheck.worker.messages import Stage, announce
-
-_BESIDE_QUALITY = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,10 +145,8 @@ def unread_samples(runner: Runner) -> list[str]:
 
 
 def sample_cases(runner: Runner, profile: int) -> list[Case]:
-    """The user's samples that fit the profile. Where `quality` runs them all, an even share of them."""
+    """The user's samples that fit the profile."""
     paths, _ = runner.sample_files
-    if runner.engine.target.settings.metrics:
-        paths = paths[:: math.ceil(len(paths) / _BESIDE_QUALITY)]
     namesakes = Counter(path.name for path in paths)
     names = (path.name if namesakes[path.name] == 1 else f"{path.parent.name}/{path.name}" for path in paths)
     return [case for path, name in zip(paths, names, strict=True) for case in cases_in(runner, path, name, profile)]

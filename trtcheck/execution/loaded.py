@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -95,5 +96,5 @@ class LoadedEngine(Closing):
         return calibration.calibrated(self.uncalibrated_judge, self.valid_inputs(profile), self.reference)
 
 
-def _read_outputs(path: Path, count: int) -> list[dict[str, Array]]:
-    return tensors.split(tensors.decode(path.read_bytes(), path), count)
+def _read_outputs(path: Path) -> defaultdict[int, dict[str, Array]]:
+    return defaultdict(dict, enumerate(tensors.split(tensors.decode(path.read_bytes(), path))))

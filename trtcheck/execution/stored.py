@@ -12,6 +12,7 @@ from trtcheck.compare.judge import Judge
 from trtcheck.compare.norms import PEAK, Ruler, norms
 from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
 from trtcheck.core import Array, Call, Case, Mask, OutputFact, Score, Tensors, Verdict, dtypes, tensors
+from trtcheck.execution import named_samples
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
 from trtcheck.records.golden import StoredCase
@@ -40,16 +41,19 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
         history += [call.lightened()] if call.reached_engine else []
         if call.failed:
             return Recording(failure=history)
-        size = sum(value.nbytes for value in (*call.inputs.values(), *call.outputs.values()))
+        sample = named_samples.name_of(runner, case)
+        inputs = {} if sample else call.inputs
+        size = sum(value.nbytes for value in (*inputs.values(), *call.outputs.values()))
         if call.status != "ok" or size > budget:
             recording.left_out.append(f"{label} ({'over the size budget' if call.status == 'ok' else call.status})")
             continue
         budget -= size
-        kept.append(call)
+        kept.append(dataclasses.replace(call, inputs=inputs))
         scores = call.verdict.scores if runner.engine.reference else {}
         judge = runner.engine.uncalibrated_judge
         reruns = judge.reruns(call.inputs, seen=call.outputs)
-        recording.cases.append(StoredCase(label, scores, _unstable(judge, reruns, call), reruns.padding.true_is))
+        unstable = _unstable(judge, reruns, call)
+        recording.cases.append(StoredCase(label, scores, unstable, reruns.padding.true_is, sample))
     recording.inputs = tensors.encode(tensors.join([call.inputs for call in kept]))
     recording.outputs = tensors.encode(tensors.join([call.outputs for call in kept]))
     return recording
@@ -91,6 +95,7 @@ class StoredOutputs:
     """What a call on stored inputs is judged by."""
 
     file: Path
+    index: int
     case: StoredCase
     same_reference: bool = False
 
@@ -99,7 +104,7 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs, *, fresh: b
     engine, stored = runner.engine, against.case
     if fresh:
         runner.restart()
-    recorded = engine.stored_outputs(against.file, len(engine.samples(str(case.sample))))[case.sample_index]
+    recorded = engine.stored_outputs(against.file)[against.index]
     call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
         return dataclasses.replace(call, expected=recorded).lightened()

@@ -33,9 +33,10 @@ def equations(skeleton: ModelProto, shapes: Mapping[str, Sequence[int | str]]) -
     except Exception:  # Its errors have no common base, and running the reference finds the rules too.
         return []
     found = []
-    for pair in dict.fromkeys((str(left), str(right)) for node in graph for left, right in _meetings(node)):
+    for pair in dict.fromkeys(pair for node in graph for pair in _meetings(node)):
         try:
-            left, right = (sympy.sympify(side, locals=symbols) for side in pair)
+            # SymPy evaluates its text, which may be a name from the file. Adding 0 has onnx-ir parse it first.
+            left, right = (sympy.sympify(str(side + 0), locals=symbols) for side in pair)
             difference = sympy.expand(left - right)
             if difference.free_symbols and difference.free_symbols <= set(symbols.values()):
                 found.append(_solved(difference, names))

@@ -1,14 +1,17 @@
 """Making a failure's bundle."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 from trtcheck.compare import metrics
+from trtcheck.config.emit import relative
 from trtcheck.config.settings import InputRule, Precision, Settings, Target, is_code
 from trtcheck.core import Call, Finding, TrueIs, first_failure
-from trtcheck.core.text import command, one_line, printable
+from trtcheck.core.text import command, one_line, printable, with_relative_paths
 from trtcheck.execution import describing
 from trtcheck.execution.bundling import tensor_files
 from trtcheck.harness.run import CheckRun
@@ -19,8 +22,16 @@ from trtcheck.records.golden import StoredCase
 from trtcheck.records.storage import Blob
 from trtcheck.runtimes.tensorrt.library import RTX, is_shared_library
 
+_PRIVATE = (
+    "It names its sample, and holds neither that nor the outputs on it. For a bug report with those and repro.py,\n"
+    "set copy_samples = true under [defaults] in trtcheck.toml, and run pytest again."
+)
 
-def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: StoredCase | None) -> dict[str, bytes]:
+
+def files_for(
+    run: CheckRun, folder: Path, calls: Sequence[Call], verdict: str, stored: StoredCase | None
+) -> dict[str, bytes]:
+    """`folder` is where they are going to lie."""
     target, failing = run.target, first_failure(calls)
     finding = calls[failing].verdict.findings[0]
     made = run.ask(tensor_files, calls, stored)
@@ -28,8 +39,10 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
     names = (bundles.INPUTS, bundles.OUTPUTS, bundles.EXPECTED)
     inputs, outputs, expected = (Blob(name, storage.sha256(files[name])) for name in names)
     stored_calls = (
-        StoredCall(call.case.profile, call.description, call.status, call.verdict.scores, tuple(call.verdict.findings))
-        for call in calls
+        StoredCall(
+            call.case.profile, call.description, call.status, call.verdict.scores, tuple(call.verdict.findings), sample
+        )
+        for call, sample in zip(calls, made.samples, strict=True)
     )
     is_warm = run.description.has_cache and not calls[0].case.cold
     bundle = Bundle(
@@ -51,33 +64,39 @@ def files_for(run: CheckRun, calls: Sequence[Call], verdict: str, stored: Stored
         expected=expected,
         golden=stored,
     )
-    commands = [command("trtcheck", "replay", ".", *replay_flags(target, str))]
+    spelt = functools.partial(relative, folder=Path(os.path.realpath(folder)))
+    commands = [command("trtcheck", "replay", ".", *replay_flags(target, calls, spelt))]
     compared_by = {rule.compare for rule in target.settings.outputs.values()}
-    # Only trtcheck can ask another package's check or metric, and only a reader of version 2 knows to.
-    if is_extended := not run.check.is_built_in or not compared_by <= set(metrics.BUILT_IN):
+    # Only trtcheck can ask another package's check or metric.
+    if not run.check.is_built_in or not compared_by <= set(metrics.BUILT_IN):
         files = {name: files[name] for name in names}
-    elif not target.is_candidate:
-        files["repro.py"] = (Path(bundles.__file__).parent / "repro.py").read_bytes()
-        commands.append(command("python", "repro.py", *_loading_flags(target.settings)))
+    elif not (target.is_candidate or bundle.names_samples):
+        files[bundles.REPRO] = (Path(bundles.__file__).parent / bundles.REPRO).read_bytes()
+        commands.append(command("python", bundles.REPRO, *_loading_flags(target.settings, spelt)))
     if bundles.POLYGRAPHY_INPUTS in files and len({call.case.profile for call in calls}) == 1:
-        commands.append(_polygraphy_command(run, bundle.calls[failing], finding, made.peak))
-    manifest = bundles.encode(bundle, is_extended=is_extended)
-    return {**files, "README.txt": _readme(verdict, commands), bundles.MANIFEST: manifest}
+        commands.append(_polygraphy_command(run, bundle.calls[failing], finding, made.peak, spelt))
+    lines = [printable(with_relative_paths(verdict)), "", *([_PRIVATE, ""] if bundle.names_samples else [])]
+    lines += ["In this folder:", *(f"  {one_line(line)}" for line in commands), ""]
+    return {**files, bundles.README: "\n".join(lines).encode(), bundles.MANIFEST: bundles.encode(bundle, folder)}
 
 
-def _readme(verdict: str, commands: Sequence[str]) -> bytes:
-    lines = [printable(verdict), "", "In this folder:", *(f"  {one_line(line)}" for line in commands), ""]
-    return "\n".join(lines).encode()
-
-
-def replay_flags(target: Target, spelt: Callable[[Path], str]) -> list[str]:
-    path = target.reference
-    return [*_loading_flags(target.settings), *(["--reference", spelt(path)] if path and is_code(path) else [])]
-
-
-def _loading_flags(settings: Settings) -> list[str]:
+def replay_flags(target: Target, calls: Sequence[Call], spelt: Callable[[Path], str]) -> list[str]:
     """The manifest names no code, so whoever runs the bundle has to."""
-    flags = [word for plugin in settings.plugins for word in ("--plugin", plugin)]
+    flags, settings = _loading_flags(target.settings, spelt), target.settings
+    if target.reference and is_code(target.reference):
+        flags += ["--reference", _code(str(target.reference), spelt)]
+    if settings.preprocess and not settings.copy_samples and any(call.case.is_users_sample for call in calls):
+        flags += ["--preprocess", _code(settings.preprocess, spelt)]
+    return flags
+
+
+def _code(text: str, spelt: Callable[[Path], str]) -> str:
+    """A module, or a library on the system's path, goes by its name."""
+    return spelt(Path(text)) if Path(text).is_absolute() else text
+
+
+def _loading_flags(settings: Settings, spelt: Callable[[Path], str]) -> list[str]:
+    flags = [word for plugin in settings.plugins for word in ("--plugin", _code(plugin, spelt))]
     return [*flags, "--allow-host-code"] if settings.allow_host_code else flags
 
 
@@ -90,7 +109,9 @@ def _with_masks(settings: Settings, true_is: Mapping[str, TrueIs]) -> Settings:
     return dataclasses.replace(settings, inputs={**settings.inputs, **masks})
 
 
-def _polygraphy_command(run: CheckRun, call: StoredCall, finding: Finding, peak: float) -> str:
+def _polygraphy_command(
+    run: CheckRun, call: StoredCall, finding: Finding, peak: float, spelt: Callable[[Path], str]
+) -> str:
     target = run.target
     # Polygraphy has no L2 norm, so the output that failed in it is held to just under its largest error.
     limits = {name: score.allowed_peak for name, score in call.scores.items()}
@@ -98,9 +119,9 @@ def _polygraphy_command(run: CheckRun, call: StoredCall, finding: Finding, peak:
         limits[finding.tensor] = min(limits[finding.tensor], 0.9 * peak)
     as_plan = ["--model-type", "engine", "--trt", "--optimization-profile", str(call.profile)]
     runner = ["--onnxrt"] if target.is_candidate else as_plan
-    plugins = list(filter(is_shared_library, target.settings.plugins))
+    plugins = [_code(plugin, spelt) for plugin in target.settings.plugins if is_shared_library(plugin)]
     words = [
-        "polygraphy", "run", str(target.engine), *runner, *(["--plugins", *plugins] if plugins else []),
+        "polygraphy", "run", spelt(target.engine), *runner, *(["--plugins", *plugins] if plugins else []),
         "--load-inputs", bundles.POLYGRAPHY_INPUTS, "--load-outputs", bundles.POLYGRAPHY_OUTPUTS,
         "--rtol", "0", "--atol", "0", *(f"{name}:{limit:.3g}" for name, limit in limits.items()),
     ]  # fmt: skip

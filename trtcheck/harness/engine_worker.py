@@ -26,6 +26,7 @@ class EngineWorker(Worker):
         super().__init__(timeout, early)
         self.moved_to_cpu: dict[Path | None, str] = {}
         """The references that have crashed and then worked on the CPU, and how they crashed."""
+        self._code: list[str] = []
 
     def call(
         self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
@@ -53,6 +54,11 @@ class EngineWorker(Worker):
         self, target: Target, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """The same, with any crash left to the caller."""
+        # Modules and plugins stay in a process for good, where they would stand in for another engine's namesakes.
+        if target.code and target.code != self._code:
+            if self._code:
+                self.close()
+            self._code = target.code
         resource = Resource(Runner, _on_cpu(target) if target.reference in self.moved_to_cpu else target)
         return cast(R, self.request(target.engine, Request(function, args, kwargs, resource)))
 

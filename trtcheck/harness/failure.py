@@ -127,13 +127,13 @@ def report(
     lines += [run.compared_files] if run.target.reference and not stored else []
     name = bundle.folder_name(run.result.subject, run.result.check)
     try:
-        files = bundles.files_for(run, calls, indented(*lines), stored)
+        files = bundles.files_for(run, run.options.folders.failures / name, calls, indented(*lines), stored)
     except TrtcheckError as error:
         lines.append(f"No bundle could be made: {error.summary}")
     else:
         run.writes.append(writes.bundle(name, files))
         run.result.bundle = f"failures/{name}"
-        trust = bundles.replay_flags(run.target, nearby)
+        trust = bundles.replay_flags(run.target, calls, nearby)
         lines.append(f"replay:  {command('trtcheck', 'replay', run.options.folders.failures / name, *trust)}")
         if run.target.onnx and run.target.reference and run.check.plain_calls and not run.target.is_piece:
             lines.append(f"locate:  {command('trtcheck', 'locate', run.options.folders.failures / name, *trust)}")

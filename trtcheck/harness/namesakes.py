@@ -27,14 +27,12 @@ def claim(run: CheckRun, passes_golden: Callable[[], bool]) -> Write:
     golden = storage.unless_damaged(lambda: goldens.read_manifest(run.options.folders.golden, target.name))
     old = _origin(run, golden)
     if old and (other := _elsewhere(run, old)) and not _is_same_model(old, new) and not passes_golden():
-        if os.path.exists(other) or (golden and any(goldens.signature_changes(golden, run.signature))):  # noqa: PTH110
-            folder = nearby(goldens.folder_of(home, target.name))
-            raise Failed(
-                f"not recorded, since {folder} belongs to {nearby(other)}",
-                f"Give one of them another name under {target.where()}, or another --trt-golden-dir.",
-                f"If {nearby(target.engine)} takes its place, delete {folder}.",
-            )
-        run.result.notes.append(f"It takes the place of {nearby(other)}, which is no longer there.")
+        folder = nearby(goldens.folder_of(home, target.name))
+        raise Failed(
+            f"not recorded, since {folder} belongs to {nearby(other)}",
+            f"Give one of them another name under {target.where()}, or another --trt-golden-dir.",
+            f"If {nearby(target.engine)} takes its place, delete {folder}.",
+        )
     return writes.origin(target.name, new)
 
 

@@ -76,6 +76,7 @@ def same_subject(old: Golden, new: Golden) -> bool:
             (
                 profile.bounds,
                 profile.inputs,
+                [case.sample for case in profile.cases],
                 profile.left_out,
                 [(figure.metric, figure.least, figure.count) for figure in profile.quality],
             )

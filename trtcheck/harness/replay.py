@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtcheck.core import Call, Case, Standing, sizes_of, tightest
-from trtcheck.core.errors import InputError, RecordError
+from trtcheck.core.errors import ConfigError, InputError, RecordError
+from trtcheck.core.text import nearby
+from trtcheck.execution import named_samples
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness.check import Check
@@ -20,16 +22,27 @@ from trtcheck.records.golden import StoredCase
 
 # A call that failed has counted once, and nothing may excuse it now.
 _STANDINGS: dict[str, Standing] = {"ok": "ordinary", "failed": "sample"}
+_RESTORE = "The bundle does not hold it. Restore it, or tell `replay` of it with --samples and --preprocess."
 
 
 def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
     """The bundle's calls, each on the profile that has the bounds it had, or else the tightest that takes it."""
     path, runtime = str(folder / bundle.inputs.file), runner.runtime
-    stored = runner.engine.samples(path)
-    if len(stored) != len(bundle.calls):
+    stored, homes = runner.engine.samples(path), [Path(bundle.engine_path).parent, runner.engine.target.engine.parent]
+    held = [index for index, call in enumerate(bundle.calls) if not call.sample]
+    if held != [index for index, inputs in enumerate(stored) if inputs]:
         raise storage.damaged(folder / MANIFEST, "its calls do not fit its inputs")
     cases = []
-    for index, (call, inputs) in enumerate(zip(bundle.calls, stored, strict=True)):
+    for index, call in enumerate(bundle.calls):
+        is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
+        standing = "extreme" if is_unchecked else _STANDINGS.get(call.status, "extreme")
+        case = Case(call.profile, sample=path, sample_index=index, standing=standing, label=folder.name)
+        if call.sample:
+            try:
+                case = named_samples.case_of(runner, call.sample, call.profile, homes)
+            except RecordError as error:
+                raise RecordError(f"{nearby(folder)}: {error} {_RESTORE}") from None
+        inputs = runner.inputs(case)
         same = [profile for profile in runtime.profiles if dict(profile.bounds) == bundle.profiles[call.profile]]
         same.sort(key=lambda profile: profile.index != call.profile)
         try:
@@ -38,9 +51,7 @@ def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
             raise RecordError(
                 f"{folder}: call {index + 1} does not fit {runner.engine.target.engine}. {error}"
             ) from None
-        is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
-        standing = "extreme" if is_unchecked else _STANDINGS.get(call.status, "extreme")
-        cases.append(Case(profile.index, sample=path, sample_index=index, standing=standing, label=folder.name))
+        cases.append(dataclasses.replace(case, profile=profile.index))
     return as_cold(cases, not WARM_CACHE.items() <= bundle.environment.items())
 
 
@@ -64,12 +75,17 @@ def replay(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -
 def _attempt(run: CheckRun, folder: Path, bundle: Bundle, cases: Sequence[Case]) -> list[Call]:
     if not uses_stored_outputs(run, bundle):
         return run.check.replay(run, cases)
+    if bundle.names_samples and not bundle.golden:
+        raise ConfigError(
+            f"{nearby(folder)} holds no outputs on its sample, and so needs the reference {bundle.onnx_path}. "
+            "Pass --reference FILE."
+        )
     calls: list[Call] = []
     true_is = {name: rule.true_is for name, rule in bundle.settings.inputs.items() if rule.true_is}
     for case, old in zip(cases, bundle.calls, strict=True):
         scores = {name: dataclasses.replace(score, error=0.0) for name, score in old.scores.items()}
         stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {}, true_is)
-        against = StoredOutputs(folder / bundle.expected.file, stored)
+        against = StoredOutputs(folder / bundle.expected.file, len(calls), stored)
         calls.append(run.attempt(stored_trial, case, against, fresh=not calls))
         if calls[-1].failed:
             break

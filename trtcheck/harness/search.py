@@ -62,12 +62,12 @@ class Search:
                 run.result.typical_error[name] = max(run.result.typical_error.get(name, 0.0), score.error)
         rest = corners.corners(self._space, run.seed)[len(first) :]
         samples = run.ask(sample_cases, run.profile.index) if run.target.settings.samples else []
-        for done, (case, upcoming) in enumerate(itertools.pairwise([*rest, *samples, None])):
+        # Samples come first, since no time budget may take one away.
+        for done, (case, upcoming) in enumerate(itertools.pairwise([*samples, *rest, None])):
             assert case
-            if run.is_overdue:
+            if run.is_overdue and not case.sample:
                 run.result.not_checked.append(
-                    f"{len(rest) + len(samples) - done} corners and samples, and all generated cases: "
-                    "the time budget is spent"
+                    f"{len(rest) + len(samples) - done} corners, and all generated cases: the time budget is spent"
                 )
                 return
             self._try(case, upcoming)

@@ -24,13 +24,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This comes before any conftest.py is run, and before most usage errors, which must leave no old report."""
     if folder := options.report_folder(early_config):
+        from trtcheck.core.errors import RecordError
         from trtcheck.report.folder import clear
 
         try:
             clear(folder)
-        except OSError as error:
-            advice = "Move it, or pass another folder as --trt-report."
-            raise pytest.UsageError(f"{error.filename} cannot be replaced: {error.strerror}. {advice}") from None
+        except (RecordError, OSError) as error:
+            raise pytest.UsageError(f"--trt-report: {error}") from None
     if options.get(early_config, "trt_untrusted", early_config.known_args_namespace):
         from trtcheck.plugin import trust
 

@@ -11,7 +11,7 @@ import pytest
 
 from trtcheck.core import Result
 from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.text import one_line, printable
+from trtcheck.core.text import one_line, printable, with_relative_paths
 from trtcheck.harness.check import Check
 from trtcheck.plugin import ids
 from trtcheck.plugin.ids import NAME
@@ -61,6 +61,7 @@ class CheckItem(pytest.Item):
     def runtest(self) -> None:
         assert isinstance(self.parent, CheckCollector)
         result, writes, misconfigured = self.parent.checker.run(self)
+        result = with_relative_paths(result)
         gates = result.outcome == "failed" or self.check.gates(self.parent.checker.targets[self.engine])
         self._attach(result, writes, misconfigured=misconfigured, gates=gates)
         if result.outcome == "failed":

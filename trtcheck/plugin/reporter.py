@@ -11,7 +11,7 @@ import pytest
 from trtcheck.core import Report, Result, __version__
 from trtcheck.core.errors import RecordError
 from trtcheck.core.schema import parse
-from trtcheck.core.text import nearby, printable
+from trtcheck.core.text import nearby, printable, with_relative_paths
 from trtcheck.harness.suite import Options
 from trtcheck.plugin.options import runs_tests
 from trtcheck.plugin.outcomes import Outcomes
@@ -96,7 +96,7 @@ class Reporter:
     def _write(self) -> None:
         try:
             if self._folder:
-                files.write_report(self._overview(), self._folder)
+                files.write_report(Overview(with_relative_paths(self._report), self._options.checks), self._folder)
                 self._is_written = True
         except RecordError as error:
             self._report.problems.append(str(error))

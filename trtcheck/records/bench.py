@@ -1,6 +1,7 @@
 """What `trtcheck bench --json` writes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from trtcheck.core import Layer, Shape, Timing
 from trtcheck.records.formats import Document, Format
@@ -72,6 +73,10 @@ _PAIR_FIELDS = {
     PairTiming: "corner call profile method old new ratio low high threshold verdict",
 }
 PAIR_FORMAT = Format("bench-pair", BenchPair, _PAIR_FIELDS)
+
+
+def is_ours(path: Path) -> bool:
+    return FORMAT.wrote(path) or PAIR_FORMAT.wrote(path)
 
 
 def encode(bench: Bench) -> bytes:

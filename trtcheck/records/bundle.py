@@ -1,20 +1,21 @@
 """Failure bundles: a folder with all that is needed to see a failure again."""
 
-import contextlib
 import dataclasses
-import shutil
-import uuid
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtcheck.config.emit import relative
 from trtcheck.config.settings import DimRule, InputRule, OutputRule, Precision, Settings, ShapeRange
 from trtcheck.core import Bounds, Finding, Score
 from trtcheck.core.errors import RecordError
+from trtcheck.core.text import with_relative_paths
 from trtcheck.records import storage
+from trtcheck.records.folder import Content, Folder
 from trtcheck.records.formats import Document, Format
-from trtcheck.records.golden import StoredCase
-from trtcheck.records.storage import Blob
+from trtcheck.records.golden import SAMPLE_FIELDS, StoredCase
+from trtcheck.records.storage import Blob, SampleFile
 
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
@@ -22,6 +23,8 @@ NOT_COMPARED = "not-compared.safetensors"
 # In the environment of a failure that had one. Without it, the calls were made on a cold context.
 WARM_CACHE = {"runtime_cache": "warm"}
 POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
+README, REPRO = "README.txt", "repro.py"
+_FILES = (MANIFEST, INPUTS, OUTPUTS, EXPECTED, NOT_COMPARED, POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS, README, REPRO)
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,16 @@ class StoredCall:
     status: str
     scores: dict[str, Score]
     findings: tuple[Finding, ...]
+    sample: SampleFile | None = None
+    """Where its inputs are, if the bundle does not hold them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bundle:
     engine: str
     check: str
+    home: str = "."
+    """The way from the bundle to the folder in which the run began. The other paths start there."""
     engine_path: str
     onnx_path: str | None
     engine_folder: str
@@ -53,6 +60,19 @@ class Bundle:
     expected: Blob
     golden: StoredCase | None = None
 
+    @property
+    def names_samples(self) -> bool:
+        return any(call.sample for call in self.calls)
+
+    def with_paths(self, moved: Callable[[str], str]) -> "Bundle":
+        return dataclasses.replace(
+            self,
+            engine_path=moved(self.engine_path),
+            onnx_path=self.onnx_path and moved(self.onnx_path),
+            engine_folder=moved(self.engine_folder),
+            settings=self.settings.with_paths(moved),
+        )
+
 
 def _to_version_2(bundle: Document) -> None:
     """Version 2 has the same fields, and may name a check or a metric from another package."""
@@ -62,35 +82,35 @@ def _to_version_3(bundle: Document) -> None:
     """An input of version 3 may have `values`, `padding` and `true_is`."""
 
 
+def _to_version_4(bundle: Document) -> None:
+    """Earlier versions have absolute paths, which any `home` leaves as they are, and hold their samples."""
+
+
 _SINCE = dict.fromkeys(("values", "padding", "true_is"), 3)
+_SINCE |= dict.fromkeys(("home", "sample", "modified", "partly_written"), 4)
 _FIELDS = {
-    Bundle: "engine check engine_path onnx_path engine_folder engine_sha256 environment seed precision settings "
-    "profiles calls verdict inputs outputs expected golden",
+    Bundle: "engine check home engine_path onnx_path engine_folder engine_sha256 environment seed precision "
+    "settings profiles calls verdict inputs outputs expected golden",
     Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
     "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
     "outputs",
-    InputRule: "kind range length_of distributions non_finite values padding true_is",
+    InputRule: "kind range length_of distributions non_finite values padding true_is modified",
     DimRule: "multiple_of min max",
-    OutputRule: "compare axis atol rtol ignore non_finite",
+    OutputRule: "compare axis atol rtol ignore non_finite partly_written",
     ShapeRange: "min max opt",
     Bounds: "min opt max",
-    StoredCall: "profile inputs status scores findings",
+    StoredCall: "profile inputs status scores findings sample",
+    SampleFile: SAMPLE_FIELDS,
     Finding: "kind tensor summary worst hint log",
-    StoredCase: "label scores unstable true_is",
+    StoredCase: "label scores unstable true_is sample",
     Score: "error allowed allowed_peak",
     Blob: "file sha256",
 }
-FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2, _to_version_3], since=_SINCE)
+FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2, _to_version_3, _to_version_4], since=_SINCE)
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
     "independent_rows build_from profiles inputs dims outputs"
 )
-
-
-def encode(bundle: Bundle, *, is_extended: bool) -> bytes:
-    """In the oldest version that holds it."""
-    has_new_rules = any(getattr(rule, name) for rule in bundle.settings.inputs.values() for name in _SINCE)
-    return FORMAT.encode(bundle, 3 if has_new_rules else 2 if is_extended else 1)
 
 
 def folder_name(subject: str, check: str) -> str:
@@ -102,7 +122,16 @@ def without_code(settings: Settings) -> Settings:
     return Settings(**{name: getattr(settings, name) for name in _HARMLESS_SETTINGS.split()})
 
 
+def encode(bundle: Bundle, folder: Path) -> bytes:
+    """For a bundle that is to lie in `folder`, with no absolute path."""
+    here = Path.cwd()
+    stored = bundle.with_paths(lambda path: relative(path, here))
+    home = relative(here, Path(os.path.realpath(folder)))
+    return FORMAT.encode(with_relative_paths(dataclasses.replace(stored, home=home)))
+
+
 def read(folder: Path) -> Bundle:
+    """Its paths are absolute. If it has moved, they start here or in a folder above it, where its engine is."""
     if not (folder / MANIFEST).is_file():
         raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
     bundle = FORMAT.read(folder / MANIFEST)
@@ -110,22 +139,23 @@ def read(folder: Path) -> Bundle:
         blob.read(folder)
     if not bundle.calls or any(not 0 <= call.profile < len(bundle.profiles) for call in bundle.calls):
         raise storage.damaged(folder / MANIFEST, "its calls do not fit its profiles")
-    return dataclasses.replace(bundle, settings=without_code(bundle.settings))
+    real = Path(os.path.realpath(folder))
+    homes = [os.path.normpath(home) for home in (real / bundle.home, Path.cwd(), *real.parents)]
+    home = next((home for home in homes if os.path.lexists(Path(home, bundle.engine_path))), homes[0])
+    harmless = dataclasses.replace(bundle, settings=without_code(bundle.settings))
+    return harmless.with_paths(lambda path: os.path.normpath(Path(home, path)))
 
 
-def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replace an earlier bundle's files, and leave whatever else has been put beside them."""
-    staging = folder.with_name(f".{uuid.uuid4().hex}{storage.PARTIAL}")
-    try:
-        for name, data in files.items():
-            storage.write_file(staging / storage.safe_name(name), data)
-        with contextlib.suppress(OSError):  # It fails where there is an earlier bundle.
-            staging.rename(folder)
-            return
-        with storage.locked(folder):
-            for name in sorted(files, key=MANIFEST.__eq__):
-                (staging / storage.safe_name(name)).replace(folder / storage.safe_name(name))
-    except OSError as error:
-        raise RecordError(f"{folder}: cannot be written ({error.strerror}). Check the permissions.") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def _is_ours(path: Path) -> bool:
+    manifest = path.with_name(MANIFEST)
+    return path.name in _FILES and manifest.is_file() and FORMAT.wrote(manifest)
+
+
+def write(parent: Path, name: str, files: Mapping[str, Content]) -> None:
+    """Replace all of an earlier bundle's files, and leave whatever else has been put beside them."""
+    folder, own = Folder(parent.parent, _is_ours), Path(parent.name, name)
+    # The manifest comes first, since it is what makes the others ours.
+    folder.write({str(own / file): files[file] for file in _FILES if file in files})
+    for file in _FILES:
+        if file not in files:
+            folder.remove(own / file)

@@ -4,6 +4,7 @@ A format lists the fields that it stores of each class, so a field that a class 
 new one, list it, add a migration and freeze a sample in tests/frozen/.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -60,15 +61,19 @@ class Format(Generic[T]):
 
     def read_unless_damaged(self, path: Path) -> T | None:
         """What a recording is about to replace. Another program's file is refused."""
-        if path.is_file() and not self.is_named_in(path):
+        if path.is_file() and not self.wrote(path):
             raise not_ours(path, self.name)
         return unless_damaged(lambda: self.read(path)) if path.exists() else None
 
-    def is_named_in(self, path: Path) -> bool:
-        """Whether a file that cannot be parsed still begins as one of ours."""
+    def wrote(self, path: Path) -> bool:
+        """Whether the file is of this format, even if it is damaged. A power cut may have left only zeros."""
         with path.open("rb") as file:
             head = file.read(4096)
-        return not head.strip(b"\0") or f"trtcheck-{self.name}".encode() in head
+        if not head.strip(b"\0") or re.match(rf'\W*format"\s*:\s*"trtcheck-{self.name}"'.encode(), head):
+            return True
+        with contextlib.suppress(RecordError):  # A tool may have sorted its keys.
+            return bool(self._open(path))
+        return False
 
     def _stored(self, value: object, version: int) -> Document:
         names = self.fields[type(value)].split()

@@ -12,8 +12,9 @@ from pathlib import Path
 from trtcheck.core import Bounds, Figure, PlanFacts, Score, Signature, TrueIs, tensors
 from trtcheck.core.errors import RecordError
 from trtcheck.records import storage
+from trtcheck.records.folder import Folder
 from trtcheck.records.formats import Document, Format
-from trtcheck.records.storage import Blob
+from trtcheck.records.storage import Blob, SampleFile
 
 MANIFEST = "manifest.json"
 _OURS = re.compile(rf"(inputs|outputs)-[0-9a-f]{{16}}\.safetensors|\.[0-9a-f]{{32}}\{storage.PARTIAL}")
@@ -28,6 +29,8 @@ class StoredCase:
     """How many elements of an output lie near a tie. -1 if even its shape does, or if it is random."""
     true_is: dict[str, TrueIs] = field(default_factory=dict)
     """Of each mask that is padded on the left."""
+    sample: SampleFile | None = None
+    """Where its inputs are, if the golden does not hold them."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,19 @@ def _to_version_4(golden: Document) -> None:
     """Version 4 has `plan`."""
 
 
+def _to_version_5(golden: Document) -> None:
+    """A case of version 5 may name its `sample`."""
+
+
+SAMPLE_FIELDS = "file sha256 index inputs_sha256"
 FIGURE_FIELDS = "metric value low high least count worst"
 _FIELDS = {
     Figure: FIGURE_FIELDS,
     Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles plan",
     PlanFacts: "file_bytes weight_bytes flags layouts aux_streams tactic_sources",
     StoredProfile: "bounds inputs outputs cases left_out quality",
-    StoredCase: "label scores unstable true_is",
+    StoredCase: "label scores unstable true_is sample",
+    SampleFile: SAMPLE_FIELDS,
     Score: "error allowed allowed_peak",
     Bounds: "min opt max",
     Blob: "file sha256",
@@ -86,16 +95,9 @@ FORMAT = Format(
     "golden",
     Golden,
     _FIELDS,
-    migrations=[_to_version_2, _to_version_3, _to_version_4],
-    since={"true_is": 2, "quality": 3, "plan": 4},
+    migrations=[_to_version_2, _to_version_3, _to_version_4, _to_version_5],
+    since={"true_is": 2, "quality": 3, "plan": 4, "sample": 5},
 )
-
-
-def encode(golden: Golden) -> bytes:
-    """In the oldest version that holds it."""
-    has_padding = any(case.true_is for profile in golden.profiles for case in profile.cases)
-    needs = {2: has_padding, 3: any(profile.quality for profile in golden.profiles), 4: golden.plan}
-    return FORMAT.encode(golden, max((version for version, is_needed in needs.items() if is_needed), default=1))
 
 
 def blob_for(kind: str, data: bytes) -> Blob:
@@ -107,11 +109,18 @@ def folder_of(root: Path, engine: str) -> Path:
     return root / storage.safe_name(engine)
 
 
+def _is_ours(path: Path) -> bool:
+    """A manifest that is damaged beyond recognition is known by the tensor files beside it."""
+    if path.name != MANIFEST:
+        return bool(_OURS.fullmatch(path.name))
+    return FORMAT.wrote(path) or any(_OURS.fullmatch(other.name) for other in path.parent.iterdir())
+
+
 def _manifest_at(path: Path) -> Golden:
     try:
         golden = FORMAT.read(path)
     except storage.Damaged:
-        if not any(_OURS.fullmatch(other.name) for other in path.parent.iterdir()) and not FORMAT.is_named_in(path):
+        if not _is_ours(path):
             raise storage.not_ours(path, FORMAT.name) from None
         raise
     if not golden.profiles:
@@ -174,14 +183,12 @@ def recorded(root: Path) -> dict[str, Golden | RecordError]:
 
 
 def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) -> None:
-    folder = folder_of(root, engine)
-    with storage.locked(root):
-        for name, data in files.items():
-            storage.write_file(folder / storage.safe_name(name), data)
-        storage.write_file(folder / MANIFEST, manifest)
-        for path in folder.iterdir():
-            if path.name not in files and _OURS.fullmatch(path.name):
-                path.unlink()
+    folder, own = Folder(root, _is_ours), storage.safe_name(engine)
+    with folder.locked():
+        folder.write({f"{own}/{name}": data for name, data in {**files, MANIFEST: manifest}.items()})
+        for path in (folder.root / own).iterdir():
+            if path.name not in files and _OURS.fullmatch(path.name) and not path.is_symlink():
+                folder.remove(path)
 
 
 def parse_tensor(text: str) -> tuple[str, list[str]]:

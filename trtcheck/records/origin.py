@@ -9,6 +9,7 @@ from pathlib import Path
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import RecordError
 from trtcheck.records import golden, storage
+from trtcheck.records.folder import Folder
 from trtcheck.records.formats import Format
 
 
@@ -56,4 +57,4 @@ def under_recorded_names(targets: Sequence[Target], root: Path, home: Path | Non
 
 
 def write(root: Path, engine: str, origin: Origin) -> None:
-    storage.write_file(_path_of(root, engine), FORMAT.encode(origin))
+    Folder(root, FORMAT.wrote).write({str(_path_of(Path(), engine)): FORMAT.encode(origin)})

@@ -14,6 +14,7 @@ import ctypes
 import importlib
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -172,7 +173,7 @@ def arguments(engine: str) -> argparse.Namespace:
 
 def main() -> int:
     bundle = json.loads((HERE / "bundle.json").read_text(encoding="utf-8"))
-    args = arguments(bundle["engine_path"])
+    args = arguments(os.path.normpath(HERE.resolve() / bundle["home"] / bundle["engine_path"]))
     trt = importlib.import_module("tensorrt_rtx" if "RTX" in bundle["environment"]["tensorrt"] else "tensorrt")
     checked(cu.cuInit(0))
     checked(cu.cuCtxPushCurrent(checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(0))))))

@@ -1,24 +1,18 @@
-"""Writing files so that a kill or a full disk loses nothing, and reading them back with their version."""
+"""What the stored formats share: safe names, checksums, and what can be wrong with a file."""
 
 import dataclasses
 import hashlib
 import os
 import re
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
-
-from filelock import FileLock, Timeout
 
 from trtcheck.core.errors import RecordError
 from trtcheck.core.files import LFS_POINTER
 
 T = TypeVar("T")
 PARTIAL = ".partial"
-_LOCK_FOLDER = ".lock"
-_LOCK_PATIENCE = 600
 
 
 def is_occupied(path: Path) -> bool:
@@ -35,50 +29,6 @@ def safe_name(name: str) -> str:
     plain = re.sub(r"[^\w.+@-]|^[.-]|\.$", "_", name)[:60] or "_"
     is_reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", plain, re.IGNORECASE)
     return plain if plain == name and not is_reserved else f"{plain.replace('.', '_')}-{sha256(os.fsencode(name))[:8]}"
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """Afterwards the file is either as it was or whole."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise RecordError(
-            f"{path}: cannot be written ({error.strerror}). What was there is kept. Check the disk and the permissions."
-        ) from None
-
-
-def hide_from_git(folder: Path) -> None:
-    if not (ignore := folder / ".gitignore").exists():
-        write_file(ignore, b"*\n")
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other writers out of `folder`.
-
-    The lock lies in the folder, which is all that two containers or hosts are sure to share, and hides from git.
-    """
-    hide_from_git(folder / _LOCK_FOLDER)
-    lock = FileLock(folder / _LOCK_FOLDER / "writer", timeout=_LOCK_PATIENCE, mode=0o666)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise RecordError(f"{folder}: another run has been writing here for too long. Wait for it to end.") from None
-    except OSError as error:
-        raise RecordError(f"{lock.lock_file}: cannot be locked ({error.strerror}). Check the permissions.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class Protected(RecordError):
@@ -109,6 +59,18 @@ class Damaged(RecordError):
 
 def damaged(path: Path, how: str) -> Damaged:
     return Damaged(f"{path}: is damaged ({how}). Restore it from version control, or record it again.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleFile:
+    """One case in a user's sample, which is stored in place of its tensors."""
+
+    file: str
+    """From the folder in which the engine lies."""
+    sha256: str
+    index: int = 0
+    inputs_sha256: str | None = None
+    """Of what `preprocess` made of it, if it went through that."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trtcheck.core import Layer, Timing
 from trtcheck.records import golden, storage
+from trtcheck.records.folder import Folder
 from trtcheck.records.formats import Document, Format
 
 
@@ -56,7 +57,8 @@ def other_gpus(root: Path, engine: str) -> list[str]:
 
 def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
     """Replace the timings of the profiles in `new`, and keep those of the engine's other `profiles`."""
-    with storage.locked(root):
+    folder = Folder(root, FORMAT.wrote)
+    with folder.locked():
         old = FORMAT.read_unless_damaged(path_of(root, new.engine, new.gpu))
         others = set(profiles) - {timing.profile for timing in new.timings}
         timings = [*(timing for timing in (old.timings if old else ()) if timing.profile in others), *new.timings]
@@ -64,4 +66,4 @@ def write(root: Path, new: Baseline, profiles: Sequence[str]) -> None:
         merged = dataclasses.replace(
             new, timings=tuple(sorted(timings, key=lambda timing: timing.profile)), layers=dict(sorted(layers.items()))
         )
-        storage.write_file(path_of(root, new.engine, new.gpu), FORMAT.encode(merged))
+        folder.write({str(path_of(Path(), new.engine, new.gpu)): FORMAT.encode(merged)})

@@ -10,9 +10,10 @@ from typing import Any
 from trtcheck.core.errors import RecordError
 from trtcheck.core.schema import parse
 from trtcheck.records import bundle as bundles
-from trtcheck.records import examples, storage, timings
+from trtcheck.records import examples, timings
 from trtcheck.records import golden as goldens
 from trtcheck.records import origin as origins
+from trtcheck.records.folder import Folder
 
 Write = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Folders:
 
 
 def golden(new: goldens.Golden, files: Mapping[str, bytes]) -> Write:
-    return {"kind": "golden", "engine": new.engine, "manifest": goldens.encode(new), "files": dict(files)}
+    return {"kind": "golden", "engine": new.engine, "manifest": goldens.FORMAT.encode(new), "files": dict(files)}
 
 
 def baseline(new: timings.Baseline, profiles: Sequence[str]) -> Write:
@@ -53,8 +54,8 @@ def perform(write: Write, folders: Folders) -> None:
         case "origin":
             origins.write(folders.golden, write["engine"], parse(origins.Origin, write["origin"]))
         case "bundle":
-            bundles.write(folders.failures / Path(write["name"]).name, write["files"])
+            bundles.write(folders.failures, write["name"], write["files"])
         case "example":
             with contextlib.suppress(RecordError):  # It is a cache, and a read-only checkout is no fault of an engine.
-                storage.hide_from_git(folders.examples.parent)
+                Folder(folders.examples.parent).hide_from_git()
                 examples.remember(folders.examples, write["test"], write["calls"])

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.config.settings import Settings
+from trtcheck.config.settings import Settings, file_of
 from trtcheck.core import DTYPES, Array, OutputFact, Profile, ReferenceSource, Signature, Tensors, Variants, dtypes
 from trtcheck.core.errors import RunError, suggest
+from trtcheck.core.extensions import import_code, is_function
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.text import counted, nearby
 
@@ -41,6 +42,8 @@ class OpaqueReference(ReferenceSource):
         own = {
             name: value.astype(np.float32 if dtypes.is_float(value) else value.dtype) for name, value in given.items()
         }
+        if is_function(self.path):
+            import_code(file_of(self.path))
         results = self._named(self.compute(own))
         return {name: self._converted(name, results[name]) for name in self.signature.outputs}
 

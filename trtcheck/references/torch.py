@@ -4,14 +4,17 @@ It runs on the CPU: on a GPU an index that is out of range would end the engine'
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import importlib
 import inspect
 import logging.handlers
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -44,7 +47,7 @@ class TorchReference(OpaqueReference):
         if model is None:
             files.require_content(path)
         with extensions.blaming(f"Loading {nearby(path)}", LoadError):
-            model = _load(path) if model is None else model
+            model = _load(path) if model is None else _copy_of(model)
             if isinstance(model, ExportedProgram):
                 self.module = self._take_program(move_to_device_pass(model, "cpu"), like)
             else:
@@ -52,13 +55,11 @@ class TorchReference(OpaqueReference):
         halves = {HALF_TYPES[weight.dtype] for weight in self.module.parameters() if weight.dtype in HALF_TYPES}
         self.arithmetic = Arithmetic(precisions=frozenset(halves))
         self.module.float()
-        # Its fast path gives zeros at padding, which no exported graph does.
-        torch.backends.mha.set_fastpath_enabled(False)
         self.input_facts = self._facts(like)
 
     def compute(self, inputs: dict[str, Array]) -> Mapping[str, Any] | Sequence[Any]:
         args, kwargs = self._arrange({name: torch.from_numpy(value) for name, value in inputs.items()})
-        with extensions.blaming(nearby(self.path), RunError), torch.no_grad(), Widened():  # type: ignore[no-untyped-call,unused-ignore]
+        with extensions.blaming(nearby(self.path), RunError), torch.no_grad(), _no_fast_path(), Widened():  # type: ignore[no-untyped-call,unused-ignore]
             results = self.module(*args, **kwargs)
         if isinstance(results, Mapping) and set(self.signature.outputs) <= set(results):
             return results
@@ -147,6 +148,25 @@ class TorchReference(OpaqueReference):
                 kind = "positions" if name in facts and facts[name].kind == "positions" else "values"
                 facts[name] = InputFact(f"indexes a table of {rows} rows", kind, range=(0, rows - 1))
         return facts
+
+
+def _copy_of(model: Any) -> Any:
+    """The user's own stays as it is. What its modules merely refer to is shared, since it may allow no copy."""
+    owned = (torch.nn.Module, dict, list, tuple, set, MethodType, functools.partial, torch.fx.Graph)
+    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    values = (value for module in model.modules() for value in vars(module).values()) if is_plain else ()
+    return copy.deepcopy(model, {id(value): value for value in values if not isinstance(value, owned)})
+
+
+@contextlib.contextmanager
+def _no_fast_path() -> Iterator[None]:
+    """It gives zeros at padding, which no exported graph does."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _load(path: Path) -> Any:

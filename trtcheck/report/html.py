@@ -46,7 +46,14 @@ def report_page(overview: Overview) -> bytes:
     )
 
 
-def diff_page(found: Sequence[changes.Change], surroundings: Sequence[str]) -> bytes:
+def diff_page(found: Sequence[changes.Change], surroundings: Sequence[str], conclusion: str) -> bytes:
+    """`conclusion` is empty if there is no regression."""
     return _render(
-        "diff.html", changes=found, surroundings=surroundings, head=changes.HEAD, charts=charts, ms=text.milliseconds
+        "diff.html",
+        changes=found,
+        surroundings=surroundings,
+        conclusion=conclusion,
+        head=changes.HEAD,
+        charts=charts,
+        ms=text.milliseconds,
     )

@@ -11,6 +11,7 @@ from trtcheck.config.settings import Target
 from trtcheck.core import Shape
 from trtcheck.core.errors import ConfigError
 from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.records import bench
 
 
 def _shape(text: str) -> tuple[str, Shape]:
@@ -47,7 +48,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold", type=common.positive(float), help="of two, the least slowdown that counts (default: 0.01)"
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--json", type=common.output(bench.is_ours), metavar="FILE", help="write the results here too")
     common.add_config(parser)
     common.add_loading(parser)
 

@@ -11,7 +11,7 @@ from trtcheck.core.errors import RunError
 from trtcheck.core.text import size
 from trtcheck.execution import measure
 from trtcheck.harness.run import CheckRun
-from trtcheck.records import bench, storage
+from trtcheck.records import bench
 from trtcheck.records.bench import Bench, BenchTensor, BenchTiming
 from trtcheck.report.terminal import table
 
@@ -60,7 +60,7 @@ def run(engine: CheckRun, args: argparse.Namespace) -> int:
         say(f"Note: {remark}")
     if args.json:
         environment = dict(engine.description.environment)
-        storage.write_file(args.json, bench.encode(Bench(target.name, environment, engine_bytes, entries)))
+        args.json(bench.encode(Bench(target.name, environment, engine_bytes, entries)))
     return 0
 
 

@@ -16,7 +16,6 @@ from trtcheck.core.text import counted, nearby, one_line
 from trtcheck.execution.measure import call_text
 from trtcheck.execution.runner import Runner
 from trtcheck.harness.run import CheckRun
-from trtcheck.records import storage
 from trtcheck.records.bench import PAIR_FORMAT, BenchPair, PairTiming
 from trtcheck.report.terminal import table
 
@@ -55,7 +54,7 @@ def run(old: Target, engine: CheckRun, args: argparse.Namespace) -> int:
     say(_table(timings), *map(one_line, remarks), _conclusion(timings))
     if args.json:
         before, after = pair.environments
-        storage.write_file(args.json, PAIR_FORMAT.encode(BenchPair(old.name, new.name, before, after, timings)))
+        args.json(PAIR_FORMAT.encode(BenchPair(old.name, new.name, before, after, timings)))
     return int(any(timing.verdict == "slower" for timing in timings))
 
 

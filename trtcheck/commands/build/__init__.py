@@ -1,6 +1,7 @@
 """trtcheck build"""
 
 import argparse
+import contextlib
 import time
 from pathlib import Path
 
@@ -43,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
     targets = discover([old], args.config, untrusted=args.untrusted)
     common.name_code(targets)
     if args.out:
-        check_destination(old, absolute(args.out))
+        check_destination(old, absolute(args.out), targets)
     if args.golden_dir and not golden_dir.is_dir():
         say(f"Note: there is no folder {golden_dir}, so no profile or precision comes from a golden.")
     targets, failed, noted = under_recorded_names(targets, golden_dir), [], []
     folder = None if args.dry_run else NewFolder(old, absolute(args.out), targets)
-    with EngineWorker() as worker:
+    with folder or contextlib.nullcontext(), EngineWorker() as worker:
         for number, target in enumerate(targets, 1):
             say(f"[{number}/{len(targets)}] {one_line(target.name)}")
             try:
@@ -71,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
         options = [f"--trt-golden-dir={nearby(absolute(golden_dir))}"] if args.golden_dir else []
         is_recorded = args.golden_dir or any(goldens.folder_of(golden_dir, target.name).exists() for target in targets)
         options += ["--trt-strict"] if is_recorded else []
+        options += ["--trt-untrusted"] if args.untrusted else []
         say(f"Next: {command('pytest', f'--engine-dir={nearby(absolute(args.out))}', *options)}")
     return int(bool(failed))
 
@@ -80,8 +82,6 @@ def _rebuild(
 ) -> bool:
     """With no folder it only shows the settings. Gives whether there are notes."""
     start, own_code, build = time.monotonic(), target.code, target.settings.build
-    if folder:
-        folder.remove_plan(target)
     target, trtexec = with_its_command(target, args.trtexec)
     _require_trust(target, own_code, is_dry=not folder)
     target = _confirmed(target, golden_dir, worker)

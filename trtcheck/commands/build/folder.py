@@ -1,10 +1,10 @@
 """The folder that `trtcheck build` writes: the new plans, all that they are checked with, and a configuration."""
 
 import dataclasses
+import fnmatch
 import glob
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -12,53 +12,79 @@ from trtcheck.cases.samples import find_samples
 from trtcheck.commands.build.making import Maker
 from trtcheck.commands.build.source import CONVERTED
 from trtcheck.config import emit
+from trtcheck.config.discover import absolute
 from trtcheck.config.profiles import ranges
-from trtcheck.config.settings import CONFIG_NAME, Precision, Settings, Target, file_of
-from trtcheck.core import files
+from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Precision, Settings, Target
+from trtcheck.core import Closing, files
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.precision import DEFAULT
+from trtcheck.core.text import nearby
 from trtcheck.graph import model as models
 from trtcheck.records import storage
+from trtcheck.records.folder import ListedFolder
 
 MARK = "# Written by `trtcheck build`, which replaces it when it builds into this folder again."
+# pytest would take these for the new folder's engines, settings or tests.
+_LEFT_BEHIND = (CONFIG_NAME, "conftest.py", "test*.py", "*_test.py", *(f"*{suffix}" for suffix in PLAN_SUFFIXES))
 
 
-def check_destination(old: Path, new: Path) -> None:
-    if new.resolve().is_relative_to(old.resolve()) or old.resolve().is_relative_to(new.resolve()):
-        raise ConfigError(
-            f"{new} and {old} overlap, and the old engines are to stay as they are. Pass a folder beside it."
-        )
-    config = new / CONFIG_NAME
-    is_ours = config.is_file() and config.read_text(encoding="utf-8", errors="replace").startswith(MARK)
-    if not is_ours and storage.is_occupied(new):
-        raise ConfigError(f"{new} holds files that `trtcheck build` did not write. Pass a new folder.")
+def check_destination(old: Path, new: Path, targets: Sequence[Target]) -> None:
+    real = Path(os.path.realpath(new))
+    named = [Path(text) for target in targets for text in (*target.paths, *target.settings.samples)]
+    for path in (old, *filter(Path.is_absolute, named)):
+        if Path(os.path.realpath(path)).is_relative_to(real) or real.is_relative_to(old.resolve()):
+            raise ConfigError(
+                f"{nearby(new)} and {nearby(path)} overlap, and the old engines' files are to stay as they are. "
+                "Pass another folder as --out."
+            )
+    if storage.is_occupied(new) and not (new / ListedFolder.LIST).exists():
+        raise ConfigError(f"{new} holds files that `trtcheck build` did not write, or did not list. Pass a new folder.")
 
 
-class NewFolder:
+def _is_our_config(path: Path) -> bool:
+    return path.name == CONFIG_NAME and path.read_bytes().startswith(MARK.encode())
+
+
+class NewFolder(Closing):
     def __init__(self, old: Path, new: Path, targets: Sequence[Target]) -> None:
-        """Every engine is listed from the start, so that one that is never built fails the next run."""
-        self._old, self._new = old, new
+        """Nothing of an earlier build stays. Every engine is listed at once, so one that is never built fails a run."""
+        self._old, self._new, self._folder = old, new, ListedFolder(new, _is_our_config)
         self._tables = {target.name: self._moved(target, target.settings) for target in targets}
-        self._copied: set[Path] = set()
+        self._taken = {self._plan_path(target) for target in targets if not target.is_candidate}
+        """The places that no copy may take, or take again."""
+        self._code_folders: set[Path] = set()
+        self._folder.clear()
         self._write_config()
         if targets[0].pinned.is_dir():
-            shutil.copytree(targets[0].pinned, new / targets[0].pinned.name, dirs_exist_ok=True)
+            self._copy({path: path for path in files.walk(targets[0].pinned) if path.suffix != ".py"})
 
-    def remove_plan(self, target: Target) -> None:
-        """That of an earlier build must not pass for this one's."""
-        if not target.is_candidate:
-            self._plan_path(target).unlink(missing_ok=True)
+    def close(self) -> None:
+        self._write_config()
 
     def carry_over(self, target: Target) -> None:
         self._list(target, target.settings)
-        self._copy_companions(target)
+        graphs = [*target.sources, *([target.engine] if target.is_candidate else [])]
+        for graph in graphs:
+            self._copy(_with_weights(graph))
+
+        home = target.config.parent if target.config else self._old
+        scripts = [absolute(home / word) for word in target.settings.build.command]
+        named = [*map(Path, target.paths), *scripts, target.engine.parent.parent / "config.pbtxt"]
+        paths = [path for path in named if path.is_relative_to(self._old) and os.path.isfile(path)]  # noqa: PTH113
+        for folder in {path.parent for path in paths if path.suffix == ".py"} - self._code_folders:
+            paths += _modules_in(folder)
+            self._code_folders.add(folder)
+        self._copy({path: path for path in (*paths, *find_samples(target)[0])})
 
     def build(self, maker: Maker) -> None:
         target, recipe = maker.target, maker.recipe
-        converted = self._new / f"{storage.safe_name(target.name)}{CONVERTED}"
-        if cache := recipe.calibration_cache:  # Under the name that the trtexec command looks for.
-            storage.write_file(self._new / cache.name, cache.read_bytes())
-        typed = maker.typed(converted)
+        if cache := recipe.calibration_cache:  # Where the trtexec command is going to look for it.
+            self._write({self._plan_path(target).with_name(cache.name): cache})
+        with files.temporary_folder() as scratch:
+            typed = maker.typed(scratch / f"{storage.safe_name(target.name)}{CONVERTED}")
+            if typed.parent == scratch:
+                self._write({self._new / path.name: path for path in models.model_files(typed)})
+                typed = self._new / typed.name
         # What the user's command makes of a precision that nobody has named is not known.
         is_unknown = recipe.precision.name == DEFAULT or (recipe.precision.is_guess and target.settings.build.command)
         settings = dataclasses.replace(
@@ -69,10 +95,8 @@ class NewFolder:
         if target.is_candidate:
             self._list(dataclasses.replace(target, engine=typed), settings)
             return
-        storage.write_file(self._plan_path(target), self._with_prefix(target, maker.plan(typed)))
-        target = dataclasses.replace(target, settings=settings)
-        if typed not in (converted, target.onnx):  # A trtexec command may have named it.
-            self._copy_companions(dataclasses.replace(target, graph=typed, reference=None))
+        self._write({self._plan_path(target): self._with_prefix(target, maker.plan(typed))})
+        self._copy(_with_weights(typed))  # A trtexec command may have named it.
         self._list(target, dataclasses.replace(settings, build_from=None if typed == target.onnx else str(typed)))
 
     def _with_prefix(self, target: Target, plan: bytes) -> bytes:
@@ -84,10 +108,10 @@ class NewFolder:
 
     def _list(self, target: Target, settings: Settings) -> None:
         self._tables[target.name] = self._moved(target, settings)
-        self._write_config()
 
     def _place(self, path: Path) -> Path:
         """Files in the old folder come along. Those outside it stay where they are."""
+        path = absolute(path)
         return self._new / path.relative_to(self._old) if path.is_relative_to(self._old) else path
 
     def _plan_path(self, target: Target) -> Path:
@@ -95,37 +119,14 @@ class NewFolder:
             return self._place(target.engine)
         return self._new / f"{storage.safe_name(target.name)}{target.engine.suffix}"
 
-    def _copy_companions(self, target: Target) -> None:
-        settings = target.settings
-        graphs = [
-            target.onnx,
-            settings.build_from and Path(settings.build_from),
-            target.is_candidate and target.engine,
-        ]
-        paths = [graph for graph in graphs if isinstance(graph, Path)]
-        # Weights lie beside their ONNX file in the copy, although they may have been beside a link's target.
-        sources = {
-            graph.parent / file.relative_to(place.parent): file
-            for graph in paths
-            for place, *data in [models.model_files(graph)]
-            for file in data
-        }
-        paths += [*sources, *find_samples(target)[0]]
-        home = target.config.parent if target.config else self._old
-        named = (*settings.plugins, *map(file_of, settings.companions))
-        scripts = [home / word for word in settings.build.command if os.path.isfile(home / word)]  # noqa: PTH113
-        code = [*map(Path, named), *scripts]
-        paths += [
-            path
-            for path in (*code, target.engine.parent.parent / "config.pbtxt")
-            if path.is_absolute() and path.is_file()
-        ]
-        for path in set(paths) - self._copied:
-            if (copy := self._place(path)) != path:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.unlink(missing_ok=True)
-                shutil.copy(sources.get(path, path), copy)
-            self._copied.add(path)
+    def _write(self, contents: Mapping[Path, bytes | Path]) -> None:
+        self._folder.write({str(path.relative_to(self._new)): content for path, content in contents.items()})
+        self._taken.update(contents)
+
+    def _copy(self, sources: Mapping[Path, Path]) -> None:
+        """`sources` has the files to read, by their paths in the old folder."""
+        inside = (path for path in sources if absolute(path).is_relative_to(self._old))
+        self._write({self._place(path): sources[path] for path in inside if self._place(path) not in self._taken})
 
     def _moved(self, target: Target, settings: Settings) -> Settings:
         def moved(text: str | Path) -> str:
@@ -145,4 +146,18 @@ class NewFolder:
 
     def _write_config(self) -> None:
         tables = ("\n".join(emit.table(name, settings)) for name, settings in self._tables.items())
-        storage.write_file(self._new / CONFIG_NAME, emit.encoded([MARK, *(f"\n{table}" for table in tables)]))
+        self._write({self._new / CONFIG_NAME: emit.encoded([MARK, *(f"\n{table}" for table in tables)])})
+
+
+def _with_weights(graph: Path) -> dict[Path, Path]:
+    """Weights lie beside their ONNX file in the copy, although they may have been beside a link's target."""
+    place, *data = models.model_files(graph)
+    return {graph: graph} | {graph.parent / file.relative_to(place.parent): file for file in data}
+
+
+def _modules_in(folder: Path) -> Iterator[Path]:
+    """What code in this folder may import or read: the files beside it, and the modules below."""
+    for path in files.walk(folder):
+        is_wanted = path.parent == folder or path.suffix in (".py", ".so", ".pyd")
+        if is_wanted and path.is_file() and not any(fnmatch.fnmatch(path.name.lower(), name) for name in _LEFT_BEHIND):
+            yield path

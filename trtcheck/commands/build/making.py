@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.runtimes.tensorrt import build as builder
 from trtcheck.runtimes.tensorrt.library import is_shared_library, library
 from trtcheck.worker.messages import Request, announce
+from trtcheck.worker.programs import run_program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +200,7 @@ class Maker:
         where, config = self.target.where("build", "command"), self.target.config
         self._worker.release(self.target.engine)  # The command may need all of the GPU's memory.
         try:
-            code = subprocess.run(words, cwd=config.parent if config else None, stdin=subprocess.DEVNULL).returncode
+            code = run_program(words, cwd=config.parent if config else None).returncode
         except OSError as error:
             raise ConfigError(
                 f"{where}: {words[0]} cannot be run ({error.strerror}). Correct its first word."

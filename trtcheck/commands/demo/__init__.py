@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,8 +11,10 @@ from trtcheck.commands.demo import folder as demo
 from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.text import command
 from trtcheck.devices import open_gpu
+from trtcheck.records.folder import Folder
 from trtcheck.records.storage import is_occupied
 from trtcheck.runtimes.tensorrt.library import library
+from trtcheck.worker.programs import run_program
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +39,10 @@ def run(args: argparse.Namespace) -> int:
             as_plans = False
         demo.write(home / "engines", as_plans, args.broken)
         # It makes this folder pytest's rootdir, whatever project the demo is run in.
-        (home / "pytest.ini").write_text("[pytest]\n")
+        Folder(home).write({"pytest.ini": b"[pytest]\n"})
         words = ["--engine-dir=engines", "--trt-report=report"]
         say(f"$ {command('cd', home)} && {command('pytest', *words)}")
-        code = subprocess.run([sys.executable, "-m", "pytest", *words], cwd=home, check=False).returncode
+        code = run_program([sys.executable, "-m", "pytest", *words], cwd=home).returncode
         if not args.out:
             say("The demo's files are gone now. To keep them, and try the commands above on them, pass --out DIR.")
     return code

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import onnx
-
 from trtcheck.commands.demo import models
 from trtcheck.commands.demo.text import narrowed
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Settings
 from trtcheck.core import Bounds
+from trtcheck.records.folder import Folder
 from trtcheck.runtimes.tensorrt.build import build_plan
 
 _SMALL = {"image": Bounds((1, 3, 8, 8), (2, 3, 16, 16), (4, 3, 32, 32))}
@@ -27,13 +26,13 @@ def write(folder: Path, as_plans: bool, broken: bool) -> None:
     }
     if broken:
         entries["broken"] = (models.classifier(), models.classifier(damage=0.01), [_SMALL])
-    folder.mkdir(parents=True)
+    out = Folder(folder)
     lines = ["[defaults]", "examples = 10", "golden_budget_mb = 0.2"]
     for name, (reference, source, profiles) in entries.items():
-        onnx.save(reference, folder / f"{name}.onnx")
-        onnx.save(source, made_from := folder / f"{name}.source.onnx")
+        made_from = folder / f"{name}.source.onnx"
+        out.write({f"{name}.onnx": reference.SerializeToString(), made_from.name: source.SerializeToString()})
         if as_plans:
-            (folder / f"{name}.engine").write_bytes(build_plan(made_from, profiles))
+            out.write({f"{name}.engine": build_plan(made_from, profiles)})
         settings = Settings(
             engine=f"{name}.engine" if as_plans else made_from.name,
             onnx=f"{name}.onnx",
@@ -42,4 +41,4 @@ def write(folder: Path, as_plans: bool, broken: bool) -> None:
             profiles=ranges(profiles),
         )
         lines += ["", *emit.table(name, settings)]
-    (folder / CONFIG_NAME).write_text("\n".join([*lines, ""]), encoding="utf-8")
+    out.write({CONFIG_NAME: emit.encoded(lines)})

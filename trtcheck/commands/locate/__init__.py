@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -38,9 +37,11 @@ from trtcheck.harness.suite import Options, Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
+from trtcheck.records.folder import Folder
 from trtcheck.records.storage import is_occupied
 
 _LISTED = 12
+_PRIVATE = Path(".trtcheck/located")
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
-    out = args.out or args.bundle / "located"
+    # A piece's inputs come from the bundle's, and must stay out of a report if those do.
+    out = args.out or (_PRIVATE / args.bundle.name if bundle.names_samples else args.bundle / "located").absolute()
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
     owner = _owner(target)
@@ -93,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
             return _no_piece(locator, maker.recipe.source.path, args.bundle)
         _explain(piece, cutter, locator)
         _keep(piece, whole, out)
+        if out.parent == _PRIVATE.absolute():
+            Folder(_PRIVATE.parent).hide_from_git()
         if may_be_precision and bundle.precision in HALVES:
             say("")
             members = cutter.members(piece.start, piece.outputs)
@@ -110,7 +114,8 @@ def _owner(target: Target) -> Target:
 def _as_it_was_built(target: Target, owner: Target, bundle: Bundle) -> Target:
     """With the owner's settings for the builder and its samples, but none of its code."""
     build = dataclasses.replace(owner.settings.build, command=())
-    samples = () if owner.settings.preprocess or owner.settings.metrics else owner.settings.samples
+    are_readable = owner.settings.preprocess == target.settings.preprocess and not owner.settings.metrics
+    samples = target.settings.samples or (owner.settings.samples if are_readable else ())
     settings = dataclasses.replace(target.settings, precision=bundle.precision, build=build, samples=samples)
     return dataclasses.replace(target, settings=settings, config=owner.config, table=owner.table)
 
@@ -202,7 +207,7 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     """Move the piece out of the scratch folder, and give it a bundle that points at its new place."""
     old = piece.run.target
     assert old.reference
-    shutil.copytree(old.folder, out, dirs_exist_ok=True)
+    Folder(out).write({path.name: path for path in old.folder.iterdir()})
     settings = dataclasses.replace(
         old.settings, build_from=old.settings.build_from and str(out / Path(old.settings.build_from).name)
     )

@@ -132,7 +132,12 @@ class Cutter:
             engine.write_bytes(self._maker.plan_of_piece(source, profiles))
             settings = dataclasses.replace(settings, build_from=str(source))
         target = Target(run.target.name, engine, reference, settings, folder=folder, is_piece=True)
-        return target, [dataclasses.replace(case, sample=str(stored), label="") for case in self._cases]
+        return target, [
+            dataclasses.replace(
+                case, sample=str(stored), sample_index=index, standing=case.standing or "sample", label=""
+            )
+            for index, case in enumerate(self._cases)
+        ]
 
     def _given(self, start: int) -> set[str]:
         return {name for node in self.nodes[:start] for name in node.output}.intersection(self._cuttable)
