@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests import models
+from trtcheck.graph.sizes import equations
 from trtcheck.worker.client import Worker
 from trtcheck.worker.messages import Request
 
@@ -71,3 +72,34 @@ def test_the_worker_imports_nothing_from_the_current_folder(has_run, engines, mo
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
     with Worker() as worker:
         assert worker.request(engines, Request(tuple)) == () and not has_run()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "onnx = 'code.py:adjust'",
+        "onnx = 'program.pt2'",
+        "reference = 'code.py:adjust'",
+        "operators.Add = 'code.py:adjust'",
+        "samples = 'm.onnx'\npreprocess = 'code.py:adjust'",
+        "samples = 'm.onnx'\nmetrics.'code.py:adjust' = 1",
+    ],
+)
+def test_every_setting_that_can_name_code_is_refused(has_run, configure, cli, setting):
+    configure(setting)
+    for words in (["inspect", "engines"], ["bench", "engines/m.engine"], ["build", "engines", "--dry-run"]):
+        assert "an untrusted run refuses" in cli(*words, "--untrusted").text
+    assert not has_run()
+
+
+def test_an_untrusted_build_suggests_an_untrusted_run_and_copies_no_test(has_run, engines, cli, tmp_path):
+    (engines / "pinned/some").mkdir(parents=True)
+    (engines / "pinned/some/conftest.py").write_text(MARKING)
+    assert "--trt-untrusted" in cli("build", "engines", "--out", "new", "--untrusted").text
+    assert not list((tmp_path / "new").rglob("*.py"))
+
+
+def test_the_name_of_a_dimension_is_never_evaluated(tmp_path):
+    model = models.make_model("(float[n] x, float[m] other) => (float[n] y) { y = Add(x, other) }")
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = f"open({str(tmp_path / 'ran')!r}, 'w').close() or 1"
+    assert equations(model, {"x": ["n"]}) == [] and not (tmp_path / "ran").exists()

@@ -17,7 +17,7 @@ from trtcheck.core.errors import RecordError
 from trtcheck.records import bench, bundle, golden, origin, report, timings
 from trtcheck.records.report import read_report
 
-V1, V2, V3, V4, V5 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 6))
+V1, V2, V3, V4, V5, V6 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 7))
 
 
 def test_golden():
@@ -71,10 +71,6 @@ def test_a_version_2_golden_and_a_version_3_bundle_still_know_their_padding(plan
         assert (check("golden").outcome, cli("replay", V3 / "bundle", "--engine", path).code) == (outcome, code)
 
 
-def test_a_golden_that_needs_nothing_newer_stays_at_version_1():
-    assert json.loads(golden.encode(golden.read_manifest(V1 / "golden", "m")))["version"] == 1
-
-
 def test_a_version_1_golden_and_baseline_still_serve_a_rebuild(plan, cli, check, tmp_path):
     shutil.copytree(V1 / "golden", tmp_path / "golden")
     plan("m", models.doubler(), models.ROWS).write_bytes(b"of an older TensorRT")
@@ -120,6 +116,8 @@ FILES = [
     (report.FORMAT, V5 / "report.json"),
     (bench.FORMAT, V5 / "bench.json"),
     (bench.PAIR_FORMAT, V5 / "pair.json"),
+    (golden.FORMAT, V6 / "golden/m/manifest.json"),
+    (bundle.FORMAT, V6 / "bundle/bundle.json"),
 ]
 
 
@@ -142,9 +140,12 @@ def test_a_new_setting_stays_out_of_bundles(monkeypatch):
     assert bundle.FORMAT.encode(stored, 1) == before and "novel" not in vars(bundle.without_code(stored.settings))
 
 
-def test_a_bundle_that_needs_no_other_package_stays_at_version_1(failing):
-    now, then = (json.loads((folder / "bundle.json").read_text()) for folder in (failing(), V1 / "bundle"))
-    assert (now["version"], list(now), list(now["settings"])) == (1, list(then), list(then["settings"]))
+def test_a_version_5_golden_and_a_version_4_bundle_find_their_sample(plan, check, cli, engines, tmp_path):
+    shutil.copytree(V6, tmp_path, dirs_exist_ok=True)
+    np.save(engines / "scan.npy", np.full((2, 8), 3.21, "f4"))
+    for fault, outcome, code in (("", "passed", 0), ("if (x == np.float32(3.21)).all(): y += 1", "failed", 1)):
+        plan("m", models.doubler(), models.ROWS, fault=fault)
+        assert (check("golden").outcome, cli("replay", "bundle").code) == (outcome, code)
 
 
 def test_a_version_1_report_gains_its_headline_and_loses_nothing():

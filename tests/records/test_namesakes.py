@@ -50,12 +50,12 @@ def test_a_retrained_model_records_over_its_own_golden(cats, plan, check):
     assert check("golden", update_golden=True).outcome == check("golden").outcome == "passed"
 
 
-@pytest.mark.parametrize(("model", "outcome"), [(models.dense(5), "passed"), (models.doubler(), "failed")])
-def test_only_an_engine_of_the_same_signature_takes_the_place_of_one_that_is_gone(cats, plan, check, model, outcome):
+@pytest.mark.parametrize("model", [models.dense(5), models.doubler()])
+def test_a_golden_stays_although_its_engine_is_absent(cats, plan, check, golden, model):
     shutil.rmtree(cats.parent)
     plan("dogs/model", model, models.ROWS)
-    result = check("golden", update_golden=True)
-    assert result.outcome == outcome and "cats/model.engine" in result.message + "".join(result.notes)
+    before, result = snapshot(golden), check("golden", update_golden=True)
+    assert result.outcome == "failed" and "cats/model.engine" in result.message and snapshot(golden) == before
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "origin.json"])
