@@ -38,7 +38,7 @@ def row(text, name):
 def logged(engines, configure):
     def write(flags, model=None, settings=""):
         onnx.save(model or models.dense(), engines / "m.onnx")
-        text = LOG.format("RUNNING", flags) + "[I] Precision: FP32+FP16\n" + LOG.format("PASSED", flags)
+        text = LOG.format("RUNNING", flags) + LOG.format("PASSED", flags)
         (engines / "build.log").write_text(text)
         configure(f"engine = 'm.engine'\n{settings}\nbuild.trtexec = 'build.log'")
 
@@ -72,6 +72,7 @@ def test_a_log_gives_the_builder_its_settings_and_the_next_rebuild_too(logged, b
     )
     before, done = snapshot(engines), built()
     assert done.header["built"] == {
+        "avg_timing_iterations": 8,
         "builder_optimization_level": 5,
         "flags": ["FP16", "SPARSE_WEIGHTS", "TF32"],
         "hardware_compatibility_level": "AMPERE_PLUS",
@@ -148,6 +149,7 @@ def test_the_golden_keeps_what_the_plan_reveals(logged, built, run_pytest, engin
     configure("")
     second = built(out="newer")
     assert second.header["formats"] == first.header["formats"] == {"x": "HWC8", "y": "LINEAR"}
+    assert first.header["built"].pop("avg_timing_iterations") == 8  # No plan reveals it.
     assert second.header["built"] == first.header["built"] and "REFIT" in second.header["built"]["flags"]
     assert run_pytest("-k", "golden", "--trt-strict", folder="newer").code == 0
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import json
 import math
 import os
 import re
@@ -40,7 +41,8 @@ def _document(path: Path) -> dict[str, Any]:
     text = ""
     try:
         limits.require_size(path, limits.TOML_BYTES)
-        if _LONG_KEY.search(text := path.read_text(encoding="utf-8-sig")):
+        text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+        if _LONG_KEY.search(text):
             raise limits.OverLimit(limits.TOO_DEEP)
         limits.require_shallow(document := tomllib.loads(text))
     except FileNotFoundError:

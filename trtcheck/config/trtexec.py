@@ -1,9 +1,11 @@
 """Finding an engine's trtexec command in a log, a script or a command line."""
 
 import fnmatch
+import itertools
+import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +15,16 @@ from trtcheck.core import CORNERS, Shape, files
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import nearby
 
-_LOGGED = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\S* [^#\n]*# (.*)")
+# A line goes on, as a wrapped one does, up to trtexec's next message or its help text.
+_REST = r".*(?:\n(?!.*(?:&&&& |\[[VIWEF]\]|=== Model)).*)*"
+_MARK = re.compile(rf"&&&& (?P<status>RUNNING|PASSED|FAILED) TensorRT[^#&]*#\s+(?P<command>{_REST})")
+_PRECISION = re.compile(r"\] Precision:\s+(FP32[\w+\n]*)")
+_ENDINGS = ("FAILED", "RUNNING", "PASSED")
+_FLAG = re.compile(r"--\w+(=.*)?")
+_LOWER = ("fp16", "bf16", "int8")
+_NAME_THE_LOG = "Name the whole log as trtexec wrote it, or write out the command."
+_BY_VARIABLE = 1
+"""The likeness of a path whose name only a variable makes fit. Such a command stays a candidate beside better ones."""
 _SHAPES = {f"--{corner}Shapes": corner for corner in CORNERS}
 # A variable in one of these leaves no doubt about the engine.
 _PATHS = ("--onnx", "--saveEngine", "--timingCacheFile", "--export")
@@ -26,6 +37,8 @@ class Command:
     origin: str
     folder: Path
     """From which its paths are looked for."""
+    ending: str = "PASSED"
+    """The last that its log says of it."""
 
     def __contains__(self, flag: str) -> bool:
         return bool(self.values(flag))
@@ -54,8 +67,10 @@ class Command:
     @property
     def precisions(self) -> frozenset[str]:
         """What it lets TensorRT 10 lower a float32 graph to. FP8 and INT4 come only from Q/DQ nodes."""
-        named = {name for name in ("fp16", "bf16", "int8") if f"--{name}" in self}
-        return frozenset(() if "--stronglyTyped" in self else named | ({"fp16", "int8"} if "--best" in self else set()))
+        names = {name for name in _LOWER if f"--{name}" in self or "--best" in self}
+        if set(self.values("--useDLACore")) - {"-1"} and "int8" not in names:  # A DLA has no float32.
+            names.add("fp16")
+        return frozenset(() if "--stronglyTyped" in self else names)
 
     def profiles(self, inputs: Sequence[str]) -> tuple[dict[str, ShapeRange], ...]:
         """Each --profile is followed by its shapes. With no others, trtexec builds for those that it runs."""
@@ -97,78 +112,126 @@ def _ranges(corners: dict[str, dict[str, Shape]]) -> dict[str, ShapeRange]:
 
 def command_of(target: Target, shared: Path | None = None) -> Command | None:
     """`shared` is a file for all engines, so a command in it must name this one."""
-    home, told = target.config.parent if target.config else target.folder, target.settings.build.trtexec
+    told, where = target.settings.build.trtexec, target.where("build", "trtexec")
     if told and is_command_line(told):
-        line = told if any(map(scripts.PROGRAM.fullmatch, told.replace("\\", "/").split())) else f"trtexec {told}"
-        commands, is_log = _commands(line, target.where("build", "trtexec"), home)
+        text = f"trtexec {told}" if told.lstrip().startswith("--") else told
+        origin, folder = where, target.config.parent if target.config else target.folder
     elif path := Path(told) if told else shared:
-        files.require_content(path)
-        # PowerShell saves a log as UTF-16, which without its zeros reads the same.
-        text = path.read_text(encoding="utf-8-sig", errors="ignore").replace("\0", "")
-        commands, is_log = _commands(text, nearby(path), path.parent)
+        text, origin, folder = _text_of(path), nearby(path), path.parent
     else:
         return None
-    if not (best := _best(commands, target, is_its_own=bool(told))):
+    logged = list(_logged(text, origin, folder))
+    commands = logged or [Command(tuple(words), origin, folder) for words in scripts.trtexec_calls(text, origin)]
+    if not (candidates := _candidates(commands, target, origin)):
         return None
-    if len({command.words for command in best}) > 1 and not is_log:
+    advice = f"Name the log of the build, or write out its command, under {where}."
+    if logged:
+        # A later build of the same files has written over an earlier one.
+        best = max((command.ending for command in candidates), key=_ENDINGS.index)
+        last = {str(each.values("--onnx", "--saveEngine")): each for each in candidates if each.ending == best}
+        candidates = list(last.values())
+    for word in (word for command in candidates for word in command.words):
+        if not _FLAG.fullmatch(word) or (scripts.VARIABLE.search(word) and not word.startswith(_PATHS)):
+            raise ConfigError(f"{origin} does not tell for certain what {word} stands for. {advice}")
+    if len(set(candidates)) > 1:
         raise ConfigError(
-            f"{best[0].origin} has {len(best)} trtexec commands that may have built {target.engine.name}. "
-            f"Put the one that did under {target.where('build', 'trtexec')}."
+            f"{origin} has {len(candidates)} trtexec commands that may have built {target.engine.name}. {advice}"
         )
-    for word in best[-1].words:
-        if scripts.VARIABLE.search(word) and not word.startswith(_PATHS):
+    if candidates[0].ending == "FAILED":
+        raise ConfigError(f"{origin}: each trtexec command for {target.engine.name} has FAILED. {advice}")
+    return candidates[0]
+
+
+def _text_of(path: Path) -> str:
+    """Gives the text without a terminal's escape codes."""
+    from rich.text import Text  # pytest loads this module for every run, and most need no rich.
+
+    files.require_content(path)
+    data = path.read_bytes()
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\0" in text:
+        raise ConfigError(f"{nearby(path)} is no text, or mixes two encodings. Save the log again as UTF-8.")
+    return "\n".join(Text.from_ansi(line).plain if "\x1b" in line else line for line in text.splitlines())
+
+
+def _logged(text: str, origin: str, folder: Path) -> Iterator[Command]:
+    """trtexec prints its command when it starts and when it ends, and the two must agree."""
+    marks = list(_MARK.finditer(text))
+    starts = [mark for mark in marks if mark["status"] == "RUNNING"] or marks
+    ends = [mark for mark in marks if mark not in starts]
+    for start in starts:
+        end = next((end for end in ends if end.start() > start.start() and _repeats(end, start)), None)
+        line = start["command"].strip()
+        if not end and ("\n" in line or len(ends) >= len(starts)):
             raise ConfigError(
-                f"{best[-1].origin}: only running the script would tell what {word} stands for. "
-                f"Name the build's log, or the command with its values, under {target.where('build', 'trtexec')}."
+                f"{origin}: a trtexec command may be wrapped or cut off, and no PASSED line repeats it. {_NAME_THE_LOG}"
             )
-    return best[-1]
+        # The words are not quoted, so a path with a space ends only at the next flag.
+        words = re.split(r"\s+(?=--\w)", re.sub(r"\n(?!--)", "", line))[1:]
+        command = Command(tuple(words), origin, folder, (end or start)["status"])
+        _check_precision(command, text[start.end() : end and end.start()])
+        yield command
 
 
-def _best(commands: Sequence[Command], target: Target, *, is_its_own: bool) -> list[Command]:
-    graph = Path(target.settings.build_from or target.onnx or "")
+def _repeats(end: re.Match[str], start: re.Match[str]) -> bool:
+    """The two may be wrapped at different places, and other programs' lines may follow the end."""
+    lines = end["command"].replace(" ", "").splitlines()
+    return "".join(start["command"].split()) in itertools.accumulate(lines)
 
-    def fit(command: Command) -> tuple[int, int]:
-        saved, read = (command.values(flag) for flag in ("--saveEngine", "--onnx"))
-        by_graph = _likeness(read[0], graph) if read and (is_its_own or not saved) else 0
-        by_engine = _likeness(saved[0], target.engine) if saved else 0
-        # That a variable fits the engine says nothing if the command reads another model.
-        is_ruled_out = by_engine == 1 and read and not _likeness(read[0], graph)
-        return 0 if is_ruled_out else by_engine, by_graph
 
-    most = max(map(fit, commands))
-    if not any(most) and is_its_own and len({tuple(command.values("--saveEngine")) for command in commands}) > 1:
+def _check_precision(command: Command, output: str) -> None:
+    """Builds that ran side by side share their output, so one line that agrees is enough."""
+    lines = [line.replace("\n", "") for line in _PRECISION.findall(output)]
+    # trtexec prints no FP16 for a DLA, and for --best only what the GPU has.
+    spelt = {name for name in command.precisions if f"--{name}" in command}
+    printed = [{name for name in _LOWER if name.upper() in line} for line in lines]
+    if printed and not any(spelt <= names <= command.precisions for names in printed):
         raise ConfigError(
-            f"{commands[0].origin} builds several engines, and none is called {target.engine.name}. "
+            f"{command.origin} says `Precision: {lines[0]}`, which `{command.line}` does not ask for. {_NAME_THE_LOG}"
+        )
+
+
+def _candidates(commands: Sequence[Command], target: Target, origin: str) -> list[Command]:
+    """Gives the commands that may have built the engine, by what they save or else by what they read."""
+    graph, is_its_own = Path(target.settings.build_from or target.onnx or ""), bool(target.settings.build.trtexec)
+    if not (commands := [command for command in commands if "--loadEngine" not in command]):
+        raise ConfigError(f"{origin} has no trtexec command that builds an engine. Name the build's log or script.")
+
+    def by_engine(command: Command) -> int:
+        score = _likeness(command, "--saveEngine", target.engine)
+        # That a variable fits the engine says nothing if the command reads another model.
+        is_ruled_out = score == _BY_VARIABLE and "--onnx" in command and not _likeness(command, "--onnx", graph)
+        return 0 if is_ruled_out else score
+
+    def by_graph(command: Command) -> int:
+        return _likeness(command, "--onnx", graph) if is_its_own or "--saveEngine" not in command else 0
+
+    for fit in (by_engine, by_graph):
+        if most := max(map(fit, commands)):
+            return [command for command in commands if fit(command) in (most, _BY_VARIABLE)]
+    if is_its_own and len({tuple(command.values("--saveEngine")) for command in commands}) > 1:
+        raise ConfigError(
+            f"{origin} builds several engines, and none is called {target.engine.name}. "
             f"Put this one's command under {target.where('build', 'trtexec')}."
         )
-    return [command for command in commands if fit(command) == most and (any(most) or is_its_own)]
+    return commands if is_its_own else []
 
 
-def _likeness(text: str, path: Path) -> int:
-    """Higher for each part, from the end, that the two share. A variable fits anything, though less well."""
+def _likeness(command: Command, flag: str, path: Path) -> int:
+    """The score rises with each part, from the end, that the flag's path shares with this one."""
+    if flag not in command:  # A variable may hold the whole flag.
+        return _BY_VARIABLE if any(map(scripts.VARIABLE.match, command.words)) else 0
     score = 0
-    for theirs, ours in zip(reversed(as_path(text).parts), reversed(path.parts), strict=False):
-        if theirs != ours and not fnmatch.fnmatchcase(ours, scripts.VARIABLE.sub("*", theirs)):
+    for theirs, ours in zip(reversed(as_path(command.values(flag)[0]).parts), reversed(path.parts), strict=False):
+        if theirs == ours:
+            score += 2
+        elif fnmatch.fnmatchcase(ours, scripts.VARIABLE.sub("*", theirs)):
+            score = score or _BY_VARIABLE
+        else:
             break
-        score += 2 if theirs == ours else int(not score)
     return score
 
 
 def as_path(text: str) -> PurePosixPath:
     """The command may have run on Windows."""
     return PurePosixPath(text.replace("\\", "/"))
-
-
-def _commands(text: str, origin: str, folder: Path) -> tuple[list[Command], bool]:
-    """Those that build, and whether the text is a log. Of a log's, the one to trust most comes last."""
-    endings: dict[str, str] = {}
-    for status, line in _LOGGED.findall(text):
-        endings.pop(line.strip(), None)
-        endings[line.strip()] = status
-    lines = sorted(endings, key=lambda line: ("FAILED", "RUNNING", "PASSED").index(endings[line]))
-    # A log has its words unquoted, so a path with a space ends only at the next flag.
-    found = [re.split(r"\s+(?=--\w)", line)[1:] for line in lines] if lines else scripts.trtexec_calls(text, origin)
-    commands = [Command(tuple(words), origin, folder) for words in found]
-    if not (commands := [command for command in commands if "--loadEngine" not in command]):
-        raise ConfigError(f"{origin} has no trtexec command that builds an engine. Name the build's log or script.")
-    return commands, bool(lines)

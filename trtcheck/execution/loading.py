@@ -3,7 +3,6 @@
 pytest's process imports this module too, so ONNX and the runtimes are imported only where they are used.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,11 +59,16 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
 
 
 def _flagged(target: Target) -> frozenset[str]:
-    """A log need not travel with its engine, and `trtcheck build` says what is wrong with one."""
-    with contextlib.suppress(ConfigError, LoadError):
-        if not target.is_candidate and (command := trtexec.command_of(target)):
-            return command.precisions
-    return frozenset()
+    """Gives the precisions of the trtexec command. Its file is needed unless `precision` is set."""
+    try:
+        command = trtexec.command_of(target)
+    except (ConfigError, LoadError) as error:
+        if target.settings.precision:
+            return frozenset()
+        raise ConfigError(
+            f"{error} To test without the file that `build.trtexec` names, set `precision` under {target.where()}."
+        ) from None
+    return command.precisions if command and not target.is_candidate else frozenset()
 
 
 def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:

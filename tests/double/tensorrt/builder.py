@@ -51,7 +51,7 @@ class Profile(dict):
 
 
 class Config:
-    __slots__ = ("builder_optimization_level", "flags", "hardware_compatibility_level", "max_aux_streams", "num_compute_capabilities", "pools", "profiles", "profiling_verbosity")  # fmt: skip
+    __slots__ = ("avg_timing_iterations", "builder_optimization_level", "flags", "hardware_compatibility_level", "max_aux_streams", "num_compute_capabilities", "pools", "profiles", "profiling_verbosity")  # fmt: skip
 
     def __init__(self):
         self.flags, self.pools, self.profiles = {"TF32"}, {}, []

@@ -57,12 +57,14 @@ class Recipe:
 
 def with_its_command(target: Target, shared: Path | None = None) -> tuple[Target, Command | None]:
     """The command and its plugins become settings, so that the new folder has them and --untrusted sees them."""
-    if target.is_candidate or not (command := trtexec.command_of(target, shared)):
+    if not (command := trtexec.command_of(target, None if target.is_candidate else shared)):
         return target, None
+    build = dataclasses.replace(target.settings.build, trtexec=command.line)
+    if target.is_candidate:  # Nothing builds it, but the new folder will not have the log.
+        return dataclasses.replace(target, settings=dataclasses.replace(target.settings, build=build)), None
     settings, known = target.settings, {Path(plugin).name for plugin in target.settings.plugins}
     named = [text for text in command.values(*_PLUGINS) if trtexec.as_path(text).name not in known]
     plugins = (*settings.plugins, *(str(_found(text, command, target) or text) for text in named))
-    build = dataclasses.replace(settings.build, trtexec=command.line)
     return dataclasses.replace(target, settings=dataclasses.replace(settings, plugins=plugins, build=build)), command
 
 
@@ -98,6 +100,7 @@ def recipe_for(target: Target, command: Command | None, old: OldEngine) -> Recip
     _add_profiles(recipe, target, command, old)
     _add_what_the_plan_reveals(recipe, old)
     if command:
+        _add_defaults(recipe, command, target)
         _add_flags(recipe, command)
         _add_formats(recipe, command)
         _add_calibration(recipe, command, target)
@@ -175,6 +178,13 @@ def _set_dtype(recipe: Recipe, name: str, dtype: str, origin: str) -> bool:
         return False
     recipe.dtypes[name], recipe.settings[f"type of {name}"] = dtype, (dtype, origin)
     return True
+
+
+def _add_defaults(recipe: Recipe, command: Command, target: Target) -> None:
+    """A few flags by themselves are for an engine that trtexec never built."""
+    if "--onnx" in command and not target.settings.build.command:
+        for flag, value in trtexec_flags.DEFAULTS.items():
+            recipe.flags[flag], recipe.settings[flag] = value, (value, "trtexec's default")
 
 
 def _add_flags(recipe: Recipe, command: Command) -> None:

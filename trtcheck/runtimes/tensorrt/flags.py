@@ -19,6 +19,8 @@ _OF_THE_RUN = re.compile(
 )
 # It takes them, and then cannot build.
 _NOT_IN_RTX = ("--versionCompatible", "--vc", "--useDLACore")
+DEFAULTS = {"--avgTiming": "8"}
+"""What trtexec sets unasked, where TensorRT's own default is another."""
 LAYOUT_NAMES = {"chw": "LINEAR"}
 """Where trtexec's name is not TensorRT's in lower case."""
 _POOLS = {
