@@ -51,7 +51,7 @@ def saved(save, *arguments, **arrays):
 @pytest.mark.parametrize(("name", "data"), [("a.npy", saved(np.savez, x=ROWS)), ("a.npz", saved(np.save, ROWS))], ids=["npy", "npz"])  # fmt: skip
 def test_a_sample_is_read_by_its_content(reader, tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
-    np.testing.assert_array_equal(reader.read(tmp_path / name)[0]["x"], ROWS)
+    np.testing.assert_array_equal(reader.samples(tmp_path / name)[0]["x"], ROWS)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ for folder in sorted(Path(sys.argv[1]).iterdir()):
         engine = LoadedEngine(discover([folder])[-1])
         engine.valid_inputs(0)
         for path in find_samples(engine.target)[0]:
-            engine.samples(str(path))
+            engine.own_samples(str(path))
         print(folder.name, "was read", sep=": ")
     except TrtcheckError as error:
         print(folder.name, " ".join(str(error).split()), sep=": ")
@@ -147,7 +147,7 @@ def test_a_sample_that_unpacks_beyond_the_limit_is_refused_although_a_profile_ta
     reader = reader_for(plan("m", models.dense(), {"x": bounds([1, 8], [1, 8], [10**9, 8])}))
     archive_of_zeros(tmp_path / "s.npz", (10**9, 8))
     with pytest.raises(TrtcheckError, match=r"s.npz: is not read, since it unpacks to"):
-        reader.read(tmp_path / "s.npz")
+        reader.samples(tmp_path / "s.npz")
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_any_sample(reader, tmp_path, name, data):
     contents = scratched(SAMPLES[name]) | (as_json(json.loads(SAMPLES[name])) if name == "s.json" else st.nothing())
     (path := tmp_path / name).write_bytes(data.draw(contents))
     with read_or_named(path):
-        assert all(case["x"].dtype == np.float32 for case in reader.read(path))
+        assert all(case["x"].dtype == np.float32 for case in reader.samples(path))
 
 
 STORED = {

@@ -45,6 +45,7 @@ def test_a_bundle_names_its_sample_and_replays_pins_and_locates_from_there(scan,
 
 
 def test_locate_keeps_its_piece_of_a_sample_out_of_the_bundle(scan, candidates, cli, tmp_path):
+    (tmp_path / "engines/m.engine").unlink()
     wrong = "(float[n,8] x) => (float[n,8] y) { odd = Equal(x, value)  a = Add(x, x)  y = Where(odd, x, a) }"
     folder = tmp_path / candidates(models.make_model(wrong, value=3.21), models.doubler(), "samples = 'scans'\ninputs.x.range = [0, 1]").bundle  # fmt: skip
     before = snapshot(folder)

@@ -56,7 +56,7 @@ def test_no_module_beside_the_code_hides_a_library(plan, engines, configure, che
 
 @pytest.mark.torch
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("form", ["module", "program", "script", "traced graph"])
+@pytest.mark.parametrize("form", ["module", "program", "traced graph"])
 def test_a_torch_reference_leaves_the_users_module_alone(torch, plan, monkeypatch, tmp_path, form):
     from trtcheck import Engine
 
@@ -66,7 +66,6 @@ def test_a_torch_reference_leaves_the_users_module_alone(torch, plan, monkeypatc
         net.lock, net.library = threading.Lock(), np
     makers = {
         "program": lambda: torch.export.export(net, (torch.ones(2, 8).half(),)),
-        "script": lambda: torch.jit.script(net),
         "traced graph": lambda: torch.fx.symbolic_trace(net),
     }
     given = makers.get(form, lambda: net)()

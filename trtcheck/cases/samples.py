@@ -108,11 +108,11 @@ class SampleReader:
     is_batch_first: bool = False
     """Unless the graph names another axis."""
 
-    def read(self, path: Path) -> list[dict[str, Array]]:
-        """The cases in the file, in the engine's dtypes. In a golden or a bundle, one that is a sample is empty."""
+    def read_stored(self, path: Path) -> list[dict[str, Array]]:
+        """The calls of a golden or a bundle, in the engine's dtypes. One that names a sample is empty."""
         with _naming(path):
-            files.require_content(path)
-            return [case and self.sample(path, case).inputs for case in self._cases(path)]
+            calls = tensors.split(tensors.decode(path.read_bytes(), path))
+            return [call and self.sample(path, call).inputs for call in calls]
 
     def read_own(self, path: Path, settings: Settings) -> list[Sample]:
         """One of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
@@ -130,9 +130,10 @@ class SampleReader:
             ]
 
     def samples(self, path: Path) -> list[Sample]:
+        """The cases in the file, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
         with _naming(path):
             files.require_content(path)
-            if not (cases := list(filter(None, self._cases(path)))):
+            if not (cases := self._cases(path)):
                 raise InputError("it holds no case. Save it again, or delete it.")
             return [self.sample(path, case) for case in cases]
 
@@ -172,7 +173,7 @@ class SampleReader:
         if suffix == ".safetensors":
             stored = tensors.decode(path.read_bytes(), path)
             is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
-            return tensors.split(stored) if is_joined else [stored]
+            return list(filter(None, tensors.split(stored))) if is_joined else [stored]
         if suffix == ".json":
             from trtcheck.cases.polygraphy import read_inputs
 

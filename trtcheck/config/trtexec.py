@@ -1,6 +1,7 @@
 """Finding an engine's trtexec command in a log, a script or a command line."""
 
 import fnmatch
+import functools
 import itertools
 import json
 import re
@@ -37,7 +38,7 @@ class Command:
     origin: str
     folder: Path
     """From which its paths are looked for."""
-    ending: str = "PASSED"
+    ending: str = ""
     """The last that its log says of it."""
 
     def __contains__(self, flag: str) -> bool:
@@ -115,17 +116,18 @@ def command_of(target: Target, shared: Path | None = None) -> Command | None:
     told, where = target.settings.build.trtexec, target.where("build", "trtexec")
     if told and is_command_line(told):
         text = f"trtexec {told}" if told.lstrip().startswith("--") else told
-        origin, folder = where, target.config.parent if target.config else target.folder
+        origin = where
+        commands = _commands(text, origin, target.config.parent if target.config else target.folder)
     elif path := Path(told) if told else shared:
-        text, origin, folder = _text_of(path), nearby(path), path.parent
+        files.require_content(path)
+        origin = nearby(path)
+        commands = _commands_in(path.read_bytes(), origin, path.parent)
     else:
         return None
-    logged = list(_logged(text, origin, folder))
-    commands = logged or [Command(tuple(words), origin, folder) for words in scripts.trtexec_calls(text, origin)]
     if not (candidates := _candidates(commands, target, origin)):
         return None
     advice = f"Name the log of the build, or write out its command, under {where}."
-    if logged:
+    if candidates[0].ending:
         # A later build of the same files has written over an earlier one.
         best = max((command.ending for command in candidates), key=_ENDINGS.index)
         last = {str(each.values("--onnx", "--saveEngine")): each for each in candidates if each.ending == best}
@@ -142,16 +144,20 @@ def command_of(target: Target, shared: Path | None = None) -> Command | None:
     return candidates[0]
 
 
-def _text_of(path: Path) -> str:
-    """Gives the text without a terminal's escape codes."""
+@functools.lru_cache(1)  # Hundreds of engines may share one log.
+def _commands_in(data: bytes, origin: str, folder: Path) -> list[Command]:
     from rich.text import Text  # pytest loads this module for every run, and most need no rich.
 
-    files.require_content(path)
-    data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
-        raise ConfigError(f"{nearby(path)} is no text, or mixes two encodings. Save the log again as UTF-8.")
-    return "\n".join(Text.from_ansi(line).plain if "\x1b" in line else line for line in text.splitlines())
+        raise ConfigError(f"{origin} is no text, or mixes two encodings. Save the log again as UTF-8.")
+    lines = (Text.from_ansi(line).plain if "\x1b" in line else line for line in text.splitlines())
+    return _commands("\n".join(lines), origin, folder)
+
+
+def _commands(text: str, origin: str, folder: Path) -> list[Command]:
+    logged = list(_logged(text, origin, folder))
+    return logged or [Command(tuple(words), origin, folder) for words in scripts.trtexec_calls(text, origin)]
 
 
 def _logged(text: str, origin: str, folder: Path) -> Iterator[Command]:

@@ -34,7 +34,7 @@ class LoadedEngine(Closing):
             self.runtime.signature, self.runtime.profiles, lambda: self.outline.signature if self.outline else None
         )
         # These files can be large, so only the last of each kind is kept.
-        self.samples = functools.lru_cache(1)(lambda path: reader.read(Path(path)))
+        self.samples = functools.lru_cache(1)(lambda path: reader.read_stored(Path(path)))
         self.own_samples = functools.lru_cache(1)(lambda path: reader.read_own(Path(path), target.settings))
         self.stored_outputs = functools.lru_cache(1)(_read_outputs)
 

@@ -47,11 +47,11 @@ class TorchReference(OpaqueReference):
         if model is None:
             files.require_content(path)
         with extensions.blaming(f"Loading {nearby(path)}", LoadError):
-            model = _load(path) if model is None else _copy_of(model)
+            model = _load(path) if model is None else model
             if isinstance(model, ExportedProgram):
-                self.module = self._take_program(move_to_device_pass(model, "cpu"), like)
+                self.module = _copy_of(self._take_program(move_to_device_pass(model, "cpu"), like))
             else:
-                self.module = self._take_module(model)
+                self.module = self._take_module(_copy_of(model))
         halves = {HALF_TYPES[weight.dtype] for weight in self.module.parameters() if weight.dtype in HALF_TYPES}
         self.arithmetic = Arithmetic(precisions=frozenset(halves))
         self.module.float()
@@ -150,11 +150,10 @@ class TorchReference(OpaqueReference):
         return facts
 
 
-def _copy_of(model: Any) -> Any:
+def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
     """The user's own stays as it is. What its modules merely refer to is shared, since it may allow no copy."""
     owned = (torch.nn.Module, dict, list, tuple, set, MethodType, functools.partial, torch.fx.Graph)
-    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
-    values = (value for module in model.modules() for value in vars(module).values()) if is_plain else ()
+    values = (value for module in model.modules() for value in vars(module).values())
     return copy.deepcopy(model, {id(value): value for value in values if not isinstance(value, owned)})
 
 

@@ -129,8 +129,10 @@ def _maker(whole: CheckRun, args: argparse.Namespace, **changes: Any) -> Maker:
     elif args.source:
         target = dataclasses.replace(target, settings=dataclasses.replace(target.settings, build_from=str(args.source)))
     command = None
-    with contextlib.suppress(ConfigError, LoadError):  # The log need not have come along.
+    try:
         command = None if target.is_candidate else trtexec.command_of(target)
+    except (ConfigError, LoadError) as error:  # The bundle has the precision, which is enough for most faults.
+        say(f"Building without trtexec's flags. {error}")
     return Maker(target, recipe_for(target, command, old), old, worker, args.modelopt_python)
 
 
