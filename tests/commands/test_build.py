@@ -102,7 +102,8 @@ def test_a_dry_run_shows_each_setting_with_its_origin_and_needs_no_tensorrt(logg
 def test_a_missing_model_optimizer_is_explained_and_nothing_is_built(logged, cli, eleven, tmp_path):
     logged(f"--fp16 {SHAPES}")
     done = cli("build", "engines", "--out", "new")
-    assert done.code == 1 and "has no fp16 flag" in done.text and "pip install 'nvidia-modelopt[onnx]'" in done.text
+    assert done.code == 1 and "has no fp16 flag" in done.text
+    assert "pip install 'nvidia-modelopt[onnx]>=0.43'" in done.text
     wrong = cli("build", "engines", "--out", "new", "--modelopt-python", sys.executable)
     assert wrong.code == 1 and "has no Model Optimizer" in wrong.text and not (tmp_path / "new/m.engine").exists()
     assert cli("build", "engines", "--out", "new", "--modelopt-python", "nowhere").code == 4

@@ -1,12 +1,14 @@
 """Loading an ONNX file, and reading its tensors' types."""
 
+import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
@@ -18,6 +20,7 @@ from trtcheck.graph import external
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.
 _PLACEHOLDER = re.compile(r"|\?|-1|\*|none|unknown|dynamic", re.IGNORECASE)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 SMALL_CONSTANT = 1024
 STANDARD_DOMAINS = ("", "ai.onnx")
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -111,7 +114,43 @@ def completed(model: ModelProto, folder: Path) -> ModelProto:
         model = onnx.inliner.inline_local_functions(model)
     for tensor in external.tensors_of(model):
         external.load(tensor, folder)
+    # TensorRT's parser reads float64 as float32. A graph that has it only inside may need it, and so keeps it.
+    if any(spec_of(value).dtype == "double" for value in (*real_inputs(model.graph), *model.graph.output)):
+        make_float32(model, [TensorProto.DOUBLE])
     return model
+
+
+def make_float32(model: ModelProto, types: Container[int]) -> None:
+    """Turn every tensor of these types into float32, in place."""
+    for graph in graphs(model.graph):
+        for tensor in graph.initializer:
+            _make_tensor_float32(tensor, types)
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            for kind in (value.type, value.type.sequence_type.elem_type):
+                if kind.tensor_type.elem_type in types:
+                    kind.tensor_type.elem_type = TensorProto.FLOAT
+        for node in graph.node:
+            make_attributes_float32(node, types)
+
+
+def make_attributes_float32(node: NodeProto, types: Container[int]) -> None:
+    for entry in node.attribute:
+        if entry.HasField("t"):
+            _make_tensor_float32(entry.t, types)
+        elif entry.name in _TYPE_ATTRIBUTES and entry.i in types:
+            entry.i = TensorProto.FLOAT
+
+
+def _make_tensor_float32(tensor: TensorProto, types: Container[int]) -> None:
+    if tensor.data_type not in types:
+        return
+    if not (tensor.raw_data or tensor.int32_data or tensor.double_data):  # Its values are held apart.
+        tensor.data_type = TensorProto.FLOAT
+        return
+    values = onnx.numpy_helper.to_array(tensor)
+    if tensor.data_type == TensorProto.DOUBLE:
+        values = np.where(np.isinf(values), values, np.clip(values, *dtypes.DTYPES["float32"].limits))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype(np.float32), tensor.name))
 
 
 def load(path: Path) -> ModelProto:
@@ -148,9 +187,15 @@ def spec_of(value: ValueInfoProto) -> TensorSpec:
 
 
 def signature_of(model: ModelProto) -> Signature:
+    """The model's inputs and outputs, with float64 as the float32 that an engine has for it."""
+
+    def edge(value: ValueInfoProto) -> TensorSpec:
+        spec = spec_of(value)
+        return dataclasses.replace(spec, dtype="float32") if spec.dtype == "double" else spec
+
     return Signature(
-        {value.name: spec_of(value) for value in real_inputs(model.graph)},
-        {value.name: spec_of(value) for value in model.graph.output},
+        {value.name: edge(value) for value in real_inputs(model.graph)},
+        {value.name: edge(value) for value in model.graph.output},
     )
 
 

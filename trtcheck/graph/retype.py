@@ -7,12 +7,11 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core import DTYPES, Array
+from trtcheck.core import DTYPES, Array, Shape
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow, result_of
-from trtcheck.graph.widen import widen_node
 
 _LARGEST_MESSAGE = 1 << 30
 
@@ -52,7 +51,7 @@ def keep_in_float32(model: ModelProto, names: Collection[str], original: ModelPr
         elif name_of(node) in names and not models.subgraphs(node):
             node.name = name_of(node)
             node.input[:] = [widened(node, slot) if name in halves else name for slot, name in enumerate(node.input)]
-            widen_node(node)
+            models.make_attributes_float32(node, models.HALF_TYPES)
             results = [name for name in node.output if name in halves]
             kept.update(results)
             wide |= {name: f"{name}~float32" for name in results}
@@ -70,9 +69,7 @@ def with_edge_types(model: ModelProto, dtypes: Mapping[str, str]) -> None:
     for is_input, values in ((True, models.real_inputs(graph)), (False, graph.output)):
         for value in (value for value in values if value.name in dtypes):
             inner, tensor = f"{value.name}~inner", value.type.tensor_type
-            for node in (node for scope in models.graphs(graph) for node in scope.node):
-                for names in (node.input, node.output):
-                    names[:] = [inner if name == value.name else name for name in names]
+            _rename_in_nodes(model, value.name, inner)
             own, tensor.elem_type = tensor.elem_type, DTYPES[dtypes[value.name]].onnx
             if is_input:
                 graph.node.insert(0, _cast(value.name, inner, own))
@@ -81,11 +78,29 @@ def with_edge_types(model: ModelProto, dtypes: Mapping[str, str]) -> None:
     models.replace(graph.value_info, [value for value in graph.value_info if value.name not in dtypes])
 
 
+def with_input_shape(model: ModelProto, names: Collection[str], shape: Shape) -> None:
+    """Give these inputs another shape of the same size, in place. Their readers still get the old one."""
+    graph = model.graph
+    for value in (value for value in graph.input if value.name in names):
+        inner, old = f"{value.name}~rank{len(shape)}", np.array(models.spec_of(value).shape, np.int64)
+        _rename_in_nodes(model, value.name, inner)
+        graph.initializer.append(numpy_helper.from_array(old, f"{inner}~shape"))
+        graph.node.insert(0, helper.make_node("Reshape", [value.name, f"{inner}~shape"], [inner], name=inner))
+        value.CopyFrom(helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape))
+    models.replace(graph.value_info, [value for value in graph.value_info if value.name not in names])
+
+
 def save(model: ModelProto, path: Path) -> None:
     """With its weights beside it, if they are too large for one file."""
     is_large = sum(len(tensor.raw_data) for _, tensor in models.constants(model.graph)) > _LARGEST_MESSAGE
     (data := path.with_name(f"{path.name}_data")).unlink(missing_ok=True)  # onnx would append to it.
     onnx.save(model, path, format="protobuf", save_as_external_data=is_large, location=data.name)
+
+
+def _rename_in_nodes(model: ModelProto, old: str, new: str) -> None:
+    for node in (node for scope in models.graphs(model.graph) for node in scope.node):
+        for names in (node.input, node.output):
+            names[:] = [new if name == old else name for name in names]
 
 
 def _cast(source: str, target: str, to: int) -> NodeProto:

@@ -2,34 +2,14 @@
 
 from collections.abc import Container
 
-import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper
 
 from trtcheck.graph import model as models
-
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
 
 def widen(model: ModelProto) -> None:
     """Turn every float16 and bfloat16 into float32, in place."""
-    for graph in models.graphs(model.graph):
-        for tensor in graph.initializer:
-            _widen_tensor(tensor)
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            for kind in (value.type, value.type.sequence_type.elem_type):
-                if kind.tensor_type.elem_type in models.HALF_TYPES:
-                    kind.tensor_type.elem_type = TensorProto.FLOAT
-        for node in graph.node:
-            widen_node(node)
-
-
-def widen_node(node: NodeProto) -> None:
-    """Its attributes alone."""
-    for attribute in node.attribute:
-        if attribute.HasField("t"):
-            _widen_tensor(attribute.t)
-        elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in models.HALF_TYPES:
-            attribute.i = TensorProto.FLOAT
+    models.make_float32(model, models.HALF_TYPES)
 
 
 def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:
@@ -45,15 +25,6 @@ def truncate_one_hot_indices(model: ModelProto, floats: Container[str]) -> None:
             # And back, since it has kernels for only some mixes of types.
             graph.node.insert(place, helper.make_node("Cast", [whole], [indices], to=TensorProto.FLOAT))
             graph.node.insert(place, helper.make_node("Cast", [given], [whole], to=TensorProto.INT64))
-
-
-def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type in models.HALF_TYPES and not (
-        tensor.raw_data or tensor.int32_data
-    ):  # Its values are held apart.
-        tensor.data_type = TensorProto.FLOAT
-    elif tensor.data_type in models.HALF_TYPES:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
 
 
 def expose_as_float32(model: ModelProto) -> dict[str, str]:
