@@ -197,6 +197,20 @@ def test_nms(reference, suppress, options, count):
             assert not got[name][image, len(kept) :].any()
 
 
+@pytest.mark.parametrize(("threshold", "logits"), [(0.005, False), (0.005, True), (0.007, False)])
+def test_nms_keeps_what_it_should_drop_under_a_low_threshold(reference, threshold, logits):
+    boxes = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3]]])
+    scores = np.float32([[[0.9, 0.001, 0.002], [0.8, 0.5, 0.001], [0.7, 0.001, 0.3]]])
+    model = nms(score_threshold=threshold, background_class=0, score_activation=int(logits))
+    got = reference(model).run({"boxes": boxes, "scores": np.log(scores / (1 - scores)) if logits else scores})
+    # After the two detections come the others in their given order, less those that an earlier one overlaps.
+    anchors, classes = [1, 2, 0, 0, 2, 2], [1, 2, 0, 2, 0, 1]
+    count = 6 if threshold < 0.007 else 2
+    assert got["count"].tolist() == [[count]] and got["classes"][0, :count].tolist() == classes[:count]
+    np.testing.assert_array_equal(got["kept"][0, :count], boxes[0, anchors[:count]])
+    np.testing.assert_allclose(got["best"][0, :count], [0.5, 0.3, *[0 if logits else -32768] * 4][:count], atol=1e-6)
+
+
 def detector(**options):
     head = """(float[b,n,8] x) => (float[b,n,4] boxes, float[b,n,3] scores) {
         a = MatMul(x, w)  s = Sigmoid(a)  half = Mul(s, gain)  boxes = Add(half, least)  c = MatMul(x, v)  scores = Sigmoid(c) }"""
@@ -224,6 +238,27 @@ def test_a_detector_is_checked_with_no_configuration(plan, check, dtype):
     )
     plan(f"m.{dtype}", typed(detector(iou_threshold=0.45)), ANCHORS, reference=detector())
     assert "is wrong" in check("accuracy").message and check("golden").outcome == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_detector_with_a_low_threshold_is_checked(plan, check, dtype):
+    model = detector(score_threshold=0.001, background_class=0)
+    built = model if dtype == "float32" else narrowed(model, dtype)
+    plan(f"m.{dtype}", built, ANCHORS, reference=model)
+    assert check("accuracy").message == ""
+    plan(f"m.{dtype}", built, ANCHORS, reference=model, fault="best[best > 0] *= 0.9")
+    assert "is wrong" in check("accuracy").message
+
+
+@pytest.mark.parametrize("name", ["accuracy", "golden"])
+def test_detections_with_equal_scores_may_come_in_any_order(plan, configure, check, name):
+    """The plugin's threads race for the places in its list of candidates."""
+    backwards = "count, kept, best, classes = compute({'boxes': boxes[:, ::-1], 'scores': scores[:, ::-1]}).values()"
+    profile = {"boxes": bounds([2, 6, 4]), "scores": bounds([2, 6, 3])}
+    plan("m", nms(box_coding=1, iou_threshold=1.0), profile, fault=backwards)
+    configure("inputs.boxes.range = [0.1, 0.9]\ninputs.scores.values = [0, 0.5, 0.75, 1]")
+    result = check(name, update_golden=True)
+    assert (result.outcome, result.message) == ("passed", "")
 
 
 SHAPES = [[6, 5], [3, 4]]

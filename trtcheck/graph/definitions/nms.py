@@ -12,6 +12,8 @@ from trtcheck.graph.definitions.builder import Builder, attributes_of
 # The plugin looks at no more pairs of a box and a class. On a Jetson TX1 or TX2 it takes 2000.
 _MOST_CANDIDATES = 5000
 _NEVER = -6e4
+# Under this threshold the plugin drops no candidate. It gives those that it should drop this score instead.
+_DENSE_THRESHOLD, _DROPPED = 0.007, -32768.0
 _DEFAULTS = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 100, "background_class": -1}
 
 
@@ -23,7 +25,16 @@ def efficient_nms(builder: Builder, node: NodeProto) -> list[str]:
     scores, most = node.input[1], int(options["max_output_boxes"])
     batch, anchors, classes = (builder.size(scores, axis) for axis in range(3))
     labels = builder.Range(0, builder.Squeeze(classes), 1)
-    scores = builder.Where(builder.Equal(labels, int(options["background_class"])), _NEVER, scores)
+    is_background = builder.Equal(labels, int(options["background_class"]))
+    least = float(options["score_threshold"])
+    is_dense = np.float32(least) < np.float32(_DENSE_THRESHOLD)
+    if options.get("score_activation"):
+        least = math.log(least / (1 - least)) if 0 < least < 1 else math.copysign(_DROPPED, least - 0.5)
+    if is_dense:
+        scores = builder.Where(builder.Or(is_background, builder.Less(scores, least)), _DROPPED, scores)
+        least = (_DROPPED + _NEVER) / 2
+    else:
+        scores = builder.Where(is_background, _NEVER, scores)
     # Padded, so that there are enough to fill the outputs.
     pairs = builder.Mul(anchors, classes)
     flat = builder.Pad(builder.reshaped(scores, batch, pairs), [0, 0, 0, most], _NEVER)
@@ -31,9 +42,8 @@ def efficient_nms(builder: Builder, node: NodeProto) -> list[str]:
     places = builder.Min(places, builder.Sub(pairs, [1]))
     anchor, label = builder.Div(places, classes), builder.Mod(places, classes)
     boxes = _boxes(builder, node, anchor, label, is_centred=bool(options.get("box_coding")))
-    kept = _survivors(
-        builder, boxes, ranked, builder.Equal(builder.Unsqueeze(label, [1]), builder.Unsqueeze(labels, [1])), options
-    )
+    is_of_class = builder.Equal(builder.Unsqueeze(label, [1]), builder.Unsqueeze(labels, [1]))
+    kept = _survivors(builder, boxes, ranked, is_of_class, least, options)
     # TopK keeps the order of equal values, which is here that of the scores.
     is_valid, order = builder.add("TopK", [kept, [most]], 2).output
     count = builder.Cast(builder.ReduceSum(is_valid, [1]), to=TensorProto.INT32)
@@ -80,11 +90,10 @@ def _boxes(builder: Builder, node: NodeProto, anchor: str, label: str, *, is_cen
     return builder.Concat(first, second, axis=2)
 
 
-def _survivors(builder: Builder, boxes: str, ranked: str, is_of_class: str, options: dict[str, Any]) -> str:
+def _survivors(
+    builder: Builder, boxes: str, ranked: str, is_of_class: str, least: float, options: dict[str, Any]
+) -> str:
     """1 for each candidate that is kept, else 0."""
-    least = float(options["score_threshold"])
-    if options.get("score_activation"):
-        least = math.log(least / (1 - least)) if 0 < least < 1 else math.copysign(2**15, least - 0.5)
     scores = builder.Unsqueeze(ranked, [1])
     scores = scores if options.get("class_agnostic") else builder.Where(is_of_class, scores, _NEVER)
     # The plugin's thresholds include their own value, and ONNX's do not.
