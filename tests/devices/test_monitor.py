@@ -60,3 +60,17 @@ def test_a_current_driver_is_not_asked_by_the_deprecated_name(monkeypatch):
     asked = []
     monkeypatch.setattr(monitor, "_ask", lambda function, uuid: asked.append(function) or 0)
     assert monitor.throttling("gpu") is None and asked == ["nvmlDeviceGetCurrentClocksEventReasons"]
+
+
+@pytest.mark.parametrize(("known", "watts"), [("GPU-1234", 700), ("MIG-1234", 700), ("GPU-5678", None)])
+def test_a_mig_instance_has_the_figures_of_its_gpu(monkeypatch, known, watts):
+    def by_uuid(uuid):
+        if uuid != known:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return uuid[:3]
+
+    monkeypatch.setattr(monitor, "_nvml", lambda: pynvml)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", by_uuid)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", {"MIG": "GPU"}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetEnforcedPowerLimit", {"GPU": 700_000}.get)
+    assert monitor.power_limit_w("GPU-1234") == watts

@@ -27,9 +27,18 @@ def _nvml() -> Any:
 def _ask(function: str, uuid: str | None = None, *arguments: Any) -> Any:
     if nvml := _nvml():
         with contextlib.suppress(nvml.NVMLError, AttributeError):
-            handle = [nvml.nvmlDeviceGetHandleByUUID(uuid)] if uuid else []
+            handle = [_handle(nvml, uuid)] if uuid else []
             return getattr(nvml, function)(*handle, *arguments)
     return None
+
+
+def _handle(nvml: Any, uuid: str) -> Any:
+    try:
+        return nvml.nvmlDeviceGetHandleByUUID(uuid)
+    except nvml.NVMLError:
+        # CUDA does not say that a UUID is a MIG instance's. Clocks and power belong to the whole GPU.
+        instance = nvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
+        return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
 
 
 def versions() -> dict[str, str]:
