@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -102,3 +103,12 @@ def test_a_references_weights_are_uploaded_all_or_none_and_leave_with_it(monkeyp
     assert len(set(driver.BLOCKS) - set(before)) == 2
     shared.clear()
     assert set(driver.BLOCKS) <= set(before)
+
+
+def test_tensorrt_frees_its_memory_while_its_gpu_is_current(plan):
+    engine, statuses = Engine(plan("m", models.doubler(), models.ROWS)), []
+    context = engine.context()
+    for owner in (context._native, engine._plan):
+        weakref.finalize(owner.handle, lambda: statuses.append(driver.cuCtxGetDevice()[0]))
+    engine.close()
+    assert statuses == [driver.CUresult.CUDA_SUCCESS] * 2

@@ -49,6 +49,7 @@ CALLS = {
     "ICudaEngine.get_tensor_profile_shape": ["str", "int"],
     "ICudaEngine.get_tensor_profile_values": ["int", "str"],
     "ICudaEngine.get_tensor_shape": ["str"],
+    "ICudaEngine.get_weight_streaming_automatic_budget": [],
     "ICudaEngine.is_shape_inference_io": ["str"],
     "IExecutionContext.execute_async_v3": ["int"],
     "IExecutionContext.get_tensor_address": ["str"],
@@ -70,7 +71,7 @@ NAMES = [
     "ICudaEngine.hardware_compatibility_level", "ICudaEngine.refittable", "ICudaEngine.streamable_weights_size",
     "ICudaEngine.num_aux_streams", "ICudaEngine.tactic_sources", "EngineStat.TOTAL_WEIGHTS_SIZE", "IProfiler",
     "IExecutionContext.profiler", "EngineInspector.execution_context",
-    "EngineStat.STRIPPED_WEIGHTS_SIZE", "SerializationFlag.EXCLUDE_WEIGHTS",
+    "EngineStat.STRIPPED_WEIGHTS_SIZE", "SerializationFlag.EXCLUDE_WEIGHTS", "ICudaEngine.weight_streaming_budget_v2",
     *(f"DataType.{row.tensorrt}" for row in DTYPES.values()), *(f"TensorFormat.{name}" for name in LAYOUTS),
 ]  # fmt: skip
 RTX_ONLY = [

@@ -319,6 +319,25 @@ def test_data_dependent_outputs_grow_shrink_and_vanish(plan, dtype):
         assert all(address and address % 512 == 0 for address in addresses)
 
 
+def test_the_poison_is_in_place_before_a_data_dependent_output_is_written(plan):
+    with Engine(plan("m", models.leading(), models.LEADING)) as engine:
+        context, x = engine.context(), rows(9)[:, :3].copy()
+        for count in (2, 9, 1):
+            outputs, faults = context.guarded_run({"x": x, "scores": np.float32(np.arange(9) < count)})
+            assert_identical(outputs["y"], x[:count])
+            assert not faults
+
+
+def test_a_partly_written_output_is_cleared_before_the_engine_writes_it(plan):
+    path = plan("m", models.leading(), models.LEADING), plan("fixed", models.doubler(), models.ROWS)
+    with Engine(path[0], partly_written=["y"]) as growing, Engine(path[1], partly_written=["y"]) as fixed:
+        first, second = growing.context(), fixed.context()
+        for start in range(3):
+            x = rows(4, start)
+            assert_identical(first.run({"x": x[:, :3], "scores": np.float32([1, 1, 0, 0])})["y"], x[:2, :3])
+            assert_identical(second.run({"x": x})["y"], x * 2)
+
+
 def test_an_allocator_error_reaches_the_caller(plan, monkeypatch):
     profile = {"x": bounds([4, 3]), "scores": bounds([4])}
     inputs = {"x": np.ones((4, 3), np.float32), "scores": np.ones(4, np.float32)}

@@ -43,3 +43,11 @@ def test_chw16(plan):
     value = np.arange(1050, dtype=np.float16).reshape(2, 35, 3, 5)
     context = Engine(plan("m", model, formats={"x": "CHW16", "y": "CHW16"})).context()
     np.testing.assert_array_equal(context.run({"x": value})["y"], -value)
+
+
+@pytest.mark.parametrize(("room", "budget"), [(100, 100), (5000, 1024)])
+def test_weights_are_streamed_only_if_they_do_not_fit(plan, room, budget):
+    path = plan("m", models.doubler(), models.ROWS, built={"flags": ["WEIGHT_STREAMING"]}, room_for_weights=room)
+    with Engine(path) as engine:
+        assert engine.context().run({"x": np.ones((1, 8), np.float32)})["y"].tolist() == [[2] * 8]
+        assert engine._plan.handle.weight_streaming_budget_v2 == budget

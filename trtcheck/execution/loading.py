@@ -40,6 +40,8 @@ def load_runtime(target: Target, *, with_torch: bool = False) -> Runtime:
             plugins=settings.plugins,
             allow_host_code=settings.allow_host_code,
             kernel_specialization=settings.kernel_specialization,
+            partly_written=[name for name, rule in settings.outputs.items() if rule.partly_written],
+            modified=[name for name, rule in settings.inputs.items() if rule.modified],
         )
     announce(STARTING)
     check_tensor_names(target, runtime.signature)

@@ -35,6 +35,7 @@ LayerInformationFormat = enum.Enum("LayerInformationFormat", "ONELINE JSON")
 EngineStat = enum.Enum("EngineStat", "TOTAL_WEIGHTS_SIZE STRIPPED_WEIGHTS_SIZE")
 SerializationFlag = enum.Enum("SerializationFlag", "EXCLUDE_WEIGHTS EXCLUDE_LEAN_RUNTIME")
 CREATORS = set()
+AUXILIARY = 2  # The stream that writes data-dependent outputs. The driver hands out handles from 3 on.
 
 
 class ILogger:
@@ -95,6 +96,7 @@ class ICudaEngine:
         built = header.get("built", {})
         self.refittable = "REFIT" in built.get("flags", ())
         self.streamable_weights_size = 1024 * ("WEIGHT_STREAMING" in built.get("flags", ()))
+        self.weight_streaming_budget_v2 = self.streamable_weights_size
         self.hardware_compatibility_level = HardwareCompatibilityLevel[
             built.get("hardware_compatibility_level", "NONE")
         ]
@@ -143,6 +145,9 @@ class ICudaEngine:
             return self._weight_bytes
         return {"stripped": 1024, "excluded": 0}.get(self._header.get("weights"), -1)
 
+    def get_weight_streaming_automatic_budget(self):
+        return min(self.streamable_weights_size, self._header.get("room_for_weights", math.inf))
+
     def create_serialization_config(self):
         return SimpleNamespace(get_flag=lambda flag: flag is SerializationFlag.EXCLUDE_WEIGHTS and self._is_stripped)
 
@@ -154,6 +159,8 @@ class ICudaEngine:
 
     def create_execution_context(self, config=None):
         exec(self._header.get("on_context", ""), {"os": os, "time": time, "cache": config and config.cache})
+        if self.weight_streaming_budget_v2 > self.get_weight_streaming_automatic_budget():
+            return self._logger.log(ILogger.Severity.ERROR, "OutOfMemory: the weights do not fit.")
         return IExecutionContext(self, config and config.cache)
 
 
@@ -259,7 +266,7 @@ class IExecutionContext:
         for name in engine._specs:
             if not self._addresses.get(name) and name not in self._allocators:
                 return self._refuse(f"No address or allocator is set for {name}.")
-        stream = self._stream = driver.STREAMS[stream_handle]
+        stream = driver.STREAMS[stream_handle]
         is_captured = stream.captured is not None
         # A data-dependent shape makes TensorRT wait, and a refusal has to be known now.
         if engine._waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
@@ -331,14 +338,14 @@ class IExecutionContext:
         if name in self._allocators:
             size = -(-count * dtype.itemsize // 512) * 512
             try:
-                address = self._allocators[name].reallocate_output_async(name, address, size, 512, 0)
+                address = self._allocators[name].reallocate_output_async(name, address, size, 512, AUXILIARY)
             except Exception:
                 traceback.print_exc()
                 address = 0
             if not address or address % 512:
                 return self._refuse(f"The allocator of {name} gave no aligned memory.")
             self._allocators[name].notify_shape(name, value.shape)
-            self._stream.wait()  # The write comes after whatever the allocator has queued.
+            driver.STREAMS[AUXILIARY].wait()  # The write comes after whatever the allocator has queued there.
         written = np.ones(value.shape, bool)
         if unwritten is not None:
             written[unwritten] = False

@@ -1,6 +1,6 @@
 """One call's tensors, placed in memory and made known to a TensorRT context."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,13 @@ class Binding:
             if name not in on_host:
                 self._bind_output(name)
 
-    def launch(self) -> None:
-        for output in self.growing.values():
-            output.begin(self._poison, self.stream)
+    def launch(self, cleared: Collection[str] = ()) -> None:
+        """The `cleared` outputs start out as zeros."""
+        for name in cleared:
+            if buffer := self._buffers.get(name):
+                buffer.reuse(buffer.capacity, 0, self.stream)
+        for name, output in self.growing.items():
+            output.begin(0 if name in cleared else self._poison, self.stream)
         done = self._handle.execute_async_v3(self.stream.cuda_stream)
         for name, output in self.growing.items():
             if output.error:
@@ -131,9 +135,10 @@ class Binding:
             if (place := snapshot.trespass())
         ]
         for name, source in self._sources.items():
-            if name not in self._plan.aliases.values() and not is_equal(source.owner, seen[name].data):
+            if name not in self._plan.modified and not is_equal(source.owner, seen[name].data):
                 changed = np.count_nonzero(source.owner != seen[name].data)
-                faults.append(Finding("input_modified", name, f"{changed} of its {source.size} bytes changed"))
+                summary = f"{changed} of its {source.size} bytes changed; `modified` allows that"
+                faults.append(Finding("input_modified", name, summary))
         outputs = self._plan.signature.outputs
         return {name: self._unpacked(name, seen[self._plan.aliases.get(name, name)].data) for name in outputs}, faults
 

@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from trtcheck.core import Cache, Guarded, Profile, ProfiledLayer, Tensors, pick_profile, protocols, sizes_of
@@ -99,7 +99,7 @@ class Context(protocols.Context):
         It runs after this context's earlier calls, and after what torch's current stream holds now.
         """
         with self._bound(inputs, stream=stream, cast=cast) as binding:
-            binding.launch()
+            binding.launch(self._plan.cleared)
             call = PendingCall(self._plan, binding, self._forget_finished)
             self._in_flight.append(call)
             self._forget_finished()
@@ -111,7 +111,7 @@ class Context(protocols.Context):
                 binding.launch()
                 return binding.inspect()
 
-        return with_poison(call)
+        return with_poison(call, self._plan.partly_written)
 
     def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
         with self._bound(inputs, poison=POISONS[0]) as binding:
@@ -123,7 +123,7 @@ class Context(protocols.Context):
                 graph()
                 return binding.inspect()
 
-        return lambda values: with_poison(functools.partial(replay, values))
+        return lambda values: with_poison(functools.partial(replay, values), self._plan.partly_written)
 
     @contextmanager
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> Iterator[Stopwatch]:
@@ -147,7 +147,8 @@ class Context(protocols.Context):
         self._drain()
         self._in_flight.clear()
         self._fast_path = self._last_key = None
-        self._native.close()
+        with self._plan.freeing():
+            self._native.close()
 
     @contextmanager
     def _bound(
@@ -178,8 +179,7 @@ class Context(protocols.Context):
                 raise
 
     def _drain(self) -> None:
-        # After a CUDA fault nothing is running any more, and the caller has had its error.
-        with suppress(RuntimeError), self._plan.gpu.current():
+        with self._plan.freeing():
             self._plan.gpu.synchronize(self._last_stream)
 
     def _require_open(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trtcheck.config.settings import SPECIALIZATIONS
@@ -30,7 +30,8 @@ class Engine(Runtime):
 
     `plugins` are shared libraries, Python files or module names. `allow_host_code` lets a
     version-compatible plan run the code it carries. `kernel_specialization` is "lazy", "eager" or
-    "none" on TensorRT-RTX, and has no effect on TensorRT.
+    "none" on TensorRT-RTX, and has no effect on TensorRT. `partly_written` names the outputs
+    whose unwritten elements read as zero, and `modified` the inputs that the engine may write to.
     """
 
     _open_gpu = staticmethod(open_gpu_with_torch)
@@ -43,6 +44,8 @@ class Engine(Runtime):
         allow_host_code: bool = False,
         kernel_specialization: str | None = None,
         device: int | None = None,
+        partly_written: Collection[str] = (),
+        modified: Collection[str] = (),
     ) -> None:
         self.path = Path(path)
         if kernel_specialization not in (None, *SPECIALIZATIONS):
@@ -57,6 +60,8 @@ class Engine(Runtime):
             allow_host_code=allow_host_code,
             kernel_specialization=kernel_specialization,
             device=device,
+            partly_written=partly_written,
+            modified=modified,
         )
         files.require_content(self.path)
         try:
@@ -65,6 +70,8 @@ class Engine(Runtime):
                 plugins=[os.fspath(plugin) for plugin in listed],
                 allow_host_code=allow_host_code,
                 specialization=kernel_specialization,
+                partly_written=partly_written,
+                modified=modified,
                 open_gpu=functools.partial(self._open_gpu, device),
             )
         except LoadError as error:
@@ -113,3 +120,8 @@ class EngineWithoutTorch(Engine):
     """For the worker, where importing torch would take longer than most checks."""
 
     _open_gpu = staticmethod(open_gpu)
+
+    def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
+        # Only an engine that is the reference gets plain calls here, and what it leaves unwritten must not vary.
+        self._plan.cleared = self.signature.outputs.keys() - self._plan.on_host
+        return super().context(profile, settled=settled, cache=cache)

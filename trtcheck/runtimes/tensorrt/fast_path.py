@@ -50,7 +50,7 @@ class FastPath:
             for name, device, host, array in self._inputs:
                 array[...] = inputs[name]
                 gpu.copy(device, host, stream)
-            self._binding.launch()
+            self._binding.launch(self._plan.cleared)
             for _, device, host, _ in self._outputs:
                 gpu.copy(host, device, stream)
             gpu.synchronize(stream)

@@ -68,13 +68,16 @@ class GrowingOutput:
         self.shape: Shape | None = None
         self.error: Exception | None = None
 
-    def reserve(self, size: int, alignment: int) -> int:
+    def reserve(self, size: int, alignment: int, stream: int | None = None) -> int:
+        """`stream` is the one on which TensorRT will write, which may be an auxiliary one."""
         # TensorRT would print an exception and drop it, so it is kept for the caller.
         try:
             if self.buffer and size <= self.buffer.capacity and self.buffer.memory.address % max(alignment, 1) == 0:
                 self.buffer.reuse(size, self._poison, self._stream)
             else:
                 self.buffer = Buffer(size, self._gpu, self._stream, self._poison, max(alignment, ALIGNMENT))
+            if stream is not None and self._poison is not None:
+                self._gpu.order(self._gpu.as_stream(stream), after=self._stream)
             return self.buffer.memory.address
         except Exception as error:
             self.error = error
@@ -94,8 +97,8 @@ def _allocator_class(trt: Any) -> Any:
         def reallocate_output(self, name: str, memory: Any, size: int, alignment: int) -> int:
             return self._output.reserve(size, alignment)
 
-        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
-            return self._output.reserve(size, alignment)
+        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: int) -> int:
+            return self._output.reserve(size, alignment, stream)
 
         def notify_shape(self, name: str, shape: Any) -> None:
             self._output.shape = tuple(shape)

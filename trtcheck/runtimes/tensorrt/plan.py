@@ -2,8 +2,8 @@
 
 import mmap
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,8 @@ class Plan:
         plugins: Iterable[str],
         allow_host_code: bool,
         specialization: str | None,
+        partly_written: Collection[str],
+        modified: Collection[str],
         open_gpu: Callable[[], Device],
     ) -> None:
         self.path, self._specialization = path, specialization
@@ -62,12 +64,26 @@ class Plan:
             if self._is_stripped():
                 self.close()
                 raise LoadError(_STRIPPED)
+            # By default every weight goes to the GPU, whether it fits or not. This budget came with TensorRT 10.1.
+            has_budget = hasattr(self.handle, "get_weight_streaming_automatic_budget")
+            if has_budget and self.handle.streamable_weights_size > 0:
+                self.handle.weight_streaming_budget_v2 = self.handle.get_weight_streaming_automatic_budget()
         self._describe()
+        self.partly_written, self.modified = partly_written, {*modified, *self.aliases.values()}
+        self.cleared = set(partly_written) - self.on_host
+        """The outputs that start out as zeros in a call that is neither guarded nor timed."""
 
     def close(self) -> None:
-        self.caches.clear()
-        self.handle: Any = None
-        self._runtime: Any = None
+        with self.freeing():
+            self.caches.clear()
+            self.handle: Any = None
+            self._runtime: Any = None
+
+    @contextmanager
+    def freeing(self) -> Iterator[None]:
+        """TensorRT frees memory on the current GPU. After a CUDA fault, the caller has already had its error."""
+        with suppress(RuntimeError), self.gpu.current():
+            yield
 
     @contextmanager
     def working(self) -> Iterator[None]:
