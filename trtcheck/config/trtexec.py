@@ -44,7 +44,7 @@ class Command:
     def __contains__(self, flag: str) -> bool:
         return bool(self.values(flag))
 
-    @property
+    @functools.cached_property
     def flags(self) -> list[tuple[str, str]]:
         return [(flag, value) for flag, _, value in (word.partition("=") for word in self.words)]
 
@@ -231,13 +231,19 @@ def _likeness(command: Command, flag: str, path: Path) -> int:
     for theirs, ours in zip(reversed(as_path(command.values(flag)[0]).parts), reversed(path.parts), strict=False):
         if theirs == ours:
             score += 2
-        elif fnmatch.fnmatchcase(ours, scripts.VARIABLE.sub("*", theirs)):
+        elif fnmatch.fnmatchcase(ours, _as_pattern(theirs)):
             score = score or _BY_VARIABLE
         else:
             break
     return score
 
 
+@functools.cache
+def _as_pattern(text: str) -> str:
+    return scripts.VARIABLE.sub("*", text)
+
+
+@functools.cache
 def as_path(text: str) -> PurePosixPath:
     """The command may have run on Windows."""
     return PurePosixPath(text.replace("\\", "/"))

@@ -19,6 +19,7 @@ from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.text import command, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph import retype
+from trtcheck.worker.programs import run_program
 
 _HOME = Path(".modelopt")
 _PYTHON = _HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -134,7 +135,7 @@ def _save(arrays: Tensors, path: Path) -> None:
 
 def _run(python: Path, words: Sequence[str], folder: Path, recipe: Recipe) -> None:
     try:
-        done = subprocess.run(
+        done = run_program(
             [python, "-m", *words],
             cwd=folder,
             stdout=subprocess.PIPE,
