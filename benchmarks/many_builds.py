@@ -36,8 +36,5 @@ def seconds(count):
 
 
 if __name__ == "__main__":
-    times = {count: seconds(count) for count in (1, 20, 200)}
-    for count, spent in times.items():
-        print(f"{count:3} engines: {spent:.1f} s")
-    beyond = (times[200] - times[1]) / (times[20] - times[1])
-    print(f"200 against 20: {times[200] / times[20]:.1f} times, and {beyond:.1f} times without the start-up")
+    few, many = (min(seconds(count) for _ in range(3)) for count in (20, 200))
+    print(f"20 engines: {few:.1f} s. 200 engines: {many:.1f} s, or {many / few:.1f} times as long.")
