@@ -170,6 +170,25 @@ def test_a_rewritten_bundle_keeps_no_file_of_the_old_one(failing):
     assert (folder / "notes.txt").exists() and not (folder / bundles.NOT_COMPARED).exists()
 
 
+def test_a_script_that_someone_has_edited_stays(failing):
+    script = failing(fault="y *= 2") / "repro.py"
+    script.write_text(mine := f"{script.read_text()}\nprint('mine')")
+    with pytest.raises(RecordError, match=r"repro\.py is not trtcheck's, or has been changed"):
+        failing(fault="y *= 3")
+    assert script.read_text() == mine and bundles.read(script.parent)
+
+
+def test_a_rewritten_bundle_keeps_no_piece_of_the_old_failure(candidate, cli):
+    folder = candidate(models.dense(1), models.dense())
+    assert cli("locate", folder).code == 0 and snapshot(folder / "located")
+    assert not snapshot(candidate(models.dense(2), models.dense()) / "located")
+
+
+def test_a_pin_in_a_rebuilt_folder_is_about_the_rebuilt_engine(failing, cli, tmp_path):
+    assert cli("replay", failing(fault="y *= 2"), "--pin").code == cli("build", "engines", "--out", "new").code == 0
+    assert [cli("replay", *(tmp_path / home).glob("pinned/*")).code for home in ("engines", "new")] == [1, 0]
+
+
 def test_a_rebuilt_plan_is_not_replaced_by_the_old_one_that_another_engine_names(plan, engines, configure, cli):
     old = plan("a", models.dense(), models.ROWS, fault="milliseconds = 9")
     plan("b", models.dense(), models.ROWS)
@@ -202,8 +221,8 @@ def test_a_build_does_not_clear_a_file_that_it_needs(plan, configure, cli, tmp_p
 def test_a_build_brings_what_the_code_imports_and_reads(plan, engines, configure, cli, run_pytest, tmp_path):
     plan("m", models.doubler(), models.ROWS)
     (engines / "lib").mkdir()
-    (engines / "gain.txt").write_text("2")
-    (engines / "lib/gain.py").write_text("import pathlib\nGAIN = int(pathlib.Path(__file__, '../../gain.txt').resolve().read_text())")  # fmt: skip
+    (engines / "lib/gain.txt").write_text("2")
+    (engines / "lib/gain.py").write_text("import pathlib\nGAIN = int(pathlib.Path(__file__, '../gain.txt').resolve().read_text())")  # fmt: skip
     (engines / "truth.py").write_text("from lib.gain import GAIN\ndef run(inputs): return GAIN * inputs['x']")
     (engines / "test_mine.py").write_text("def test_mine(): pass")
     configure("reference = 'truth.py:run'")

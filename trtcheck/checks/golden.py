@@ -135,7 +135,7 @@ def _cases(run: CheckRun, inputs: str, stored: StoredProfile, profile: int) -> I
         try:
             yield run.ask(named_samples.case_of, entry.sample, profile, [run.path.parent]) if entry.sample else case
         except RecordError as error:
-            raise Failed("a sample of the golden cannot be checked", f"{error} Restore it.", _AGAIN) from None
+            raise Failed("a sample of the golden cannot be checked", str(error), _AGAIN) from None
 
 
 def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, remark: str, *, same_onnx: bool) -> None:

@@ -133,7 +133,7 @@ def command_of(target: Target, shared: Path | None = None) -> Command | None:
         last = {str(each.values("--onnx", "--saveEngine")): each for each in candidates if each.ending == best}
         candidates = list(last.values())
     for word in (word for command in candidates for word in command.words):
-        if not _FLAG.fullmatch(word) or (scripts.VARIABLE.search(word) and not word.startswith(_PATHS)):
+        if not _FLAG.fullmatch(word) or '"' in word or (scripts.VARIABLE.search(word) and not word.startswith(_PATHS)):
             raise ConfigError(f"{origin} does not tell for certain what {word} stands for. {advice}")
     if len(set(candidates)) > 1:
         raise ConfigError(

@@ -30,16 +30,20 @@ def case_of(runner: Runner, sample: SampleFile, profile: int, homes: Sequence[Pa
         paths += [path for path in runner.sample_files[0] if path.name == paths[0].name]
     present = [path for path in paths if path.is_file()]
     if not present:
-        raise RecordError(f"The sample {nearby(paths[0])} is missing.")
+        raise RecordError(f"The sample {nearby(paths[0])} is missing. Restore it, or name its new folder as `samples`.")
     same = next((path for path in present if files.digest([path]) == sample.sha256), None)
     if not same:
-        raise RecordError(f"The sample {nearby(present[0])} has changed.")
+        raise RecordError(f"The sample {nearby(present[0])} has changed. Restore it.")
     case = Case(profile, sample=str(same), sample_index=sample.index, label=same.name)
     is_preprocessed = bool(runner.engine.target.settings.preprocess)
     if sample.inputs_sha256 and not is_preprocessed:
-        raise RecordError(f"The sample {nearby(same)} went through `preprocess`, which is not given.")
+        raise RecordError(
+            f"The sample {nearby(same)} went through `preprocess`, which is not given. Name that function."
+        )
     if is_preprocessed and sample.inputs_sha256 != _inputs_digest(runner, case):
-        raise RecordError(f"The sample {nearby(same)} gives other inputs, since `preprocess` has changed or is random.")
+        raise RecordError(
+            f"The sample {nearby(same)} gives other inputs, since `preprocess` has changed or is random. Restore that."
+        )
     return case
 
 

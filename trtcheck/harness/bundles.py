@@ -77,7 +77,9 @@ def files_for(
         commands.append(_polygraphy_command(run, bundle.calls[failing], finding, made.peak, spelt))
     lines = [printable(with_relative_paths(verdict)), "", *([_PRIVATE, ""] if bundle.names_samples else [])]
     lines += ["In this folder:", *(f"  {one_line(line)}" for line in commands), ""]
-    return {**files, bundles.README: "\n".join(lines).encode(), bundles.MANIFEST: bundles.encode(bundle, folder)}
+    files[bundles.README] = "\n".join(lines).encode()
+    texts = (Blob(name, storage.sha256(files[name])) for name in (bundles.README, bundles.REPRO) if name in files)
+    return {**files, bundles.MANIFEST: bundles.encode(dataclasses.replace(bundle, texts=tuple(texts)), folder)}
 
 
 def replay_flags(target: Target, calls: Sequence[Call], spelt: Callable[[Path], str]) -> list[str]:

@@ -22,7 +22,6 @@ from trtcheck.records.golden import StoredCase
 
 # A call that failed has counted once, and nothing may excuse it now.
 _STANDINGS: dict[str, Standing] = {"ok": "ordinary", "failed": "sample"}
-_RESTORE = "The bundle does not hold it. Restore it, or tell `replay` of it with --samples and --preprocess."
 
 
 def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
@@ -41,7 +40,7 @@ def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
             try:
                 case = named_samples.case_of(runner, call.sample, call.profile, homes)
             except RecordError as error:
-                raise RecordError(f"{nearby(folder)}: {error} {_RESTORE}") from None
+                raise RecordError(f"{nearby(folder)}: {error}") from None
         inputs = runner.inputs(case)
         same = [profile for profile in runtime.profiles if dict(profile.bounds) == bundle.profiles[call.profile]]
         same.sort(key=lambda profile: profile.index != call.profile)

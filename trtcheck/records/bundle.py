@@ -1,5 +1,6 @@
 """Failure bundles: a folder with all that is needed to see a failure again."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -10,9 +11,10 @@ from trtcheck.config.emit import relative
 from trtcheck.config.settings import DimRule, InputRule, OutputRule, Precision, Settings, ShapeRange
 from trtcheck.core import Bounds, Finding, Score
 from trtcheck.core.errors import RecordError
+from trtcheck.core.files import digest
 from trtcheck.core.text import with_relative_paths
 from trtcheck.records import storage
-from trtcheck.records.folder import Content, Folder
+from trtcheck.records.folder import Content, Folder, ListedFolder
 from trtcheck.records.formats import Document, Format
 from trtcheck.records.golden import SAMPLE_FIELDS, StoredCase
 from trtcheck.records.storage import Blob, SampleFile
@@ -23,7 +25,7 @@ NOT_COMPARED = "not-compared.safetensors"
 # In the environment of a failure that had one. Without it, the calls were made on a cold context.
 WARM_CACHE = {"runtime_cache": "warm"}
 POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS = "polygraphy-inputs.json", "polygraphy-outputs.json"
-README, REPRO = "README.txt", "repro.py"
+README, REPRO, LOCATED, PINNED = "README.txt", "repro.py", "located", "pinned"
 _FILES = (MANIFEST, INPUTS, OUTPUTS, EXPECTED, NOT_COMPARED, POLYGRAPHY_INPUTS, POLYGRAPHY_OUTPUTS, README, REPRO)
 
 
@@ -59,6 +61,8 @@ class Bundle:
     outputs: Blob
     expected: Blob
     golden: StoredCase | None = None
+    texts: tuple[Blob, ...] = ()
+    """The files that people may edit, which makes them theirs."""
 
     @property
     def names_samples(self) -> bool:
@@ -87,10 +91,10 @@ def _to_version_4(bundle: Document) -> None:
 
 
 _SINCE = dict.fromkeys(("values", "padding", "true_is"), 3)
-_SINCE |= dict.fromkeys(("home", "sample", "modified", "partly_written"), 4)
+_SINCE |= dict.fromkeys(("home", "sample", "texts", "modified", "partly_written"), 4)
 _FIELDS = {
     Bundle: "engine check home engine_path onnx_path engine_folder engine_sha256 environment seed precision "
-    "settings profiles calls verdict inputs outputs expected golden",
+    "settings profiles calls verdict inputs outputs expected golden texts",
     Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
     "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
     "outputs",
@@ -143,19 +147,35 @@ def read(folder: Path) -> Bundle:
     homes = [os.path.normpath(home) for home in (real / bundle.home, Path.cwd(), *real.parents)]
     home = next((home for home in homes if os.path.lexists(Path(home, bundle.engine_path))), homes[0])
     harmless = dataclasses.replace(bundle, settings=without_code(bundle.settings))
-    return harmless.with_paths(lambda path: os.path.normpath(Path(home, path)))
+    found = harmless.with_paths(lambda path: os.path.normpath(Path(home, path)))
+    if real.parent.name != PINNED:
+        return found
+
+    # It belongs to the engines that it lies with, which may have been rebuilt or moved since.
+    def beside(path: str) -> str:
+        moved = os.path.normpath(real.parents[1] / relative(path, Path(found.engine_folder)))
+        return moved if os.path.lexists(moved) else path
+
+    return found.with_paths(beside)
 
 
 def _is_ours(path: Path) -> bool:
     manifest = path.with_name(MANIFEST)
-    return path.name in _FILES and manifest.is_file() and FORMAT.wrote(manifest)
+    if path.name not in _FILES or not manifest.is_file() or not FORMAT.wrote(manifest):
+        return False
+    old = storage.unless_damaged(lambda: FORMAT.read(manifest))
+    return not old or all(text.sha256 == digest([path]) for text in old.texts if text.file == path.name)
 
 
 def write(parent: Path, name: str, files: Mapping[str, Content]) -> None:
     """Replace all of an earlier bundle's files, and leave whatever else has been put beside them."""
     folder, own = Folder(parent.parent, _is_ours), Path(parent.name, name)
+    for path in [folder.place(own / file) for file in _FILES]:
+        if path.name not in files:
+            folder.remove(path)
     # The manifest comes first, since it is what makes the others ours.
     folder.write({str(own / file): files[file] for file in _FILES if file in files})
-    for file in _FILES:
-        if file not in files:
-            folder.remove(own / file)
+    located = folder.root / own / LOCATED
+    with contextlib.suppress(storage.Foreign):  # A piece that someone has worked on is theirs.
+        if not located.is_symlink():
+            ListedFolder(located).clear()

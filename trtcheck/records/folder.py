@@ -6,7 +6,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -140,6 +140,8 @@ class ListedFolder(Folder):
             raise RecordError(f"{self.root / self.LIST}: is damaged. Use another folder.") from None
         for path in [self.place(name) for name in sorted(names)]:
             path.unlink(missing_ok=True)
+            with suppress(OSError):  # It ends at the first folder that is not empty, as the root with its list is.
+                os.removedirs(path.parent)
         self._list.remove(self.LIST)
         self._lines.clear()
 

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import glob
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -25,7 +25,14 @@ from trtcheck.records.folder import ListedFolder
 
 MARK = "# Written by `trtcheck build`, which replaces it when it builds into this folder again."
 # pytest would take these for the new folder's engines, settings or tests.
-_LEFT_BEHIND = (CONFIG_NAME, "conftest.py", "test*.py", "*_test.py", *(f"*{suffix}" for suffix in PLAN_SUFFIXES))
+_LEFT_BEHIND = (
+    CONFIG_NAME,
+    "conftest.py",
+    "test*.py",
+    "*_test.py",
+    "*.pyc",
+    *(f"*{suffix}" for suffix in PLAN_SUFFIXES),
+)
 
 
 def check_destination(old: Path, new: Path, targets: Sequence[Target]) -> None:
@@ -53,6 +60,7 @@ class NewFolder(Closing):
         self._taken = {self._plan_path(target) for target in targets if not target.is_candidate}
         """The places that no copy may take, or take again."""
         self._code_folders: set[Path] = set()
+        self._patterns = {Path(text) for target in targets for text in target.settings.samples}
         self._folder.clear()
         self._write_config()
         if targets[0].pinned.is_dir():
@@ -72,7 +80,7 @@ class NewFolder(Closing):
         named = [*map(Path, target.paths), *scripts, target.engine.parent.parent / "config.pbtxt"]
         paths = [path for path in named if path.is_relative_to(self._old) and os.path.isfile(path)]  # noqa: PTH113
         for folder in {path.parent for path in paths if path.suffix == ".py"} - self._code_folders:
-            paths += _modules_in(folder)
+            paths += _files_for_code(folder, self._patterns)
             self._code_folders.add(folder)
         self._copy({path: path for path in (*paths, *find_samples(target)[0])})
 
@@ -155,9 +163,10 @@ def _with_weights(graph: Path) -> dict[Path, Path]:
     return {graph: graph} | {graph.parent / file.relative_to(place.parent): file for file in data}
 
 
-def _modules_in(folder: Path) -> Iterator[Path]:
-    """What code in this folder may import or read: the files beside it, and the modules below."""
+def _files_for_code(folder: Path, patterns: Collection[Path]) -> Iterator[Path]:
+    """All that code in this folder may import or read. Of a subfolder with samples, only those come along."""
     for path in files.walk(folder):
-        is_wanted = path.parent == folder or path.suffix in (".py", ".so", ".pyd")
-        if is_wanted and path.is_file() and not any(fnmatch.fnmatch(path.name.lower(), name) for name in _LEFT_BEHIND):
+        top = Path(glob.escape(str(folder / path.relative_to(folder).parts[0])))
+        is_data = path.suffix != ".py" and any(pattern.is_relative_to(top) for pattern in patterns)
+        if not (is_data or any(fnmatch.fnmatch(path.name.lower(), name) for name in _LEFT_BEHIND)) and path.is_file():
             yield path

@@ -37,7 +37,7 @@ from trtcheck.harness.suite import Options, Suite
 from trtcheck.records import bundle as bundles
 from trtcheck.records import writes
 from trtcheck.records.bundle import Bundle
-from trtcheck.records.folder import Folder
+from trtcheck.records.folder import Folder, ListedFolder
 from trtcheck.records.storage import is_occupied
 
 _LISTED = 12
@@ -66,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
     # A piece's inputs come from the bundle's, and must stay out of a report if those do.
-    out = args.out or (_PRIVATE / args.bundle.name if bundle.names_samples else args.bundle / "located").absolute()
+    out = (
+        args.out or (_PRIVATE / args.bundle.name if bundle.names_samples else args.bundle / bundles.LOCATED).absolute()
+    )
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
     owner = _owner(target)
@@ -209,7 +211,8 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     """Move the piece out of the scratch folder, and give it a bundle that points at its new place."""
     old = piece.run.target
     assert old.reference
-    Folder(out).write({path.name: path for path in old.folder.iterdir()})
+    folder = ListedFolder(out)
+    folder.write({path.name: path for path in old.folder.iterdir()})
     settings = dataclasses.replace(
         old.settings, build_from=old.settings.build_from and str(out / Path(old.settings.build_from).name)
     )
@@ -226,4 +229,4 @@ def _keep(piece: FailingPiece, whole: CheckRun, out: Path) -> None:
     except Failed as failure:
         say(str(failure))
     for entry in run.writes:
-        writes.perform(entry, run.options.folders)
+        folder.write({f"{entry['name']}/{name}": data for name, data in entry["files"].items()})
