@@ -15,13 +15,13 @@ from tests.test_docs import ROOT, blocks
 from trtcheck import TrtcheckError
 from trtcheck.checks import registry
 from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.metrics import metric_named
 from trtcheck.config.settings import OutputRule
 from trtcheck.config.toml import tomllib
 from trtcheck.core.facts import OutputFact
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.reference import Variants
+from trtcheck.judge.metrics import metric_named
+from trtcheck.judge.verdict import Judge
 
 PAGE = ROOT / "docs/extending.md"
 

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trtcheck.compare.metric import Metric
     from trtcheck.core import Profile, Verdict
     from trtcheck.core.errors import TrtcheckError
     from trtcheck.execution.reference import Reference
     from trtcheck.harness.check import Check
+    from trtcheck.judge.metric import Metric
     from trtcheck.runtimes.tensorrt.engine import Engine
     from trtcheck.testing import assert_matches, inputs
 
@@ -23,7 +23,7 @@ _HOMES = {
     **dict.fromkeys(("assert_matches", "inputs"), "testing"),
     "Check": "harness.check",
     "Engine": "runtimes.tensorrt.engine",
-    "Metric": "compare.metric",
+    "Metric": "judge.metric",
     "Reference": "execution.reference",
     "TrtcheckError": "core.errors",
 }

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import cases
 from trtcheck.cases.values import make_inputs
-from trtcheck.compare import hints
-from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Settings, Target
 from trtcheck.core import Array, Call, Case, Profile, Variants, dtypes, show_shape, tensors
 from trtcheck.core import precision as precisions
@@ -20,6 +18,8 @@ from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.text import printable
 from trtcheck.execution.calibration import valid_inputs
 from trtcheck.execution.reference import Reference
+from trtcheck.judge import hints
+from trtcheck.judge.verdict import Judge
 
 _SHOWN = 3
 

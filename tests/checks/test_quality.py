@@ -8,11 +8,11 @@ import pytest
 from tests import models
 from tests.plans import bounds
 from trtcheck.commands.demo.text import make_model
-from trtcheck.compare.tasks import TaskMetric
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Figure
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.figure import RunningFigure
+from trtcheck.judge.tasks import TaskMetric
 
 LOGITS = np.float32([[3, 2, 1, 0], [0, 1, 2, 3]])
 BOXES = np.float32([[[0, 0, 10, 10, 0.9, 1], [20, 20, 30, 30, 0.8, 2], [50, 50, 60, 60, 0.01, 2]]])

@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from tests import models
+from trtcheck.commands.bench.ratio import Ratio
 from trtcheck.commands.demo import models as demo
 from trtcheck.commands.demo.text import make_model
-from trtcheck.compare.paired import Ratio
 from trtcheck.core import ProfiledLayer
 from trtcheck.graph.blocks import Blocks
 from trtcheck.records.bench import PAIR_FORMAT

@@ -8,13 +8,13 @@ import numpy as np
 
 from trtcheck.cases import corners
 from trtcheck.cases.space import Feed, Space
-from trtcheck.compare.norms import norms
 from trtcheck.core import Array, Call, Case, ReferenceSource, Tensors, dtypes
 from trtcheck.core.errors import RunError
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import agreement
 from trtcheck.harness.kinds import Experiment
 from trtcheck.harness.run import CheckRun, Skipped
+from trtcheck.judge.norms import norms
 
 _SAME = 1e-4
 

@@ -9,9 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from trtcheck.cases.samples import find_samples
-from trtcheck.compare.norms import is_finite
-from trtcheck.compare.padding import valid_rows
-from trtcheck.compare.tasks import TaskMetric
 from trtcheck.config.settings import Target
 from trtcheck.core import Call, Case, Figure, Finding, Signature, Verdict, dtypes, extensions, tensors
 from trtcheck.core.errors import ConfigError, RecordError, TrtcheckError
@@ -24,6 +21,9 @@ from trtcheck.execution.trials import Assessment, trial
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun
+from trtcheck.judge.norms import is_finite
+from trtcheck.judge.padding import valid_rows
+from trtcheck.judge.tasks import TaskMetric
 from trtcheck.records import golden as goldens
 from trtcheck.worker.messages import Stage, announce
 

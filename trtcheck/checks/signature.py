@@ -1,9 +1,9 @@
 """signature: the engine's names, dtypes, ranks and fixed sizes agree with the ONNX."""
 
-from trtcheck.compare.signatures import differences
 from trtcheck.execution.describing import reference_signature
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun, Failed
+from trtcheck.judge.signatures import differences
 
 
 class SignatureCheck(PlainCheck):

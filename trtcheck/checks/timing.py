@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from trtcheck.cases import corners
 from trtcheck.checks.golden import passes_golden
-from trtcheck.compare import layers
 from trtcheck.config.settings import Target
 from trtcheck.core import DISTURBANCE, Case, Layer, Timing
 from trtcheck.core.plan import merged
@@ -19,6 +18,7 @@ from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking
 from trtcheck.records import timings, writes
 from trtcheck.records.timings import Baseline
+from trtcheck.report import layers
 
 _CAREFUL = Effort(warm_up_ms=200)
 # A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown

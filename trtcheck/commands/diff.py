@@ -6,13 +6,12 @@ from pathlib import Path
 from trtcheck.checks import registry
 from trtcheck.commands import common
 from trtcheck.commands.common import say
-from trtcheck.compare import layers
 from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
 from trtcheck.core import Report
 from trtcheck.core.errors import ConfigError
 from trtcheck.core.text import counted, one_line
 from trtcheck.records.report import read_report
-from trtcheck.report import changes, html
+from trtcheck.report import changes, html, layers
 from trtcheck.report.folder import is_our_text, sealed
 from trtcheck.report.terminal import table
 

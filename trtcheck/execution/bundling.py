@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtcheck.cases import polygraphy
-from trtcheck.compare.explain import gaps
-from trtcheck.compare.norms import norms
-from trtcheck.compare.padding import Padding
 from trtcheck.core import FATAL, Array, Call, ErrorMap, Tensors, TrueIs, dtypes, first_failure, tensors
 from trtcheck.execution import named_samples
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.stored import judge_for
+from trtcheck.judge.explain import gaps
+from trtcheck.judge.norms import norms
+from trtcheck.judge.padding import Padding
 from trtcheck.records import bundle as bundles
 from trtcheck.records.golden import StoredCase
 from trtcheck.records.storage import SampleFile

@@ -12,14 +12,14 @@ from trtcheck.cases.infer import infer_space, within
 from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Feed, Sizes, Space
 from trtcheck.cases.values import make_inputs
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import is_finite
-from trtcheck.compare.padding import Padding
-from trtcheck.compare.tolerance import pool
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Shape, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.reference import Outline
+from trtcheck.judge.norms import is_finite
+from trtcheck.judge.padding import Padding
+from trtcheck.judge.tolerance import pool
+from trtcheck.judge.verdict import Judge
 
 _FEW_ELEMENTS = 256
 

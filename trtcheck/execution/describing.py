@@ -10,7 +10,6 @@ from trtcheck import references
 from trtcheck.cases.learn import LearnedSpace
 from trtcheck.cases.samples import SUFFIXES
 from trtcheck.cases.space import RANGED
-from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core import (
     DTYPES,
@@ -31,6 +30,7 @@ from trtcheck.devices import monitor
 from trtcheck.execution import pairing
 from trtcheck.execution.obstacle import obstacle
 from trtcheck.execution.runner import Runner
+from trtcheck.judge.tolerance import PooledFloor
 from trtcheck.worker.messages import Stage, announce
 
 

@@ -1,11 +1,11 @@
 """The hint for a failure against the reference."""
 
 from trtcheck.cases import corners
-from trtcheck.compare import hints
 from trtcheck.core import Call, Case
 from trtcheck.core.precision import HALVES, coarser_than
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference
+from trtcheck.judge import hints
 
 
 def hint_for(runner: Runner, case: Case) -> str:

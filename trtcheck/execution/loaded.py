@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from trtcheck import references
 from trtcheck.cases.feeds import masks_of
 from trtcheck.cases.samples import SampleReader
-from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Target
 from trtcheck.core import Array, Closing, ReferenceSource, Variants, tensors
 from trtcheck.core.errors import LoadError
@@ -18,6 +17,7 @@ from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.reference import Outline
 from trtcheck.execution import calibration, loading, stages
 from trtcheck.execution.calibration import ValidInputs
+from trtcheck.judge.verdict import Judge
 from trtcheck.worker.messages import STARTING, announce
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trtcheck.cases.infer import check_tensor_names
-from trtcheck.compare.metrics import metric_named
 from trtcheck.config import trtexec
 from trtcheck.config.settings import OutputRule, Target
 from trtcheck.core import DTYPES, ReferenceSource, Runtime, TensorSpec
@@ -16,6 +15,7 @@ from trtcheck.core import precision as precisions
 from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.precision import Arithmetic, EnginePrecision
 from trtcheck.execution.stages import LOADING
+from trtcheck.judge.metrics import metric_named
 from trtcheck.worker.messages import STARTING, announce
 
 

@@ -3,11 +3,11 @@
 import dataclasses
 
 from trtcheck import references
-from trtcheck.compare.signatures import differences
 from trtcheck.config.settings import Target
 from trtcheck.core.errors import LoadError
 from trtcheck.core.text import nearby
 from trtcheck.execution.loaded import LoadedEngine
+from trtcheck.judge.signatures import differences
 
 
 def disagreement(engine: LoadedEngine) -> str:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from trtcheck.cases.feeds import masks_of
-from trtcheck.compare.judge import Judge
 from trtcheck.config.settings import Settings
 from trtcheck.core import Array, ReferenceSource
 from trtcheck.core.errors import InputError, suggest
 from trtcheck.core.precision import DEFAULT, ROUNDOFF, EnginePrecision, coarsest
+from trtcheck.judge.verdict import Judge
 
 
 class Reference:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.cases import steps
-from trtcheck.compare.drift import Drifting, Leak
-from trtcheck.compare.judge import Judge
 from trtcheck.core import DTYPES, Array, Call, Case, Drift, Score, Tensors, show_shape
 from trtcheck.core.errors import RunError
 from trtcheck.core.precision import HALVES
 from trtcheck.execution import stages
 from trtcheck.execution.runner import Runner
+from trtcheck.judge.drift import Drifting, Leak
+from trtcheck.judge.verdict import Judge
 from trtcheck.worker.messages import announce
 
 # The floor of a single step changes little, so it is measured on every so many.

@@ -10,13 +10,13 @@ from typing import Any
 
 from trtcheck.cases.samples import find_samples
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
-from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.config.settings import Target
 from trtcheck.core import Array, Cache, Call, Case, Closing, Context, Guarded, Tensors, Verdict, show_shape, sizes_of
 from trtcheck.core.case import Standing
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
+from trtcheck.judge.tolerance import PooledFloor
 from trtcheck.worker.messages import Stage, announce
 
 # A cold context that is made ahead holds its scratch memory until `sequence` comes, so a large one is not.

@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtcheck.compare import metrics
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.sensitivity import smallest_errors
 from trtcheck.core import Array, Call, Case, OutputFact, dtypes
 from trtcheck.core.precision import HALVES
 from trtcheck.execution.runner import Runner
+from trtcheck.judge import metrics
+from trtcheck.judge.detects import smallest_errors
+from trtcheck.judge.verdict import Judge
 
 WEAK = 0.05
 _MEASURED_CASES = 3

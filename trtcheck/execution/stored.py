@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.compare import explain, tolerance
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import PEAK, Ruler, norms
-from trtcheck.compare.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
 from trtcheck.core import Array, Call, Case, Mask, OutputFact, Score, Tensors, Verdict, dtypes, tensors
 from trtcheck.execution import named_samples
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
+from trtcheck.judge import explain, tolerance
+from trtcheck.judge.norms import PEAK, Ruler, norms
+from trtcheck.judge.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
+from trtcheck.judge.verdict import Judge
 from trtcheck.records.golden import StoredCase
 
 

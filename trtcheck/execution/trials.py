@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from trtcheck.compare.norms import is_equal, norms
-from trtcheck.compare.tolerance import PooledFloor
 from trtcheck.core import Call, Case, Tensors, Verdict, dtypes
 from trtcheck.execution.runner import Runner
+from trtcheck.judge.norms import is_equal, norms
+from trtcheck.judge.tolerance import PooledFloor
 
 Assessment = Callable[[Runner, Call], Call]
 """Adds a verdict on its values to a call that has outputs."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
-from trtcheck.compare import metrics
 from trtcheck.config.emit import relative
 from trtcheck.config.settings import InputRule, Precision, Settings, Target, is_code
 from trtcheck.core import Call, Finding, TrueIs, first_failure
@@ -15,6 +14,7 @@ from trtcheck.core.text import command, one_line, printable, with_relative_paths
 from trtcheck.execution import describing
 from trtcheck.execution.bundling import tensor_files
 from trtcheck.harness.run import CheckRun
+from trtcheck.judge import metrics
 from trtcheck.records import bundle as bundles
 from trtcheck.records import storage
 from trtcheck.records.bundle import Bundle, StoredCall

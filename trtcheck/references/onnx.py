@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from trtcheck.compare.norms import norms
 from trtcheck.config.settings import Settings
 from trtcheck.core import Array, ReferenceSource, Shape, Tensors, Variants, dtypes
 from trtcheck.core.errors import ConfigError, LoadError, RunError, suggest
@@ -29,6 +28,7 @@ from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.graph.weights import Weights
 from trtcheck.graph.widen import truncate_one_hot_indices, widen
+from trtcheck.judge.norms import norms
 from trtcheck.references.sessions import Sessions
 from trtcheck.runtimes import cuda_provider, ort
 from trtcheck.runtimes.spliced import open_session

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trtcheck.compare import layers
 from trtcheck.core import DISTURBANCE, CheckTraits, Report, Result, Timing, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
+from trtcheck.report import layers
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trtcheck.compare import layers
 from trtcheck.core import Drift, Result, Score
+from trtcheck.report import layers
 
 _MOST_POINTS, _MOST_BARS = 120, 12
 _RANKS = {"ok": 0, "failed": 2}

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtcheck.compare import layers
-from trtcheck.compare.paired import FEWEST_ROUNDS, Ratio
+from trtcheck.commands.bench.ratio import FEWEST_ROUNDS, Ratio
 from trtcheck.config.settings import Target
 from trtcheck.core import Closing
 from trtcheck.core.errors import ConfigError, InputError, LoadError, RunError
 from trtcheck.execution.turns import Contender
 from trtcheck.graph.blocks import Blocks
 from trtcheck.records.bench import PairTiming
+from trtcheck.report import layers
 from trtcheck.worker.client import Worker
 from trtcheck.worker.messages import Request, Resource
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from trtcheck.commands.bench.cases import cases_for
 from trtcheck.commands.bench.pair import Pair, Task
+from trtcheck.commands.bench.ratio import CONFIDENCE
 from trtcheck.commands.common import say
-from trtcheck.compare import layers
-from trtcheck.compare.paired import CONFIDENCE
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, tensors
 from trtcheck.core.errors import InputError, RunError
@@ -17,6 +16,7 @@ from trtcheck.execution.measure import call_text
 from trtcheck.execution.runner import Runner
 from trtcheck.harness.run import CheckRun
 from trtcheck.records.bench import PAIR_FORMAT, BenchPair, PairTiming
+from trtcheck.report import layers
 from trtcheck.report.terminal import table
 
 THRESHOLD = 0.01

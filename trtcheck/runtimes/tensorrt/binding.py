@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.compare.norms import is_equal
 from trtcheck.core import Array, Cache, DeviceArray, Finding, Guarded, Memory, Shape, Stream, show_shape
 from trtcheck.core.errors import DeviceMemoryError, InputError, RunError
 from trtcheck.devices.host import HOST
+from trtcheck.judge.norms import is_equal
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.memory import ALIGNMENT, Buffer, GrowingOutput
 from trtcheck.runtimes.tensorrt.plan import Plan

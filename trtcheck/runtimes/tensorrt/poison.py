@@ -4,9 +4,9 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from trtcheck.compare import explain
-from trtcheck.compare.norms import in_stretches
 from trtcheck.core import Array, Finding, Guarded, show_shape
+from trtcheck.judge import explain
+from trtcheck.judge.norms import in_stretches
 
 # Both are large as floats, so that an engine that adds to its output shows too.
 POISONS = (0x7B, 0xF6)

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtcheck.compare.output import Output
 from trtcheck.core import Tensors, Verdict
+from trtcheck.judge.output import Output
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from trtcheck.compare.floats import compare_by_rule
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import L2, PEAK
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import L2_FACTOR, VACUOUS, jump_size
 from trtcheck.core import Call, Drift, Tensors
 from trtcheck.core.figure import RunningMean
+from trtcheck.judge.floats import compare_by_rule
+from trtcheck.judge.norms import L2, PEAK
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, jump_size
+from trtcheck.judge.verdict import Judge
 
 # Half precision rounds to the nearest, so its errors have no direction. This many roundings are room for approximate
 # functions. TF32 may truncate, which shrinks every product.

@@ -6,15 +6,15 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trtcheck.compare import counting
-from trtcheck.compare.metric import OutputGroup
-from trtcheck.compare.metrics import metric_named
-from trtcheck.compare.norms import is_finite
-from trtcheck.compare.output import Output
-from trtcheck.compare.padding import Padding, valid_rows
-from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Finding, Mask, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict
+from trtcheck.judge import counting
+from trtcheck.judge.metric import OutputGroup
+from trtcheck.judge.metrics import metric_named
+from trtcheck.judge.norms import is_finite
+from trtcheck.judge.output import Output
+from trtcheck.judge.padding import Padding, valid_rows
+from trtcheck.judge.tolerance import PooledFloor, Reruns
 
 _ALL_BLIND = "every output depends on a query that has nothing to attend to"
 

@@ -11,8 +11,8 @@ from tests import models
 from tests.plans import bounds
 from trtcheck import assert_matches
 from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.compare.padding import Padding
 from trtcheck.core import Mask
+from trtcheck.judge.padding import Padding
 
 TOKENS = {"x": bounds([1, 1, 4], [2, 8, 4], [4, 20, 4]), "attention_mask": bounds([1, 1], [2, 8], [4, 20])}
 ATTENTION = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {

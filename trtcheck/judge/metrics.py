@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 
-from trtcheck.compare import rows
-from trtcheck.compare.discrete import compare_integers
-from trtcheck.compare.floats import FEW_ELEMENTS, compare_by_rule, compare_floats, compare_magnitude
-from trtcheck.compare.metric import Metric, OutputGroup
-from trtcheck.compare.output import Output
 from trtcheck.core import Finding, Score, Tensors, Verdict, extensions, tensors
 from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.judge import rows
+from trtcheck.judge.discrete import compare_integers
+from trtcheck.judge.floats import FEW_ELEMENTS, compare_by_rule, compare_floats, compare_magnitude
+from trtcheck.judge.metric import Metric, OutputGroup
+from trtcheck.judge.output import Output
 
 
 class Ordered(Metric):

@@ -5,10 +5,10 @@ import statistics
 import numpy as np
 import pytest
 
-from trtcheck.compare.drift import Leak
-from trtcheck.compare.judge import Judge
 from trtcheck.core import Call, Case, Variants
 from trtcheck.core.precision import EnginePrecision
+from trtcheck.judge.drift import Leak
+from trtcheck.judge.verdict import Judge
 
 
 def test_a_leak_is_that_of_all_the_steps_so_far():

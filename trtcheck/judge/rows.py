@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trtcheck.compare import matching, tolerance
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 from trtcheck.core import Array, Finding
 from trtcheck.core.errors import ConfigError
+from trtcheck.judge import matching, tolerance
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 
 _MANY_ROWS = 8
 Table = list[tuple[Output, int]]

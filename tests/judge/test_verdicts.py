@@ -12,8 +12,8 @@ from tests import models
 from tests.rounders import ROUNDERS, X, tf32
 from trtcheck import TrtcheckError, assert_matches
 from trtcheck.commands.demo.text import make_model
-from trtcheck.compare.matching import unmatched
-from trtcheck.compare.norms import norms
+from trtcheck.judge.matching import unmatched
+from trtcheck.judge.norms import norms
 
 
 def verdict_on(reference, outputs, inputs):

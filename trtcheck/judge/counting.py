@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from trtcheck.compare.floats import Floor
-from trtcheck.compare.norms import L2, PEAK, norms
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import L2_FACTOR, VACUOUS
 from trtcheck.core import Array, dtypes
 from trtcheck.core.precision import FLOAT16_MAX
+from trtcheck.judge.floats import Floor
+from trtcheck.judge.norms import L2, PEAK, norms
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS
 
 
 def why_not(output: Output) -> str | None:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trtcheck.compare.discrete import ranking_margin
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import L2, norms
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import VACUOUS, Reruns
 from trtcheck.core import Array, Tensors
 from trtcheck.core.facts import MASKED
+from trtcheck.judge.discrete import ranking_margin
+from trtcheck.judge.norms import L2, norms
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import VACUOUS, Reruns
+from trtcheck.judge.verdict import Judge
 
 _SIZES = [
     size for power in range(-7, 0) for step in (1, 1.5, 2, 3, 5, 7) if (size := float(f"{step}e{power}")) <= VACUOUS

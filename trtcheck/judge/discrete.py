@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 from trtcheck.core import Array, Finding, Ranking, dtypes
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 
 _FEW_TIES = 4
 

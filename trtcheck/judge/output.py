@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.compare import explain
-from trtcheck.compare.norms import L2, Ruler, norms
-from trtcheck.compare.tolerance import PooledFloor, Reruns
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Array, Finding, OutputFact, dtypes, show_shape
 from trtcheck.core.facts import SURELY_FILL
+from trtcheck.judge import explain
+from trtcheck.judge.norms import L2, Ruler, norms
+from trtcheck.judge.tolerance import PooledFloor, Reruns
 
 # Converters to float16 clamp a mask's constant to -1e4 or to -65504, and engines let it become -inf.
 _CLAMPED, _BEYOND_FLOAT16 = 9.9e3, 6e4

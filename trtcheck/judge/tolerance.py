@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.compare.explain import gaps
-from trtcheck.compare.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
-from trtcheck.compare.padding import Padding
 from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
+from trtcheck.judge.explain import gaps
+from trtcheck.judge.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
+from trtcheck.judge.padding import Padding
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
 L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0

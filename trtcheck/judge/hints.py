@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from trtcheck.compare.floats import Floor
-from trtcheck.compare.judge import Judge
-from trtcheck.compare.norms import L2, PEAK, blocks, norms
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import Reruns
 from trtcheck.core import Call
+from trtcheck.judge.floats import Floor
+from trtcheck.judge.norms import L2, PEAK, blocks, norms
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import Reruns
+from trtcheck.judge.verdict import Judge
 
 # Honest engines have been measured at 0.3 to 4 times their floor.
 _ALIKE = 5.0

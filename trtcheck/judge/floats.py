@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.compare import explain, tolerance
-from trtcheck.compare.discrete import Envelope
-from trtcheck.compare.norms import FILLS, L2, PEAK, norms
-from trtcheck.compare.output import Output
-from trtcheck.compare.tolerance import FEW_PROBES, FLOAT32_NOISE, L2_FACTOR, PEAK_FACTOR, PROBES, SLICE_FACTOR, VACUOUS
 from trtcheck.core import Array, Finding, Score, dtypes
+from trtcheck.judge import explain, tolerance
+from trtcheck.judge.discrete import Envelope
+from trtcheck.judge.norms import FILLS, L2, PEAK, norms
+from trtcheck.judge.output import Output
+from trtcheck.judge.tolerance import FEW_PROBES, FLOAT32_NOISE, L2_FACTOR, PEAK_FACTOR, PROBES, SLICE_FACTOR, VACUOUS
 
 FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
 _HUGE = 1 << 20

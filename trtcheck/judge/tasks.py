@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.compare import boxes
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Array, Tensors, dtypes, show_shape
 from trtcheck.core.errors import ConfigError, suggest
 from trtcheck.core.facts import is_named
+from trtcheck.judge import boxes
 
 _HIGHEST_PSNR = 100.0
 
