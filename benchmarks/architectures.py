@@ -118,7 +118,7 @@ def try_itself(home):
         "sizes": min(
             (row["tried"] / row["valid"] for result in results for row in result["sizes"].values()), default=1
         ),
-        "remarks": [text for result in results for key in ("unexercised", "weak") for text in result[key]],
+        "remarks": [text for result in results for text in result["unexercised"]],
     }
 
 
@@ -151,7 +151,7 @@ def _accuracy(target, home):
     with EngineWorker() as worker:
         folders = Folders(home / "golden", home / "examples", home / "failures")
         result = run_one(worker, target, "accuracy", examples=20, seed=1, folders=folders)
-    shown = ("outcome", "message", "counts", "weak", "runtime", "reference", "seconds")
+    shown = ("outcome", "message", "counts", "is_unchecked", "runtime", "reference", "seconds")
     return {
         "model": home.name,
         **{key: getattr(result, key) for key in shown},

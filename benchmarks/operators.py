@@ -54,7 +54,11 @@ def try_operator(home):
         result = run_one(worker("checks"), *discover([home]), "accuracy", examples=10, seed=1, folders=folders)
     except TrtcheckError as error:
         return {**row, "outcome": "not built", "message": str(error)}
-    row |= {"outcome": "weak" if result.weak else result.outcome, "message": result.message, "runtime": result.runtime}
+    row |= {
+        "outcome": "unchecked" if result.is_unchecked else result.outcome,
+        "message": result.message,
+        "runtime": result.runtime,
+    }
     if "ONNX Runtime cannot load" in result.message:
         row["outcome"] = "no reference"
     elif result.outcome == "failed" and (not result.bundle or result.headline.startswith("too few cases")):

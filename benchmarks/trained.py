@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks import mutants, published
+from benchmarks import published
 from benchmarks.running import in_parallel, run_one
 from tests.plans import bounds
 from trtcheck.commands.demo.text import narrowed
@@ -101,10 +101,10 @@ def quantize(folder, name, kind, gain=1.0, **options):
     quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["Conv", "MatMul", "Gemm"], **options)
 
 
-def without_one_mask(model, layer=2):
-    """One layer's Softmax reads its scores from before the mask was added."""
-    softmax = [node for node in model.graph.node if node.op_type == "Softmax"][layer]
-    softmax.input[0] = next(node for node in model.graph.node if node.output[0] == softmax.input[0]).input[0]
+def without_masks(model, layers):
+    """The Softmax of those layers reads its scores from before the mask was added."""
+    for softmax in [node for node in model.graph.node if node.op_type == "Softmax"][layers]:
+        softmax.input[0] = next(node for node in model.graph.node if node.output[0] == softmax.input[0]).input[0]
     return model
 
 
@@ -118,8 +118,8 @@ def export_others(folder):
     save(folder, "published", "fp32", onnx.load(paths["minilm"]))
     int8 = shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), folder / "downloads/int8.onnx")  # fmt: skip
     save(folder, "published", "int8", onnx.load(int8))
-    save(folder, "published", "int8-no-mask", mutants.mutate(onnx.load(int8), "mask", 0)[0])
-    save(folder, "published", "int8-one-mask-lost", without_one_mask(onnx.load(int8)))
+    save(folder, "published", "int8-no-mask", without_masks(onnx.load(int8), slice(None)))
+    save(folder, "published", "int8-one-mask-lost", without_masks(onnx.load(int8), slice(2, 3)))
     for name in ("resnet18", "resnet50", "whisper"):
         quantize(folder, name, "int8", per_channel=name != "whisper")
     quantize(folder, "resnet18", "int8-per-tensor")

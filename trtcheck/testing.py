@@ -9,16 +9,15 @@ from hypothesis import strategies as st
 
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import cases
-from trtcheck.cases.values import make_inputs
+from trtcheck.cases.values import extreme_inputs, make_inputs
 from trtcheck.config.settings import Settings, Target
-from trtcheck.core import Array, Call, Case, Profile, Variants, dtypes, show_shape, tensors
+from trtcheck.core import Array, Case, Profile, Variants, dtypes, show_shape, tensors
 from trtcheck.core import precision as precisions
 from trtcheck.core.errors import InputError, suggest
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.text import printable
 from trtcheck.execution.calibration import valid_inputs
 from trtcheck.execution.reference import Reference
-from trtcheck.judge import hints
 from trtcheck.judge.verdict import Judge
 
 _SHOWN = 3
@@ -39,11 +38,19 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
         )
         target = Target("engine", Path(), settings=Settings(memory_budget_mb=float("inf")))
         space = valid_inputs(profile, source, variants, target).space
-    return cases(space).map(lambda case: _Inputs(tensors.copied(make_inputs(space, case))))
+
+    def made(case: Case) -> _Inputs:
+        arrays = _Inputs(tensors.copied(make_inputs(space, case)))
+        arrays.is_ordinary = not extreme_inputs(space, case)
+        return arrays
+
+    return cases(space).map(made)
 
 
 class _Inputs(dict[str, Array]):
     """Hypothesis and pytest print what a failing test has drawn, and arrays would fill the screen."""
+
+    is_ordinary = False
 
     def __repr__(self) -> str:
         first = _arrays(dict(list(self.items())[:_SHOWN]))
@@ -67,7 +74,7 @@ def assert_matches(
     wrong is discarded under Hypothesis, and is an error elsewhere.
     """
     __tracebackhide__ = True
-    actual, hint = _arrays(outputs), ""
+    actual = _arrays(outputs)
     if isinstance(expected, Mapping):
         if precision is not None and precision not in precisions.ROUNDOFF:
             raise InputError(f"{precision!r} is no precision. {suggest(precision, precisions.ROUNDOFF)}")
@@ -81,16 +88,13 @@ def assert_matches(
         raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
     else:
         arrays = _arrays(inputs)
-        judge, truth = expected.judge, expected.run(arrays)
-        # Nothing tells how usual these values are.
-        verdict = judge.compare(actual, truth, arrays, "extreme")
-        if verdict.findings:
-            coarser = (judge.at(expected.source, name) for name in precisions.coarser_than(expected.precision))
-            hint = hints.precision_hint(coarser, Call(Case(0), arrays, actual, truth, verdict), [])
+        # Nothing tells how usual other values are.
+        is_ordinary = isinstance(inputs, _Inputs) and inputs.is_ordinary
+        verdict = expected.judge.compare(actual, expected.run(arrays), arrays, "ordinary" if is_ordinary else "extreme")
     if verdict.findings:
         lines = (f"{found.headline}: {found.summary}\n  {found.worst}".rstrip() for found in verdict.findings[:_SHOWN])
         more = [f"And {len(verdict.findings) - _SHOWN} more outputs."] if len(verdict.findings) > _SHOWN else []
-        raise AssertionError(printable("\n".join([*lines, *more, hint]).rstrip()))
+        raise AssertionError(printable("\n".join([*lines, *more]).rstrip()))
     if verdict.unchecked:
         if hypothesis.currently_in_test_context():
             hypothesis.reject()

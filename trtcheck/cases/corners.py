@@ -56,6 +56,7 @@ def _shapes(space: Space) -> Iterator[tuple[str, Sizes, bool]]:
     varying = [dim for dim in space.free if dim.count > 1]
     small = odd_sizes(space)
     yield "odd sizes", small, False
+    yield from (("one row against many", sizes, False) for sizes in space.broadcasts)
     for dim in varying:
         yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min}), True
         for words, size in (("at its max", dim.max), ("just under its max", dim.snap(dim.max, -1))):

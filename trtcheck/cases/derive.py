@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from trtcheck.cases import formula
-from trtcheck.cases.space import CONFIGURED, NAMED, Dim, Sizes, Space
-from trtcheck.core import CORNERS
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.space import CONFIGURED, NAMED, Dim, Feed, Sizes, Space
+from trtcheck.core import CORNERS, DTYPES
 
 DERIVED = "the graph needs it"
 Equations = Sequence[tuple[str, str]]
@@ -56,6 +57,26 @@ def with_valid_sizes(space: Space, equations: Equations, runs: Runs) -> Space:
             if not any(runs(ruled, ruled.corner("opt", **{dim.name: size})) for size in outside):
                 ruled = ruled.with_dims(limited)
     return ruled if any(runs(ruled, ruled.corner(which)) for which in CORNERS) else space
+
+
+def with_broadcasts(space: Space, runs: Runs) -> Space:
+    """Tied batches of floats may also be one row against many. A mask or an index that broadcasts is no use."""
+    firsts = {feed.sizes[0] for feed in space.feeds.values() if feed.sizes}
+    firsts -= {feed.sizes[0] for feed in space.feeds.values() if feed.sizes and not _is_data(feed)}
+    small, found = odd_sizes(space), []
+    for dim in space.dims.values():
+        if {dim.name, dim.formula} <= firsts and dim.reason not in (CONFIGURED, NAMED) and dim.formula in small:
+            many = small[dim.formula]
+            options = [{**small, dim.name: 1}, {**small, dim.formula: 1, dim.name: many}] if many > 1 else []
+            fitting = [
+                sizes for sizes in options if all(space.dims[name].snap(sizes[name]) == sizes[name] for name in sizes)
+            ]
+            found += [sizes for sizes in fitting if runs(space, sizes)]
+    return dataclasses.replace(space, broadcasts=tuple(found))
+
+
+def _is_data(feed: Feed) -> bool:
+    return feed.kind == "values" and DTYPES[feed.dtype].is_float
 
 
 def _may_have_rules(space: Space, runs: Runs) -> bool:

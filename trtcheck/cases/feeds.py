@@ -2,18 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
 
 from trtcheck.cases import formula, values
 from trtcheck.cases.space import CONFIGURED, Dim, Feed
 from trtcheck.config.settings import InputRule, Target
-from trtcheck.core import DTYPES, InputFact, Mask, Signature, TensorSpec, fact_from_name
+from trtcheck.core import DTYPES, InputFact, Mask, Signature, Tensors, TensorSpec, fact_from_name
 from trtcheck.core.dtypes import WIDE_INTEGERS
 from trtcheck.core.errors import ConfigError, suggest
 from trtcheck.core.facts import Extent
 
 Shapes = Mapping[str, tuple[int | str, ...]]
 GUESSED = "safe as an index, with no graph to tell"
+Reach = Literal["extreme", "wide", "ordinary"]
+"""How far floats go: to any size if the reference tells what overflows, and no further than a calibration."""
 
 
 def guess(spec: TensorSpec) -> InputFact | None:
@@ -57,7 +62,7 @@ def _is_within(value: float, rule: InputRule) -> bool:
 
 
 def feed_for(
-    spec: TensorSpec, fact: InputFact | None, *, sizes: Shapes, dims: Mapping[str, Dim], target: Target, gentle: bool
+    spec: TensorSpec, fact: InputFact | None, *, sizes: Shapes, dims: Mapping[str, Dim], target: Target, reach: Reach
 ) -> Feed:
     rule, where = target.settings.inputs.get(spec.name, InputRule()), target.where("inputs", spec.name)
     plain = Feed(spec.name, spec.dtype, sizes[spec.name], padding=rule.padding or "both")
@@ -83,7 +88,21 @@ def feed_for(
     if rule.distributions and feed.reason != CONFIGURED:  # They say what kind of input it is, too.
         kinds = (feed, plain, dataclasses.replace(plain, kind="mask", reason=CONFIGURED))
         feed = next((kind for kind in kinds if set(rule.distributions) <= set(values.distributions(kind))), feed)
-    return dataclasses.replace(feed, distributions=_distributions(feed, rule, where, gentle))
+    return dataclasses.replace(feed, distributions=_distributions(feed, rule, where, reach))
+
+
+def like_samples(feed: Feed, samples: Sequence[Tensors]) -> Feed:
+    """Where nothing else tells an input's values, its ordinary ones are like the samples'."""
+    is_guessed, is_free = feed.reason == GUESSED, values.ORDINARY[0] in feed.distributions
+    if not samples or not (is_guessed or is_free):
+        return feed
+    every = np.concatenate([sample[feed.name].reshape(-1) for sample in samples]).astype(np.float64)
+    every = every[np.isfinite(every)]
+    if every.size and is_guessed:
+        return dataclasses.replace(feed, range=(int(every.min()), int(every.max())), reason="as in the samples")
+    if not every.size or every.min() == every.max():
+        return feed
+    return dataclasses.replace(feed, usual=(every.mean(), every.std(), float(every.min()), float(every.max())))
 
 
 def _check(rule: InputRule, spec: TensorSpec, where: str) -> None:
@@ -124,6 +143,7 @@ def _with_fact(feed: Feed, fact: InputFact, sizes: Shapes) -> Feed:
         limit=_cache_length(feed, sizes) if fact.kind == "positions" else size_of(fact.limit),
         span=size_of(fact.span) or 1,
         mask=fact.mask or Mask(),
+        area=tuple(size_of(extent) or 1 for extent in fact.area),
         reason=fact.reason,
     )
 
@@ -134,13 +154,17 @@ def _cache_length(feed: Feed, sizes: Shapes) -> str | None:
     return next((size for size in axes if isinstance(size, str) and size not in feed.sizes), None)
 
 
-def _distributions(feed: Feed, rule: InputRule, where: str, gentle: bool) -> tuple[str, ...]:
+def _distributions(feed: Feed, rule: InputRule, where: str, reach: Reach) -> tuple[str, ...]:
     offered = values.distributions(feed)
     for name in rule.distributions or ():
         if name not in offered:
             raise ConfigError(f"{where} has no distribution {name!r}. {suggest(name, offered)}")
-    chosen = rule.distributions or tuple(name for name in offered if not gentle or name not in values.EXTREME)
-    return (*chosen, *(values.NON_FINITE if rule.non_finite else ()))
+    chosen = offered
+    if reach != "extreme":
+        chosen = (*(name for name in offered if name not in values.EXTREME), *[values.WIDE] * ("large" in offered))
+    if reach == "ordinary" and DTYPES[feed.dtype].is_float and feed.kind == "values":
+        chosen = offered[:1]
+    return (*(rule.distributions or chosen), *(values.NON_FINITE if rule.non_finite else ()))
 
 
 def _length_limit(rule: InputRule, sizes: Shapes, dims: Mapping[str, Dim], where: str) -> int | str | None:

@@ -39,5 +39,8 @@ def _in_domains(space: Space) -> Iterator[Space]:
     free = [feed for feed in floats if feed.distributions == distributions(Feed("", feed.dtype, ()))]
     for group in (*([feed] for feed in free[:_MOST_TRIED_ALONE]), *([free] if free[1:] else [])):
         for domain in _DOMAINS:
-            ranged = [dataclasses.replace(feed, range=domain, reason="keeps the reference finite") for feed in group]
+            ranged = [
+                dataclasses.replace(feed, range=domain, usual=None, reason="keeps the reference finite")
+                for feed in group
+            ]
             yield space.with_feeds(*(dataclasses.replace(feed, distributions=distributions(feed)) for feed in ranged))

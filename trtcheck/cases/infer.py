@@ -5,7 +5,7 @@ import graphlib
 from collections.abc import Mapping
 
 from trtcheck.cases import formula
-from trtcheck.cases.feeds import fact_for, feed_for
+from trtcheck.cases.feeds import Reach, fact_for, feed_for
 from trtcheck.cases.space import CONFIGURED, NAMED, RANGED, Dim, Space, in_order
 from trtcheck.config.settings import DimRule, Target
 from trtcheck.core import InputFact, Profile, Signature
@@ -27,13 +27,12 @@ def infer_space(
     *,
     graph: Signature | None = None,
     facts: Mapping[str, InputFact] | None = None,
-    gentle: bool = False,
+    reach: Reach = "extreme",
 ) -> Space:
-    """`gentle` leaves out the extreme values, for when nothing could tell their honest error."""
     dims, sizes = _dimensions(profile, graph)
     dims = _with_rules(dims, target)
     feeds = {
-        name: feed_for(spec, fact_for(spec, facts), sizes=sizes, dims=dims, target=target, gentle=gentle)
+        name: feed_for(spec, fact_for(spec, facts), sizes=sizes, dims=dims, target=target, reach=reach)
         for name, spec in profile.signature.inputs.items()
     }
     space = Space(profile.index, dims, feeds, target.settings.adjust)

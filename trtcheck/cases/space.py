@@ -102,6 +102,9 @@ class Feed:
     """The size that a length may reach, that an index stays below, or of the cache that positions continue."""
     span: int | str = 1
     mask: Mask = field(default_factory=Mask)
+    area: tuple[int | str, ...] = ()
+    usual: tuple[float, float, float, float] | None = None
+    """The samples' mean, standard deviation, least and largest value, which its ordinary values follow."""
     padding: str = "both"
     shape: Shape = ()
     """Of a shape tensor."""
@@ -121,12 +124,14 @@ class Feed:
             return "a shape tensor" if self.kind == "shape" else "positions that count the tokens"
         if self.values:
             return f"one of {', '.join(map(show_number, self.values))}"
+        if self.area and self.range:
+            return f"boxes all over {' x '.join(map(str, self.area))} cells of {self.range[1]:g}"
         if self.range:
             ranges = ", or ".join(f"{low} to {high}" for low, high in filter(None, (self.range, self.other_range)))
             return f"boxes within {ranges}" if self.kind == "boxes" else ranges
         if self.limit is not None:
             return f"below {self.limit}" if self.span == 1 else f"up to {self.limit} - {self.span}"
-        return "any values"
+        return "values like those of the samples" if self.usual else "any values"
 
 
 def show_number(value: float) -> str:
@@ -141,6 +146,8 @@ class Space:
     feeds: Mapping[str, Feed]
     adjust: str | None = None
     """`module:function`, the user's last word on each case."""
+    broadcasts: tuple[Sizes, ...] = ()
+    """Sizes that break a tie, since the reference takes one row of an input against many of another."""
 
     @functools.cached_property
     def free(self) -> tuple[Dim, ...]:
@@ -170,12 +177,12 @@ class Space:
     def resolve(self, free: Mapping[str, int]) -> Sizes:
         sizes = dict(free)
         for dim in self.dims.values():
-            if dim.formula:
+            if dim.formula and dim.name not in free:
                 sizes[dim.name] = formula.evaluate(dim.formula, sizes)
         return sizes
 
     def admits(self, free: Mapping[str, int]) -> bool:
-        if set(free) != {dim.name for dim in self.free}:
+        if set(free) != {dim.name for dim in self.free} and free not in self.broadcasts:
             return False
         return all(self.dims[name].snap(size) == size for name, size in self.resolve(free).items())
 

@@ -21,6 +21,8 @@ _POOLED, _WINDOW, _OFFSETS = 2**16, 2**21, 2**18
 OTHER_RANGE = "other range"
 EXTREME = ("image", "large", "small", "constant", "inverted", OTHER_RANGE)
 NON_FINITE = ("nan", "infinity")
+ORDINARY = ("normal", "uniform", "negative")
+WIDE = "wide"  # It stands in for the extreme ones where no graph tells which of them overflow.
 
 
 class _Source:
@@ -85,6 +87,7 @@ _FLOATS: dict[str, Callable[[_Source], Any]] = {
     "constant": lambda draw: np.full(draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32),
     "sparse": lambda draw: draw.normal * (draw.unit < 0.05),
     "image": lambda draw: np.floor(draw.unit * 256),
+    "wide": lambda draw: draw.normal * np.float32(10),
     "large": lambda draw: draw.normal * np.float32(1e3),
     "small": lambda draw: draw.normal * np.float32(1e-3),
     "nan": lambda draw: draw.sprinkled(math.nan),
@@ -152,7 +155,7 @@ def _spreads(feed: Feed) -> Sequence[str]:
     if feed.range or feed.limit is not None:
         return ranged
     if DTYPES[feed.dtype].is_float:
-        return [name for name in _FLOATS if name not in NON_FINITE]
+        return [name for name in _FLOATS if name not in (*NON_FINITE, WIDE)]
     if feed.dtype == "bool":
         return ("uniform", "lowest", "highest")
     return ("modest", *ranged) if feed.dtype in WIDE_INTEGERS else tuple(_RANGED)
@@ -179,7 +182,7 @@ def extreme_inputs(space: Space, case: Case) -> list[str]:
             or not (is_float or "modest" in feed.distributions)
         ):
             return False
-        mild = (feed.distributions[0], *(("normal", "uniform", "negative") if is_float else ()))
+        mild = (feed.distributions[0], *(ORDINARY if is_float else ()))
         return distribution not in mild or (is_float and bool(case.offset))
 
     return [name for name, feed in space.feeds.items() if is_extreme(feed)]
@@ -230,7 +233,7 @@ def _make(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator) -> A
         chosen = np.asarray(rng.choice(listed, shape))
         return np.where(is_replaced & (limit is None or chosen < limit), chosen, usual)
     array = _numbers(feed, distribution, rng, shape, limit, case.offset)
-    return _boxes(np.asarray(array), rng, limit) if feed.kind == "boxes" else array
+    return _boxes(np.asarray(array), rng, limit, spell(feed.area, sizes)) if feed.kind == "boxes" else array
 
 
 def _numbers(feed: Feed, distribution: str, rng: Generator, shape: Shape, limit: int | None, offset: float) -> Any:
@@ -241,7 +244,10 @@ def _numbers(feed: Feed, distribution: str, rng: Generator, shape: Shape, limit:
     if dtype.is_float:
         if distribution in NON_FINITE:
             return _floats(distribution, rng, shape)
-        if not feed.range:
+        if feed.usual and distribution in ORDINARY:
+            mean, deviation, least, most = feed.usual
+            array = np.clip(np.float32(mean) + np.float32(deviation) * _floats(distribution, rng, shape), least, most)
+        elif not feed.range:
             array = _floats(distribution, rng, shape)
         elif feed.is_whole:
             return _RANGED[distribution](rng, shape, int(low), int(high))
@@ -291,11 +297,12 @@ def _positions(feed: Feed, sizes: Mapping[str, int], case: Case, rng: Generator,
     return np.clip(np.broadcast_to(counted[..., total - shape[-1] :], shape), low, high)
 
 
-def _boxes(numbers: Array, rng: Generator, images: int | None) -> Array:
+def _boxes(numbers: Array, rng: Generator, images: int | None, area: Shape) -> Array:
     """Two corners in order, after the index of an image if there are five columns."""
     if numbers.shape[-1:] not in ((4,), (5,)):
         return numbers
-    corners = np.sort(numbers[..., -4:].reshape(*numbers.shape[:-1], 2, 2), -2).reshape(*numbers.shape[:-1], 4)
+    points = numbers[..., -4:].reshape(*numbers.shape[:-1], 2, 2) * (area or 1)
+    corners = np.sort(points, -2).reshape(*numbers.shape[:-1], 4)
     return np.concatenate([rng.integers(max(images or 1, 1), size=numbers[..., :-4].shape), corners], -1)
 
 

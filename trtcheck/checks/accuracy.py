@@ -1,12 +1,20 @@
-"""accuracy: corners, samples, generated cases and every size against the reference, on one context."""
+"""accuracy: samples, corners, generated cases and every size against the reference, on one context."""
 
-from trtcheck.execution import coverage
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from trtcheck.cases import corners
+from trtcheck.cases.feeds import GUESSED
+from trtcheck.core import Call, Case, Score
+from trtcheck.core.text import nearby, percent
+from trtcheck.execution import coverage, sensitivity
 from trtcheck.execution.describing import sample_cases, unread_samples
-from trtcheck.harness import sensitivity
-from trtcheck.harness.failure import try_last_failure
+from trtcheck.execution.sensitivity import Sensitivity
+from trtcheck.harness.failure import report, try_last_failure
 from trtcheck.harness.kinds import PlainCheck
 from trtcheck.harness.pinning import try_pinned
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import CheckRun, Unchecked
 from trtcheck.harness.search import Search, try_case
 from trtcheck.harness.sequence import CallSequence
 
@@ -16,38 +24,121 @@ class Accuracy(PlainCheck):
     needs_reference = gates_recording = searches = True
 
     def run(self, run: CheckRun) -> None:
-        setup, result = run.setup(), run.result
-        rules = [str(dim) for dim in setup.space.dims.values() if dim.reason]
+        setup, result, target = run.setup(), run.result, run.target
         result.notes += setup.notes
         result.not_checked += setup.not_checked
-        result.not_checked += run.ask(unread_samples) if run.target.settings.samples else []
-        if setup.obstacle and run.target.settings.samples:
-            _try_samples_alone(run)
-            return
-        if setup.refusals and not setup.obstacle:
-            run.fail(
-                f"the profile's {' and '.join(setup.refusals)} cannot run",
-                *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
-                *(f"usable   {rule}" for rule in rules),
-                "The reference rejects that input. "
-                f"Narrow the profile, or give `dims` or `inputs` under {run.target.where()}.",
-            )
-        try_last_failure(run)
-        try_pinned(run)
-        search = Search(run, sweeps=True)
-        search.run()
-        result.unexercised += run.ask(coverage.unexercised, [call.case for call in search.passed])
-        sensitivity.assess(run, search.passed)
+        result.not_checked += run.ask(unread_samples) if target.settings.samples else []
+        if target.reference and target.reference.is_file() and target.engine.samefile(target.reference):
+            both = f"{nearby(target.engine)} is both the engine and the reference"
+            raise Unchecked(both, f"Name the original as `onnx` under {target.where()}.")
+        passed = _try_samples_alone(run) if setup.obstacle and target.settings.samples else _search(run)
+        if setup.is_noisy:
+            widest = _hold_medians(run, passed)
+        else:
+            scores = [entry for call in passed for entry in call.verdict.scores.items()]
+            ranked = sorted(scores, key=lambda entry: entry[1].relative.allowed)
+            widest = {name: score.relative.allowed for name, score in ranked}
+        _conclude(run, run.ask(sensitivity.measure, _most_telling(run, passed), widest))
 
 
-def _try_samples_alone(run: CheckRun) -> None:
+def _search(run: CheckRun) -> list[Call]:
+    setup = run.setup()
+    if setup.refusals and not setup.obstacle:
+        run.fail(
+            f"the profile's {' and '.join(setup.refusals)} cannot run",
+            *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
+            *(f"usable   {dim}" for dim in setup.space.dims.values() if dim.reason),
+            "The reference rejects that input. "
+            f"Narrow the profile, or give `dims` or `inputs` under {run.target.where()}.",
+        )
+    try_last_failure(run)
+    try_pinned(run)
+    search = Search(run, sweeps=True)
+    search.run()
+    run.result.unexercised += run.ask(coverage.unexercised, [call.case for call in search.passed])
+    return search.passed
+
+
+def _try_samples_alone(run: CheckRun) -> list[Call]:
     try_pinned(run)
     sequence = CallSequence(run)
-    for case in run.ask(sample_cases, run.profile.index):
-        try_case(run, sequence, case)
+    calls = [try_case(run, sequence, case) for case in run.ask(sample_cases, run.profile.index)]
     run.require_a_check()
-    run.result.weak.append(f"only samples ran, since no valid input can be generated. {run.setup().obstacle[-1]}")
+    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup().obstacle[-1]}")
+    return [call for call in calls if call.status == "ok"]
 
 
 def _sizes(run: CheckRun, which: str) -> str:
     return ", ".join(f"{name} {list(getattr(bounds, which))}" for name, bounds in run.profile.bounds.items())
+
+
+def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
+    """A quantized engine's cases are noisy. So the one with the median error is held against the floor and the cap.
+
+    Samples have a median of their own. Gives each output's tolerance.
+    """
+    medians: dict[str, list[Score]] = {}
+    for standing in ("sample", "ordinary"):
+        for name in run.signature.outputs:
+            calls = [call for call in passed if call.standing == standing and name in call.verdict.scores]
+            if not calls:
+                continue
+            calls.sort(key=lambda call: call.verdict.scores[name].relative.error)
+            case = dataclasses.replace(calls[(len(calls) - 1) // 2].case, median_of=name)
+            call = CallSequence(run, counted=False).call(case)
+            if call.failed:
+                remark = f"This is the median of {len(calls)} {'samples' if case.sample else 'ordinary cases'}."
+                advice = "If it was calibrated on other values than these, give `samples` or the inputs' `range`."
+                report(run, [call], remark=remark, hints=[] if run.target.settings.samples else [advice])
+            medians.setdefault(name, []).append(call.verdict.scores.get(name, Score(0, 0, 0)).relative)
+    run.result.worst = {name: max(scores, key=lambda score: score.error) for name, scores in medians.items()}
+    run.result.has_medians = True
+    return {name: max(score.allowed for score in scores) for name, scores in medians.items()}
+
+
+def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
+    """A small ordinary case is cheap and typical, and with seed 0 the same in every run. Extreme values come last."""
+    odd = tuple(corners.odd_sizes(run.setup().space).items())
+    samples = [call.case for call in passed if call.standing == "sample"]
+    ranked = sorted(
+        passed, key=lambda call: (call.case.sizes != odd, call.standing == "extreme", bool(call.case.values))
+    )
+    first = dataclasses.replace(ranked[0].case, seed=0)
+    return list(dict.fromkeys([first, *samples[:2], *(call.case for call in ranked)]))
+
+
+def _conclude(run: CheckRun, found: Sensitivity) -> None:
+    """No case has failed. That is a pass only if one could have."""
+    run.result.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
+    reasons = list(_reasons(run, found))
+    if reasons:
+        headline, advice = reasons[0]
+        raise Unchecked(headline, advice, *(f"also     {line}. {advice}" for line, advice in reasons[1:]))
+    run.result.not_checked += [f"the profile's {which}. {_more_cases(run)}" for which in found.missed]
+
+
+def _reasons(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
+    """Each thing that keeps the engine unchecked, with what gets it checked."""
+    target, limit = run.target, run.target.settings.max_tolerance
+    for name, feed in run.setup().space.feeds.items():
+        if feed.reason == GUESSED:
+            yield f"{name!r} was only ever 0 or 1", f"Set its `range` under {target.where('inputs', name)}."
+    if len(found.missed) == 2:
+        yield "the profile's opt and max never ran to a verdict", _more_cases(run)
+    for name, size in found.detects.items():
+        accept = f"To go without it, set `ignore = true` under {target.where('outputs', name)}."
+        rule = target.settings.outputs.get(name)
+        is_own = bool(rule and (rule.has_tolerance or rule.compare != "ordered"))
+        advice = "Tighten its `atol`, `rtol` or metric." if is_own else "Give `samples`, or the inputs' real `range`."
+        if name in found.never_varied:
+            yield f"the reference gave the same {name!r} for every input", f"Give `samples` that move it. {accept}"
+        elif math.isinf(size):
+            yield f"{name!r} could have passed with an error of any size", f"{advice} {accept}"
+        elif limit is not None and size > limit:
+            yield f"{name!r} could have passed with an error of {percent(size)}, over max_tolerance", advice
+
+
+def _more_cases(run: CheckRun) -> str:
+    if run.result.counts.get("over budget"):
+        return f"Raise memory_budget_mb under {run.target.where()}."
+    return f"Give a sample of that shape. Or: {run.advice}"

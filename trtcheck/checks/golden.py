@@ -8,7 +8,7 @@ from pathlib import Path
 from trtcheck.core import Call, Case, Profile, has_grown, show_bounds
 from trtcheck.core.errors import RecordError, TrtcheckError
 from trtcheck.core.files import temporary_folder
-from trtcheck.core.text import counted
+from trtcheck.core.text import counted, percent
 from trtcheck.execution import named_samples
 from trtcheck.execution.stored import StoredOutputs, stored_trial
 from trtcheck.harness import namesakes, recording, warmth
@@ -162,6 +162,6 @@ def _replay(run: CheckRun, folder: Path, stored: StoredProfile, profile: int, re
         if has_grown(old, new):
             raise Failed(
                 f"the error of {name!r} has grown, although it is within tolerance",
-                f"median   relative error {new:.1e} over {counted(len(now[name]), 'case')}; it was {old:.1e}",
+                f"median   relative error {percent(new)} over {counted(len(now[name]), 'case')}; it was {percent(old)}",
                 remark,
             )

@@ -16,11 +16,12 @@ from trtcheck.core.extensions import is_function
 from trtcheck.core.figure import RunningFigure
 from trtcheck.core.text import counted, nearby
 from trtcheck.execution.describing import cases_in
+from trtcheck.execution.padded import as_padded_batch
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import Assessment, trial
 from trtcheck.harness.failure import report
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import VALUES, CheckRun
 from trtcheck.judge.norms import is_finite
 from trtcheck.judge.padding import valid_rows
 from trtcheck.judge.tasks import TaskMetric
@@ -114,11 +115,14 @@ def _judge(run: CheckRun) -> None:
             yield f"worst    {', '.join(f'{sample} {value:.4g}' for sample, value in figure.worst[:3])}"
 
     if low := [figure for figure in figures if figure.value < figure.least]:
+        run.yield_to_the_first(VALUES)
         names = " and ".join(figure.metric for figure in low)
         run.fail(f"{names} {'are' if low[1:] else 'is'} too low", *(line for figure in low for line in lines(figure)))
     run.result.notes += [next(lines(figure)) for figure in figures]
     doubtful = (figure for figure in figures if figure.is_doubtful)
-    run.result.weak += [f"{figure.metric} may be under {figure.least:g} by chance. Add samples." for figure in doubtful]
+    run.result.notes += [
+        f"{figure.metric} may be under {figure.least:g} by chance. Add samples." for figure in doubtful
+    ]
 
 
 def _recorded(run: CheckRun) -> dict[str, Figure]:
@@ -131,7 +135,21 @@ def _recorded(run: CheckRun) -> dict[str, Figure]:
 
 
 def _measured(runner: Runner, call: Call) -> Call:
-    """In the worker. A NaN fails by name, since no mean could say what it does to the task."""
+    """In the worker. A sample also runs in a padded batch, and gets the worse of its two figures."""
+    call = _figures(runner, call)
+    padded = None if call.failed else as_padded_batch(runner, call)
+    if not padded:
+        return call
+    padded = padded if padded.failed else _figures(runner, padded)
+    if padded.failed:
+        return dataclasses.replace(padded, description=f"{call.description}, in a padded batch")
+    pairs = {key: (values, padded.verdict.figures[key]) for key, values in call.verdict.figures.items()}
+    worse = {key: list(map(min, *pair)) if len(pair[0]) == len(pair[1]) else pair[0] for key, pair in pairs.items()}
+    return call.with_verdict(Verdict(figures=worse))
+
+
+def _figures(runner: Runner, call: Call) -> Call:
+    """A NaN fails by name, since no mean could say what it does to the task."""
     engine, rules = runner.engine, runner.engine.rules
     judge = engine.uncalibrated_judge
     padding = judge.reruns(call.inputs, "sample").padding

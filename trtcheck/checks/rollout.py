@@ -6,12 +6,12 @@ from trtcheck.config.settings import Target
 from trtcheck.config.state import pairs_of
 from trtcheck.core import Call, Case, Drift
 from trtcheck.core.errors import ConfigError
-from trtcheck.core.text import counted
+from trtcheck.core.text import counted, percent
 from trtcheck.execution.rollout import Course, Step, step_of
-from trtcheck.execution.sensitivity import WEAK
 from trtcheck.harness.failure import describe, report
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun, crashed
+from trtcheck.harness.run import VALUES, CheckRun, crashed
+from trtcheck.judge.tolerance import CAP
 from trtcheck.worker.client import Crash
 
 _STORED_POINTS, _SHOWN_POINTS = 100, 7
@@ -39,6 +39,7 @@ class Rollout(PlainCheck):
             _fail_in_one_step(run, steps[wrong - 1].call, wrong, lines)
         again = f"repeat:  {run.command_with(f'--trt-seed={run.options.seed}')} -k rollout"
         if first_out:
+            run.yield_to_the_first(VALUES)
             alone = f"Step {wrong} is wrong by itself too." if wrong else "Each step by itself is within tolerance."
             run.fail(
                 f"{first_out.output!r} has drifted out of tolerance at step {first_out.step}", *lines, alone, again
@@ -82,18 +83,16 @@ def _conclude(run: CheckRun, steps: Sequence[Step], curve: Sequence[Drift]) -> N
             "Correct `state`, or widen the profile.",
         )
     if last.call.status != "ok":
-        result.weak.append(f"it ended after {done} of {wanted} steps, since {last.end}")
+        result.not_checked.append(f"steps after {done} of {wanted}, since {last.end}")
     if partings := sum(step.has_parted for step in steps):
-        result.weak.append(
-            f"{counted(partings, 'time')}, a tie or the growth of honest rounding sent the states apart, "
-            "and all went on from the engine's. A drift that takes longer was not checked."
+        result.not_checked.append(
+            f"a drift over many steps. {counted(partings, 'time')}, a tie or the growth of honest rounding sent the "
+            "states apart, and all went on from the engine's."
         )
     elif not curve:
-        result.weak.append("no output has floats that are compared place by place, so each step was checked by itself.")
-    elif (room := max(drift.allowed for drift in curve)) > WEAK:
-        result.weak.append(
-            f"{curve[0].output!r}: a drift under {room:.0%} passes, since honest rounding adds up that far."
-        )
+        result.not_checked.append("a drift, since no output has floats that are compared place by place.")
+    elif (room := max(drift.allowed for drift in curve)) > CAP:
+        result.not_checked.append(f"a drift of {curve[0].output!r} under {room:.0%}, which honest rounding reaches.")
     profiles = dict.fromkeys(step.call.case.profile for step in steps)
     result.inferred += [f"{counted(done, 'step')}, on profile {' and then '.join(map(str, profiles))}"]
 
@@ -106,7 +105,7 @@ def _thinned(curve: Sequence[Drift], count: int, kept: Drift | None) -> list[Dri
 def _curve_lines(points: Sequence[Drift]) -> list[str]:
     rows = {
         "step": [str(point.step) for point in points],
-        "drift": [f"{point.error:.1e}" for point in points],
-        "allowed": [f"{point.allowed:.1e}" for point in points],
+        "drift": [percent(point.error) for point in points],
+        "allowed": [percent(point.allowed) for point in points],
     }
     return [f"{title:<8}{''.join(f' {cell:<8}' for cell in cells)}".rstrip() for title, cells in rows.items() if points]

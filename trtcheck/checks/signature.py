@@ -2,7 +2,7 @@
 
 from trtcheck.execution.describing import reference_signature
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun, Failed
+from trtcheck.harness.run import VALUES, CheckRun, Failed
 from trtcheck.judge.signatures import differences
 
 
@@ -16,5 +16,6 @@ class SignatureCheck(PlainCheck):
             run.skip("The reference runs no input that can be generated.")
         kind = "ONNX" if run.target.onnx else "reference"
         if lines := list(differences(run.profile, graph, run.target.settings, other=f"the {kind}")):
+            run.yield_to_the_first(VALUES)
             headline = f"the engine and its {kind} disagree"
             raise Failed(headline, *lines, run.compared_files, "Was it built from that file?")

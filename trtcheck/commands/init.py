@@ -94,4 +94,6 @@ def _rule_for(feed: Feed) -> InputRule:
         return InputRule(kind="mask") if is_added else InputRule(true_is="padding" if feed.mask.pad else "keep")
     if feed.kind == "length":
         return InputRule(length_of=feed.limit) if isinstance(feed.limit, str) else InputRule()
+    if feed.area:
+        return InputRule()
     return InputRule(values=feed.values) if feed.values else InputRule(range=feed.range)

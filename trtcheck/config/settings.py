@@ -69,6 +69,7 @@ class OutputRule:
     axis: int | None = None
     atol: float | None = field(default=None, metadata=at_least(0))
     rtol: float | None = field(default=None, metadata=at_least(0))
+    spread: float | None = field(default=None, metadata=at_least(0))
     ignore: bool = False
     non_finite: bool = False
     partly_written: bool = False
@@ -191,6 +192,8 @@ class Target:
     """No code that its configuration names may run."""
     table: str = ""
     """Its table in `config`. In a subfolder's file, that name may be shorter than the engine's."""
+    behaviour: str | None = field(default=None, compare=False)
+    """The half precision that its float32 outputs fit, or "" for none. None until it has been run."""
     is_piece: bool = False
     """It was cut from a larger graph, so only stored inputs make sense for it."""
 

@@ -73,6 +73,11 @@ class Command:
             names.add("fp16")
         return frozenset(() if "--stronglyTyped" in self else names)
 
+    @property
+    def stated_precisions(self) -> frozenset[str] | None:
+        """A few flags by themselves are not the whole command, so that none lowers the precision says nothing."""
+        return self.precisions if self.precisions or "--onnx" in self else None
+
     def profiles(self, inputs: Sequence[str]) -> tuple[dict[str, ShapeRange], ...]:
         """Each --profile is followed by its shapes. With no others, trtexec builds for those that it runs."""
         given: dict[str, dict[str, dict[str, Shape]]] = {}

@@ -36,6 +36,11 @@ class Call:
         return self.status == "failed"
 
     @property
+    def is_too_coarse(self) -> bool:
+        """Whether it fails only by errors that rounding explains."""
+        return self.failed and all(finding.kind == "coarse" for finding in self.verdict.findings)
+
+    @property
     def reached_engine(self) -> bool:
         return self.status not in ("rejected", "over budget")
 

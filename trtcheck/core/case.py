@@ -29,6 +29,8 @@ class Case:
     """Of stored inputs that are not a user's sample."""
     cold: bool = False
     """A context that it opens compiles its own kernels, and shares no runtime cache."""
+    median_of: str = ""
+    """The output of a quantized engine whose median error this case has."""
     label: str = field(default="", compare=False)
 
     @property

@@ -7,7 +7,7 @@ from typing import Literal
 from trtcheck.core.dtypes import DTYPES, WIDE_INTEGERS
 from trtcheck.core.specs import TensorSpec
 
-SURELY_FILL = 1e6  # The most that `OutputFact.fill` is, however large the constant.
+SURELY_FILL = 1e6  # The most that one of `OutputFact.fills` is, however large the constant.
 MASKED = 5e3  # A score this large has been masked. It is half of the mildest mask in common use.
 
 
@@ -58,6 +58,8 @@ class InputFact:
     span: Extent = 1
     """How many places an index takes up, all of which have to lie within the limit."""
     mask: Mask | None = None
+    area: tuple[Extent, ...] = ()
+    """The width and the height of the map that boxes lie on. `range` is then that of one of its cells."""
 
 
 def snake_case(name: str) -> str:
@@ -125,8 +127,10 @@ class OutputFact:
     ranking: Ranking | None = None
     top_counts: frozenset[int | None] = frozenset()
     """The k of each TopK on floats before it, or None where that is no constant."""
-    fill: float | None = None
-    """Elements this large hold a constant such as a mask's -1e9."""
+    fills: tuple[float, ...] = ()
+    """Rising sizes, beyond each of which an element may hold a constant such as a mask's -1e9."""
+    has_tokens: bool = True
+    """It may have a place for each token. Otherwise none of it is padding, whatever its shape."""
     converted: bool = False
     """It comes from integers that were made from floats, or by Pow. ONNX leaves open what an overflow gives there."""
     is_constant: bool = False

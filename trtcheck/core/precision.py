@@ -14,7 +14,6 @@ HALVES = ("fp16", "bf16")
 DEFAULT = "tf32"
 FLOAT16_MAX = 65504.0
 _SPELLINGS = {"half": "fp16", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
-ValueRanges = Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,10 @@ class Arithmetic:
     """From a graph that has half-precision types."""
     float32_nodes: frozenset[str] = frozenset()
     """From a plan's layers: the names of the ONNX nodes that it keeps in float32."""
-    ranges: ValueRanges = field(default_factory=dict)
-    """What each quantized tensor can hold, where its calibration is known."""
+    quantized_tensors: frozenset[str] = frozenset()
+    """From a graph. Their scales are left out, since those must not excuse their own error."""
+    is_dynamic: bool = False
+    """It takes its scales from each call's values."""
     quantizes: Literal["activations", "weights", "4-bit weights"] | None = None
     """From a graph."""
 
@@ -60,20 +61,15 @@ class EnginePrecision:
 
     @property
     def floats(self) -> str:
-        """The precision of what is not quantized."""
+        """The precision of what is not quantized. Between quantized layers an engine takes FP16 as it sees fit."""
         if self.name not in QUANTIZED:
             return self.name
-        return coarsest(self.shown.precisions & set(HALVES)) or self.float32
+        usual = self.float32 if self.shown.has_weights_alone_quantized else "fp16"
+        return coarsest(self.shown.precisions & set(HALVES)) or usual
 
 
 def coarsest(precisions: Iterable[str]) -> str | None:
     return max(precisions, key=list(ROUNDOFF).index, default=None)
-
-
-def coarser_than(precision: str) -> list[str]:
-    """The float precisions that an engine may have without showing it."""
-    floats = [name for name in ROUNDOFF if name not in QUANTIZED]
-    return floats[floats.index(precision) + 1 :] if precision in floats else []
 
 
 def combined(signs: Collection[Arithmetic]) -> Arithmetic:
@@ -86,7 +82,8 @@ def combined(signs: Collection[Arithmetic]) -> Arithmetic:
         steps=graphs[0].steps if graphs else (),
         float32_nodes=frozenset(name for sign in signs for name in sign.float32_nodes),
         quantizes=quantized[0].quantizes if quantized else None,
-        ranges=quantized[0].ranges if quantized else {},
+        quantized_tensors=quantized[0].quantized_tensors if quantized else frozenset(),
+        is_dynamic=any(sign.is_dynamic for sign in signs),
     )
 
 

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from trtcheck.core.dtypes import Array, Tensors
 from trtcheck.core.facts import InputFact, OutputFact
-from trtcheck.core.precision import ROUNDOFF, Arithmetic, EnginePrecision
+from trtcheck.core.precision import QUANTIZED, ROUNDOFF, Arithmetic, EnginePrecision
 from trtcheck.core.specs import Shape, Signature
 
 Ranges = Mapping[tuple[str, int], range]
@@ -33,6 +33,11 @@ class Variants:
         self.precision = precision
         self.rounds_to = precision.floats if precision.shown.has_weights_alone_quantized else precision.name
         self.roundoff = ROUNDOFF[self.rounds_to]
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether quantization is part of the floor, which makes single cases a matter of luck."""
+        return self.is_quantized or self.rounds_to in QUANTIZED
 
     def exact(self, inputs: Tensors) -> Tensors | None:
         """On the CPU, with no optimization."""
@@ -82,6 +87,9 @@ class ReferenceSource(ABC):
 
     def close(self) -> None:
         return None
+
+    def weight_bytes(self) -> int:
+        return 0
 
     @property
     def outline(self) -> Outline:

@@ -87,15 +87,17 @@ class Result:
     counts: dict[str, int] = field(default_factory=dict)
     """Cases by status."""
     worst: dict[str, Score] = field(default_factory=dict)
-    """By output, the case that used the most of its tolerance."""
+    """By output, the case with the largest error."""
+    has_medians: bool = False
+    """`worst` and `detects` are those of the median case, since the engine is quantized."""
     typical_error: dict[str, float] = field(default_factory=dict)
     """By output, the error on the profile's min, opt and max, with inputs that are the same in every run."""
     detects: dict[str, float | None] = field(default_factory=dict)
     """By output, the smallest relative error that would have failed. None if one of any size could have passed."""
     is_compared: bool = False
     """Values were compared with a reference or a golden."""
-    weak: list[str] = field(default_factory=list)
-    """Why a pass says little, and what would sharpen it."""
+    is_unchecked: bool = False
+    """It has failed because it could not be checked, and not because something is wrong."""
     quality: list[Figure] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
     """Of the output that came nearest to its tolerance, or left it first."""
@@ -127,8 +129,8 @@ class Result:
         return "::" in self.check
 
     @property
-    def closest(self) -> Score | None:
-        return max(self.worst.values(), key=lambda score: (score.used, score.allowed), default=None)
+    def largest(self) -> Score | None:
+        return max(self.worst.values(), key=lambda score: score.error, default=None)
 
     @property
     def least_sensitive(self) -> float:

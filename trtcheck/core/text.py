@@ -74,7 +74,8 @@ def milliseconds(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{100 * share:.10f}".rstrip("0").rstrip(".") + "%"
+    """With two digits."""
+    return f"{float(f'{100 * share:.2g}'):.12f}".rstrip("0").rstrip(".") + "%"
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,6 +9,7 @@ Status = Literal["ok", "failed", "out of range", "rejected", "over budget"]
 # How a headline says each kind of finding, given the tensor's name.
 HEADLINES = {
     "value": "{} is wrong",
+    "coarse": "{} is wrong, since this precision is too coarse for the model",
     "nan": "{} has NaN",
     "infinity": "{} has infinity",
     "shape": "{} has the wrong shape",
@@ -52,6 +53,13 @@ class Score:
     allowed: float
     allowed_peak: float
     """The largest difference that one element could have had."""
+    unit: float = field(default=1.0, compare=False)
+    """The output's size over how much it varies. Files have the figures by its size, which needs no other case."""
+
+    @property
+    def relative(self) -> Score:
+        """To how much the output varies, as people are shown it."""
+        return Score(self.error * self.unit, self.allowed * self.unit, self.allowed_peak)
 
     @property
     def used(self) -> float:

@@ -31,6 +31,8 @@ class TensorFiles:
     error_map: ErrorMap | None = None
     peak: float = 0.0
     """The failing output's largest error."""
+    spread: float = 0.0
+    """How much that output varies."""
 
 
 def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | None) -> TensorFiles:
@@ -49,7 +51,8 @@ def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | Non
         bundles.EXPECTED: [call.expected for call in (calls if stored else shared)],
     }
     files = {name: tensors.encode(tensors.join(side)) for name, side in sides.items()}
-    paddings = list(map(judge_for(runner, stored).all_padding, inputs))
+    judge = judge_for(runner, stored) if stored else runner.engine.judge(calls[failing].case.profile)
+    paddings = list(map(judge.all_padding, inputs))
     true_is = {name: meaning for padding in paddings for name, meaning in padding.true_is.items()}
     if not any(samples):
         files |= _for_other_tools(inputs, expected, paddings)
@@ -61,7 +64,11 @@ def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | Non
         return TensorFiles(files, true_is, samples)
     peak = norms(got, wanted)[1]
     error_map = _error_map(finding.tensor, got, wanted)
-    return TensorFiles(files, true_is, samples, error_map, peak if math.isfinite(peak) else 0.0)
+    output = judge.output(
+        finding.tensor, judge.reruns(inputs[failing]), {finding.tensor: got}, {finding.tensor: wanted}
+    )
+    spread = output.scale / math.sqrt(max(output.ruler.values.size, 1)) if finding.kind == "coarse" else 0.0
+    return TensorFiles(files, true_is, samples, error_map, peak if math.isfinite(peak) else 0.0, spread)
 
 
 def _for_other_tools(inputs: list[Tensors], expected: list[Tensors], paddings: list[Padding]) -> dict[str, bytes]:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from trtcheck.cases import corners
 from trtcheck.cases.budget import MemoryBudget
-from trtcheck.cases.feeds import masks_of
+from trtcheck.cases.derive import with_broadcasts
+from trtcheck.cases.feeds import Reach, like_samples, masks_of
 from trtcheck.cases.finite import with_finite_results
 from trtcheck.cases.infer import infer_space, within
 from trtcheck.cases.learn import LearnedSpace, learn
@@ -16,8 +17,8 @@ from trtcheck.config.settings import Target
 from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Shape, Tensors, Variants, dtypes
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.reference import Outline
-from trtcheck.judge.norms import is_finite
-from trtcheck.judge.padding import Padding
+from trtcheck.judge.norms import is_equal, is_finite
+from trtcheck.judge.padding import Padding, other_padding
 from trtcheck.judge.tolerance import pool
 from trtcheck.judge.verdict import Judge
 
@@ -38,12 +39,16 @@ def valid_inputs(
     variants: Variants,
     target: Target,
     graph: Outline | None = None,
+    samples: Sequence[Tensors] = (),
 ) -> ValidInputs:
     """`graph` tells the inputs in the reference's place."""
-    # Beyond its calibration a quantized engine clips, which a float graph cannot foretell.
-    gentle = variants.imitates_quantization or not (reference and variants.tells_overflow)
+    reach: Reach = "extreme" if reference and variants.tells_overflow else "wide"
+    # Beyond its calibration a quantized engine clips, which a float reference cannot foretell.
+    if reference and variants.imitates_quantization:
+        reach = "ordinary"
     graph = graph or (reference.outline if reference else None)
-    declared = _inferred(profile, graph, target, gentle=gentle)
+    declared = _inferred(profile, graph, target, reach)
+    declared = declared.with_feeds(*(like_samples(feed, samples) for feed in declared.feeds.values()))
     if reference and not reference.has_graph:
         declared = _with_likely_masks(declared)
     source = None if target.is_piece else reference
@@ -77,6 +82,8 @@ def valid_inputs(
     ]
     learned = learn(declared, refusal, source.equations)
     space = with_finite_results(learned.space, stays_finite) if learned.is_usable else learned.space
+    if learned.is_usable and source.has_graph:
+        space = with_broadcasts(space, lambda space, sizes: not refusal(space, sizes))
     return ValidInputs(space, learned.refusals, learned.is_usable, budget=budget)
 
 
@@ -89,9 +96,9 @@ def _with_likely_masks(space: Space) -> Space:
     return space.with_feeds(*map(likely, space.feeds.values()))
 
 
-def _inferred(profile: Profile, outline: Outline | None, target: Target, *, gentle: bool) -> Space:
+def _inferred(profile: Profile, outline: Outline | None, target: Target, reach: Reach) -> Space:
     if not outline:
-        return infer_space(profile, target, gentle=gentle)
+        return infer_space(profile, target, reach=reach)
     if set(outline.signature.inputs) != set(profile.bounds):
         raise LoadError(
             f"{target.reference} takes {', '.join(outline.signature.inputs)}, but the engine takes "
@@ -100,15 +107,15 @@ def _inferred(profile: Profile, outline: Outline | None, target: Target, *, gent
     # With no names for the axes, those that have the same bounds are tied.
     is_named = any(any(spec.dim_names) for spec in outline.signature.inputs.values())
     graph = outline.signature if is_named or outline.is_of_a_graph else None
-    space = infer_space(profile, target, graph=graph, facts=outline.input_facts, gentle=gentle)
+    space = infer_space(profile, target, graph=graph, facts=outline.input_facts, reach=reach)
     return within(space, outline.ranges)
 
 
 def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> Judge:
     """On fixed cases, so that a verdict does not depend on the seed or on the cases before it."""
-    runs: list[tuple[Tensors, Tensors]] = []
+    runs: list[tuple[Tensors, Tensors | None]] = []
     shapes: list[dict[str, Shape]] = []
-    space = valid.space
+    space, judge = valid.space, _with_pooled_outputs(judge, valid, reference)
     for seed in range(8):
         sizes = (sum(exact[name].size for exact, _ in runs) for name in reference.signature.outputs)
         if seed >= 3 and min(sizes, default=0) >= _FEW_ELEMENTS:
@@ -121,17 +128,35 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
             if is_suspect and judge.all_padding(inputs).blind:
                 judge = dataclasses.replace(judge, has_blind_queries=True)
                 reruns = judge.reruns(inputs)
-            shapes += [{name: value.shape for name, value in reruns.exact.items()}] if reruns.exact and seed else []
-            if reruns.exact and reruns.rounded:
+            if reruns.exact:
                 runs.append((reruns.exact, reruns.rounded))
-    if not reference.has_graph:
-        judge = dataclasses.replace(judge, facts=_with_varying_sizes(judge.facts, shapes))
-    floors = {}
+                shapes += [{name: value.shape for name, value in reruns.exact.items()}] if seed else []
+    facts = dict(judge.facts) if reference.has_graph else _with_varying_sizes(judge.facts, shapes)
+    usual = {}
     for name, value in runs[0][0].items() if runs else ():
         if dtypes.is_float(value):
-            pairs = [(exact[name], rounded[name]) for exact, rounded in runs]
-            floors[name] = pool(pairs, judge.variants, judge.facts.get(name, OutputFact()))
-    return dataclasses.replace(judge, floors=floors)
+            pairs = [(exact[name], rounded[name] if rounded else None) for exact, rounded in runs]
+            usual[name] = pool(pairs, judge.variants, facts.get(name, OutputFact()))
+            if usual[name].whole and not reference.has_graph:  # Whole numbers show that the model makes choices.
+                facts[name] = dataclasses.replace(facts[name], selected=True)
+    return dataclasses.replace(judge, facts=facts, usual=usual)
+
+
+def _with_pooled_outputs(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> Judge:
+    """An output with a place for each token changes with what lies under the padding. Class scores do not."""
+    space = valid.space
+    sizes = space.fit({name: max(size, 3) for name, size in corners.odd_sizes(space).items()})
+    case = dataclasses.replace(space.case(sizes), values=tuple((name, "single") for name in judge.masks))
+    if not judge.masks or valid.over_budget(case):
+        return judge
+    inputs = make_inputs(space, case)
+    changed, _ = other_padding(judge.masks, inputs)
+    with contextlib.suppress(RunError):
+        before, after = (reference.run(given) for given in (inputs, {**inputs, **changed}))
+        pooled = [name for name in judge.facts if changed and is_equal(before[name], after[name])]
+        facts = {name: dataclasses.replace(judge.facts[name], has_tokens=False) for name in pooled}
+        return dataclasses.replace(judge, facts={**judge.facts, **facts})
+    return judge
 
 
 def _with_varying_sizes(

@@ -1,18 +1,23 @@
 """What the worker tells pytest's process about an engine and its profiles, as plain values."""
 
 import contextlib
+import dataclasses
 import platform
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from trtcheck import references
+from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.learn import LearnedSpace
 from trtcheck.cases.samples import SUFFIXES
 from trtcheck.cases.space import RANGED
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core import (
     DTYPES,
+    Array,
     Case,
     Description,
     Signature,
@@ -23,14 +28,14 @@ from trtcheck.core import (
     sizes_of,
     tightest,
 )
-from trtcheck.core.errors import ConfigError, InputError, LoadError
+from trtcheck.core.errors import ConfigError, InputError, LoadError, TrtcheckError
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.text import nearby
 from trtcheck.devices import monitor
 from trtcheck.execution import pairing
 from trtcheck.execution.obstacle import obstacle
 from trtcheck.execution.runner import Runner
-from trtcheck.judge.tolerance import PooledFloor
+from trtcheck.judge.precision import ENOUGH_VALUES, half_that_fits, telling_values
 from trtcheck.worker.messages import Stage, announce
 
 
@@ -39,6 +44,7 @@ class Setup(LearnedSpace):
     """What was worked out about a profile before its first case."""
 
     precision: EnginePrecision
+    is_noisy: bool
     reference: str
     data_dependent: tuple[str, ...]
     notes: tuple[str, ...]
@@ -70,20 +76,17 @@ def set_up(runner: Runner, profile: int) -> Setup:
         config = engine.target.config or CONFIG_NAME
         notes.append(f"No profile is configured, so the sizes are a guess. Set `profiles` in {config}.")
         refusals = refusals if not valid.is_usable else {}
-    if not judge.floors and judge.variants.problem and valid.is_usable:
+    if not any(usual.l2 for usual in judge.usual.values()) and judge.variants.problem and valid.is_usable:
         notes.append(f"Tolerances come from the table, since {judge.variants.problem}")
     narrowed = (dim for dim in valid.space.free if dim.reason == RANGED)
     not_checked += [f"other sizes than {dim}" for dim in narrowed]
-    for name, rule in judge.rules.items():
-        if rule.ignore:
-            not_checked.append(f"{name!r} is ignored by the configuration")
-        elif name in judge.facts and judge.facts[name].random and not judge.floors.get(name, PooledFloor()).l2:
-            not_checked.append(f"{name!r} is random: only its rank, fixed sizes, finiteness and magnitude are checked")
+    not_checked += [f"{name!r} is ignored by the configuration" for name, rule in judge.rules.items() if rule.ignore]
     return Setup(
         space=valid.space,
         refusals=refusals,
         is_usable=valid.is_usable,
         precision=engine.precision,
+        is_noisy=judge.variants.is_noisy,
         reference=engine.reference.runtime if engine.reference else "",
         data_dependent=tuple(name for name, fact in judge.facts.items() if fact.data_dependent and not fact.random),
         notes=tuple(notes),
@@ -92,16 +95,44 @@ def set_up(runner: Runner, profile: int) -> Setup:
     )
 
 
-def set_up_beside_a_context(runner: Runner, profile: int, *, cold_too: bool) -> Setup:
+def set_up_beside_a_context(runner: Runner, profile: int, *, cold_too: bool) -> None:
     """With no warm cache a context compiles for seconds, and so long does the reference take to calibrate."""
     with runner.creating_ahead(profile, cold_too=cold_too) as is_created:
-        setup = set_up(runner, profile)
-        if not is_created() and (variants := runner.engine.judge(profile).variants).is_quick:
-            variants.probe(runner.inputs(setup.space.case(setup.space.corner("min"))), salt=0, gain=1)  # To load it.
-        return setup
+        space = runner.engine.valid_inputs(profile).space
+        if not runner.engine.is_to_be_observed:
+            variants = runner.engine.judge(profile).variants
+            if not is_created() and variants.is_quick:
+                variants.probe(runner.inputs(space.case(space.corner("min"))), salt=0, gain=1)  # To load it.
+
+
+def observe(runner: Runner) -> str:
+    """Settle the engine's precision. Gives the half precision that its float32 outputs fit, if it took that."""
+    engine = runner.engine
+    if engine.is_to_be_observed:
+        engine.target = dataclasses.replace(engine.target, behaviour=half_that_fits(_telling_outputs(runner)))
+    return engine.target.behaviour or ""
+
+
+def _telling_outputs(runner: Runner) -> list[Array]:
+    """Of a few ordinary calls. The checks meet again whatever goes wrong in them, and report it."""
+    outputs: dict[str, list[Array]] = {}
+    with contextlib.suppress(TrtcheckError):
+        space = runner.engine.valid_inputs(0).space
+        for seed in range(2 * ENOUGH_VALUES):
+            call = runner.call(runner.prepare(space.case(odd_sizes(space) if seed else space.corner("min"), seed)))
+            for name, value in call.outputs.items():
+                # What the reference gives too, such as the rows of a table, says nothing of the arithmetic.
+                if value.dtype == np.float32 and not np.array_equal(value, call.expected.get(name, ())):
+                    outputs.setdefault(name, []).append(value.copy())
+            is_enough = all(len(telling_values(parts)) >= ENOUGH_VALUES for parts in outputs.values())
+            if is_enough and (outputs or seed):
+                break
+    runner.restart()
+    return list(map(telling_values, outputs.values()))
 
 
 def precision(runner: Runner) -> str:
+    observe(runner)
     return runner.engine.precision.name
 
 

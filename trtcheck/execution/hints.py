@@ -1,32 +1,58 @@
-"""The hint for a failure against the reference."""
+"""Causes of a failure that are not faults of TensorRT. Each is named only where the reference bears it out."""
 
-from trtcheck.cases import corners
+import math
+
 from trtcheck.core import Call, Case
-from trtcheck.core.precision import HALVES, coarser_than
+from trtcheck.core.precision import HALVES
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference
-from trtcheck.judge import hints
+from trtcheck.judge.norms import norms
+from trtcheck.judge.verdict import Judge
 
 
 def hint_for(runner: Runner, case: Case) -> str:
     engine, reference = runner.engine, runner.engine.reference
     assert reference
-    judge, precision, space = engine.judge(case.profile), engine.precision, engine.valid_inputs(case.profile).space
+    judge, space = engine.judge(case.profile), engine.valid_inputs(case.profile).space
 
     def made(case: Case) -> Call:
         runner.restart()
         call = runner.call(runner.prepare(case))
-        return call.judged(against_reference(runner, call), call.expected)
+        return call.judged(against_reference(runner, call), call.expected) if call.outputs else call
 
     if not (failing := made(case)).failed or not failing.outputs:
         return ""
-    # A candidate's own types leave no doubt, and an engine that is known to be FP16 is hardly BF16.
-    is_known = engine.target.is_candidate or precision.name in HALVES
-    coarser = [name for name in coarser_than(precision.name) if name in precision.shown.precisions or not is_known]
-    if (hint := hints.overflow_hint(judge, failing)) or not coarser:
-        return hint
-    odd = space.case(corners.odd_sizes(space))
-    others = [made(other) for other in (odd, space.unpadded(space.case(space.corner("opt"), 1)))]
-    return hints.precision_hint(
-        (judge.at(reference, name) for name in coarser), failing, [call for call in others if call.outputs]
-    )
+    is_assumed = not engine.decision.sign and not engine.target.is_candidate
+    if is_assumed and _overflows(judge.at(reference, "fp16"), failing):
+        return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
+    if engine.precision.floats == "fp16" and failing.standing != "extreme" and _overflows(judge, failing):
+        advice = "" if engine.target.settings.samples else " If such an input cannot occur, give its real `range`."
+        return (
+            "The model overflows FP16 on this input: rounded to FP16, the reference gives the same. "
+            f"Keep that part in float32; `trtcheck locate` names it.{advice}"
+        )
+    # Rounding shows on every input, and most faults only on some.
+    if is_assumed and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed and usual.outputs:
+        for name in HALVES:
+            coarser = judge.at(reference, name)
+            if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
+                return f'Nothing shows its precision. Only if it was built in {name.upper()}, set precision = "{name}".'
+    return ""
+
+
+def _overflows(judge: Judge, call: Call) -> bool:
+    """Whether the wrong outputs are what the reference gives once it overflows."""
+    lost, kept = (judge.reruns(call.inputs, standing, seen=call.outputs) for standing in ("extreme", "ordinary"))
+    outputs = kept.padding.blanked(call.outputs, like=call.expected)
+
+    def is_alike(name: str) -> bool:
+        if not (lost.rounded and kept.rounded and name in outputs):
+            return False
+        output = judge.output(name, kept, outputs, call.expected)
+        got, overflowed, unlimited = (output.comparable(run[name]) for run in (outputs, lost.rounded, kept.rounded))
+        if not got.shape == overflowed.shape == unlimited.shape or not norms(overflowed, unlimited)[0]:
+            return False
+        error = norms(got, unlimited)[0]
+        return math.isinf(norms(overflowed)[0]) if math.isinf(error) else norms(got, overflowed)[0] < error / 2
+
+    return all(is_alike(finding.tensor) for finding in call.verdict.findings)

@@ -3,25 +3,29 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtcheck import references
 from trtcheck.cases.feeds import masks_of
-from trtcheck.cases.samples import SampleReader
+from trtcheck.cases.samples import SampleReader, find_samples
 from trtcheck.config.settings import Target
-from trtcheck.core import Array, Closing, ReferenceSource, Variants, tensors
-from trtcheck.core.errors import LoadError
+from trtcheck.core import Array, Closing, ReferenceSource, Tensors, Variants, tensors
+from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.precision import EnginePrecision
 from trtcheck.core.reference import Outline
 from trtcheck.execution import calibration, loading, stages
 from trtcheck.execution.calibration import ValidInputs
+from trtcheck.judge.precision import Decision
 from trtcheck.judge.verdict import Judge
 from trtcheck.worker.messages import STARTING, announce
 
 if TYPE_CHECKING:
     from trtcheck.graph.blocks import Blocks
+
+_FEW_SAMPLES = 16
 
 
 class LoadedEngine(Closing):
@@ -72,22 +76,48 @@ class LoadedEngine(Closing):
         return Blocks(self.target.sources)
 
     @functools.cached_property
+    def evidence(self) -> loading.Evidence:
+        return loading.Evidence(self.target, self.runtime, self.reference)
+
+    @functools.cached_property
+    def decision(self) -> Decision:
+        return self.evidence.decision(self.target.behaviour or "")
+
+    @functools.cached_property
     def precision(self) -> EnginePrecision:
-        return loading.precision_of(self.target, self.runtime, self.reference)
+        return self.evidence.precision(self.decision)
+
+    @property
+    def is_to_be_observed(self) -> bool:
+        """Whether only running it can tell its precision."""
+        return self.target.behaviour is None and self.evidence.decision("fp16").is_guess
 
     @functools.cached_property
     def uncalibrated_judge(self) -> Judge:
         facts = self.outline.input_facts if self.outline else None
         masks = masks_of(self.runtime.signature, facts, self.target.settings.inputs)
-        if not self.reference:
-            return Judge(Variants(self.precision), self.rules, masks=masks)
-        return Judge(self.reference.variants(self.precision), self.rules, self.reference.output_facts, masks=masks)
+        outputs = self.reference.output_facts if self.reference else {}
+        cap = self.target.settings.max_tolerance
+        return Judge(self._variants(self.precision), self.rules, outputs, max_tolerance=cap, masks=masks)
+
+    def _variants(self, precision: EnginePrecision) -> Variants:
+        return self.reference.variants(precision) if self.reference else Variants(precision)
+
+    @functools.cached_property
+    def _some_samples(self) -> list[Tensors]:
+        """`accuracy` reads them all, and says what is wrong with one."""
+        with contextlib.suppress(ConfigError):
+            paths = find_samples(self.target)[0]
+            spread = paths[:: math.ceil(len(paths) / _FEW_SAMPLES) or 1]
+            return [sample.inputs for path in spread for sample in self.own_samples(str(path))[:_FEW_SAMPLES]]
+        return []
 
     def _valid_inputs(self, profile: int) -> ValidInputs:
-        variants = self.uncalibrated_judge.variants
+        # They come before the engine has run. Only whether it is quantized matters, which running it does not tell.
+        variants, samples = self._variants(self.evidence.precision(self.evidence.decision("fp16"))), self._some_samples
         announce(stages.REFERENCE)
         return calibration.valid_inputs(
-            self.runtime.profiles[profile], self.reference, variants, self.target, self.outline
+            self.runtime.profiles[profile], self.reference, variants, self.target, self.outline, samples
         )
 
     def _judge(self, profile: int) -> Judge:

@@ -16,6 +16,7 @@ from trtcheck.core.errors import ConfigError, LoadError
 from trtcheck.core.precision import Arithmetic, EnginePrecision
 from trtcheck.execution.stages import LOADING
 from trtcheck.judge.metrics import metric_named
+from trtcheck.judge.precision import CONFIGURATION, Decision, Sizes, decide
 from trtcheck.worker.messages import STARTING, announce
 
 
@@ -60,49 +61,60 @@ def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
     return rules
 
 
-def _flagged(target: Target) -> frozenset[str]:
-    """Gives the precisions of the trtexec command. Its file is needed unless `precision` is set."""
+def _flagged(target: Target) -> frozenset[str] | None:
+    """Gives what the trtexec command says of the precision. Its file is needed unless `precision` is set."""
     try:
         command = trtexec.command_of(target)
     except (ConfigError, LoadError) as error:
         if target.settings.precision:
-            return frozenset()
+            return None
         raise ConfigError(
             f"{error} To test without the file that `build.trtexec` names, set `precision` under {target.where()}."
         ) from None
-    return command.precisions if command and not target.is_candidate else frozenset()
+    return command.stated_precisions if command and not target.is_candidate else None
 
 
-def precision_of(target: Target, runtime: Runtime, reference: ReferenceSource | None) -> EnginePrecision:
-    from trtcheck.graph import weights
-    from trtcheck.graph.arithmetic import arithmetic_of
-    from trtcheck.graph.flow import Flow
+class Evidence:
+    """All that tells how an engine computes, without running it."""
 
-    def halves(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
-        told = {name: DTYPES[spec.dtype].precision or "" for name, spec in specs.items()}
-        return {name: precision for name, precision in told.items() if precision in precisions.HALVES}
+    def __init__(self, target: Target, runtime: Runtime, reference: ReferenceSource | None) -> None:
+        from trtcheck.graph import weights
+        from trtcheck.graph.arithmetic import arithmetic_of
+        from trtcheck.graph.flow import Flow
 
-    path, told = None if target.is_candidate else target.settings.build_from, target.settings.precision
-    own, outputs = runtime.arithmetic(), halves(runtime.signature.outputs)
-    edges = {*halves(runtime.signature.inputs).values(), *outputs.values()}
-    named = precisions.from_file_name(target.engine)
-    built_from = (
-        arithmetic_of(Flow(weights.load(Path(path), target.settings.operators)[0]))
-        if path and Path(path).exists()
-        else Arithmetic()
-    )
-    signs = {
-        "the engine": dataclasses.replace(own, precisions=own.precisions | edges),
-        "build_from": built_from,
-        "the ONNX" if target.reference == target.onnx else "the reference": reference.arithmetic
-        if reference
-        else Arithmetic(),
-        "the trtexec command": Arithmetic(precisions=_flagged(target)),
-        "the file's name": Arithmetic(precisions=frozenset([named] if named else [])),
-    }
-    shown = precisions.combined(signs.values())
-    float32 = "fp32" if target.is_candidate else precisions.DEFAULT
-    name = told or precisions.coarsest(shown.precisions) or float32
-    source = next((f"from {sign}" for sign, seen in signs.items() if name in seen.precisions), None)
-    source = "configured" if told else source or ("from the engine" if target.is_candidate else "assumed")
-    return EnginePrecision(name, source, shown, float32, outputs)
+        self._target, self._facts, self._reference = target, runtime.facts, reference
+        own, self._outputs = runtime.arithmetic(), _halves(runtime.signature.outputs)
+        edges = {*_halves(runtime.signature.inputs).values(), *self._outputs.values()}
+        self._shown = {"the engine": dataclasses.replace(own, precisions=own.precisions | edges)}
+        path = target.settings.build_from
+        if path and Path(path).exists() and not target.is_candidate:
+            self._shown["build_from"] = arithmetic_of(Flow(weights.load(Path(path), target.settings.operators)[0]))
+        if reference:
+            self._shown["the ONNX" if target.reference == target.onnx else "the reference"] = reference.arithmetic
+        named = precisions.from_file_name(target.engine)
+        self._said = {"the trtexec command": _flagged(target), "the file's name": [named] if named else None}
+
+    def decision(self, behaviour: str) -> Decision:
+        shown = {sign: arithmetic.precisions for sign, arithmetic in self._shown.items()}
+        return decide(self._target.settings.precision, shown, self._said, lambda: behaviour, self._sizes)
+
+    def precision(self, decision: Decision) -> EnginePrecision:
+        shown = precisions.combined([*self._shown.values(), Arithmetic(precisions=decision.precisions)])
+        if self._target.is_candidate:  # Its own types leave no doubt, and the CPU has no TF32.
+            float32, source = "fp32", "from the engine"
+        else:
+            float32, source = precisions.DEFAULT, "assumed"
+        if decision.sign:
+            source = "configured" if decision.sign == CONFIGURATION else f"from {decision.sign}"
+        name = precisions.coarsest(decision.precisions) or float32
+        return EnginePrecision(name, source, shown, float32, self._outputs)
+
+    def _sizes(self) -> Sizes:
+        if not (self._facts and self._reference):
+            return Sizes()
+        return Sizes(self._facts.weight_bytes or self._facts.file_bytes, self._reference.weight_bytes())
+
+
+def _halves(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
+    told = {name: DTYPES[spec.dtype].precision or "" for name, spec in specs.items()}
+    return {name: precision for name, precision in told.items() if precision in precisions.HALVES}

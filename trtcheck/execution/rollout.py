@@ -69,7 +69,7 @@ class _Rollout:
             if (
                 not call.outputs
                 or call.verdict.unchecked
-                or any(found.kind != "value" for found in call.verdict.findings)
+                or any(found.kind not in ("value", "coarse") for found in call.verdict.findings)
             ):
                 yield Step(call.lightened(), end=call.verdict.reason or "the engine has failed")
                 return

@@ -16,7 +16,7 @@ from trtcheck.core.case import Standing
 from trtcheck.core.errors import InputError, RunError
 from trtcheck.execution import stages
 from trtcheck.execution.loaded import LoadedEngine
-from trtcheck.judge.tolerance import PooledFloor
+from trtcheck.judge.tolerance import Usual
 from trtcheck.worker.messages import Stage, announce
 
 # A cold context that is made ahead holds its scratch memory until `sequence` comes, so a large one is not.
@@ -31,7 +31,7 @@ class Runner(Closing):
         self.runtime = self.engine.runtime
         if gpu := self.runtime.gpu:
             keep_pools_in(gpu.pinned)
-        self.usual_sizes: dict[int, dict[str, PooledFloor]] = {}
+        self.usual_sizes: dict[int, dict[str, Usual]] = {}
         """By profile, how large each output has been."""
         self.ongoing: Iterator[Any] | None = None
         """Work that goes on from one request to the next."""

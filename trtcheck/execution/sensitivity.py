@@ -1,130 +1,75 @@
-"""What a pass could have seen, for each output, and what kept it from seeing more."""
+"""What the cases that passed could have shown of each output."""
 
-import dataclasses
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtcheck.core import Array, Call, Case, OutputFact, dtypes
-from trtcheck.core.precision import HALVES
+from trtcheck.core import Case, OutputFact, dtypes, sizes_of
 from trtcheck.execution.runner import Runner
-from trtcheck.judge import metrics
-from trtcheck.judge.detects import smallest_errors
-from trtcheck.judge.verdict import Judge
+from trtcheck.judge.detects import rounded_up, smallest_error
 
-WEAK = 0.05
-_MEASURED_CASES = 3
-_QUALITY = "With `samples` and `metrics`, `quality` measures it on its task."
-_REAL_INPUTS = "Give `samples`, or the inputs' real `range`."
+_TRIES = 3
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    detects: float | None = None
-    """The least relative error that fails, of whichever kind. None if some kind never does."""
-    is_blind: bool = True
-    """No error that was tried fails."""
-    never_varied: bool = False
-    weakness: str = ""
-    """Its cause, and what would sharpen it."""
-
-    @property
-    def is_sharp(self) -> bool:
-        return self.detects is not None and self.detects <= WEAK
+    detects: dict[str, float]
+    """By output, the least relative error that fails. Infinite if there is none."""
+    never_varied: list[str]
+    missed: list[str]
+    """Those of the profile's opt and max at which no case has passed."""
 
 
-def measure(runner: Runner, cases: Sequence[Case]) -> dict[str, Sensitivity]:
-    """On cases that have passed, the most telling first. It goes on only while an output is in doubt."""
-    judge = runner.engine.judge(cases[0].profile)
+def measure(runner: Runner, cases: Sequence[Case], widest: dict[str, float]) -> Sensitivity:
+    """`cases` have passed, and the most telling comes first. `widest` has the largest tolerance that they got."""
+    profile, judge = runner.runtime.profiles[cases[0].profile], runner.engine.judge(cases[0].profile)
+    space = runner.engine.valid_inputs(profile.index).space
     names = [name for name, rule in judge.rules.items() if not rule.ignore]
-    found, tries = dict.fromkeys(names, Sensitivity()), dict.fromkeys(names, 0)
-    variation = _Variation([name for name in names if not judge.facts.get(name, OutputFact()).is_constant])
+    # A shape's zeros, or an empty cache, are right by design.
+    varying = {name for name in names if not judge.facts.get(name, OutputFact()).is_constant}
+    # What draws can show depends on the size of each case, so no one figure holds for a random output.
+    names = [name for name in names if not judge.facts.get(name, OutputFact()).random]
+    detects, tries = dict.fromkeys(names, math.inf), dict.fromkeys(names, 0)
+    seen: dict[object, set[object]] = {}
+    shapes = []
+    unvaried = set(varying)
     for case in cases:
-        doubtful = [name for name in found if not found[name].is_sharp and tries[name] < _MEASURED_CASES]
-        if not doubtful and not variation.pending:
+        doubtful = [name for name in names if math.isinf(detects[name]) and tries[name] < _TRIES]
+        if not unvaried and not varying.intersection(doubtful):
             break
-        if not (call := runner.prepare(case)).expected:
-            continue
-        variation.add(call)
-        reruns = judge.reruns(call.inputs, call.standing, seen=call.expected)
+        call = runner.prepare(case)
+        shapes.append(tuple(sizes_of(profile.signature, call.inputs).values()))
+        reruns = judge.reruns(call.inputs, call.standing, seen=call.expected, medians=names)
         expected = reruns.padding.blanked(call.expected)
-        for name in filter(call.expected.__contains__, doubtful):
-            value = expected[name]
-            if value.size and (not dtypes.is_float(value) or value.any()):
+        for name, value in expected.items():
+            if name in doubtful and value.size and (value.any() or not dtypes.is_float(value)):
                 tries[name] += 1
-                if dtypes.is_float(value) and not judge.rules[name].has_tolerance:
-                    reruns.make_probes()
-                found[name] = _better(found[name], smallest_errors(judge, reruns, expected, name))
-    for name in variation.constant:
-        found[name] = dataclasses.replace(found[name], never_varied=True)
-    for name, entry in found.items():
-        # A shape's zeros, or an empty cache, are right by design.
-        if not tries[name] and judge.facts.get(name, OutputFact()).is_constant:
-            found[name] = entry = Sensitivity(0.0, is_blind=False)
-        found[name] = dataclasses.replace(entry, weakness=_weakness(judge, name, entry, was_measured=bool(tries[name])))
-    return found
+                reruns.make_probes()
+                detects[name] = smallest_error(judge, reruns, expected, name)
+            if name in unvaried:
+                results = seen.setdefault((name, shapes[-1]), set())
+                results.add((value.shape, zlib.crc32(dtypes.raw_bytes(call.expected[name]).data)))
+                if len(results) > 1:
+                    unvaried.remove(name)
+    detects |= {name: 0.0 for name in names if name not in varying and not tries[name]}
 
+    # The floor often grows with the size, and a case that passes at first sight has not had its own measured.
+    largest = next((case for case in cases if case.label == "max" and not case.sample), None)
+    if largest and not judge.variants.is_noisy:
+        call = runner.prepare(largest)
+        scores = judge.compare(call.expected, call.expected, call.inputs, thorough=True).scores
+        widest |= {name: max(score.relative.allowed, widest.get(name, 0)) for name, score in scores.items()}
+    detects |= {
+        name: max(detects[name], rounded_up(size, judge.cap)) for name, size in widest.items() if size and name in names
+    }
 
-def _better(old: Sensitivity, errors: list[float | None]) -> Sensitivity:
-    sizes = [size for size in errors if size is not None]
-    options = [size for size in (old.detects, max(sizes) if len(sizes) == len(errors) else None) if size is not None]
-    return Sensitivity(min(options, default=None), old.is_blind and not sizes)
+    def has_passed(which: str) -> bool:
+        sizes = {name: getattr(bounds, which) for name, bounds in profile.bounds.items()}
+        generated = tuple(space.corner(which).items())
+        samples = (sizes_of(profile.signature, runner.inputs(case)) for case in cases if case.sample)
+        return any(case.sizes == generated and not case.sample for case in cases) or sizes in samples
 
-
-class _Variation:
-    """Which outputs have differed between two calls whose inputs had the same shapes."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.pending = set(names)
-        self._seen: dict[object, tuple[int, dict[str, object]]] = {}
-        self._was_compared = False
-
-    @property
-    def constant(self) -> set[str]:
-        return self.pending if self._was_compared else set()
-
-    def add(self, call: Call) -> None:
-        def digest(value: Array) -> int:
-            return zlib.crc32(dtypes.raw_bytes(value).data)
-
-        key = (call.case.sizes, tuple(value.shape for value in call.inputs.values()))
-        given = hash(tuple(map(digest, call.inputs.values())))
-        now: dict[str, object] = {
-            name: (value.shape, digest(value)) for name, value in call.expected.items() if name in self.pending
-        }
-        before, then = self._seen.setdefault(key, (given, now))
-        self._was_compared |= given != before
-        self.pending -= {name for name in now if now[name] != then[name]}
-
-
-def _weakness(judge: Judge, name: str, entry: Sensitivity, *, was_measured: bool) -> str:
-    rule = judge.rules[name]
-    if not was_measured:
-        return f"the reference gave nothing but zeros, or nothing at all. {_REAL_INPUTS}"
-    if entry.never_varied:
-        return f"the reference gave the same for every input. {_REAL_INPUTS}"
-    is_users = rule.compare not in metrics.BUILT_IN or rule.has_tolerance
-    if entry.is_sharp or (is_users and not entry.is_blind):
-        return ""
-    if is_users:
-        return "its own `atol`, `rtol` or metric lets that pass. Tighten it."
-    return _cause_of_tolerance(judge, name)
-
-
-def _cause_of_tolerance(judge: Judge, name: str) -> str:
-    fact, variants = judge.facts.get(name, OutputFact()), judge.variants
-    if fact.random:
-        return "it is random. Export the model with its noise as an input."
-    if variants.imitates_quantization or variants.rounds_to != variants.precision.floats:
-        return f"the engine is quantized and the reference is not. {_QUALITY} Or use its quantized ONNX too."
-    if variants.is_quantized:
-        return f"codes that flip under rounding move it that far. {_QUALITY}"
-    if fact.can_jump:
-        return f"near-ties decide much of it. {_REAL_INPUTS}"
-    if not judge.floors:
-        return "there is no graph to round, so the tolerance comes from the table. Set `atol` and `rtol`."
-    rounding = f"honest {variants.rounds_to.upper()} rounding moves it that far."
-    shown = variants.precision.shown
-    if variants.rounds_to in HALVES and not shown.steps and not shown.float32_nodes:
-        return f"{rounding} If some nodes stay in float32, name the typed ONNX as `build_from`. {_REAL_INPUTS}"
-    return f"{rounding} {_REAL_INPUTS} Or check a build with more precision too."
+    was_repeated = len(set(shapes)) < len(shapes)
+    missed = [which for which in ("opt", "max") if not has_passed(which)]
+    return Sensitivity(detects, sorted(unvaried) if was_repeated else [], missed)

@@ -13,7 +13,7 @@ from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference, agreement
 from trtcheck.judge import explain, tolerance
 from trtcheck.judge.norms import PEAK, Ruler, norms
-from trtcheck.judge.tolerance import L2_FACTOR, PEAK_FACTOR, PooledFloor, Reruns
+from trtcheck.judge.tolerance import L2_FACTOR, PEAK_FACTOR, Reruns, Usual
 from trtcheck.judge.verdict import Judge
 from trtcheck.records.golden import StoredCase
 
@@ -140,15 +140,15 @@ def judge_for(runner: Runner, stored: StoredCase | None) -> Judge:
     return dataclasses.replace(judge, masks={**judge.masks, **known})
 
 
-def _allowance(recorded: Array, score: Score, fact: OutputFact | None) -> PooledFloor:
+def _allowance(recorded: Array, score: Score, fact: OutputFact | None) -> Usual:
     """The golden and the new result may each be as far from the truth as they were allowed."""
-    peak = float(Ruler.of(recorded, (), fact.fill if fact else None).size[PEAK])
+    peak = float(Ruler.of(recorded, (), fact.fills if fact else ()).size[PEAK])
     widened = 1 + min(score.used, 1)
-    return PooledFloor(
+    return Usual(
         score.allowed * widened / L2_FACTOR,
         score.allowed_peak * widened / PEAK_FACTOR / peak if peak else 0.0,
-        usual=0.0 if peak else score.allowed_peak / tolerance.FLOAT32_NOISE,
-        is_final=True,
+        rms=0.0 if peak else score.allowed_peak / tolerance.FLOAT32_NOISE,
+        is_recorded=True,
     )
 
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 
 from trtcheck.core import Call, Case, Tensors, Verdict, dtypes
+from trtcheck.execution.invariance import leaks
 from trtcheck.execution.runner import Runner
 from trtcheck.judge.norms import is_equal, norms
-from trtcheck.judge.tolerance import PooledFloor
+from trtcheck.judge.tolerance import Usual
 
 Assessment = Callable[[Runner, Call], Call]
 """Adds a verdict on its values to a call that has outputs."""
@@ -31,7 +32,11 @@ def prepare_only(runner: Runner, case: Case) -> None:
 def assess_values(runner: Runner, call: Call) -> Call:
     """Against the reference. With none, against a fresh context, which must also agree with itself."""
     if runner.engine.reference:
-        return call.judged(against_reference(runner, call), call.expected)
+        verdict = against_reference(runner, call)
+        # Only a quantized engine's tolerance is wide enough to hide a leak.
+        if verdict.status == "ok" and runner.engine.judge(call.case.profile).variants.is_noisy:
+            verdict.findings += leaks(runner, call)
+        return call.judged(verdict, call.expected)
     with runner.new_context(call.case, cache="twins") as context:
         first = runner.call(call, context)
         second = runner.call(call, context) if first.outputs else first
@@ -47,7 +52,9 @@ def assess_values(runner: Runner, call: Call) -> Call:
 def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
     """For a call that `Runner.prepare` gave the reference's outputs."""
     judge = runner.engine.judge(call.case.profile)
-    return judge.compare(call.outputs, call.expected, call.inputs, call.standing, thorough=thorough)
+    # A piece of a graph has other outputs than the one whose median its case had.
+    medians = list(call.expected) if call.case.median_of and runner.engine.target.is_piece else [call.case.median_of]
+    return judge.compare(call.outputs, call.expected, call.inputs, call.standing, thorough=thorough, medians=medians)
 
 
 def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
@@ -65,11 +72,11 @@ def identical(first: Tensors, second: Tensors) -> bool:
     return all(is_equal(first[name], value) for name, value in second.items())
 
 
-def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, PooledFloor]:
+def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, Usual]:
     """The largest that each output has been, which one element that cancels to nothing cannot tell."""
     seen = runner.usual_sizes.setdefault(case.profile, {})
     for name, value in outputs.items():
         level = norms(value)[0] / math.sqrt(value.size) if dtypes.is_float(value) and value.size else 0.0
-        if not case.values and seen.get(name, PooledFloor()).usual < level < math.inf:
-            seen[name] = PooledFloor(usual=level)
+        if not case.values and seen.get(name, Usual()).rms < level < math.inf:
+            seen[name] = Usual(rms=level)
     return seen

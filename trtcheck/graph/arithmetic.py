@@ -19,7 +19,6 @@ from trtcheck.graph.model import FOUR_BITS, attribute, subgraphs
 
 _PASSED_THROUGH = MOVES | CASTS | {"QuantizeLinear", "DequantizeLinear"}
 _INTEGER_KERNEL = re.compile("QLinear|DynamicQuantize|QGemm|QAttention|QEmbed|MatMulInteger|ConvInteger")
-_CODES = {"int8": (-128, 127), "uint8": (0, 255), "fp8": (-448, 448)}
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ def arithmetic_of(flow: Flow) -> Arithmetic:
     return Arithmetic(
         precisions=frozenset(found),
         steps=tuple(step for _, step in _steps(flow)) if found & set(HALVES) else (),
-        ranges=_calibrated_ranges(flow),
+        quantized_tensors=frozenset(_quantized_tensors(flow)),
+        is_dynamic=any(node.op_type.startswith("DynamicQuantize") for node in flow.nodes),
         quantizes="activations" if on_data else None if not coded else "4-bit weights" if is_4_bit else "weights",
     )
 
@@ -144,15 +144,8 @@ def _half(flow: Flow, names: list[str]) -> str:
     return coarsest(precisions & set(HALVES)) or ""
 
 
-def _calibrated_ranges(flow: Flow) -> dict[str, tuple[float, float]]:
-    """The range of each tensor that a Q/DQ graph quantizes with one scale."""
-    ranges = {}
+def _quantized_tensors(flow: Flow) -> Iterator[str]:
+    """A quantizer leaves the tensor's old name on one side of the pair or the other."""
     for node in flow.nodes:
-        spec = flow.specs.get(node.output[0]) if node.op_type == "QuantizeLinear" else None
-        if spec and spec.dtype in _CODES and (scale := flow.scalar(node.input[1])):
-            zero = (flow.scalar(node.input[2]) if len(node.input) > 2 else 0) or 0
-            low, high = _CODES[spec.dtype]
-            # A quantizer leaves the tensor's old name on one side of the pair or the other.
-            for name in (node.input[0], *(reader.output[0] for reader, _ in flow.readers[node.output[0]])):
-                ranges[name] = ((low - zero) * scale, (high - zero) * scale)
-    return ranges
+        if node.op_type == "QuantizeLinear":
+            yield from (node.input[0], *(reader.output[0] for reader, _ in flow.readers[node.output[0]]))

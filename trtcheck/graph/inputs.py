@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx import NodeProto
 
 from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name
-from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, is_named, is_small
+from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, Extent, is_named, is_small
 from trtcheck.graph import integers
 from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.masks import mask_fact
@@ -76,17 +76,23 @@ def _sampled(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | N
             inside, beyond = (min(low, high), max(low, high)), sorted((beyond_low, beyond_high))
             return InputFact("is a sampling grid", range=inside, other_range=(beyond[0], beyond[1]))
         if use.place == ("RoiAlign", 1):
-            features = flow.specs.get(use.node.input[0])
-            side = min(features.shape[2:]) if features and features.shape else -1
-            scale = next((entry.f for entry in use.node.attribute if entry.name == "spatial_scale"), 1.0) * use.scale
-            images = input_axis(flow, features, 0) if features else None
-            return InputFact(
-                "goes into a RoiAlign",
-                "boxes",
-                range=(0.0, round(abs((side if side > 0 else 32) / scale), 3)),
-                limit=images,
-            )
+            return _regions(flow, use)
     return None
+
+
+def _regions(flow: Flow, use: Use) -> InputFact:
+    """Boxes lie all over the feature map. Where its size is not known, they lie all over the image."""
+    features = flow.specs.get(use.node.input[0]) or TensorSpec("", "", None)
+    cell = 1 / abs(next((entry.f for entry in use.node.attribute if entry.name == "spatial_scale"), 1.0) * use.scale)
+    sides = [features.shape[axis] if features.shape else -1 for axis in (3, 2)]
+    area: Sequence[Extent | None] = [
+        side if side > 0 else input_axis(flow, features, axis) for side, axis in zip(sides, (3, 2), strict=True)
+    ]
+    if not all(area):
+        image = next((name for name, spec in flow.signature.inputs.items() if len(spec.shape or ()) == 4), None)
+        area, cell = ([(image, 3), (image, 2)], 1 / abs(use.scale)) if image else ([32, 32], cell)
+    images = input_axis(flow, features, 0)
+    return InputFact("goes into a RoiAlign", "boxes", range=(0.0, cell), limit=images, area=tuple(filter(None, area)))
 
 
 def _suppressed(flow: Flow, spec: TensorSpec, uses: Sequence[Use]) -> InputFact | None:

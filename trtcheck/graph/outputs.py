@@ -63,7 +63,7 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
     powers = [node for node in flow.nodes if node.op_type == "Pow" and not flow.is_float(node.input[0])]
     stepped |= after([node for node in powers if flow.is_float(node.input[1])])
     converted = after([*powers, *(node for node in on_floats if _casts_to_integer(flow, node))])
-    least_huge, facts = functools.cache(functools.partial(_least_huge, flow, constants, weights)), {}
+    huge, facts = functools.cache(functools.partial(_huge, flow, constants, weights)), {}
     for name, spec in flow.signature.outputs.items():
         facts[name] = OutputFact(
             random=name in random,
@@ -72,7 +72,7 @@ def output_facts(flow: Flow, constants: Mapping[str, TensorProto], weights: Weig
             data_dependent=name in varying and (spec.shape is None or -1 in spec.shape),
             ranking=_ranking(flow, name),
             top_counts=frozenset(count for results, count in tops if name in results),
-            fill=_fill(flow, name, least_huge),
+            fills=_fills(flow, name, huge),
             converted=name in converted,
             is_constant=name not in flow.data and name not in random,
             counted_by=_counter(flow, name),
@@ -107,20 +107,20 @@ def _top_k(flow: Flow, node: NodeProto) -> int | None:
     return int(count) if count else None
 
 
-def _fill(flow: Flow, output: str, least_huge: Callable[[str], float | None]) -> float | None:
-    """Half of the least huge constant that can reach the output, as a mask's -1e9 does."""
+def _fills(flow: Flow, output: str, huge: Callable[[str], list[float]]) -> tuple[float, ...]:
+    """Half of each huge constant that can reach the output, as a mask's -1e9 does."""
     sources = flow.upstream([output], lambda node, _: node.op_type in _CARRIERS) & set(flow.floats)
-    least = min(filter(None, map(least_huge, sources)), default=None)
-    return least and min(least / 2, SURELY_FILL)
+    return tuple(sorted({min(size / 2, SURELY_FILL) for name in sources for size in huge(name)}))
 
 
-def _least_huge(flow: Flow, constants: Mapping[str, TensorProto], weights: Weights, name: str) -> float | None:
+def _huge(flow: Flow, constants: Mapping[str, TensorProto], weights: Weights, name: str) -> list[float]:
+    """The least and the largest of a constant's huge values."""
     made = (entry.t for node in flow.writers[name] if node.op_type == "ConstantOfShape" for entry in node.attribute)
     if (tensor := constants.get(name) or next(made, None)) is None:
-        return None
+        return []
     values = np.asarray(weights[name].array if name in weights else numpy_helper.to_array(tensor), np.float32)
     huge = np.abs(values[(values <= _MASKING) | (values >= _HUGE)])
-    return float(huge.min()) if huge.size else None
+    return [float(huge.min()), float(huge.max())] if huge.size else []
 
 
 def _is_random(flow: Flow, node: NodeProto) -> bool:
@@ -134,7 +134,7 @@ def _casts_to_integer(flow: Flow, node: NodeProto) -> bool:
 
 def _ranking(flow: Flow, output: str) -> Ranking | None:
     """The scores behind an output that holds nothing but the indices of an ArgMax, ArgMin or TopK."""
-    if output not in flow.specs or flow.specs[output].dtype not in DTYPES or flow.is_float(output):
+    if output not in flow.specs or flow.specs[output].dtype not in DTYPES:
         return None
     top_level = {name for node in flow.skeleton.graph.node for name in node.output} | set(flow.signature.inputs)
     name = output

@@ -16,11 +16,6 @@ from trtcheck.graph.weights import Weight, Weights, stub
 GAIN, SALT, OVERFLOW = "~gain", "~salt", "~overflow"
 # Another order of operations may overflow a little sooner.
 CEILING = FLOAT16_MAX / 2
-# One scale for a whole tensor is the coarsest that engines quantize, so their error is about this floor and
-# not several times it. Counting a third of it makes the tolerance twice the imitation's error.
-_QUANTIZATION_SHARE = 1 / 3
-# An unknown calibration may have clipped an activation: the imitation keeps this share of its peak.
-_CALIBRATED = 0.8
 _USUAL = 0.35  # The mean size of a rounding error, as a share of the largest.
 _BLOCK = 1 << 16
 _LEVELS = {"int8": 127.0, "int4": 7.0}
@@ -62,11 +57,17 @@ class Rounder:
         """A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
         if precision != "fp16":
             return self._dither(value, self._keep_bits(value, ROUNDOFF[precision]), ROUNDOFF[precision])
-        half = self.emit("Cast", self.emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+        half = self.store(value, "float16")
         fits = self.emit("Less", self.emit("Abs", value), self._scalar(CEILING))
         self._may_overflow |= may_overflow
         beyond = self.emit("Mul", value, OVERFLOW) if may_overflow else value
         return self._dither(value, self.emit("Where", fits, half, beyond), ROUNDOFF[precision])
+
+    def store(self, value: str, dtype: str) -> str:
+        """As a tensor of that type would hold it, so float16 overflows."""
+        if dtype == "bfloat16":
+            return self._keep_bits(value, ROUNDOFF["bf16"])
+        return self.emit("Cast", self.emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
 
     def round_constant(self, values: Array, precision: str) -> str:
         """Once, and not in every run."""
@@ -98,22 +99,14 @@ class Rounder:
         shaken = self.emit("Add", value, self.emit("Mul", self.emit("Add", unit, self._scalar(1e-30)), noise))
         return self.emit("Where", self.emit("IsNaN", shaken), value, shaken)
 
-    def quantize(self, value: str, kind: str, limits: tuple[float, float] | None, *, may_clip: bool) -> str:
-        if limits:
-            # A known clipping is part of the value and not of the noise: a probe must not multiply it.
-            kept = value = self._clamp(value, *map(self._scalar, limits))
-            reach = self._scalar((limits[1] - limits[0]) / 2)
-        else:
-            reach = self.emit("Add", self.emit("ReduceMax", self.emit("Abs", value), keepdims=0), self._scalar(1e-30))
-            top = self.emit("Mul", reach, self._scalar(_CALIBRATED if may_clip else 1.0))
-            kept = self._clamp(value, self.emit("Neg", top), top)
+    def quantize(self, value: str, kind: str) -> str:
+        """With one scale that reaches the tensor's peak, which is the coarsest that an honest engine has."""
         if kind == "fp8":
-            coarse = self._keep_bits(kept, 2.0**-4)
-        else:
-            step = self.emit("Div", reach, self._scalar(_LEVELS[kind]))
-            coarse = self.emit("Mul", self.emit("Round", self.emit("Div", kept, step)), step)
-        error = self.emit("Mul", self.emit("Sub", coarse, value), self._scalar(_QUANTIZATION_SHARE))
-        return self._dither(value, self.emit("Add", value, error), ROUNDOFF["fp16"])
+            return self._dither(value, self._keep_bits(value, 2.0**-4), ROUNDOFF["fp16"])
+        peak = self.emit("Add", self.emit("ReduceMax", self.emit("Abs", value), keepdims=0), self._scalar(1e-30))
+        step = self.emit("Div", peak, self._scalar(_LEVELS[kind]))
+        coarse = self.emit("Mul", self.emit("Round", self.emit("Div", value, step)), step)
+        return self._dither(value, coarse, ROUNDOFF["fp16"])
 
     def _keep_bits(self, value: str, roundoff: float) -> str:
         # Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
@@ -139,9 +132,6 @@ class Rounder:
         offset = self.emit("Mul", SALT, self._scalar(next(self._numbers) % 97 + 1.0))
         wave = self.emit("Sin", self.emit("Add", phase, offset))
         return self.emit("Mul", wave, self.emit("Mul", GAIN, self._scalar(2**0.5)))
-
-    def _clamp(self, value: str, low: str, high: str) -> str:
-        return self.emit("Min", self.emit("Max", value, low), high)
 
     def _scalar(self, value: float) -> str:
         if value not in self._scalars:

@@ -74,17 +74,17 @@ def rounded(
     rounder.finish(model.graph)
 
 
-def emulate_bfloat16(model: ModelProto, typed: Flow) -> None:
-    """Round just the results that were bfloat16 before `model` was widened, in place."""
+def emulate_halves(model: ModelProto, typed: Flow) -> None:
+    """Round just the results that were float16 or bfloat16 before `model` was widened, in place."""
     rounder = Rounder(probe=False)
     for graph in reversed(list(models.graphs(model.graph))):
         with rounder.collecting() as nodes:
             for node in graph.node:
                 rounder.add(node)
                 for slot, name in enumerate(list(node.output)):
-                    if typed.floats.get(name) == "bfloat16" and node.op_type not in {*MOVES, "Constant"}:
+                    if typed.floats.get(name, "float32") != "float32" and node.op_type not in {*MOVES, "Constant"}:
                         node.output[slot] = f"{name}~wide"
-                        coarse = rounder.round(node.output[slot], "bf16", may_overflow=False)
+                        coarse = rounder.store(node.output[slot], typed.floats[name])
                         rounder.add(helper.make_node("Identity", [coarse], [name]))
         models.replace(graph.node, nodes)
     rounder.finish(model.graph)
@@ -113,7 +113,7 @@ class _Rewriter:
     ) -> None:
         self._flow, self._formats, self._rounder, self._imitated = flow, formats, rounder, imitated
         self._weights, self._constants = weights, constants
-        self._ranges = imitated.shown.ranges if imitated else {}
+        self._coded = imitated.shown.quantized_tensors if imitated else frozenset()
         self._exact, self._given = _exact_nodes(flow), flow.downstream(flow.signature.inputs, unchanged)
 
     def rewrite(self, graph: GraphProto, outer: _Scope, *, is_top: bool = False) -> None:
@@ -126,7 +126,7 @@ class _Rewriter:
                     precision = self._formats.outputs.get(value.name, self._formats.default.own) if is_top else ""
                     held = self._operand(value.name, precision if precision in HALVES else "", scope)
                     value.name = self._rounder.emit(
-                        "Identity", self._uncalibrated(value.name, held) if is_top else held
+                        "Identity", self._as_quantized(value.name, held) if is_top else held
                     )
         models.replace(graph.node, nodes)
 
@@ -146,8 +146,8 @@ class _Rewriter:
         self._rounder.add(node)
         own = "fp32" if format_.own == "tf32" else format_.own
         for name in filter(self._flow.floats.__contains__, node.output):
-            if name in self._ranges:
-                scope.stored[name] = self._quantized(name, name), own
+            if name in self._coded:
+                scope.stored[name] = self._quantized(name), own
             elif rounds and node.op_type not in _EXACT:
                 is_shaken = own in HALVES and (node.op_type in _SUMS or format_.is_approximate)
                 value = self._rounder.shake(name, own) if is_shaken else name
@@ -161,8 +161,8 @@ class _Rewriter:
         return is_fixed_exponent or slot in _SETTINGS.get(node.op_type, ())
 
     def _operand(self, name: str, precision: str, scope: _Scope) -> str:
-        if name not in scope.stored and name in self._ranges:
-            scope.stored[name] = self._quantized(name, name), self._formats.default.own
+        if name not in scope.stored and name in self._coded:
+            scope.stored[name] = self._quantized(name), self._formats.default.own
         value, held = scope.stored.get(name, (name, ""))
         if _coarseness(held) >= _coarseness(precision):
             return value
@@ -183,24 +183,22 @@ class _Rewriter:
         if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and name in self._given:
             value = self._rounder.shake(value, precision)
         if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
-            return self._uncalibrated(name, value)
+            return self._as_quantized(name, value)
         deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
         # Engines may break an exact tie either way.
         is_deciding = precision and slot == deciding and name in self._flow.data
         return self._rounder.shake(value, precision) if is_deciding else value
 
-    def _uncalibrated(self, name: str, value: str) -> str:
-        if not self._imitated or name in self._ranges:
+    def _as_quantized(self, name: str, value: str) -> str:
+        if not self._imitated or name in self._coded:
             return value
         is_spared = self._imitated.shown.has_weights_alone_quantized and name in self._flow.data
-        return value if is_spared else self._quantized(name, value)
+        return value if is_spared else self._quantized(value)
 
-    def _quantized(self, name: str, value: str) -> str:
-        """An activation's calibration, where none is known, may have left out its peaks."""
+    def _quantized(self, value: str) -> str:
         assert self._imitated
         kind = "int4" if self._imitated.shown.quantizes == "4-bit weights" else self._imitated.name
-        may_clip = name in self._flow.data and not self._ranges
-        return self._rounder.quantize(value, kind, self._ranges.get(name), may_clip=may_clip)
+        return self._rounder.quantize(value, kind)
 
 
 def _coarseness(precision: str) -> float:

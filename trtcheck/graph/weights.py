@@ -1,7 +1,8 @@
 """A model's large weights, held once and apart from its graph. Copies of the graph then cost next to nothing."""
 
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,11 @@ def stub(name: str, array: Array) -> TensorProto:
     row = dtypes.of(array.dtype)
     assert row
     return TensorProto(name=name, data_type=row.onnx, dims=array.shape)
+
+
+def distinct_bytes(weights: Iterable[Weight]) -> int:
+    """TensorRT stores equal weights once."""
+    return sum({zlib.crc32(dtypes.raw_bytes(weight.array).data): weight.array.nbytes for weight in weights}.values())
 
 
 def widen(weights: Weights) -> None:

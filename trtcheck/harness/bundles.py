@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
 
 from trtcheck.config.emit import relative
-from trtcheck.config.settings import InputRule, Precision, Settings, Target, is_code
-from trtcheck.core import Call, Finding, TrueIs, first_failure
+from trtcheck.config.settings import InputRule, OutputRule, Precision, Settings, Target, is_code
+from trtcheck.core import Call, Finding, first_failure
 from trtcheck.core.text import command, one_line, printable, with_relative_paths
 from trtcheck.execution import describing
-from trtcheck.execution.bundling import tensor_files
+from trtcheck.execution.bundling import TensorFiles, tensor_files
 from trtcheck.harness.run import CheckRun
 from trtcheck.judge import metrics
 from trtcheck.records import bundle as bundles
@@ -40,7 +40,13 @@ def files_for(
     inputs, outputs, expected = (Blob(name, storage.sha256(files[name])) for name in names)
     stored_calls = (
         StoredCall(
-            call.case.profile, call.description, call.status, call.verdict.scores, tuple(call.verdict.findings), sample
+            call.case.profile,
+            call.description,
+            call.status,
+            call.verdict.scores,
+            tuple(call.verdict.findings),
+            sample,
+            call.case.median_of,
         )
         for call, sample in zip(calls, made.samples, strict=True)
     )
@@ -55,7 +61,7 @@ def files_for(
         environment={**run.description.environment, **(bundles.WARM_CACHE if is_warm else {})},
         seed=run.options.seed,
         precision=cast(Precision, run.ask(describing.precision)),
-        settings=_with_masks(bundles.without_code(target.settings), made.true_is),
+        settings=_as_measured(bundles.without_code(target.settings), made, finding.tensor),
         profiles=tuple(dict(profile.bounds) for profile in run.description.profiles),
         calls=tuple(stored_calls),
         verdict=verdict,
@@ -102,13 +108,15 @@ def _loading_flags(settings: Settings, spelt: Callable[[Path], str]) -> list[str
     return [*flags, "--allow-host-code"] if settings.allow_host_code else flags
 
 
-def _with_masks(settings: Settings, true_is: Mapping[str, TrueIs]) -> Settings:
-    """So that `replay` with no ONNX file, and `locate` on a piece of it, know where the padding is."""
+def _as_measured(settings: Settings, made: TensorFiles, output: str) -> Settings:
+    """So that `replay` with no ONNX file or no samples, and `locate` on a piece, judge as the run did."""
     masks = {
         name: InputRule(kind="mask", padding=settings.inputs.get(name, InputRule()).padding, true_is=meaning)
-        for name, meaning in true_is.items()
+        for name, meaning in made.true_is.items()
     }
-    return dataclasses.replace(settings, inputs={**settings.inputs, **masks})
+    rule = dataclasses.replace(settings.outputs.get(output, OutputRule()), spread=made.spread)
+    outputs = {**settings.outputs, output: rule} if made.spread else settings.outputs
+    return dataclasses.replace(settings, inputs={**settings.inputs, **masks}, outputs=outputs)
 
 
 def _polygraphy_command(

@@ -45,7 +45,8 @@ class EngineWorker(Worker):
             if crash.stage not in _REFERENCE_STAGES:
                 raise
             summary = f"the reference {target.reference} broke down, and not the engine: {crash.cause}"
-            raise ReferenceCrash(summary, *crash.details) from None
+            advice = f"Name another `reference`, or narrow the `inputs`, under {target.where()}."
+            raise ReferenceCrash(summary, *crash.details, advice) from None
         if target.reference == target.onnx:
             self.moved_to_cpu[target.reference] = cause
         return answer

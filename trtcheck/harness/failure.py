@@ -12,7 +12,8 @@ from trtcheck.core.errors import TrtcheckError, indented
 from trtcheck.core.text import command, counted, nearby
 from trtcheck.execution.hints import hint_for
 from trtcheck.harness import bundles, warmth
-from trtcheck.harness.run import CheckRun, Failed
+from trtcheck.harness.engine_worker import ReferenceCrash
+from trtcheck.harness.run import VALUES, CheckRun, Failed, Unchecked
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.shrink import Failure, investigate
 from trtcheck.records import bundle, examples, writes
@@ -20,6 +21,7 @@ from trtcheck.records.golden import StoredCase
 from trtcheck.worker.client import Crash
 
 _SHOWN_CALLS, _WIDTH = 8, 100
+_OF_VALUES = ("value", "coarse", "nan", "infinity", "shape", "missing", "assertion")
 
 
 def _test(run: CheckRun) -> str:
@@ -64,7 +66,11 @@ def _still_valid(run: CheckRun, cases: Sequence[Case]) -> bool:
 
 def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
     """Shrink the history of a sequence that failed, and report it."""
-    failure = investigate(run, calls)
+    _yield_to_the_first(run, calls)
+    try:
+        failure = investigate(run, calls)
+    except ReferenceCrash as crash:
+        report(run, calls, remark=f"It was not shrunk, since {crash.summary}")
     run.writes.append(writes.example(_test(run), examples.encode([call.case for call in failure.calls])))
     calls = failure.calls
     facts = [f"Call {len(calls)} is right on a fresh context."] if failure.right_when_fresh else []
@@ -83,12 +89,29 @@ def fail(run: CheckRun, calls: Sequence[Call]) -> NoReturn:
     report(run, calls, _circumstance(failure), remark=" ".join(filter(None, facts)), hints=_hints(run, failure))
 
 
+def _yield_to_the_first(run: CheckRun, calls: Sequence[Call]) -> None:
+    """Values that are wrong only when the engine is held against itself have a cause of their own."""
+    kind = calls[first_failure(calls)].verdict.findings[0].kind
+    if kind not in _OF_VALUES or run.check.plain_calls:
+        run.yield_to_the_first(VALUES if kind in _OF_VALUES else kind)
+
+
+def _how_to_accept(run: CheckRun, call: Call) -> list[str]:
+    if not call.is_too_coarse:
+        return []
+    error = max(call.verdict.scores[finding.tensor].relative.error for finding in call.verdict.findings)
+    return [
+        f"Honest {run.result.precision_name.upper()} rounding explains this error. `trtcheck locate` finds the nodes.",
+        f"To accept it, set max_tolerance = {float(f'{1.5 * error:.1g}'):g} under {run.target.where()}.",
+    ]
+
+
 def _hints(run: CheckRun, failure: Failure) -> list[str]:
     last, found = failure.calls[-1], []
     if len(failure.calls) > 1 or not failure.reproduced:
         return []
     if last.verdict.findings[0].kind in ("value", "nan", "infinity") and run.check.plain_calls and run.target.reference:
-        with contextlib.suppress(Crash):
+        with contextlib.suppress(Crash, ReferenceCrash):
             found.append(run.ask(hint_for, last.case))
     is_reading = OTHER_RANGE in dict(last.case.values).values()  # It may well be the usual one.
     if last.standing == "extreme" and not failure.cut_short and not is_reading:
@@ -123,6 +146,9 @@ def report(
     stored: StoredCase | None = None,
 ) -> NoReturn:
     """End the check with these calls, one of which has failed. `stored` is the golden's case that it failed against."""
+    _yield_to_the_first(run, calls)
+    failing = calls[first_failure(calls)]
+    hints = [*_how_to_accept(run, failing), *hints]
     lines = [*describe(calls, circumstance or run.check.circumstance, remark, run.profile.index), *filter(None, hints)]
     lines += [run.compared_files] if run.target.reference and not stored else []
     name = bundle.folder_name(run.result.subject, run.result.check)
@@ -138,7 +164,7 @@ def report(
         if run.target.onnx and run.target.reference and run.check.plain_calls and not run.target.is_piece:
             lines.append(f"locate:  {command('trtcheck', 'locate', run.options.folders.failures / name, *trust)}")
     warmth.empty_cache(run)  # Or a wrong kernel could fail every later check too.
-    raise Failed(*lines)
+    raise (Unchecked if failing.verdict.findings[0].kind == "unchecked" else Failed)(*lines)
 
 
 def _call_lines(title: str, inputs: str, outcome: str) -> list[str]:

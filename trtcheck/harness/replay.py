@@ -50,7 +50,7 @@ def cases_of(runner: Runner, folder: Path, bundle: Bundle) -> list[Case]:
             raise RecordError(
                 f"{folder}: call {index + 1} does not fit {runner.engine.target.engine}. {error}"
             ) from None
-        cases.append(dataclasses.replace(case, profile=profile.index))
+        cases.append(dataclasses.replace(case, profile=profile.index, median_of=call.median_of))
     return as_cold(cases, not WARM_CACHE.items() <= bundle.environment.items())
 
 

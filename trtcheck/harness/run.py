@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
+from trtcheck.config.settings import Target
 from trtcheck.core import HEADLINES, Call, Case, Finding, Result, Verdict
 from trtcheck.core.errors import ConfigError, TrtcheckError
+from trtcheck.core.extensions import is_function
 from trtcheck.core.text import command, nearby
 from trtcheck.execution.describing import Setup
 from trtcheck.execution.runner import Runner
-from trtcheck.harness.engine_worker import ReferenceCrash
 from trtcheck.harness.tally import Tally
+from trtcheck.records import golden as goldens
 from trtcheck.records.writes import Write
 from trtcheck.worker.client import SLOW, Crash
 
@@ -24,10 +26,16 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Causes that several checks can fail for.
+VALUES, NO_INPUTS = "value", "no inputs"
 
 
 class Failed(TrtcheckError):
     """The check found a fault. Like the others, it takes a headline and then lines of detail."""
+
+
+class Unchecked(Failed):
+    """Nothing was found wrong, but the check could not have found it. That is red too."""
 
 
 class Skipped(TrtcheckError):
@@ -112,29 +120,32 @@ class CheckRun:
             return self.ask(function, case, *args, **kwargs)
         except Crash as crash:
             return crashed(case, crash)
-        except ReferenceCrash as crash:
-            if case.sample:
-                raise
-            return Call(case, verdict=Verdict(unchecked="rejected", reason=crash.summary))
 
     def command_with(self, option: str) -> str:
         """The pytest command for this engine's folder, with one more option."""
         return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
 
     def need_reference(self) -> None:
-        if self.target.is_broken:
-            self.fail_for_want_of_inputs("the reference cannot be used", self.target.no_reference)
-        if self.target.settings.reference is False:
-            self.skip(self.target.no_reference)
-        if not self.target.reference:
-            raise (Failed if self.target.ambiguous else Lacking)(self.target.no_reference)
+        """End the check, which has none. That is red unless the user has said so, or something else checks values."""
+        target, metrics = self.target, self.target.settings.metrics
+        if target.settings.reference is False:
+            self.skip(target.no_reference)
+        if target.is_broken or target.ambiguous or target.graph:
+            self.fail_for_want_of_inputs("the reference cannot be used", target.no_reference, _accept(target))
+        has_golden = self.options.update_golden or goldens.exists(self.options.folders.golden, target.name)
+        if has_golden or not self.check.runs_reference or (metrics and all(map(is_function, metrics))):
+            raise Lacking(target.no_reference)
+        record = f"Or record a golden: {self.command_with('--trt-update-golden')}"
+        self.fail_for_want_of_inputs(
+            "its values were compared with nothing", target.no_reference, record, _accept(target)
+        )
 
     def setup(self, profile: int | None = None) -> Setup:
         index = self.profile.index if profile is None else profile
         try:
             setup = self.suite.setup(index)
         except ConfigError:
-            self.yield_to_the_first_without_inputs()
+            self.yield_to_the_first(NO_INPUTS)
             raise
         if index == self.profile.index and not self.result.inferred:
             self.result.reference, self.result.inferred = setup.reference, setup.space.describe()
@@ -152,14 +163,15 @@ class CheckRun:
         return setup.space
 
     def fail_for_want_of_inputs(self, headline: str, *details: str) -> NoReturn:
-        self.yield_to_the_first_without_inputs()
-        raise Failed(headline, *details)
+        self.yield_to_the_first(NO_INPUTS)
+        raise Unchecked(headline, *details)
 
-    def yield_to_the_first_without_inputs(self) -> None:
-        """One cause gets one red."""
-        first = self.suite.without_inputs.setdefault(self.profile.index, self.check.name)
-        if first != self.check.name:
-            self.skip(f"It cannot run, and test_{first} says why.")
+    def yield_to_the_first(self, cause: str) -> None:
+        """One cause gets one red. A check that decides on a recording has to speak for itself."""
+        first = self.suite.reds.setdefault((self.profile.index, cause), self.check.name)
+        is_gate = self.options.update_golden and self.check.gates_recording and cause != NO_INPUTS
+        if first != self.check.name and not is_gate:
+            self.skip(f"It cannot pass while test_{first} fails, which says why.")
 
     def count(self, call: Call) -> None:
         self.tally.add(call)
@@ -169,6 +181,10 @@ class CheckRun:
         if not self.tally.is_enough:
             self.tally.list_unchecked()
             self.fail_for_want_of_inputs(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
+
+
+def _accept(target: Target) -> str:
+    return f"To go without a reference, set `reference = false` under {target.where()}."
 
 
 def crashed(case: Case, crash: Crash) -> Call:

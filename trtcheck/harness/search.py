@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import derive_seed, draw_cases
 from trtcheck.cases.sweep import spread_over_pairs
-from trtcheck.core import Call, Case, Finding
+from trtcheck.core import Call, Case, Finding, Verdict
 from trtcheck.core.errors import ConfigError
 from trtcheck.execution.describing import sample_cases
 from trtcheck.harness.failure import fail, report
 from trtcheck.harness.lengths import Lengths
-from trtcheck.harness.run import CheckRun
+from trtcheck.harness.run import NO_INPUTS, CheckRun
 from trtcheck.harness.sequence import CallSequence
 from trtcheck.harness.sweep import Sweep
 
@@ -25,6 +25,11 @@ def try_case(run: CheckRun, sequence: CallSequence, case: Case, upcoming: Case |
     call = sequence.call(case, upcoming)
     if sequence.failed:
         fail(run, sequence.calls)
+    return _unless_rejected(call)
+
+
+def _unless_rejected(call: Call) -> Call:
+    case = call.case
     if case.sample and call.status == "rejected":
         raise ConfigError(
             f"{case.sample}: the reference rejects this sample: {call.verdict.reason} Correct or remove it."
@@ -37,18 +42,29 @@ class Search:
         self._run, self._space, self._sequence = run, run.space(), CallSequence(run)
         self._lengths, self._sweep = Lengths(run), Sweep(run) if sweeps else None
         self.passed: list[Call] = []
+        self._coarsest: tuple[float, list[Call]] = 0.0, []
+        """The largest error that rounding explains and the cap refuses, with the calls that led to it."""
 
     def run(self) -> None:
         """Fails the check on a finding, or if too few cases could be checked."""
         run = self._run
         self._try_all()
+        self._report_coarsest()
         self._lengths.report()
         first = next((call for call in self._sequence.calls if call.verdict.unchecked), None)
         if first and not run.tally.is_enough:
-            run.yield_to_the_first_without_inputs()
+            run.yield_to_the_first(NO_INPUTS)
             verdict = dataclasses.replace(first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)])
             report(run, [first.with_verdict(verdict)], remark=run.advice)
         run.require_a_check()
+
+    def _report_coarsest(self) -> None:
+        """Shrinking would make its error smaller. It is needed only if the call is right by itself."""
+        if calls := self._coarsest[1]:
+            alone = CallSequence(self._run, counted=False).call(calls[-1].case)
+            if alone.failed:
+                report(self._run, [alone])
+            fail(self._run, calls)
 
     def _try_all(self) -> None:
         run = self._run
@@ -99,7 +115,13 @@ class Search:
     def _try(self, case: Case, upcoming: Case | None = None) -> Call:
         if len(self._sequence.calls) >= _LONGEST_HISTORY:  # Any longer, and a failure could not be replayed in time.
             self._sequence = CallSequence(self._run)
-        call = try_case(self._run, self._sequence, case, upcoming)
+        call = _unless_rejected(self._sequence.call(case, upcoming))
+        if call.is_too_coarse:  # The search goes on, so that the setting which accepts the worst accepts them all.
+            error = max(score.relative.error for score in call.verdict.scores.values())
+            self._coarsest = max(self._coarsest, (error, list(self._sequence.calls)), key=lambda entry: entry[0])
+            self._sequence.calls[-1] = call.with_verdict(Verdict()).lightened()
+        elif call.failed:
+            fail(self._run, self._sequence.calls)
         if call.status == "ok" and len(self.passed) < _LONGEST_HISTORY:
             self.passed.append(call)
         self._lengths.note(call)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from trtcheck.config.settings import Target
 from trtcheck.core import Figure, Result, extensions, files
-from trtcheck.core.errors import ConfigError, TrtcheckError
+from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
 from trtcheck.execution import describing, pairing
 from trtcheck.execution.describing import Setup
 from trtcheck.harness import pinning
 from trtcheck.harness.check import Check
 from trtcheck.harness.engine_worker import EngineWorker, ReferenceCrash
-from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking, Skipped
+from trtcheck.harness.run import VALUES, CheckRun, Failed, Inconclusive, Lacking, Skipped, Unchecked
 from trtcheck.records.golden import Golden
 from trtcheck.records.writes import Folders
 from trtcheck.worker.client import Crash
@@ -48,12 +48,12 @@ class Suite:
         """For the next result."""
         self.recording: tuple[Golden, str] | TrtcheckError | None = None
         """How --trt-update-golden went. It records all profiles at once."""
-        self.without_inputs: dict[int, str] = {}
-        """By profile, the first check that has failed for want of them."""
+        self.reds: dict[tuple[int, str], str] = {}
+        """By profile and cause, the first check that has failed for it."""
         self.wants_cold: set[int] = set()
         """The profiles for which a check that is to run takes a cold context."""
         self._setups: dict[tuple[int, bool], Setup] = {}
-        self._has_tried_reference = False
+        self._is_settled = False
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
 
@@ -77,27 +77,32 @@ class Suite:
         return profile, self.target.reference in self.worker.moved_to_cpu
 
     def load_reference(self, profile: int, *, overlap: bool = True) -> None:
-        """If it cannot be loaded, the target goes on without one. Any other trouble is for the check to meet."""
-        if self._has_tried_reference or not self.target.reference:
+        """Settle the reference and the precision. If it cannot be loaded, the target goes on without a reference.
+
+        Any other trouble is for the check to meet.
+        """
+        if self._is_settled:
             return
-        self._has_tried_reference = True
-        if overlap and self.description.has_cache and self.target.reference == self.target.onnx:
+        self._is_settled, target = True, self.target
+        if overlap and self.description.has_cache and target.reference and target.reference == target.onnx:
             self._set_up_beside_a_context(profile)
         with contextlib.suppress(TrtcheckError):
             try:
-                if problem := self.worker.call(self.target, describing.reference_problem):
-                    self.target = pairing.unloadable(self.target, problem)
+                if target.reference and (problem := self.worker.call(target, describing.reference_problem)):
+                    self.target = pairing.unloadable(target, problem)
             except ReferenceCrash as crash:
-                self.target = pairing.unloadable(self.target, str(crash))
+                self.target = pairing.unloadable(target, str(crash))
+        behaviour = ""
+        with contextlib.suppress(TrtcheckError):
+            behaviour = self.worker.call(self.target, describing.observe)
+        self.target = replace(self.target, behaviour=behaviour)
 
     def _set_up_beside_a_context(self, profile: int) -> None:
         """Nothing tells which of two threads has crashed. Their work is then done again in turn, which does."""
         with contextlib.suppress(TrtcheckError):
             try:
-                setup = self.worker.call_once(
-                    self.target, describing.set_up_beside_a_context, profile, cold_too=profile in self.wants_cold
-                )
-                self._setups[self._setup_key(profile)] = setup
+                cold_too = profile in self.wants_cold
+                self.worker.call_once(self.target, describing.set_up_beside_a_context, profile, cold_too=cold_too)
             except Crash as crash:
                 self.notes.append(f"While the first context and the reference were loaded together, {crash.cause}.")
 
@@ -119,6 +124,8 @@ class Suite:
         run = CheckRun(self, check, profile)
         run.deadline, run.progress = deadline, progress or run.progress
         _conclude(run)
+        if run.result.outcome != "failed":
+            self.note_no_failure(check, profile)
         run.tally.list_unchecked()
         run.result.notes += self.notes
         self.notes.clear()
@@ -143,6 +150,10 @@ class Suite:
             failure = self._gates[check.name, profile] = Result(self.target.name, profile, check.name)
             failure.fail("pytest has failed it")
 
+    def note_no_failure(self, check: Check, profile: int) -> None:
+        """No other check may point to a test that is not red, as one that is expected to fail is not."""
+        self.reds = {key: name for key, name in self.reds.items() if (key[0], name) != (profile, check.name)}
+
     def figures(self, profile: int) -> tuple[Figure, ...]:
         """Those of the gates. The samples' paths stay out of a golden."""
         results = (result for (_, index), result in self._gates.items() if index == profile)
@@ -160,7 +171,7 @@ class Suite:
                 run = self._ahead[key] = self.run(check, profile, progress=asking.progress)
                 asking.writes += run.writes
                 run.writes = []
-            if self._gates[key].outcome == "failed":
+            if self._gates[key].outcome == "failed" and not self._gates[key].is_unchecked:
                 return self._gates[key]
         return None
 
@@ -168,22 +179,35 @@ class Suite:
 def _conclude(run: CheckRun) -> None:
     check, result = run.check, run.result
     try:
+        _perform(run)
+    except Skipped as skip:
+        result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
+        if isinstance(skip, Lacking) and run.options.strict:
+            result.fail("not checked, under --trt-strict", *skip.args)
+            result.is_unchecked = True
+    except Failed as failure:
+        is_compared = check.needs_reference and run.target.original and not run.target.is_broken
+        is_unnamed = is_compared and run.compared_files not in failure.args
+        result.fail(*failure.args, *[run.compared_files] if is_unnamed else ())
+        result.is_unchecked = isinstance(failure, Unchecked)
+    except TrtcheckError as error:
+        run.is_misconfigured = isinstance(error, ConfigError)
+        result.fail(f"{check.name} cannot run", *error.args)
+
+
+def _perform(run: CheckRun) -> None:
+    check = run.check
+    try:
         if check.lacks_reference(run.target):
             run.need_reference()
         if not check.plain_calls:
             pinning.try_pinned(run)
         (check.run if check.is_built_in else _run_added)(run)
-    except (Skipped, ReferenceCrash) as skip:
-        result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
-        if isinstance(skip, Lacking | ReferenceCrash) and run.options.strict:
-            result.fail("not checked, under --trt-strict", *skip.args)
-    except Failed as failure:
-        is_compared = check.needs_reference and run.target.original and not run.target.is_broken
-        is_unnamed = is_compared and run.compared_files not in failure.args
-        result.fail(*failure.args, *[run.compared_files] if is_unnamed else ())
-    except TrtcheckError as error:
-        run.is_misconfigured = isinstance(error, ConfigError)
-        result.fail(f"{check.name} cannot run", *error.args)
+    except ReferenceCrash as crash:
+        run.fail_for_want_of_inputs(*crash.args)
+    except LoadError:  # As when the reference has other inputs than the engine.
+        run.yield_to_the_first(VALUES)
+        raise
 
 
 def _has_compared(run: CheckRun) -> bool:

@@ -25,8 +25,8 @@ class Tally:
             return
         for name, score in scores.items():
             known = result.worst.get(name)
-            if math.isfinite(score.error) and (not known or (score.used, score.allowed) > (known.used, known.allowed)):
-                result.worst[name] = score
+            if math.isfinite(score.error) and (not known or score.relative.error >= known.error):
+                result.worst[name] = score.relative
 
     @property
     def is_enough(self) -> bool:

@@ -1,1 +1,1 @@
-"""Tolerances and verdicts, as functions of arrays."""
+"""Arrays in, a verdict out. docs/tolerances.md states the rules."""

@@ -12,7 +12,7 @@ from trtcheck.core.figure import RunningMean
 from trtcheck.judge.floats import compare_by_rule
 from trtcheck.judge.norms import L2, PEAK
 from trtcheck.judge.output import Output
-from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, jump_size
+from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, Usual, jump_size
 from trtcheck.judge.verdict import Judge
 
 # Half precision rounds to the nearest, so its errors have no direction. This many roundings are room for approximate
@@ -113,7 +113,9 @@ class Leak:
                 self._gains[name].add(gain := float((error * wanted).sum()) / size**2)
                 if name in others:
                     bisect.insort(self._floors[name], float(others[name].error[L2]) / size)
-                elif name not in judge.floors:  # With no rounded run, the rest of the error shows rounding's size.
+                elif not judge.usual.get(
+                    name, Usual()
+                ).l2:  # With no rounded run, the rest of the error shows rounding's size.
                     bisect.insort(self._floors[name], float(np.linalg.norm((error - gain * wanted).ravel())) / size)
 
     def worst(self, roundoff: float) -> tuple[str, float, float] | None:

@@ -6,8 +6,9 @@ import functools
 from trtcheck.core import Finding, Score, Tensors, Verdict, extensions, tensors
 from trtcheck.core.errors import ConfigError, suggest
 from trtcheck.judge import rows
-from trtcheck.judge.discrete import compare_integers
-from trtcheck.judge.floats import FEW_ELEMENTS, compare_by_rule, compare_floats, compare_magnitude
+from trtcheck.judge.discrete import compare_integers, compare_whole
+from trtcheck.judge.draws import compare_draws
+from trtcheck.judge.floats import compare_by_rule, compare_floats
 from trtcheck.judge.metric import Metric, OutputGroup
 from trtcheck.judge.output import Output
 
@@ -44,7 +45,9 @@ class Unordered(Metric):
             output = output.against_exact() if _screened(output) else output
             if (finding := _screened(output)) and not (finding.kind == "shape" and rows.has_possible_length(output)):
                 verdict.findings.append(finding)
-            elif not output.fact.random:
+            elif output.fact.random:
+                verdict.findings += filter(None, [compare_draws(output)])
+            else:
                 fitting.append(output)
         verdict.findings += _in_any_order(fitting)
         return verdict
@@ -85,25 +88,23 @@ def _screened(output: Output, *, any_length: bool = False) -> Finding | None:
 def _in_order(output: Output, *, probing: bool, thorough: bool) -> tuple[Finding | None, Score | None]:
     if finding := _screened(output):
         return finding, None
-    if output.fact.random and not has_faint_noise(output):
-        return compare_magnitude(output), None
+    if output.fact.random:
+        return compare_draws(output), None
     if output.rule.has_tolerance:
         return compare_by_rule(output)
-    if output.is_float:
-        return compare_floats(output, probing=probing, thorough=thorough)
-    return compare_integers(output, probing=probing), None
-
-
-def has_faint_noise(output: Output) -> bool:
-    """The rounded run is another draw, so a random output's floor includes its noise."""
-    is_smooth = not (output.fact.can_jump or output.fact.data_dependent or output.rule.has_tolerance)
-    return is_smooth and output.pooled.l2 > 0 and output.expected.size >= FEW_ELEMENTS // 8
+    if not output.is_float:
+        return compare_integers(output, probing=probing), None
+    finding, score = compare_floats(output, probing=probing, thorough=thorough)
+    is_explained = not finding or finding.kind == "coarse"
+    return (is_explained and compare_whole(output, probing=probing)) or finding, score
 
 
 def _has_other_rows(output: Output, finding: Finding) -> bool:
     if finding.kind == "shape":
         return rows.has_possible_length(output)
-    return finding.kind == "value" and not output.rule.has_tolerance and rows.varying_axis(output) is not None
+    return (
+        finding.kind in ("value", "coarse") and not output.rule.has_tolerance and rows.varying_axis(output) is not None
+    )
 
 
 def _in_any_order(outputs: list[Output]) -> list[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,10 +17,11 @@ T = TypeVar("T")
 # With smaller blocks, threads spend their time handing the interpreter to each other.
 _BLOCK, _STRETCH = 1 << 19, 1 << 22
 THREADS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
-_FAINT = 20  # A slice this many times smaller than its tensor would hide in the tensor's norms.
+_FAINT = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
-L2, PEAK, FILLS, FIRST_SLICE = range(4)  # The components of a measure.
+_NOWHERE = np.zeros((), bool)
+L2, PEAK, FILLS, SMALL, FIRST_SLICE = range(5)  # The components of a measure.
 
 
 def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
@@ -77,10 +78,10 @@ def _slice_norms(array: Array, axis: int, peak: float) -> Array:
 
 @dataclass(frozen=True)
 class Ruler:
-    """Measures a difference as a vector: its L2 norm, its maximum, its L2 norm at the fills, and in each faint slice.
+    """Measures a difference as a vector: its L2 norm, its maximum, and its L2 norm in each part that these would hide.
 
-    A fill is a huge constant, such as a mask's -1e9, and counts in nothing but its own norm. A faint slice is, say,
-    the scores in a tensor that also holds box coordinates.
+    A fill is a huge constant, such as a mask's -1e9. It counts in nothing but its own part, relative to itself. The
+    other parts are small beside the rest, as scores are beside box coordinates: all such elements, and each such slice.
     """
 
     expected: Array
@@ -89,42 +90,57 @@ class Ruler:
     """The expected tensor's own measure."""
     slices: tuple[tuple[int, Array], ...]
     """An axis, and the indices along it."""
-    filled: Array | None
+    filled: Array
     fills: Array
+    small: Array
 
     @classmethod
-    def of(cls, expected: Array, axes: Collection[int] | None = None, fill: float | None = None) -> Ruler:
-        """Faint slices are looked for along `axes`, by default all. Elements as large as `fill` are fills."""
-        filled, fills = np.asarray(np.abs(expected) >= np.float32(fill) if fill else False), np.zeros(0)
+    def of(
+        cls, expected: Array, axes: Collection[int] | None = None, fills: Sequence[float] = (), *, small: bool = False
+    ) -> Ruler:
+        """Slices are looked for along `axes`, by default all. A constant that is in every element is an offset."""
+        beyond = (np.asarray(np.abs(expected) >= np.float32(least)) for least in fills)
+        filled = next((places for places in beyond if not places.all()), _NOWHERE)
+        values = np.zeros(0)
         if filled.any():
-            expected, fills = np.where(filled, 0, expected), expected[filled]
+            expected, values = np.where(filled, 0, expected), expected[filled].astype(np.float64)
         l2, peak = norms(expected)
-        slices, sizes = [], [np.array([l2, peak, norms(fills)[0]])]
+        is_small = _NOWHERE
+        if small and 0 < l2 < math.inf:
+            is_small = np.asarray(np.abs(expected) < l2 / math.sqrt(expected.size) / _FAINT) & ~filled
+        slices, sizes = [], [np.array([l2, peak, math.sqrt(values.size), norms(expected[is_small])[0]])]
         for axis, length in enumerate(expected.shape if 0 < l2 < math.inf else ()):
-            if axes is not None and axis not in axes:
-                continue
-            if 1 < length <= _LONGEST_AXIS and expected.size >= _SHORTEST_SLICE * length:
+            is_wanted = axes is None or axis in axes
+            if is_wanted and 1 < length <= _LONGEST_AXIS and expected.size >= _SHORTEST_SLICE * length:
                 along = _slice_norms(np.asarray(expected, np.float32), axis, peak)
                 faint = np.flatnonzero((along > 0) & (along * _FAINT < l2 / math.sqrt(length)))
                 if faint.size:
                     slices.append((axis, faint))
                     sizes.append(along[faint])
-        return cls(expected, np.concatenate(sizes), tuple(slices), filled if fills.size else None, fills)
+        return cls(expected, np.concatenate(sizes), tuple(slices), filled, values, is_small)
+
+    @property
+    def rms(self) -> float:
+        return float(self.size[L2]) / math.sqrt(max(self.expected.size, 1))
 
     @property
     def is_flat(self) -> bool:
         """Its elements are equal, so that they err as one and their norm averages nothing."""
-        return self.expected.size > 1 and math.isclose(
-            self.size[L2], self.size[PEAK] * self.expected.size**0.5, rel_tol=1e-4
-        )
+        return self.expected.size > 1 and math.isclose(self.rms, self.size[PEAK], rel_tol=1e-4)
+
+    @property
+    def values(self) -> Array:
+        """All but the fills."""
+        return self.expected[~self.filled] if self.fills.size else self.expected
 
     def without_fills(self, other: Array) -> Array:
-        return other if self.filled is None else np.where(self.filled, 0, other)
+        return np.where(self.filled, 0, other) if self.fills.size else other
 
     def measure(self, other: Array) -> Array:
-        at_fills = 0.0 if self.filled is None else norms(other[self.filled], self.fills)[0]
+        at_fills = norms(other[self.filled].astype(np.float64) / self.fills - 1)[0] if self.fills.size else 0.0
         other = self.without_fills(other)
-        parts = [np.array([*norms(other, self.expected), at_fills])]
+        at_small = norms(other[self.small], self.expected[self.small])[0]
+        parts = [np.array([*norms(other, self.expected), at_fills, at_small])]
         for axis, faint in self.slices:
             with np.errstate(all="ignore"):
                 got, wanted = (np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected))
@@ -132,17 +148,23 @@ class Ruler:
         return np.asarray(np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf))
 
     def per_element(self, whole: float, faint: float) -> Array:
-        """The measure of a difference that is `whole` at every element, or `faint` in the faint slices."""
+        """The measure of a difference that is `whole` at every element, or `faint` in the small parts."""
         shape, count = self.expected.shape, self.expected.size
         parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
-        return np.concatenate([[whole * math.sqrt(count), whole, 0], *parts])
+        at_small = faint * math.sqrt(np.count_nonzero(self.small))
+        return np.concatenate([[whole * math.sqrt(count), whole, 0, at_small], *parts])
 
     def weights(self, l2: float, peak: float, faint: float) -> Array:
-        return np.array([l2, peak, l2, *[faint] * (len(self.size) - FIRST_SLICE)])
+        return np.array([l2, peak, l2, *[faint] * (len(self.size) - SMALL)])
 
-    def place(self, component: int) -> tuple[int, int]:
-        """The axis and the index of the slice that a component of the measure stands for."""
-        return [(axis, int(index)) for axis, indices in self.slices for index in indices][component - FIRST_SLICE]
+    def part(self, component: int) -> tuple[str, Array]:
+        """Where a component of the measure is taken: in words, and as places that can be broadcast."""
+        if component < FIRST_SLICE:
+            parts = {FILLS: ("where it holds a huge constant", self.filled), SMALL: ("in its small values", self.small)}
+            return parts.get(component, ("", ~self.filled))
+        axis, index = [(axis, index) for axis, indices in self.slices for index in indices][component - FIRST_SLICE]
+        places = (np.arange(self.expected.shape[axis]) == index).reshape(-1, *[1] * (self.expected.ndim - axis - 1))
+        return f"at index {index} of axis {axis}, where values are small", places
 
 
 def is_finite(outputs: Tensors) -> bool:

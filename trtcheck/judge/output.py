@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Array, Finding, OutputFact, dtypes, show_shape
+from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, show_shape
 from trtcheck.core.facts import SURELY_FILL
 from trtcheck.judge import explain
-from trtcheck.judge.norms import L2, Ruler, norms
-from trtcheck.judge.tolerance import PooledFloor, Reruns
+from trtcheck.judge.norms import L2, Ruler, is_equal, norms
+from trtcheck.judge.tolerance import FLOAT32_NOISE, Reruns, Usual
 
 # Converters to float16 clamp a mask's constant to -1e4 or to -65504, and engines let it become -inf.
 _CLAMPED, _BEYOND_FLOAT16 = 9.9e3, 6e4
@@ -27,7 +27,8 @@ class Output:
     expected: Array
     rule: OutputRule
     fact: OutputFact
-    pooled: PooledFloor
+    usual: Usual
+    max_tolerance: float
     reruns: Reruns
     against: str
     """What messages call the expected outputs."""
@@ -48,7 +49,40 @@ class Output:
 
     @functools.cached_property
     def ruler(self) -> Ruler:
-        return Ruler.of(self.truth, self.pooled.faint_axes, self.fact.fill)
+        return Ruler.of(self.truth, self.usual.faint_axes, self.fact.fills, small=bool(self.usual.small))
+
+    @functools.cached_property
+    def scale(self) -> float:
+        """How much the output varies, as an L2 norm: on this case or on the ordinary ones, whichever is more."""
+        values, size = self.ruler.values, float(self.ruler.size[L2])
+        if self.rule.spread:
+            return self.rule.spread * math.sqrt(max(values.size, 1))
+        own = norms(values, np.broadcast_to(np.float32(self.usual.mean), values.shape))[0]
+        varying = max(own, self.usual.spread * math.sqrt(values.size))
+        # A constant has only its size, and a tensor of zeros not even that.
+        return varying if varying > 20 * FLOAT32_NOISE * size else size or 1.0
+
+    @property
+    def is_median(self) -> bool:
+        return self.reruns.variants.is_noisy and self.name in self.reruns.medians
+
+    @property
+    def cap(self) -> float:
+        """The largest error that is of any use, as an L2 norm."""
+        is_exempt = self.usual.is_recorded or (self.reruns.variants.is_noisy and not self.is_median)
+        return math.inf if is_exempt else self.max_tolerance * self.scale
+
+    def score(self, error: float, allowed: float, allowed_peak: float) -> Score:
+        size = float(self.ruler.size[L2]) or 1.0
+        return Score(float(error) / size, float(allowed) / size, float(allowed_peak), size / self.scale)
+
+    def unless_it_repeats(self) -> Output:
+        """A random output is as any other on inputs that turn its noise off."""
+        draws = list(self.reruns.draws(self.name, 2)) if self.fact.random else []
+        if len(draws) < 2 or not is_equal(*draws):
+            return self
+        usual = dataclasses.replace(self.usual, l2=0, peak=0)  # Its floor has the noise in it.
+        return dataclasses.replace(self, fact=dataclasses.replace(self.fact, random=False), usual=usual)
 
     @functools.cached_property
     def error(self) -> Array:
@@ -63,8 +97,8 @@ class Output:
         """The fast reference has had faults of its own, so no failure rests on it."""
         if not (exact := self.reruns.exact):
             return self
-        pooled = dataclasses.replace(self.pooled, faint_axes=None)
-        return dataclasses.replace(self, expected=exact[self.name], pooled=pooled)
+        usual = dataclasses.replace(self.usual, faint_axes=None)
+        return dataclasses.replace(self, expected=exact[self.name], usual=usual)
 
     def comparable(self, other: Array) -> Array:
         """Another result, with zeros where it has a NaN or an infinity that is meant."""
@@ -99,7 +133,7 @@ class Output:
 
     @property
     def _has_huge_fill(self) -> bool:
-        return (self.fact.fill or 0) >= _BEYOND_FLOAT16 / 2
+        return max(self.fact.fills, default=0) >= _BEYOND_FLOAT16 / 2
 
     def _unclamped(self, other: Array) -> Array:
         """With the fills that float16 cannot hold put back."""
@@ -113,6 +147,6 @@ class Output:
         shapes = f"shape {show_shape(self.actual.shape)}, {self.against} {show_shape(self.expected.shape)}"
         return Finding("shape", self.name, shapes)
 
-    def wrong(self, summary: str, where: Array, rank: Array | None = None) -> Finding:
+    def wrong(self, summary: str, where: Array, rank: Array | None = None, kind: str = "value") -> Finding:
         worst = explain.worst(self.name, self.actual, self.expected, where, self.against, rank)
-        return Finding("value", self.name, summary, worst)
+        return Finding(kind, self.name, summary, worst)

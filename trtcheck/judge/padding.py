@@ -5,7 +5,7 @@ which the masks alone show. Other such places, as behind a sliding window, take 
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from trtcheck.core.facts import is_named
 
 
 class Padding:
-    """Of one call. `blind` has the places that the reference has found."""
+    """Of one call. `blind` has the places that the reference has found. The `pooled` outputs have no tokens."""
 
-    def __init__(self, masks: Mapping[str, Mask], inputs: Tensors, blind: Tensors | None = None) -> None:
+    def __init__(
+        self, masks: Mapping[str, Mask], inputs: Tensors, blind: Tensors | None = None, pooled: Collection[str] = ()
+    ) -> None:
+        self._pooled = pooled
         self._left: list[Array] = []
         self.blind = blind or {}
         self.true_is: dict[str, TrueIs] = {}
@@ -45,7 +48,7 @@ class Padding:
     def places(self, name: str, shape: Shape) -> Array:
         """To be broadcast. Any two axes of the right sizes may be the batch and the tokens, or else one may be both."""
         places, axes = np.zeros((), bool), range(len(shape))
-        for count in (2, 1):
+        for count in () if name in self._pooled else (2, 1):
             for padded, chosen in itertools.product(self._left, itertools.permutations(axes, count)):
                 laid_out = padded if count == 2 else padded.ravel()
                 if tuple(shape[axis] for axis in chosen) == laid_out.shape:
@@ -54,6 +57,18 @@ class Padding:
             if places.any():
                 break
         return places | self.blind[name] if name in self.blind and self.blind[name].shape == shape else places
+
+
+def other_padding(masks: Mapping[str, Mask], inputs: Tensors) -> tuple[dict[str, Array], Array]:
+    """The inputs that have tokens, with each row's first real one under all its padding. Also gives the padding."""
+    given = (inputs[name] != mask.keep for name, mask in masks.items() if name in inputs and inputs[name].ndim == 2)
+    padded = next((places for places in given if places.any()), np.zeros((0, 0), bool))
+    changed = {}
+    for name, value in inputs.items():
+        if padded.size and name not in masks and value.shape[:2] == padded.shape:
+            first = value[np.arange(len(value)), padded.argmin(1)][:, None]
+            changed[name] = np.where(padded.reshape(*padded.shape, *[1] * (value.ndim - 2)), first, value)
+    return changed, padded
 
 
 def valid_rows(outputs: Tensors, facts: Mapping[str, OutputFact]) -> Tensors:

@@ -1,5 +1,6 @@
 """Outputs whose rows may come in another order. Those with as many rows, as boxes and scores have, go together."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ def has_possible_length(output: Output) -> bool:
     if len(axes := differing_axes(output.actual, output.expected)) != 1 or varying_axis(output) is None:
         return False
     lengths = [output.expected.shape[axes[0]]]
-    for number, probe in enumerate(output.reruns.leaps(output.name, PROBES)):
+    for number, probe in enumerate(output.reruns.jumps(output.name, PROBES)):
         lengths.append(probe.shape[axes[0]])
         if min(lengths) <= output.actual.shape[axes[0]] <= max(lengths):
             return True
@@ -103,7 +104,7 @@ def _compare(table: Table) -> Finding | None:
         return None
     atol, rtol = _tolerances(table, wanted)
     lacking, slack = np.array(matching.unmatched(got, wanted, atol, rtol)), np.zeros(2)
-    runs = zip(*(output.reruns.leaps(output.name, PROBES) for output, _ in table), strict=True)
+    runs = zip(*(output.reruns.jumps(output.name, PROBES) for output, _ in table), strict=True)
     is_fixed = all(output.rule.has_tolerance and not output.fact.can_jump for output, _ in table)
     for number, arrays in enumerate(runs if lacking.any() and not is_fixed else ()):
         if (other := _joined(table, arrays)) is not None:
@@ -132,11 +133,13 @@ def _tolerances(table: Table, wanted: Array) -> tuple[Array, Array]:
         if output.rule.has_tolerance:
             atol[own], rtol[own] = output.rule.atol or 0, output.rule.rtol or 0
         elif output.is_float and noise is not None:
-            atol[own], rtol[own] = 2 * PEAK_FACTOR * noise[own], PEAK_FACTOR * output.roundoff
+            # The cap is on the error of all elements together, and one may have a few times that.
+            most = 4 * output.cap / math.sqrt(max(output.expected.size, 1))
+            atol[own], rtol[own] = np.minimum(2 * PEAK_FACTOR * noise[own], most), PEAK_FACTOR * output.roundoff
         elif output.is_float:
             sizes = np.abs(wanted[:, :, own]).max(axis=(0, 1), initial=0)
-            whole = max(float(sizes.max(initial=0)), output.pooled.usual)
+            whole = max(float(sizes.max(initial=0)), output.usual.rms)
             scale = np.maximum(sizes, min(whole, 1.0)) if wanted.shape[1] >= _MANY_ROWS else whole
-            floor = max(output.pooled.peak, output.roundoff * (1 if output.pooled.peak else tolerance.TABLE_ROUNDINGS))
+            floor = max(output.usual.peak, output.roundoff * (1 if output.usual.peak else tolerance.TABLE_ROUNDINGS))
             atol[own] = PEAK_FACTOR * floor * scale
     return atol, rtol

@@ -118,6 +118,10 @@ class TaskMetric:
             return boxes.agreement(actual, expected, names)
         if not self.output:
             names = [name for name in names if dtypes.is_float(expected[name])] or names
+        if self.kind == "cosine":
+            single, names = names[0], [name for name in names if expected[name].size not in (1, batch)]
+            if not names:
+                raise ConfigError(f"{single!r} is one number, and a cosine sees only its sign. Use `psnr` instead.")
         each = list(self._by_output(actual, expected, rules, names, batch))
         if len({len(figures) for figures in each}) > 1:
             return [float(np.min([figures.mean() for figures in each if figures.size]))]

@@ -1,20 +1,22 @@
-"""What a tolerance is made from: its constants, a profile's pooled floor, and further runs of the reference."""
+"""What a tolerance is made from: factors, caps, what is usual for an output, and further runs of the reference."""
 
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
 from trtcheck.judge.explain import gaps
-from trtcheck.judge.norms import L2, PEAK, THREADS, Ruler, is_equal, norms
+from trtcheck.judge.norms import FILLS, L2, PEAK, SMALL, THREADS, Ruler, is_equal
 from trtcheck.judge.padding import Padding
 
-# How many times the floor an engine may be off: in the L2 norm, at one element, in one faint slice.
-L2_FACTOR, PEAK_FACTOR, SLICE_FACTOR = 6.0, 10.0, 40.0
+# How many times the floor an engine may be off: in the L2 norm, at one element, in one small part.
+L2_FACTOR, PEAK_FACTOR, PART_FACTOR = 6.0, 10.0, 40.0
+# The defaults of max_tolerance. benchmarks/trained.py has honest models against them.
+CAP, BF16_CAP, QUANTIZED_CAP = 0.05, 0.25, 0.5
 # With no graph to round, the floor is taken as this many roundings.
 TABLE_ROUNDINGS = 4.0
 # What float32 itself does to any result, relative to the output's usual size.
@@ -27,16 +29,36 @@ _WORTH_KEEPING = 16 << 20
 
 
 @dataclass(frozen=True)
-class PooledFloor:
-    """An output's floor on ordinary inputs, relative to its size. One case's own floor can be luck."""
+class Usual:
+    """What an output is like on a profile's ordinary cases. One case's own floor can be luck."""
 
     l2: float = 0.0
+    """The floor, relative to the output's size. So are `peak` and `small`."""
     peak: float = 0.0
-    usual: float = 0.0
-    """The root mean square of an element."""
+    small: float = 0.0
+    """Set only if it is so far under `l2` that the small values need a tolerance of their own."""
+    rms: float = 0.0
+    mean: float = 0.0
+    spread: float = 0.0
     faint_axes: frozenset[int] | None = None
-    is_final: bool = False
-    """It was measured for this very case, so the table has nothing to add."""
+    whole: tuple[tuple[int, Array], ...] = field(default=(), compare=False)
+    """Axes, each with the indices at which the output holds whole numbers. An axis of -1 stands for all of it."""
+    is_recorded: bool = False
+    """It is the tolerance of this very case, so neither the table nor the cap has a say."""
+
+
+def default_cap(variants: Variants) -> float:
+    if variants.is_noisy:
+        return QUANTIZED_CAP
+    return BF16_CAP if variants.rounds_to == "bf16" else CAP
+
+
+def quantized_factor(size: int) -> float:
+    """One code that flips makes others flip, until the error has the size of the quantization's own.
+
+    An engine's error is then like the floor and not several times it. A few elements get more: their norm is luck.
+    """
+    return 2 + 4 / math.sqrt(max(size, 1))
 
 
 def jump_size(peak: float, roundoff: float) -> float:
@@ -48,52 +70,75 @@ def without_jumps(other: Array, expected: Array, jump: float) -> Array:
     return np.where(gaps(other, expected) > jump, expected, other)
 
 
-def share_of_floor(variants: Variants, size: int) -> float:
-    """How much of the floor the factors multiply.
+def pool(runs: Sequence[tuple[Array, Array | None]], variants: Variants, fact: OutputFact) -> Usual:
+    """From pairs of an exact result and, if there is a graph, a rounded one."""
+    pairs = [(Ruler.of(exact, None, fact.fills, small=True), rounded) for exact, rounded in runs]
+    pairs = [(ruler, rounded) for ruler, rounded in pairs if ruler.values.size and ruler.size[L2] < math.inf]
+    if not pairs:
+        return Usual()
+    sizes, floors = np.zeros(SMALL + 1), np.zeros(SMALL + 1)
+    for ruler, rounded in pairs:
+        if rounded is not None and rounded.shape == ruler.expected.shape:
+            jump = jump_size(ruler.size[PEAK], variants.roundoff) if fact.can_jump else math.inf
+            floor = ruler.measure(without_jumps(ruler.without_fills(rounded), ruler.expected, jump))
+            floor[FILLS] = 0
+            if math.isfinite(floor[L2]):
+                floors += floor[: SMALL + 1]
+                sizes += [*ruler.size[:SMALL], ruler.per_element(0, ruler.rms)[SMALL]]
+    l2, peak, _, small = np.divide(floors, sizes, out=np.zeros_like(sizes), where=sizes > 0).tolist()
+    values = [ruler.values for ruler, _ in pairs]
+    means = [float(part.mean(dtype=np.float64)) for part in values]
+    variance = statistics.pvariance(means) + statistics.fmean(float(part.var(dtype=np.float64)) for part in values)
+    return Usual(
+        l2=l2,
+        peak=peak,
+        small=max(small, FLOAT32_NOISE) if sizes[SMALL] and PART_FACTOR * small < L2_FACTOR * l2 else 0.0,
+        rms=statistics.median([ruler.rms for ruler, _ in pairs if ruler.rms] or [0.0]),
+        mean=statistics.fmean(means),
+        spread=math.sqrt(variance),
+        faint_axes=frozenset(axis for ruler, _ in pairs for axis, _ in ruler.slices),
+        whole=_whole([ruler.expected for ruler, _ in pairs]),
+    )
 
-    In a quantized graph one code that flips makes others flip, until the error has the size of the quantization's
-    own, however small the rounding that began it. An engine's error is then like the floor and not several times it:
-    twice the floor is allowed, and more for a few elements, whose norm is luck.
-    """
-    return (2 + 4 / math.sqrt(max(size, 1))) / L2_FACTOR if variants.is_quantized else 1.0
 
+def _whole(results: Sequence[Array]) -> tuple[tuple[int, Array], ...]:
+    """Where every result has whole numbers. A value that is merely clipped or saturated takes only one or two."""
 
-def pool(runs: Sequence[tuple[Array, Array]], variants: Variants, fact: OutputFact) -> PooledFloor:
-    """From pairs of an exact and a rounded result."""
-    sizes, floors, usual = np.zeros(2), np.zeros(2), []
-    faint: set[int] = set()
-    for exact, rounded in runs:
-        ruler = Ruler.of(exact, fill=fact.fill)
-        if exact.shape != rounded.shape or not 0 < ruler.size[L2] < math.inf:
-            continue
-        faint |= {axis for axis, _ in ruler.slices}
-        usual.append(ruler.size[L2] / math.sqrt(exact.size))
-        steady = (
-            without_jumps(rounded, exact, jump_size(ruler.size[PEAK], variants.roundoff)) if fact.can_jump else rounded
-        )
-        floor = np.array(norms(ruler.without_fills(steady), ruler.expected))
-        if math.isfinite(floor[L2]):
-            sizes, floors = sizes + ruler.size[:2], floors + floor
-    if not usual:
-        return PooledFloor()
-    l2, peak = floors / sizes if sizes.all() and L2_FACTOR * floors[L2] < VACUOUS * sizes[L2] else (0.0, 0.0)
-    return PooledFloor(float(l2), float(peak), statistics.median(usual), frozenset(faint))
+    def are_counts(parts: Sequence[Array]) -> bool:
+        if not all(np.array_equal(part, np.round(part)) for part in parts):
+            return False
+        values = np.unique(np.concatenate([part.reshape(-1) for part in parts]))
+        return len(values) > 2 and np.abs(values).max() < 2**23  # Beyond that, every float32 is whole.
+
+    if are_counts(results):
+        return ((-1, np.zeros(0, int)),)
+    found, first = [], results[0]
+    for axis, length in enumerate(first.shape):
+        if all(result.shape[axis : axis + 1] == (length,) for result in results):
+            likely = (first == np.round(first)).all(tuple(other for other in range(first.ndim) if other != axis))
+            indices = [i for i in np.flatnonzero(likely) if are_counts([result.take(i, axis) for result in results])]
+            found += [(axis, np.array(indices))] if indices else []
+    return tuple(found)
 
 
 class Reruns:
-    """Of the reference on one case. Each is made only when a verdict needs it."""
+    """Further runs of the reference on one case. Each is made only when a verdict needs it."""
 
     def __init__(
         self,
         variants: Variants,
         inputs: Tensors,
-        standing: Standing = "ordinary",
-        padding: Padding | None = None,
+        standing: Standing,
+        padding: Padding,
+        medians: Collection[str] = (),
+        source: Variants | None = None,
     ) -> None:
-        self.padding = padding or Padding({}, inputs)
-        self.variants, self._inputs, self.standing = variants, inputs, standing
+        """The case stands for the median of the outputs in `medians`. `source` draws if `variants` cannot."""
+        self.variants, self._inputs, self.standing, self.padding = variants, inputs, standing, padding
+        self.medians, self._source = medians, source or variants
         # Where a case counts come what may, an overflow must not widen its tolerance.
         self._overflow = standing == "extreme"
+        self._draws: list[Tensors | None] = []
         self._probes: dict[int, Tensors | None] = {}
         self.probe_errors: dict[tuple[str, int], Array] = {}
         """By output and probe, where only the size of its error matters."""
@@ -107,10 +152,6 @@ class Reruns:
         return self._blanked(self.variants.rounded(self._inputs, overflow=self._overflow))
 
     @functools.cached_property
-    def as_extreme(self) -> "Reruns":
-        return Reruns(self.variants, self._inputs, "extreme", self.padding)
-
-    @functools.cached_property
     def _unbounded(self) -> Tensors | None:
         return self._blanked(self.variants.rounded(self._inputs)) if self.variants.precision.floats == "fp16" else None
 
@@ -118,9 +159,13 @@ class Reruns:
         """A choice among NaN is a number like any other, so only a run that does not overflow shows it."""
         return bool(self.rounded and self._unbounded and not is_equal(self.rounded[name], self._unbounded[name]))
 
-    def draws(self, name: str, count: int) -> list[Array]:
+    def draws(self, name: str, count: int) -> Iterator[Array]:
         """Of an output that is random."""
-        return [outputs[name] for _ in range(count) if (outputs := self._blanked(self.variants.exact(self._inputs)))]
+        for number in range(count):
+            if number == len(self._draws):
+                self._draws.append(self._blanked(self._source.exact(self._inputs)))
+            if outputs := self._draws[number]:
+                yield outputs[name]
 
     def probe(self, number: int) -> Tensors | None:
         """They come in opposite pairs, so that one of the two crosses a near threshold."""
@@ -140,7 +185,7 @@ class Reruns:
     def probes(self, name: str, count: int) -> Iterator[Array]:
         return (outputs[name] for number in range(count) if (outputs := self.probe(number)))
 
-    def leaps(self, name: str, count: int) -> Iterator[Array]:
+    def jumps(self, name: str, count: int) -> Iterator[Array]:
         """The rounded run, then probes. A count sums many ties, and no probe need tip them as plain rounding does."""
         if count and self.rounded:
             yield self.rounded[name]

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pytest
 
+from trtcheck.checks.accuracy import Accuracy
 from trtcheck.checks.golden import GoldenCheck
 from trtcheck.checks.sequence import SequenceCheck
 from trtcheck.checks.signature import SignatureCheck
@@ -83,6 +84,13 @@ class Checker:
         except TrtcheckError as error:
             return [isinstance(error, ConfigError), error.summary, *error.details]
         return count
+
+    def behaviour(self, name: str) -> str | None:
+        """For a fixture, so that it has the precision that the checks have."""
+        suite = self._suite(name)
+        suite.load_reference(0, overlap=False)
+        self._worker.release(suite.target.engine)
+        return suite.target.behaviour
 
     def _suite(self, name: str) -> Suite:
         if name not in self._suites:
@@ -182,6 +190,7 @@ class Checker:
             self._config.hook.pytest_deselected(items=repeats)
             dropped = set(repeats)
             items[:] = [item for item in items if item not in dropped]
+        items[:] = _accuracy_first(items)
         self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
         for item in items:
             if isinstance(item, CheckItem) and isinstance(item.check, SequenceCheck):
@@ -195,8 +204,11 @@ class Checker:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CheckItem) and report.failed and item.engine in self._suites:
-            self._suites[item.engine].note_failure(item.check, item.profile)
+        if isinstance(item, CheckItem) and (suite := self._suites.get(item.engine)):
+            if report.failed:
+                suite.note_failure(item.check, item.profile)
+            elif report.when == "call":
+                suite.note_no_failure(item.check, item.profile)
         if isinstance(item, CheckItem) and item.outcome:
             report.trtcheck, item.outcome = item.outcome, None  # type: ignore[attr-defined]
         if subject := _subject_of(item, self.opened):
@@ -213,3 +225,11 @@ def _subject_of(item: pytest.Item, opened: Mapping[str, bool]) -> dict[str, obje
     if isinstance(item, CheckItem):
         return {"engine": item.engine, "profile": item.profile, "check": item.check.name, "is_compared": False}
     return own_tests.subject_of(item, opened)
+
+
+def _accuracy_first(items: Sequence[pytest.Item]) -> Iterator[pytest.Item]:
+    """However another plugin has ordered them, a cause that fails several checks is red under the same one."""
+    ours = [item for item in items if isinstance(item, CheckItem) and not isinstance(item.check, SignatureCheck)]
+    leaders = {(item.engine, item.profile): item for item in ours if isinstance(item.check, Accuracy)}
+    before: dict[pytest.Item, CheckItem | None] = {item: leaders.get((item.engine, item.profile)) for item in ours}
+    yield from dict.fromkeys(entry for item in items for entry in (before.get(item), item) if entry)

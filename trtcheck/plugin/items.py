@@ -78,8 +78,8 @@ class CheckItem(pytest.Item):
         }
         figures = {name: getattr(result, name) for name in ("runtime", "reference", "precision")}
         figures |= {f"cases_{status.replace(' ', '_')}": count for status, count in result.counts.items()}
-        if closest := result.closest:
-            figures |= {"error": f"{closest.error:.3g}", "allowed": f"{closest.allowed:.3g}"}
+        if largest := result.largest:
+            figures |= {"error": f"{largest.error:.3g}", "allowed": f"{largest.allowed:.3g}"}
         if result.detects:
             figures["detects"] = f"{result.least_sensitive:.3g}"
         figures |= {f"{timing.corner}_{timing.method}_ms": timing.median for timing in result.timings}

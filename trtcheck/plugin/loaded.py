@@ -1,6 +1,7 @@
 """An engine loaded in pytest's own process, for the fixtures."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -31,7 +32,7 @@ class FixtureEngine(Closing):
             if isinstance(problem := checker.profile_count(name), TrtcheckError):
                 raise problem
             self._engine, self._strict = LoadedEngine(checker.targets[name], with_torch=True), checker.options.strict
-        self.runtime = self._engine.runtime
+        self.runtime, self._behaviour = self._engine.runtime, functools.partial(checker.behaviour, name)
 
     def _settle(self) -> None:
         """As the checks do, it goes on without a reference that does not fit or cannot be loaded."""
@@ -49,9 +50,10 @@ class FixtureEngine(Closing):
     def reference(self, index: int) -> EngineReference:
         with _plainly():
             self._settle()
-            target = self._engine.target
+            target = self._engine.target = dataclasses.replace(self._engine.target, behaviour=self._behaviour())
             if not self._engine.reference:
-                if target.ambiguous or target.is_broken or (self._strict and target.settings.reference is not False):
+                is_unusable = target.ambiguous or target.is_broken or target.graph or self._strict
+                if is_unusable and target.settings.reference is not False:
                     raise TrtcheckError(target.no_reference)
                 pytest.skip(printable(target.no_reference))
             return EngineReference(self._engine.reference, self._engine.judge(index))

@@ -62,8 +62,8 @@ class Outcomes:
             if test.result and (test.has_failed or test.has_passed or test.skip is not None):
                 _settle(test.result, test, nodeid)
                 if nodeid in self._first_failures and not test.has_failed:
-                    test.result.weak.append(
-                        f"it passed only when it was run again. At first: {self._first_failures[nodeid]}"
+                    test.result.notes.append(
+                        f"It passed only when it was run again. At first: {self._first_failures[nodeid]}"
                     )
                 ended.append(test.result)
         return ended
@@ -100,8 +100,8 @@ def _settle(result: Result, test: _Test, nodeid: str) -> None:
         result.message = f"{test.skip}: {result.headline}" if result.headline else test.skip
         result.outcome, result.is_compared = "skipped", False
     elif test.skip is None and result.outcome != "passed":
-        result.weak.append(
-            f"another plugin or a hook passed it, although it had not: {result.headline or result.message}"
+        result.notes.append(
+            f"Another plugin or a hook passed it, although it had not: {result.headline or result.message}"
         )
         result.outcome = "passed"
 

@@ -38,6 +38,7 @@ class StoredCall:
     findings: tuple[Finding, ...]
     sample: SampleFile | None = None
     """Where its inputs are, if the bundle does not hold them."""
+    median_of: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,19 +92,21 @@ def _to_version_4(bundle: Document) -> None:
 
 
 _SINCE = dict.fromkeys(("values", "padding", "true_is"), 3)
-_SINCE |= dict.fromkeys(("home", "sample", "texts", "modified", "partly_written"), 4)
+_SINCE |= dict.fromkeys(
+    ("home", "sample", "texts", "median_of", "max_tolerance", "spread", "modified", "partly_written"), 4
+)
 _FIELDS = {
     Bundle: "engine check home engine_path onnx_path engine_folder engine_sha256 environment seed precision "
     "settings profiles calls verdict inputs outputs expected golden texts",
     Settings: "examples precision plugins allow_host_code kernel_specialization reference_device memory_budget_mb "
-    "golden_budget_mb timing_threshold independent_rows engine onnx build_from samples adjust profiles inputs dims "
-    "outputs",
+    "golden_budget_mb timing_threshold independent_rows max_tolerance engine onnx build_from samples adjust "
+    "profiles inputs dims outputs",
     InputRule: "kind range length_of distributions non_finite values padding true_is modified",
     DimRule: "multiple_of min max",
-    OutputRule: "compare axis atol rtol ignore non_finite partly_written",
+    OutputRule: "compare axis atol rtol spread ignore non_finite partly_written",
     ShapeRange: "min max opt",
     Bounds: "min opt max",
-    StoredCall: "profile inputs status scores findings sample",
+    StoredCall: "profile inputs status scores findings sample median_of",
     SampleFile: SAMPLE_FIELDS,
     Finding: "kind tensor summary worst hint log",
     StoredCase: "label scores unstable true_is sample",
@@ -113,7 +116,7 @@ _FIELDS = {
 FORMAT = Format("bundle", Bundle, _FIELDS, migrations=[_to_version_2, _to_version_3, _to_version_4], since=_SINCE)
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
-    "independent_rows build_from profiles inputs dims outputs"
+    "independent_rows max_tolerance build_from profiles inputs dims outputs"
 )
 
 

@@ -143,6 +143,10 @@ def _files_of(golden: Golden, folder: Path) -> dict[str, bytes]:
     return files
 
 
+def exists(root: Path, engine: str) -> bool:
+    return (folder_of(root, engine) / MANIFEST).exists()
+
+
 def read_manifest(root: Path, engine: str) -> Golden | None:
     path = folder_of(root, engine) / MANIFEST
     return _manifest_at(path) if path.exists() else None

@@ -35,11 +35,17 @@ def _to_version_5(report: Document) -> None:
     """Earlier runs did not time layers."""
 
 
+def _to_version_6(report: Document) -> None:
+    """A pass is no longer marked as weak, so what was said of one becomes a note."""
+    for result in report["results"]:
+        result["notes"] = [*(f"weak: {text}" for text in result.pop("weak", ())), *result.get("notes", ())]
+
+
 _FIELDS = {
     Report: "trtcheck started seed interrupted problems results",
     Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
-    "bounds seconds counts worst typical_error detects is_compared weak quality drift dims sizes unexercised trials "
-    "inferred notes not_checked timings baselines layers baseline_layers "
+    "bounds seconds counts worst has_medians typical_error detects is_compared is_unchecked quality drift dims "
+    "sizes unexercised trials inferred notes not_checked timings baselines layers baseline_layers "
     "engine_bytes device_memory_bytes bundle error_map",
     Score: "error allowed allowed_peak",
     SizesTried: "valid tried in_all_runs",
@@ -54,8 +60,7 @@ FORMAT = Format(
     "report",
     Report,
     _FIELDS,
-    migrations=[_to_version_2, _to_version_3, _to_version_4, _to_version_5],
-    since={"layers": 5, "baseline_layers": 5},
+    migrations=[_to_version_2, _to_version_3, _to_version_4, _to_version_5, _to_version_6],
 )
 
 

@@ -119,7 +119,7 @@ def fault(got: Any, wanted: Any, score: dict[str, float] | None, is_padding: Any
     allowed, allowed_peak = (score["allowed"], score["allowed_peak"]) if score else (np.inf, np.inf)
     if error <= allowed and peak <= allowed_peak and np.isfinite(peak):
         return ""
-    return f"relative error {error:.1e} (allowed {allowed:.1e}), off by up to {peak:.1e} (allowed {allowed_peak:.1e})"
+    return f"relative error {error:.3%} (allowed {allowed:.3%}), off by up to {peak:.1e} (allowed {allowed_peak:.1e})"
 
 
 def refuse(message: str) -> NoReturn:

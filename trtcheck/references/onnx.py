@@ -90,6 +90,9 @@ class OnnxReference(ReferenceSource):
         self.signature.check_names(inputs)
         return self._sessions.run(inputs)
 
+    def weight_bytes(self) -> int:
+        return weights.distinct_bytes(weight for name, weight in self._weights.items() if self._flow.readers[name])
+
     def variants(self, precision: EnginePrecision) -> Variants:
         rankings = (fact.ranking for fact in self.output_facts.values() if fact.ranking)
         scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from trtcheck.core import DISTURBANCE, CheckTraits, Report, Result, Timing, by_subject, has_grown
-from trtcheck.core.text import milliseconds, size
+from trtcheck.core.text import milliseconds, percent, size
 from trtcheck.report import layers
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
@@ -99,7 +99,9 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
     errors = [_first(results, lambda result: result.typical_error).typical_error for results in (old, new)]
     for name in errors[0].keys() & errors[1].keys():
         if has_grown(errors[0][name], errors[1][name]):
-            regressions.append(f"the error of {name!r} grew from {errors[0][name]:.1e} to {errors[1][name]:.1e}")
+            regressions.append(
+                f"the error of {name!r} grew from {percent(errors[0][name])} to {percent(errors[1][name])}"
+            )
     for text, has_fallen in _quality(old, new):
         (regressions if has_fallen else remarks).append(text)
     first, second = (_first(results, lambda result: result.engine_bytes) for results in (old, new))
@@ -116,7 +118,7 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
         regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
     shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
     cells = (
-        _arrow(*(f"{max(error.values()):.1e}" if error else None for error in errors)),
+        _arrow(*(percent(max(error.values())) if error else None for error in errors)),
         _latency(*shown) if shown and shown[0].median else "-",
         _arrow(*(None if count is None else size(count) for count in memory)),
         _arrow(*(result.engine_bytes and size(result.engine_bytes) for result in (first, second))),

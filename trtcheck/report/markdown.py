@@ -47,13 +47,13 @@ def _lines(overview: Overview) -> Iterator[str]:
     yield f"## trtcheck: {overview.headline()}\n"
     if closing := overview.closing_lines():
         yield _block("\n".join(overview.shortened(one_line(line), _MESSAGE) for line in closing)) + "\n"
-    yield f"Seed {report.seed}. {'; '.join(map(_code, overview.runtimes()))}\n"
+    yield f"Seed {report.seed}. {'; '.join(map(_code, [*overview.runtimes(), *overview.precisions()[:_FAILURES]]))}\n"
     yield f"| {' | '.join(head)} |\n|{'---|' * len(head)}"
     for results in subjects[:_ROWS]:
         name, *cells = overview.row(results)
         # In a table, a bar ends the cell even within code, and a backslash before its escape would undo that.
         name = _code(name.replace("\\|", "\\ |")).replace("|", "\\|")
-        yield f"| {name} | {' | '.join('**FAIL**' if cell == 'FAIL' else cell for cell in cells)} |"
+        yield f"| {name} | {' | '.join(f'**{cell}**' if cell in ('FAIL', 'UNCHECKED') else cell for cell in cells)} |"
     yield from _more(len(subjects), _ROWS)
     if failures := overview.failures:
         yield "\n### Failures"

@@ -8,7 +8,7 @@ from trtcheck.core.text import counted, milliseconds, percent
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
 OWN = "own tests"
-_WORST_FIRST = ("FAIL", "unsure", "weak", "ok", "skip")
+_WORST_FIRST = ("FAIL", "UNCHECKED", "unsure", "ok", "skip")
 
 
 def detected(size: float | None) -> str:
@@ -40,7 +40,7 @@ class Overview:
 
     @staticmethod
     def mark(result: Result) -> str:
-        return "weak" if result.outcome == "passed" and result.weak else MARKS[result.outcome]
+        return "UNCHECKED" if result.outcome == "failed" and result.is_unchecked else MARKS[result.outcome]
 
     def having(self, results: Iterable[Result], *traits: str) -> list[Result]:
         """The results of the checks that have all these traits."""
@@ -49,8 +49,11 @@ class Overview:
 
     def row(self, results: Mapping[str, Result]) -> list[str]:
         every = list(results.values())
-        passed = (result for result in self.having(every, "needs_reference") if result.outcome == "passed")
-        closest = next(filter(None, (result.closest for result in passed)), None)
+        compared = (
+            result for result in self.having(every, "needs_reference", "searches") if result.outcome == "passed"
+        )
+        measured = next((result for result in compared if result.largest), None)
+        error = percent(measured.largest.error) if measured and measured.largest else "-"
         timings = [timing for result in every for timing in result.timings if timing.method != "graph"]
         timing = next((timing for timing in timings if timing.corner == "opt"), timings[0] if timings else None)
         marks = ([self.mark(result) for result in every if column_of(result) == check] for check in self.checks)
@@ -60,7 +63,7 @@ class Overview:
             next((result.precision_name for result in every if result.precision_name), "-"),
             str(sum(result.counts.get("ok", 0) for result in every)),
             next((_sizes(result) for result in every if result.sizes), "-"),
-            percent(float(f"{closest.error:.2g}")) if closest else "-",
+            f"{error} median" if measured and measured.has_medians else error,
             next((detected(result.least_sensitive) for result in every if result.detects), "-"),
             milliseconds(timing.median) if timing else "-",
         ]
@@ -76,13 +79,24 @@ class Overview:
         found |= {("reference on", result.reference): None for result in self.report.results}
         return [f"{role} {name}" for role, name in found if name]
 
+    def precisions(self) -> list[str]:
+        """Each with the sign that decided it, and its engines."""
+        engines: dict[str, dict[str, None]] = {}
+        for result in self.report.results:
+            if result.precision and "(recorded)" not in result.precision:
+                engines.setdefault(result.precision, {})[result.engine] = None
+        named = {
+            text: ", ".join(names) if len(names) <= 3 else counted(len(names), "engine")
+            for text, names in engines.items()
+        }
+        return [f"precision {text}: {names}" for text, names in named.items()]
+
     @staticmethod
     def doubts_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
         """Why a check that ran says less than it seems to."""
         for result in results:
             if result.outcome == "inconclusive":
                 yield result, f"inconclusive: {' '.join(result.message.split())}"
-            yield from ((result, f"weak: {text}") for text in result.weak if result.outcome == "passed")
             yield from ((result, f"never exercised: {text}") for text in result.unexercised)
 
     @staticmethod
@@ -123,6 +137,8 @@ class Overview:
         return f"the run {'failed' if self.report.problems else 'stopped early'} ({self.tally()})"
 
     def tally(self) -> str:
-        outcomes: list[str] = [result.outcome for result in self.report.results]
-        order = ("failed", "passed", "inconclusive", "skipped")
+        outcomes = [
+            "unchecked" if self.mark(result) == "UNCHECKED" else result.outcome for result in self.report.results
+        ]
+        order = ("failed", "unchecked", "passed", "inconclusive", "skipped")
         return ", ".join(f"{outcomes.count(kind)} {kind}" for kind in order if kind in outcomes) or "nothing ran"

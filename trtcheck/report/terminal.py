@@ -16,7 +16,7 @@ _COLOURS = {
     "FAIL": "bold red",
     "skip": "yellow",
     "unsure": "yellow",
-    "weak": "yellow",
+    "UNCHECKED": "bold red",
     "REGRESSION": "bold red",
 }
 
@@ -47,7 +47,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]], colour: bool = Fal
 def summary(overview: Overview, colour: bool) -> str:
     report = overview.report
     rows = [overview.row(results) for results in overview.subjects]
-    lines = [*overview.runtimes(), *(f"{where}: {text}" for where, text in overview.remarks())]
+    lines = [*overview.runtimes(), *overview.precisions(), *(f"{where}: {text}" for where, text in overview.remarks())]
     lines += overview.closing_lines()
     if rows:
         lines.append(f"Repeat this run with --trt-seed={report.seed}")

@@ -15,7 +15,7 @@ from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
 from trtcheck.core import DTYPES, Array, Cache, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
 from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import Arithmetic
+from trtcheck.core.precision import HALVES, Arithmetic
 from trtcheck.core.protocols import Context, Guarded, Runtime
 from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
@@ -52,11 +52,12 @@ class Candidate(Runtime):
         self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
         self.runtime = f"{ort.label(ort.CPU)} (candidate)"
         self._arithmetic = arithmetic_of(self._flow)
-        if "bf16" in self._arithmetic.precisions:  # The CPU provider has no bfloat16 kernels.
+        # The CPU provider has no bfloat16 kernels, and computes most float16 nodes in float32.
+        if self._arithmetic.precisions.intersection(HALVES):
             widen(model)
             weights.widen(shared)
-            rounding.emulate_bfloat16(model, self._flow)
-            self.runtime = f"{ort.label(ort.CPU)} (candidate, bfloat16 emulated)"
+            rounding.emulate_halves(model, self._flow)
+            self.runtime = f"{ort.label(ort.CPU)} (candidate, half precision emulated)"
         self.environment = {"candidate": self.runtime}
         self._session = open_session(model, path, weights=shared, names=list(self.signature.outputs))
 

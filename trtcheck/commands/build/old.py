@@ -74,8 +74,10 @@ class OldEngine:
 
     def cases(self, side: str) -> Iterator[tuple[StoredCase, dict[str, Array]]]:
         """The golden's "inputs" or "outputs", without its cases of extreme values."""
+        # A case with other values than the ordinary ones is labelled by its first such input, as in "x large".
+        unusual = ("generated", *(f"{name} " for name in self.golden.inputs)) if self.golden else ()
         for profile in self.golden.profiles if self.golden else ():
             blob = profile.inputs if side == "inputs" else profile.outputs
             stored = tensors.split(tensors.decode(blob.read(self._folder), self._folder / blob.file))
             pairs = zip(profile.cases, stored, strict=False)
-            yield from ((case, values) for case, values in pairs if case.label not in ("", "generated"))
+            yield from ((case, values) for case, values in pairs if not (case.label or "generated").startswith(unusual))

@@ -1,9 +1,7 @@
 """The ONNX file that an engine is to be built from."""
 
-import zlib
 from pathlib import Path
 
-from trtcheck.core import dtypes
 from trtcheck.core.precision import HALVES, QUANTIZED, coarsest
 from trtcheck.graph import weights
 from trtcheck.graph.arithmetic import arithmetic_of
@@ -29,7 +27,4 @@ class Source:
         self.has_only_float32_products = bool(products) and not any(products)
         self.is_converted = path.name.endswith(CONVERTED)
         self.quantized = coarsest(own.precisions & set(QUANTIZED))
-        arrays = (weight.array for name, weight in held.items() if flow.readers[name])
-        # TensorRT stores equal weights once.
-        sizes = {zlib.crc32(dtypes.raw_bytes(array).data): array.nbytes for array in arrays}
-        self.weight_bytes = sum(sizes.values())
+        self.weight_bytes = weights.distinct_bytes(weight for name, weight in held.items() if flow.readers[name])

@@ -56,7 +56,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add_modelopt(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def _subject(args: argparse.Namespace) -> tuple[bundles.Bundle, Target]:
     bundle = bundles.read(args.bundle)
     target = target_of(bundle, args)
     if not (target.reference and target.onnx):
@@ -65,6 +65,11 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
+    return bundle, target
+
+
+def run(args: argparse.Namespace) -> int:
+    bundle, target = _subject(args)
     # A piece's inputs come from the bundle's, and must stay out of a report if those do.
     out = (
         args.out or (_PRIVATE / args.bundle.name if bundle.names_samples else args.bundle / bundles.LOCATED).absolute()
@@ -79,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         for profile in whole.description.profiles:
             whole.setup(profile.index)
         kinds = {finding.kind for call in bundle.calls for finding in call.findings}
-        may_be_precision = len(cases) == 1 and kinds <= {"value", "nan", "infinity", "unchecked"}
+        may_be_precision = len(cases) == 1 and kinds <= {"value", "coarse", "nan", "infinity", "unchecked"}
         # Where nothing has told the precision, a result that is not finite is a sign of FP16.
         if may_be_precision and (bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)):
             cure = Cure(whole, _maker(whole, args, precision="fp16"), cases, scratch, say)
@@ -92,6 +97,10 @@ def run(args: argparse.Namespace) -> int:
                 _try_float32(cure, owner, args, needed=overflow.nodes)
                 return 0
         maker = _maker(whole, args)
+        if kinds == {"coarse"} and may_be_precision and bundle.precision in HALVES:
+            say(f"No node is wrong: {bundle.precision.upper()} is too coarse for some of them.")
+            _try_float32(Cure(whole, maker, cases, scratch, say), owner, args)
+            return 0
         locator = Locator(whole, cutter := Cutter(whole, maker, cases, scratch), scratch, say)
         if not (piece := locator.locate()):
             return _no_piece(locator, maker.recipe.source.path, args.bundle)

@@ -22,6 +22,7 @@ from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.widen import widen
 from trtcheck.harness.run import CheckRun
+from trtcheck.judge.tolerance import VACUOUS
 from trtcheck.runtimes.ort import Session
 
 REFERENCE, SOURCE = "piece.onnx", "piece.source.onnx"
@@ -121,6 +122,8 @@ class Cutter:
             profiles=ranges(profiles),
             inputs=masks,
             dims={},
+            # An inner tensor need not be of use by itself.
+            max_tolerance=max(run.target.settings.max_tolerance or 0, VACUOUS),
             outputs=rules,
             build_from=None,
             samples=(),
