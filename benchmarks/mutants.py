@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+PRODUCTS = ["Conv", "MatMul", "Gemm"]
 
 
 def _constants(model):
@@ -119,17 +120,15 @@ def mutate(model, kind, seed):
     return (mutant, what) if what else None
 
 
-def with_half_products(model):
-    """An honest conversion, in place: each MatMul is float16, and all else stays float32."""
-    for node in [node for node in model.graph.node if node.op_type == "MatMul"]:
-        (result,), (first, second) = node.output, node.input
-        halves = [f"{result}_{part}" for part in ("first", "second", "half")]
-        casts = (
-            helper.make_node("Cast", [name], [half], to=_FLOATS[1])
-            for name, half in ((first, halves[0]), (second, halves[1]))
-        )
-        _insert(model, node, *casts, helper.make_node("MatMul", halves[:2], halves[2:]))
-        node.CopyFrom(helper.make_node("Cast", halves[2:], [result], to=_FLOATS[0]))
+def with_half_products(model, half=onnx.TensorProto.FLOAT16):
+    """An honest conversion, in place: each product is of this type, and all else stays float32."""
+    for node in [node for node in model.graph.node if node.op_type in PRODUCTS]:
+        product = onnx.NodeProto.FromString(node.SerializeToString())
+        (result,), product.input[:] = node.output, [f"{node.output[0]}_{slot}" for slot in range(len(node.input))]
+        product.output[0] = f"{result}_half"
+        casts = (helper.make_node("Cast", [a], [b], to=half) for a, b in zip(node.input, product.input, strict=True))
+        _insert(model, node, *casts, product)
+        node.CopyFrom(helper.make_node("Cast", product.output, [result], to=_FLOATS[0]))
     del model.graph.value_info[:]
     return model
 

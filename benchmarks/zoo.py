@@ -60,6 +60,7 @@ KINDS = {
     "rate": lambda shape, _: torch.full(shape, 16000),
 }
 _HALVED = ("normal", "pixels", "labels", "one")
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Net(nn.Module):
@@ -343,6 +344,18 @@ def _like_trained(net):
         images = net.example(batch=32)["image"]
         net(images * torch.rand(32, 1, 1, 1).mul(2) + torch.randn(32, 3, 1, 1))
     return net.eval()
+
+
+def with_float32_edges(net, precision):
+    """As `trtexec --fp16` would make it. Timesteps and other plain numbers stay float32."""
+    dtype, call = HALVES[precision], net.call
+
+    def wrapped(model, *tensors):
+        kinds = (spec.kind for spec in net.inputs.values())
+        found = call(model, *(value.to(dtype) if kind in _HALVED else value for value, kind in zip(tensors, kinds, strict=True)))  # fmt: skip
+        return [value.float() if value.is_floating_point() else value for value in ([found] if torch.is_tensor(found) else found)]  # fmt: skip
+
+    return Net(net.model.to(dtype), wrapped, net.inputs, net.outputs).eval()
 
 
 def export(net, path, exporter, precision):

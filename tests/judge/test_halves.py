@@ -1,0 +1,63 @@
+"""Half precision that nothing names: engines with float32 inputs and outputs, beside the float32 model."""
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.plans import bounds
+from trtcheck.commands.demo.text import make_model, narrowed, weights
+
+pytestmark = pytest.mark.contract
+
+
+def positions():
+    return make_model(
+        """(float[t,16] x) => (float[t,16] y) {
+        s = Shape<end=1>(x)  n = Squeeze(s)  i = Range(zero, n, one)  p = Cast<to=1>(i)  column = Unsqueeze(p, second)
+        angle = Mul(column, rates)  wave = Sin(angle)  h = MatMul(x, w)  y = Add(h, wave) }""",
+        zero=0, one=1, second=[1], rates=100.0 ** -(np.arange(16) / 16), w=weights(0, 16, 16),
+    )  # fmt: skip
+
+
+def warp(side):
+    """Each pixel moves by a little flow."""
+    line = np.linspace(-1, 1, side)
+    return make_model(
+        f"""(float[1,2,{side},{side}] x, float[1,{side},{side},2] flow) => (float[1,2,{side},{side}] y) {{
+        t = Tanh(flow)  step = Mul(t, pixel)  grid = Add(base, step)  y = GridSample<align_corners=1>(x, grid) }}""",
+        pixel=2 / side, base=np.stack(np.meshgrid(line, line), -1)[None],
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_what_the_engine_does_tells_its_precision(plan, check, dtype):
+    plan("m", narrowed(models.dense(), dtype), models.ROWS, reference=models.dense())
+    result = check("accuracy")
+    assert (result.outcome, result.precision_name) == ("passed", {"float16": "fp16", "bfloat16": "bf16"}[dtype])
+    assert "its float32 outputs" in result.precision
+    plan("m", narrowed(models.dense(seed=1), dtype), models.ROWS, reference=models.dense())
+    assert "is wrong" in check("accuracy").headline
+
+
+@pytest.mark.parametrize(("longest", "outcome"), [(16, "passed"), (6000, "failed")])
+def test_positions_that_lose_their_low_bits(plan, check, longest, outcome):
+    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [longest, 16])}, reference=positions())
+    result = check("accuracy")
+    assert result.outcome == outcome, result.message
+    assert ("too coarse" in result.headline) == (outcome == "failed")
+
+
+@pytest.mark.parametrize(("side", "outcome"), [(8, "passed"), (768, "failed")])
+def test_a_grid_that_loses_its_low_bits(plan, check, side, outcome):
+    plan("m", narrowed(warp(side), "float16"), reference=warp(side))
+    result = check("accuracy", examples=2)
+    assert result.outcome == outcome, result.message
+    assert ("too coarse" in result.headline) == (outcome == "failed")
+
+
+def test_the_setting_that_a_coarse_result_prints_accepts_it(plan, check, configure):
+    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [4000, 16])}, reference=positions())
+    message = check("accuracy").message
+    assert "trtcheck locate" in message
+    configure(message[message.index("max_tolerance = ") :].partition(" under")[0])
+    assert check("accuracy").outcome == "passed"
