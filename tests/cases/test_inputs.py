@@ -125,12 +125,13 @@ def test_a_case_over_the_memory_budget_is_refused_and_listed(plan, check, config
     configure("memory_budget_mb = 1")
     result = check("accuracy")
     assert result.outcome == "passed" and result.counts["over budget"]
-    assert "over budget: it needs over the 1 MB of memory_budget_mb" in result.not_checked[0]
+    assert "over budget: it needs over the 1 MB of memory_budget_mb" in "".join(result.not_checked)
 
 
 def test_a_candidate_with_no_profile_gets_modest_sizes_and_says_so(engines, check, configure):
-    onnx.save(demo.encoder(), engines / "m.onnx")
-    configure("engine = 'm.onnx'\nonnx = 'm.onnx'")
+    for name in ("m.onnx", "copy.onnx"):
+        onnx.save(demo.encoder(), engines / name)
+    configure("engine = 'copy.onnx'\nonnx = 'm.onnx'")
     result = check("accuracy")
     assert result.outcome == "passed" and "(candidate)" in result.runtime
     assert "the sizes are a guess" in result.notes[0]

@@ -55,7 +55,7 @@ RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
         ("(int64[b,2] a) => (float[b] y) { y = GatherND(table, a) }", TABLE, "a: 0 to 3"),
         ("(float[b,s] x, int64[b,s] a) => (float[b,s] y) { y = GatherElements <axis = 1> (x, a) }", {}, "a: below s"),
         ("(float[b,2,9,9] x, float[s,4] r, int64[s] a) => (float[s,2,1,1] y) { y = RoiAlign(x, r, a) }", {}, "a: below b"),
-        ("(float[b,2,9,9] x, float[s,4] r, int64[s] a) => (float[s,2,1,1] y) { y = RoiAlign <spatial_scale = 0.25> (x, r, a) }", {}, "r: boxes within 0.0 to 36.0"),
+        ("(float[b,2,9,9] x, float[s,4] r, int64[s] a) => (float[s,2,1,1] y) { y = RoiAlign <spatial_scale = 0.25> (x, r, a) }", {}, "r: boxes all over 9 x 9 cells of 4"),
         ("(float[b,1,5,5] x, float[b,s,3,2] a) => (float[b,1,s,3] y) { y = GridSample(x, a) }", {}, "a: -1.0 to 1.0, or -1.5 to 1.5"),
         (MASKED.format("bool", "a", "w = Where(a, x, low)  y = Softmax(w)"), LOW, "a: a mask with 0 on padding (masks a Softmax)"),
         (MASKED.format("bool", "a", "w = Where(a, low, x)  y = Softmax(w)"), LOW, "a: a mask with 1 on padding (masks a Softmax)"),

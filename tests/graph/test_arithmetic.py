@@ -71,4 +71,4 @@ def test_only_the_half_precision_nodes_round(plan, check, configure, engines, to
         "m_fp16",
     )
     result = check("accuracy", examples=0)
-    assert "relative error 2.0e-02" in result.message
+    assert "relative error 1.6%" in result.message

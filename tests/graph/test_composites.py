@@ -74,7 +74,7 @@ def test_an_activation_may_round_inside_itself_and_is_still_checked(reference):
     loaded, x = reference(make_model("(float[16,8] x) => (float[16,8] y) { y = Elu(x) }"), "fp16"), X * np.float32(1e-3)
     half = x.astype(np.float16)
     verdict = loaded.judge.compare({"y": np.where(half > 0, half, np.exp(half) - 1)}, loaded.run({"x": x}), {"x": x})
-    assert verdict.status == "ok" and verdict.scores["y"].error > 0.05
+    assert [finding.kind for finding in verdict.findings] == ["coarse"] and verdict.scores["y"].error > 0.05
     with pytest.raises(AssertionError):
         assert_matches({"y": 1.01 * loaded.run({"x": X})["y"]}, loaded, {"x": X})
 

@@ -62,7 +62,7 @@ def test_a_weight_that_the_precision_holds_has_no_error_to_keep(reference, dtype
 def test_a_large_constant_with_infinities_is_rounded_and_known_as_a_fill(reference):
     mask = np.where(np.arange(3200).reshape(64, 50) % 2, -np.inf, W).astype(np.float32)
     loaded = reference(make_model("(float[64,50] x) => (float[64,50] y) { y = Add(x, w) }", w=mask), "fp16")
-    assert loaded.judge.facts["y"].fill
+    assert loaded.judge.facts["y"].fills
     np.testing.assert_allclose(loaded.judge.variants.rounded({"x": W})["y"], W + mask, atol=2e-3)
 
 

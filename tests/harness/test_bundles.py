@@ -99,7 +99,8 @@ def test_a_batch_bundle_pairs_the_moved_rows_with_their_outputs(failing, referen
     np.testing.assert_allclose(wanted["y"], right * [[1], [1], [1.1]], atol=1e-5)
 
 
-def test_a_failure_that_never_came_back_has_the_outputs_that_were_wrong(failing):
+def test_a_failure_that_never_came_back_has_the_outputs_that_were_wrong(failing, configure):
+    configure("precision = 'tf32'")  # So that no call is spent on finding it out.
     folder = failing(fault="state['n'] = state.get('n', 0) + 1\nif state['n'] == 5: y += 1")
     _, _, got, wanted = stored_tensors(folder)
     errors = [

@@ -108,7 +108,7 @@ def test_a_reference_is_needed_only_if_the_check_says_so(plan, check):
     plan("m", models.doubler(), models.ROWS, reference=None)
     assert check("acts", extra=[Acts("None")]).outcome == "passed"
     needy = [Acts("None", needs_reference=True)]
-    assert [check("acts", extra=needy, strict=strict).outcome for strict in (False, True)] == ["skipped", "failed"]
+    assert check("acts", extra=needy).is_unchecked
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,8 @@ def test_a_reference_that_is_never_finite_gets_one_red(engines, configure, run_p
 @pytest.mark.parametrize(("fault", "outcome"), [("", "passed"), ("y *= 1.1", "failed")])
 def test_samples_are_checked_where_nothing_can_be_generated(plan, check, configure, engines, fault, outcome):
     plan("m", make_model(VALUES, table=weights(0, 2, 8)), {**RANGE, "a": bounds([5], [7], [9])}, fault=fault)
-    np.savez(engines / "real.npz", x=np.ones((5, 8)), a=np.ones(5, int))
+    np.savez(engines / "real.npz", x=np.ones((7, 8)), a=np.ones(7, int))
     configure("samples = 'real.npz'")
     result = check("accuracy")
-    assert (result.outcome, bool(result.weak)) == (outcome, outcome == "passed")
+    assert result.outcome == outcome and (fault or "generated cases" in result.not_checked[0])
     assert check("sequence").outcome == "skipped"

@@ -29,7 +29,7 @@ def test_a_failure_that_needs_history_is_shrunk_to_two_calls(plan, check, name, 
     plan("m", models.dense(), models.ROWS, fault=fault, reference=reference)
     result = check(name)
     if name == "accuracy" and not reference:
-        assert result.outcome == "skipped" and check(name, strict=True).outcome == "failed"
+        assert result.outcome == "failed" and result.is_unchecked
         return
     assert calls(result) == ["1", "3"]
     assert "'y' is wrong after a change of shape" in result.message

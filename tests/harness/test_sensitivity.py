@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.commands.demo.text import make_model, narrowed, weights
 
 
 def net(body, outputs="float[n,8] y"):
@@ -17,7 +17,7 @@ def test_an_error_of_the_size_that_is_named_fails_and_a_much_smaller_one_passes(
     plan(name, models.dense(), models.ROWS)
     configure("inputs.x.distributions = ['normal']", name)
     result = check("accuracy")
-    assert not result.weak
+    assert result.outcome == "passed" and result.worst["y"].error <= result.detects["y"]
     for share, outcome in ((1.0, "failed"), (0.3, "passed")):
         plan(name, models.dense(), models.ROWS, fault=f"y *= {1 + share * result.detects['y']}")
         assert check("accuracy").outcome == outcome
@@ -32,53 +32,56 @@ def test_each_output_has_its_own_figure(plan, check, configure):
     )
     configure("outputs.z.rtol = 0.12")
     result = check("accuracy", strict=True)
-    assert (result.outcome, result.weak) == ("passed", [])
+    assert result.outcome == "passed"
     assert check("accuracy", seed=5).detects == result.detects
     assert all(1e-3 <= result.detects.pop(name) <= 1e-2 for name in ("y", "best"))
     assert result.detects == {"z": 0.15, "shape": 0}
 
 
 @pytest.mark.parametrize(
-    ("name", "body", "settings", "words", "strictly"),
+    ("body", "settings", "words"),
     [
-        ("m", "a = Tanh(x)  b = Sub(a, two)  y = Relu(b)", "", "nothing but zeros", "failed"),
-        ("m", "a = Tanh(x)  b = Sub(a, two)  y = Sign(b)", "", "the same for every input", "failed"),
-        ("m", "r = RandomNormalLike(x)  y = Add(x, r)", "", "it is random", "failed"),
-        (
-            "m_bf16",
-            "a = Mul(x, big)  y = Sin(a)",
-            "inputs.x.distributions = ['normal']",
-            "honest BF16 rounding",
-            "failed",
-        ),
-        (
-            "m_fp16",
-            "a = Mul(x, big)  y = Sin(a)",
-            "inputs.x.distributions = ['normal']",
-            "honest FP16 rounding",
-            "passed",
-        ),
-        ("m", "y = Neg(x)", "outputs.y.atol = 1e9", "its own `atol`", "failed"),
-        ("m", "y = Neg(x)", "memory_budget_mb = 0.0002", "opt and max never ran", "failed"),
-        ("m", "y = Neg(x)", "memory_budget_mb = 0.0008", "max never ran", "passed"),
+        ("a = Tanh(x)  b = Sub(a, two)  y = Relu(b)", "", "the same 'y' for every input"),
+        ("a = Tanh(x)  b = Sub(a, two)  y = Sign(b)", "", "the same 'y' for every input"),
+        ("y = Neg(x)", "outputs.y.atol = 1e9", "an error of any size"),
+        ("y = Neg(x)", "memory_budget_mb = 0.0002", "opt and max never ran"),
     ],
 )
-def test_a_weak_pass_names_its_cause_and_a_blind_one_fails_under_strict(
-    plan, check, configure, name, body, settings, words, strictly
-):
-    plan(name, net(body), models.ROWS)
-    configure(settings, name)
+def test_what_could_not_have_failed_is_unchecked_and_red(plan, check, configure, body, settings, words):
+    plan("m", net(body), models.ROWS)
+    configure(settings)
     result = check("accuracy", examples=0)
-    assert result.outcome == "passed" and words in " ".join(result.weak)
-    result = check("accuracy", examples=0, strict=True)
-    assert result.outcome == strictly and (words in result.message) == (strictly == "failed")
+    assert (result.outcome, result.is_unchecked) == ("failed", True) and words in result.headline
+
+
+def test_ignore_accepts_an_output_that_never_varies(plan, check, configure):
+    plan("m", net("a = Tanh(x)  b = Sub(a, two)  z = Relu(b)  y = Neg(x)", "float[n,8] y, float[n,8] z"), models.ROWS)
+    assert "`ignore = true`" in check("accuracy").message
+    configure("outputs.z.ignore = true")
+    assert check("accuracy").outcome == "passed"
+
+
+def test_a_max_that_never_ran_is_listed(plan, check, configure):
+    plan("m", net("y = Neg(x)"), models.ROWS)
+    configure("memory_budget_mb = 0.0008")
+    result = check("accuracy", examples=0)
+    assert result.outcome == "passed" and "the profile's max" in "".join(result.not_checked)
+
+
+def test_an_index_that_was_only_guessed_is_unchecked_until_it_has_a_range(plan, check, configure, engines):
+    plan("m", make_model("(int64[n,8] x) => (float[n,8] y) { y = Cast<to=1>(x) }"), models.ROWS, reference=None)
+    (engines / "truth.py").write_text("def run(inputs):\n    return inputs['x'].astype('f4')\n")
+    configure("reference = 'truth.py:run'")
+    assert "'x' was only ever 0 or 1" in check("accuracy").headline
+    configure("reference = 'truth.py:run'\ninputs.x.range = [0, 9]")
+    assert check("accuracy").outcome == "passed"
 
 
 def test_one_file_as_both_engine_and_reference(engines, configure, check):
     onnx.save(models.dense(), engines / "m.onnx")
     configure("engine = 'm.onnx'\nonnx = 'm.onnx'")
-    assert "both the engine and the reference" in check("accuracy").weak[0]
-    assert "it could not have failed" in check("accuracy", strict=True).headline
+    result = check("accuracy")
+    assert result.is_unchecked and "both the engine and the reference" in result.headline
 
 
 def test_a_sample_sharpens_a_pass(plan, check, configure, engines):
@@ -89,8 +92,8 @@ def test_a_sample_sharpens_a_pass(plan, check, configure, engines):
 
 
 @pytest.mark.parametrize(("limit", "outcome"), [(0.01, "passed"), (0.0001, "failed")])
-def test_max_tolerance_is_a_gate(plan, check, configure, limit, outcome):
-    plan("m", models.dense(), models.ROWS)
+def test_max_tolerance_bounds_what_rounding_may_excuse(plan, check, configure, limit, outcome):
+    plan("m", narrowed(models.dense(), "float16"), models.ROWS, reference=models.dense())
     configure(f"max_tolerance = {limit}")
     result = check("accuracy", examples=0)
-    assert result.outcome == outcome and ("'y': an error under 0." in result.message) == (outcome == "failed")
+    assert result.outcome == outcome and ("too coarse" in result.message) == (outcome == "failed")

@@ -51,7 +51,7 @@ def test_a_sample_that_rounding_swamps_fails_too(plan, check, configure, engines
     plan("m_fp16", model, models.ROWS, fault="y = np.sin(x.astype('f2').astype('f4'))")
     np.savez(engines / "late.npz", x=np.random.default_rng(0).uniform(9e3, 3e4, (4, 8)).astype(np.float32))
     configure("samples = 'late.npz'", "m_fp16")
-    assert "the most that a sample may be off" in check("accuracy", examples=0).message
+    assert "too coarse" in check("accuracy", examples=0).message
 
 
 @pytest.mark.parametrize(("fault", "is_said"), [("y = np.clip(y, -500, 500)", True), ("y += 1", False)])
@@ -112,4 +112,4 @@ def test_an_infinite_mask_is_not_taken_for_an_overflow(plan, check):
         "(float[n,8] x) => (float[n,8] y) { y = Where(kept, x, low) }", kept=np.arange(8) > 2, low=-np.inf
     )
     plan("m_fp16", model, models.ROWS, fault="y *= 1.04")
-    assert "relative error 4.0e-02" in (message := check("accuracy").message) and "overflows" not in message
+    assert "relative error 3.9%" in (message := check("accuracy").message) and "overflows" not in message

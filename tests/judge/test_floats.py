@@ -65,7 +65,7 @@ def quantized_weights(gain=1.0, levels=127, dtype=np.int8):
 
 
 def test_quantized_weights_alone_get_a_float_tolerance(candidates):
-    assert "relative error 1.0e-03" in candidates(quantized_weights(1.001), quantized_weights()).message
+    assert "relative error 0.1%" in candidates(quantized_weights(1.001), quantized_weights()).message
 
 
 @pytest.mark.parametrize(("levels", "dtype", "most"), [(127, np.int8, 0.03), (7, ml_dtypes.int4, 0.5)])
@@ -93,7 +93,7 @@ def test_a_q_dq_reference_allows_for_flipped_codes_and_little_else(reference):
     exact = loaded.run({"h0": x})["h8"]
     honest = np.linalg.norm(h - exact) / np.linalg.norm(exact)
     assert_matches({"h8": h}, loaded, {"h0": x})
-    with pytest.raises(AssertionError, match="codes that rounding can flip"):
+    with pytest.raises(AssertionError, match=r"2\.1 x FP16 rounding"):
         assert_matches({"h8": exact * np.float32(1 + 2.5 * honest)}, loaded, {"h0": x})
 
 
@@ -133,4 +133,4 @@ def test_a_wide_margin_is_shown_and_does_not_excuse_every_pick(plan, check, faul
     weight = "from trtcheck.commands.demo.text import weights\nstate['w'] = weights(0, 64, 50)\n"
     plan("m_int8", model, {}, fault=weight + fault)
     result = check("accuracy", examples=0)
-    assert result.outcome == outcome and (fault or "quantized" in result.weak[0])
+    assert result.outcome == outcome and (fault or result.detects["y"] >= 0.1)

@@ -102,10 +102,10 @@ def test_a_golden_knows_its_masks_with_no_onnx_file(plan, check, cli, engines, g
     assert (check("golden").outcome, cli("replay", folder).code) == ("passed", 0)
 
 
-def test_a_precision_is_named_whatever_lies_at_the_padding(plan, check, configure):
+def test_a_precision_is_seen_whatever_lies_at_the_padding(plan, check, configure):
     plan("m", HIDING, HIDDEN, fault=f"y = y.astype('f2').astype('f')\n{models.AT_PADDING}")
-    configure("precision = 'fp32'\ninputs.hide.distributions = ['left']")
-    assert "set precision = " in check("accuracy").message
+    configure("inputs.hide.distributions = ['left']")
+    assert check("accuracy").precision_name == "fp16"
 
 
 def test_locate_does_not_blame_a_node_that_differs_only_at_the_padding(candidate, cli):
@@ -148,7 +148,7 @@ HALVED = "y = Slice(o, start, end, axis, step)"
 def test_right_padding_behind_a_window_is_excused_in_any_layout(plan, check, low, tail):
     plan("m", windowed(-1e30 if low == -np.inf else -np.inf, tail), TOKENS, reference=windowed(low, tail))
     result = check("accuracy")
-    assert result.outcome == "passed" and not result.weak and result.counts["ok"] > 0.9 * sum(result.counts.values())
+    assert result.outcome == "passed" and result.counts["ok"] > 0.9 * sum(result.counts.values())
 
 
 @pytest.mark.parametrize("low", [-1e30, -np.inf])

@@ -32,15 +32,11 @@ def test_the_tolerance_fits_the_precision(reference, precision, passes, fails):
         assert_matches({"y": y * np.float32(1 + fails)}, loaded, {"x": X})
 
 
-def test_an_error_like_that_of_a_lower_precision_says_so(reference):
+def test_the_size_of_an_error_never_changes_the_precision(reference):
     loaded = reference(models.dense(), "fp32")
-    y = loaded.run({"x": X})["y"]
-    for precision, hint in (("tf32", "tf32"), ("bf16", "bf16")):
-        with pytest.raises(AssertionError, match=f'set precision = "{hint}"'):
+    for precision in ("tf32", "bf16"):
+        with pytest.raises(AssertionError, match="x FP32 rounding"):
             assert_matches(loaded.run({"x": ROUNDERS[precision](X)}), loaded, {"x": X})
-    with pytest.raises(AssertionError) as scaled:
-        assert_matches({"y": y * 1.001}, loaded, {"x": X})
-    assert "set precision" not in str(scaled.value)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +79,7 @@ def test_honest_overflow_is_neither_a_pass_nor_a_failure(reference):
     inputs, overflowed = {"x": X * 1000}, {"y": np.where(abs(X) > 0.256, np.inf, abs(X) * 1000)}
     with pytest.raises(TrtcheckError, match="honest FP16 rounding overflows"):
         assert_matches(overflowed, reference(SQUARE, "fp16"), inputs)
-    with pytest.raises(AssertionError, match=r'(?s)has infinity.*set precision = "fp16"'):
+    with pytest.raises(AssertionError, match="has infinity"):
         assert_matches(overflowed, reference(SQUARE), inputs)
 
 
@@ -192,7 +188,7 @@ NOISY = make_model(
     [
         ("", ""),
         ("z *= 2", "'z' is wrong"),
-        ("y *= 0", "root mean square"),
+        ("y *= 0", "random draws of the reference"),
         ("y[0, 0] = np.nan", "'y' has NaN"),
     ],
 )
@@ -200,7 +196,6 @@ def test_a_random_graph_is_checked_for_what_can_be(plan, check, fault, message):
     plan("m", NOISY, {"x": models.bounds([1, 512], [2, 512], [4, 512])}, fault=fault)
     result = check("accuracy")
     assert message in result.message and bool(result.message) == bool(fault)
-    assert "'y' is random" in result.not_checked[0]
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from trtcheck.cases import corners
 from trtcheck.cases.budget import MemoryBudget
 from trtcheck.cases.derive import with_broadcasts
@@ -14,7 +16,7 @@ from trtcheck.cases.learn import LearnedSpace, learn
 from trtcheck.cases.space import Feed, Sizes, Space
 from trtcheck.cases.values import make_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Shape, Tensors, Variants, dtypes
+from trtcheck.core import Case, OutputFact, Profile, ReferenceSource, Shape, Tensors, Variants, dtypes, tensors
 from trtcheck.core.errors import LoadError, RunError
 from trtcheck.core.reference import Outline
 from trtcheck.judge.norms import is_equal, is_finite
@@ -146,10 +148,12 @@ def _with_pooled_outputs(judge: Judge, valid: ValidInputs, reference: ReferenceS
     """An output with a place for each token changes with what lies under the padding. Class scores do not."""
     space = valid.space
     sizes = space.fit({name: max(size, 3) for name, size in corners.odd_sizes(space).items()})
-    case = dataclasses.replace(space.case(sizes), values=tuple((name, "single") for name in judge.masks))
+    case = space.unpadded(space.case(sizes))
     if not judge.masks or valid.over_budget(case):
         return judge
-    inputs = make_inputs(space, case)
+    inputs = tensors.copied(make_inputs(space, case))
+    for name, mask in judge.masks.items():
+        np.atleast_1d(inputs[name])[..., -1:] = mask.pad
     changed, _ = other_padding(judge.masks, inputs)
     with contextlib.suppress(RunError):
         before, after = (reference.run(given) for given in (inputs, {**inputs, **changed}))

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from trtcheck.core import Call, Case
 from trtcheck.core.precision import HALVES
 from trtcheck.execution.runner import Runner
@@ -32,12 +34,25 @@ def hint_for(runner: Runner, case: Case) -> str:
             f"Keep that part in float32; `trtcheck locate` names it.{advice}"
         )
     # Rounding shows on every input, and most faults only on some.
-    if is_assumed and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed and usual.outputs:
+    if (
+        is_assumed
+        and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed
+        and _is_like_noise(usual)
+    ):
         for name in HALVES:
             coarser = judge.at(reference, name)
             if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
                 return f'Nothing shows its precision. Only if it was built in {name.upper()}, set precision = "{name}".'
     return ""
+
+
+def _is_like_noise(call: Call) -> bool:
+    """Rounding does not scale a whole output."""
+    name = call.verdict.findings[0].tensor
+    if name not in call.outputs or call.outputs[name].shape != call.expected[name].shape:
+        return False
+    got, wanted = (np.nan_to_num(side[name].astype(np.float64)) for side in (call.outputs, call.expected))
+    return bool(abs(np.vdot(got - wanted, wanted)) <= 0.8 * norms(got, wanted)[0] * norms(wanted)[0])
 
 
 def _overflows(judge: Judge, call: Call) -> bool:
