@@ -110,14 +110,13 @@ FILES = [
     (bundle.FORMAT, V3 / "bundle/bundle.json"),
     (golden.FORMAT, V4 / "golden/m/manifest.json"),
     (origin.FORMAT, V4 / "golden/m/origin.json"),
-    (report.FORMAT, V4 / "report.json"),
     (golden.FORMAT, V5 / "golden/m/manifest.json"),
     (timings.FORMAT, V5 / "golden/m/timings-Double-GPU.json"),
-    (report.FORMAT, V5 / "report.json"),
     (bench.FORMAT, V5 / "bench.json"),
     (bench.PAIR_FORMAT, V5 / "pair.json"),
     (golden.FORMAT, V6 / "golden/m/manifest.json"),
     (bundle.FORMAT, V6 / "bundle/bundle.json"),
+    (report.FORMAT, V6 / "report.json"),
 ]
 
 
@@ -155,16 +154,20 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
         ("'y' is wrong", "tf32"),
         ("", "tf32"),
     ]
-    added = {"detects": {}, "weak": [], "sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": []}
-    added |= {"layers": [], "baseline_layers": []}
+    added = {"detects": {}, "sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": []}
+    added |= {"layers": [], "baseline_layers": [], "has_medians": False, "is_unchecked": False}
     assert new == [{**result, **added} for result in old]
 
 
-@pytest.mark.parametrize("folder", [V2, V3, V4], ids=["2", "3", "4"])
+@pytest.mark.parametrize("folder", [V2, V3, V4, V5], ids=["2", "3", "4", "5"])
 def test_a_later_report_loses_nothing(folder):
     old, new = frozen_at(folder / "report.json"), json.loads(report.FORMAT.encode(read_report(folder)))
+    for row in old["results"]:
+        row["notes"][:0] = [f"weak: {text}" for text in row.pop("weak")]
     rows = [
         {
+            "has_medians": False,
+            "is_unchecked": False,
             "sizes": {},
             "unexercised": [],
             "is_compared": ANY,
@@ -176,7 +179,7 @@ def test_a_later_report_loses_nothing(folder):
         }
         for row in old["results"]
     ]
-    assert new == {"problems": [], **old, "version": 5, "results": rows}
+    assert new == {"problems": [], **old, "version": 6, "results": rows}
 
 
 def test_an_earlier_report_has_compared_where_accuracy_counted_a_case(tmp_path):
