@@ -144,7 +144,8 @@ def test_batch_leaves_a_graph_that_mixes_rows_alone(plan, check):
     assert check("batch").outcome == "failed"
 
 
-def test_a_profile_visits_a_few_others_however_many_there_are(plan, check, tmp_path):
+def test_a_profile_visits_a_few_others_however_many_there_are(plan, check, configure, tmp_path):
+    configure("precision = 'tf32'")  # So that no call is spent on finding it out.
     log, visited = tmp_path / "profiles", set()
     plan("m", models.dense(), *[models.ROWS] * 9, fault=f"open({str(log)!r}, 'a').write(str(profile))")
     for seed in range(4):

@@ -121,7 +121,7 @@ def texts(engines, configure):
     return lambda metrics: configure(SETTINGS.format(metrics))
 
 
-def test_an_error_that_tolerance_allows_fails_the_task(plan, check, texts):
+def test_an_error_that_tolerance_allows_fails_the_task(plan, check, configure, texts):
     texts("top1 = 0.95, cosine = 0.9")
     plan("m", models.dense(), models.ROWS)
     honest = check("quality")
@@ -129,6 +129,7 @@ def test_an_error_that_tolerance_allows_fails_the_task(plan, check, texts):
     plan("m", models.dense(), models.ROWS, fault="y[:, 0] += 0.12 * np.abs(y).max()")
     result = check("quality")
     assert result.headline == "top1 is too low" and "texts/" in result.details[1] and len(result.quality[0].worst) == 5
+    configure(SETTINGS.format("top1 = 0.95") + "\noutputs.y.atol = 2")
     assert "fails test_quality" in check("golden", update_golden=True).message
 
 
@@ -138,7 +139,7 @@ def test_a_users_metric_has_the_labels_and_needs_no_reference(plan, check, texts
     result = check("quality")
     (figure,) = result.quality
     assert (result.outcome, figure.metric, figure.value, figure.count) == ("passed", "prep.py:score", 0.75, 100)
-    assert "may be under 0.7 by chance" in result.weak[0]
+    assert "may be under 0.7 by chance" in "".join(result.notes)
 
 
 def test_an_image_that_is_repeated_to_fill_the_batch_counts_once(plan, check, texts):
@@ -208,9 +209,3 @@ def test_figures_are_recorded_shown_and_compared(plan, texts, run_pytest, cli, g
 def test_a_sure_but_tiny_change_is_no_fall():
     old = Figure("cosine", 0.99990, 0.999899, 0.999901, 0.99, 1000)
     assert not Figure("cosine", 0.99989, 0.999889, 0.999891, 0.99, 1000).has_fallen_from(old)
-
-
-def test_a_weak_pass_of_a_quantized_engine_points_here(plan, check, configure):
-    plan("m", models.dense(), models.ROWS)
-    configure("precision = 'int8'")
-    assert "`quality` measures it" in check("accuracy").weak[0]

@@ -22,7 +22,9 @@ def test_an_honest_fp16_engine_passes_on_every_seed_and_a_leak_is_caught(plan, c
     plan("m", narrowed(make(), "float16"), *profiles, reference=make())
     results = [check("rollout", seed=seed) for seed in range(10 if pytestconfig.getoption("gpu") else 2)]
     print(name, [round(max(drift.used for drift in result.drift), 2) for result in results])
-    assert [(result.outcome, result.weak) for result in results] == [("passed", [])] * len(results), results[0].message
+    assert [(result.outcome, result.not_checked) for result in results] == [("passed", [])] * len(results), results[
+        0
+    ].message
     plan("m", narrowed(make(leak=0.999), "float16"), *profiles, reference=make())
     result = check("rollout")
     print(result.message)
@@ -79,12 +81,12 @@ def test_state_that_is_updated_in_place(plan, check, configure):
     assert check("rollout").counts == {"ok": 20}
 
 
-def test_a_chaotic_model_is_not_failed_and_its_pass_is_weak(plan, check, configure):
+def test_a_chaotic_model_is_not_failed_and_its_drift_is_listed_as_not_checked(plan, check, configure):
     graph = "(float[1,64] x, float[1,64] h) => (float[1,64] hn) { a = Mul(h, gain)  b = Add(a, x)  hn = Sin(b) }"
     configure("state.h = 'hn'\nsteps = 60\nprecision = 'fp16'")
     plan("m", narrowed(model := make_model(graph, gain=4.0), "float16"), reference=model)
     result = check("rollout")
-    assert result.outcome == "passed" and "sent the states apart" in result.weak[0]
+    assert result.outcome == "passed" and "sent the states apart" in result.not_checked[0]
 
 
 def test_a_function_keeps_its_own_state_too(plan, check, configure, engines):

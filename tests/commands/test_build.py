@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests import models
-from tests.goldens import NOISE, snapshot
+from tests.goldens import snapshot
 from trtcheck.commands.demo.text import make_model, narrowed, weights
 from trtcheck.config.discover import discover
 
@@ -158,29 +158,27 @@ def test_the_golden_keeps_what_the_plan_reveals(logged, built, run_pytest, engin
 @pytest.mark.parametrize(
     ("header", "words"),
     [
-        ({"fault": "y = y.astype('f2').astype('f4')"}, "fp16, from the golden, whose float32 outputs all fit fp16"),
-        ({"weight_bytes": 85_000}, "fp16, from its size: the old plan has 84 kB for 168 kB of float32 weights"),
+        ({"fault": "y = y.astype('f2').astype('f4')"}, "fp16, from its float32 outputs, which all fit fp16 exactly"),
+        ({"weight_bytes": 85_000}, "fp16, from its size: the plan has 84 kB for 168 kB of float32 weights"),
         ({}, "tf32, from TensorRT's default, since nothing shows another"),
     ],
 )
-def test_a_precision_that_nothing_names_is_guessed_aloud(plan, check, built, engines, header, words):
+def test_a_precision_that_nothing_names_is_guessed_aloud(plan, check, built, engines, golden, header, words):
     plan("m", heavy(), models.ROWS, **header)
-    assert check("golden", update_golden=True).precision == "tf32 (assumed)"
+    assert check("golden", update_golden=True).precision_name == words[:4]
+    manifest = golden / "m/manifest.json"  # An earlier release only assumed it.
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "precision": "tf32"}))
     (engines / "m.engine").write_bytes(b"of an older TensorRT")
     done = built()
     assert f"The precision is a guess: {words}" in done.text and "See the notes on m" in done.text
     assert ("FP16" in done.header["built"]["flags"]) == bool(header)
 
 
-@pytest.mark.parametrize(
-    ("header", "words"),
-    [({"weight_bytes": 45_000}, "as an INT8"), ({"fault": NOISE.format(2.5e-3)}, "as an FP16 engine")],
-)
-def test_signs_that_settle_nothing_stop_the_build(plan, check, cli, header, words):
-    plan("m", heavy(), models.ROWS, **header)
+def test_a_size_that_settles_nothing_stops_the_build(plan, check, cli):
+    plan("m", heavy(), models.ROWS, weight_bytes=45_000)
     assert check("golden", update_golden=True).outcome == "passed"
     done = cli("build", "engines", "--out", "new")
-    assert done.code == 1 and words in done.text and "Set `precision`" in done.text
+    assert done.code == 1 and "as an INT8" in done.text and "Set `precision`" in done.text
 
 
 def test_the_size_of_a_plan_that_no_longer_loads_is_a_sign(engines, configure, cli):

@@ -60,7 +60,7 @@ def follow(cli, run_pytest, engines):
         built = cli(*shlex.split(re.search("Then: trtcheck (.*)", located.text)[1]))
         assert built.code == 0, built.text
         green = run_pytest(*shlex.split(re.search("Next: pytest (.*)", built.text)[1]), "-rs", folder=None)
-        assert green.code == 0 and "weak" not in green.text, green.text
+        assert green.code == 0, green.text
         return located.text
 
     return run

@@ -124,7 +124,8 @@ def test_a_guess_is_dropped_if_the_signatures_differ(plan, check, engines):
     for name in ("signature", "accuracy"):
         result = check(name)
         assert (
-            result.outcome == "skipped" and "efficientnet.onnx has a similar name, but does not fit" in result.message
+            result.is_unchecked == (name == "accuracy")
+            and "efficientnet.onnx has a similar name, but does not fit" in result.message
         )
 
 

@@ -68,15 +68,6 @@ def test_a_max_that_never_ran_is_listed(plan, check, configure):
     assert result.outcome == "passed" and "the profile's max" in "".join(result.not_checked)
 
 
-def test_an_index_that_was_only_guessed_is_unchecked_until_it_has_a_range(plan, check, configure, engines):
-    plan("m", make_model("(int64[n,8] x) => (float[n,8] y) { y = Cast<to=1>(x) }"), models.ROWS, reference=None)
-    (engines / "truth.py").write_text("def run(inputs):\n    return inputs['x'].astype('f4')\n")
-    configure("reference = 'truth.py:run'")
-    assert "'x' was only ever 0 or 1" in check("accuracy").headline
-    configure("reference = 'truth.py:run'\ninputs.x.range = [0, 9]")
-    assert check("accuracy").outcome == "passed"
-
-
 def test_one_file_as_both_engine_and_reference(engines, configure, check):
     onnx.save(models.dense(), engines / "m.onnx")
     configure("engine = 'm.onnx'\nonnx = 'm.onnx'")

@@ -155,3 +155,28 @@ def test_an_engine_whose_reference_cannot_load_is_unchecked_until_the_user_accep
     assert verdict(check("accuracy")) == "unchecked"
     configure("reference = false")
     assert verdict(check("accuracy")) == "skipped"
+
+
+@pytest.mark.parametrize(("fault", "expected"), [("", "passed"), ("y *= 0", "wrong")])
+def test_a_small_random_output_must_have_its_noise(plan, check, fault, expected):
+    plan("m", make_model("(float[2,16] x) => (float[2,16] y) { y = RandomNormalLike(x) }"), fault=fault)
+    assert verdict(check("accuracy")) == expected
+    assert check("concurrency").outcome == "passed"
+
+
+def test_a_leak_from_under_padding_shows_in_bfloat16_too(plan, check):
+    plan("m_bf16", pooling(0.02), TOKENS, reference=pooling(0.0))
+    assert "with what lies under its padding" in check("accuracy").message
+
+
+def test_an_error_of_several_floors_is_not_called_rounding(plan, check, configure):
+    plan("m_fp16", models.dense(), models.ROWS, fault="y *= 1.002")
+    configure("max_tolerance = 0.001", "m_fp16")
+    result = check("accuracy")
+    assert result.headline == "'y' is wrong" and "To accept it" not in result.message
+
+
+def test_a_missing_reference_is_one_red(plan, run_pytest, configure):
+    plan("m", models.dense(), models.ROWS, reference=None)
+    configure("onnx = 'gone.onnx'")
+    assert len(run_pytest().failures()) == 1

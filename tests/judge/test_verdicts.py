@@ -157,7 +157,7 @@ def test_unordered_matching_is_a_largest_matching(first, second, seed):
         ("y = y[::-1]", "outputs.y.compare = 'unordered'", "passed"),
         ("y = y[:, ::-1]", "outputs.y.compare = 'unordered'", "failed"),
         ("y[-1] = y[0]", "outputs.y.compare = 'unordered'", "failed"),
-        ("", "outputs.y.ignore = true", "failed"),
+        ("y *= 2", "outputs.y.ignore = true", "passed"),
     ],
 )
 def test_overrides(plan, check, configure, fault, settings, outcome):

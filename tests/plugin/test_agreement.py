@@ -102,14 +102,14 @@ def test_engines_in_the_ini_file_leave_other_tests_alone_unless_the_run_is_stric
 
 
 @pytest.mark.parametrize("words", [(), ("-n", "1")], ids=["serial", "xdist"])
-def test_a_rerun_counts_once_and_a_late_pass_is_weak(plan, run_pytest, hooks, headline, words):
+def test_a_rerun_counts_once_and_a_late_pass_says_so(plan, run_pytest, hooks, headline, words):
     plan("flaky", models.doubler(), models.ROWS)
     plan("wrong", models.dense(), models.ROWS, reference=models.doubler())
     hooks("def pytest_runtest_call(item):\n    assert 'flaky' not in item.name or item.execution_count > 1, 'a hiccup'")
     done = run_pytest("-k", "signature", "--reruns=2", *words, PYTEST_ADDOPTS="-p no:randomly")
     flaky, wrong = done.report.results
     assert (flaky.outcome, wrong.outcome, done.code, headline()) == ("passed", "failed", 1, "1 failed, 1 passed")
-    assert "only when it was run again" in flaky.weak[0] and "a hiccup" in flaky.weak[0]
+    assert "only when it was run again" in flaky.notes[-1] and "a hiccup" in flaky.notes[-1]
 
 
 def test_a_random_order_changes_no_verdict_and_no_case(plan, run_pytest):

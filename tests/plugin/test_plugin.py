@@ -42,7 +42,7 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
     engines.rename(tmp_path / "mes modèles")
     done = run_pytest("--junitxml=junit.xml", folder="mes modèles")
     assert done.code == 1
-    assert set(done.failures()) == {"accuracy[altered-p0]", "sequence[altered-p0]", "signature[torn-p0]"}
+    assert set(done.failures()) == {"accuracy[altered-p0]", "signature[torn-p0]"}
     assert done.outcomes()["accuracy[good-p1]"] == "passed" and done.outcomes()["golden[good-p0]"] == "skipped"
     for text in (
         "trtcheck: seed 1",
@@ -103,8 +103,21 @@ def test_plans_with_nothing_to_run_them_are_red(plan, run_pytest, environment, m
 
 def test_a_run_that_checks_nothing_is_red(plan, run_pytest):
     plan("m", models.dense(), models.ROWS, reference=None)
-    done = run_pytest("-k", "accuracy")
+    done = run_pytest("-k", "golden")
     assert done.code == 1 and "nothing was checked" in done.text
+
+
+def test_an_engine_that_was_compared_with_nothing_is_red_once_and_has_its_own_word(plan, run_pytest):
+    plan("m", models.dense(), models.ROWS, reference=None)
+    done = run_pytest()
+    assert done.code == 1 and list(done.failures()) == ["accuracy[m-p0]"] and " UNCHECKED " in done.text
+    assert run_pytest("--trt-update-golden").code == run_pytest().code == 0
+
+
+def test_accuracy_has_the_red_in_any_order_of_tests(plan, run_pytest, tmp_path):
+    plan("m", models.dense(seed=1), models.ROWS, reference=models.dense())
+    (tmp_path / "conftest.py").write_text("def pytest_collection_modifyitems(items): items.reverse()")
+    assert list(run_pytest().failures()) == ["accuracy[m-p0]"]
 
 
 def test_record_then_check_strictly_from_ini_keys(plan, run_pytest, engines, tmp_path):

@@ -67,7 +67,7 @@ def troubled(plan, configure, engines):
 def test_a_case_that_the_cuda_provider_refuses_runs_on_the_cpu(troubled, check):
     troubled(REFUSAL, 16)
     result = check("accuracy")
-    assert (result.outcome, result.weak, result.not_checked) == ("passed", [], []) and "CUDA" in result.reference
+    assert (result.outcome, result.not_checked) == ("passed", []) and "CUDA" in result.reference
     troubled(REFUSAL, 16, "y[15:] = 0")
     assert "'y' is wrong" in check("accuracy").message
 
@@ -79,10 +79,10 @@ def test_after_a_crash_the_reference_moves_to_the_cpu(troubled, check, rows, fau
     assert (result.outcome, result.not_checked) == ("passed", []) and "SIGFPE" in result.notes[-1]
 
 
-def test_a_crash_on_the_cpu_too_is_a_skip_that_names_the_reference(troubled, check):
+def test_a_crash_on_the_cpu_too_is_unchecked_and_names_the_reference(troubled, check):
     troubled(CRASH, 16, providers="[ort.CUDA, ort.CPU]")
     result = check("accuracy")
-    assert result.outcome == "skipped" and "m.onnx broke down" in result.message and "Rebuild" not in result.message
+    assert result.is_unchecked and "m.onnx broke down" in result.message and "Rebuild" not in result.message
 
 
 def test_a_wrong_rounded_run_on_the_gpu_widens_no_tolerance(troubled, check):

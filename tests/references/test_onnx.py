@@ -91,9 +91,9 @@ def test_a_reference_that_cannot_load_stops_only_accuracy(plan, run_pytest, tmp_
     (tmp_path / "test_own.py").write_text("def test_own(trt_reference): pass")
     done = run_pytest("--trt-update-golden", "--trt-update-timings")
     skipped = {result.check: result.message for result in done.report.results if result.outcome != "passed"}
-    assert done.code == 0 and set(skipped) == {"accuracy", "batch", "test_own.py::test_own[m-p0]"}
+    assert done.code == 1 and set(skipped) == {"accuracy", "batch", "test_own.py::test_own[m-p0]"}
     assert "The reference cannot be loaded" in skipped["accuracy"] and "Custom" in skipped["accuracy"]
-    assert "No values were compared" in done.text
+    assert " UNCHECKED " in done.text and (tmp_path / "golden/m/manifest.json").exists()
     strict = run_pytest("--trt-strict", "-m", "trtcheck")
     assert list(strict.failures()) == ["accuracy[m-p0]"] and "No values were compared" not in strict.text
 

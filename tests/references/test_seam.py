@@ -102,7 +102,7 @@ def test_a_crash_in_a_function_is_not_the_engines(plan, check, truth):
     plan("m", models.dense(), models.ROWS, reference=None)
     truth("import os; os.abort()")
     result = check("accuracy")
-    assert result.outcome == "skipped" and "truth.py:run broke down, and not the engine" in result.message
+    assert result.is_unchecked and "truth.py:run broke down, and not the engine" in result.message
 
 
 def test_a_function_that_gives_another_shape_fails_signature(plan, check, truth):
@@ -205,13 +205,13 @@ def test_build_takes_the_code_along(engines, configure, cli, tmp_path):
     assert discover([tmp_path / "new"])[0].code == ["new/a.py", "new/c.py"] and (tmp_path / "new/c.py").exists()
 
 
-def test_indices_that_no_graph_bounds_make_a_weak_pass(plan, check, truth):
+def test_indices_that_no_graph_bounds_are_unchecked(plan, check, truth):
     model = make_model("(int64[n] ids) => (float[n,6] y) { y = Gather(table, ids) }", table=weights(1, 32, 6))
     plan("m", model, {"ids": bounds([1], [4], [9])}, reference=None)
     truth("return v[inputs['ids']]")
-    assert "'ids' was only ever 0 or 1. Set its `range`" in check("accuracy").weak[0]
+    assert check("accuracy").headline == "'ids' was only ever 0 or 1"
     truth("return v[inputs['ids']]", "inputs.ids.range = [0, 31]")
-    assert not check("accuracy").weak
+    assert check("accuracy").outcome == "passed"
 
 
 def test_a_mask_is_not_read_the_other_way_round(plan, check, truth):

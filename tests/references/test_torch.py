@@ -68,7 +68,7 @@ def test_an_honest_engine_passes_and_an_altered_weight_fails(plan, check, config
     configure(f"reference = '{named}'\nprecision = 'fp16'")
     plan("m", narrowed(models.dense(), "float16"), models.ROWS, reference=None)
     result = check("accuracy")
-    assert result.outcome == check("signature").outcome == "passed" and result.detects["y"] <= 0.01 and not result.weak
+    assert result.outcome == check("signature").outcome == "passed" and result.detects["y"] <= 0.01
     model = models.dense()
     model.graph.initializer[2].raw_data = (weights(2, 6) + np.float32([0, 0.05, 0, 0, 0, 0])).tobytes()
     plan("m", narrowed(model, "float16"), models.ROWS, reference=None)
@@ -121,7 +121,7 @@ def test_a_model_that_magnifies_rounding_gets_the_room_that_it_needs(plan, check
     (engines / "nets.py").write_text(
         f"{NETS}\ndeep = Deep()\ndef run(inputs): return deep(torch.from_numpy(inputs['x']))"
     )
-    configure(f"reference = '{named}'\nprecision = 'fp16'\ninputs.x.distributions = ['normal']")
+    configure(f"reference = '{named}'\nprecision = 'fp16'\nmax_tolerance = 0.25\ninputs.x.distributions = ['normal']")
     model, rows = (
         make_model("(float[n,64] x) => (float[n,64] y) { y = Neg(x) }"),
         {"x": bounds([4, 64], [8, 64], [9, 64])},

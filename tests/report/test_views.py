@@ -119,7 +119,7 @@ def test_names_stay_text_on_the_pages(tmp_path):
     hostile = report(results(HOSTILE, failed=True))
     for page in (
         html.report_page(hostile),
-        html.diff_page(changes.changes(report(results("a")).report, hostile.report, 0.05, CHECKS), [HOSTILE]),
+        html.diff_page(changes.changes(report(results("a")).report, hostile.report, 0.05, CHECKS), [HOSTILE], HOSTILE),
     ):
         document = re.sub(r'="[^"]*"', "", rendered(page, tmp_path))
         assert "&lt;img src=x" in document and "<img" not in document and "\x1b" not in document
@@ -209,7 +209,7 @@ def test_a_failed_rollout_has_no_green_bar_and_shows_its_steps():
     assert "first out at step 11" in page and "20 steps, on profile 0" in page
 
 
-@pytest.mark.parametrize(("low", "count", "mark"), [(0.995, 900, "ok"), (0.8, 16, "weak"), (1, 1, "weak")])
+@pytest.mark.parametrize(("low", "count", "mark"), [(0.995, 900, "ok"), (0.8, 16, "other"), (1, 1, "other")])
 def test_a_metric_that_may_pass_by_chance_is_not_green(low, count, mark):
     assert f'<td class="{mark}">1</td>' in page_of("quality", quality=[Figure("top1", 1, low, 1, 0.99, count)])
 
@@ -239,7 +239,7 @@ def test_the_grid_fits_a_laptop_and_keeps_its_names_in_sight_on_a_phone(tmp_path
 def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp_path):
     script = """
         const [filter] = all("#filter"), [link] = all(".grid a"), [section] = all("#e1");
-        const shown = ["FAIL", "weak", "Enc fail ", "nowhere", ""].map(words => {
+        const shown = ["FAIL", "unchecked", "Enc fail ", "nowhere", ""].map(words => {
             filter.value = words;
             filter.dispatchEvent(new Event("input"));
             return [all("[data-name]:not([hidden])").map(e => e.dataset.name).join(" "), all("output")[0].value];
@@ -248,7 +248,11 @@ def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp
         link.onclick = event => event.preventDefault();
         link.click();
         return [shown, section.open]"""
-    overview = report(results("enc", failed=True), results("dec", failed=True), changed("accuracy", weak=["blind"]))
+    overview = report(
+        results("enc", failed=True),
+        results("dec", failed=True),
+        changed("accuracy", outcome="failed", is_unchecked=True),
+    )
     shown, is_open = measured(html.report_page(overview), tmp_path, 1280, script)
     assert is_open and shown == [
         ["dec-p0 enc-p0 dec-p0 enc-p0", "2 of 3"],
@@ -259,11 +263,11 @@ def test_the_filter_takes_names_and_marks_and_a_link_opens_its_section_again(tmp
     ]
 
 
-def test_a_weak_pass_is_in_the_heading_and_its_reason_comes_before_the_charts():
-    page = page_of("accuracy", weak=["it is blind"], unexercised=["a branch"])
-    assert "1 of the passes is weak" in re.search("<h1>.*</h1>", page)[0]
+def test_what_is_unchecked_is_in_the_heading_and_its_reason_comes_before_the_charts():
+    page = page_of("accuracy", outcome="failed", is_unchecked=True, message="it is blind", unexercised=["a branch"])
+    assert "1 unchecked" in re.search("<h1>.*</h1>", page)[0]
     assert "never exercised" in re.search('(?s)<details id="e1".*?</summary>', page)[0]
-    assert page.index("weak: it is blind") < page.index("never exercised: a branch") < page.index("Shapes tried")
+    assert page.index("it is blind") < page.index("never exercised: a branch") < page.index("Shapes tried")
 
 
 def test_the_page_explains_each_figure_of_the_grid_and_names_own_tests_that_pass():
@@ -283,7 +287,7 @@ def changed(check, **fields):
     [
         (results("m"), 0, "No regression"),
         (results("m", failed=True), 1, "accuracy fails: 'y' is wrong"),
-        (changed("accuracy", typical_error={"y": 3e-4}), 0, "1.0e-04 -> 3.0e-04"),
+        (changed("accuracy", typical_error={"y": 3e-4}), 0, "0.01% -> 0.03%"),
         (changed("accuracy", typical_error={"y": 5e-4}), 1, "the error of 'y' grew"),
         (changed("accuracy", outcome="skipped"), 1, "passed, and now is skipped"),
         (changed("timing", timings=[timing(1.04)]), 0, "1.000 -> 1.040 (+4.0%)"),

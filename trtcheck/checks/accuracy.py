@@ -44,7 +44,7 @@ class Accuracy(PlainCheck):
 def _search(run: CheckRun) -> list[Call]:
     setup = run.setup()
     if setup.refusals and not setup.obstacle:
-        run.fail(
+        run.fail_for_want_of_inputs(
             f"the profile's {' and '.join(setup.refusals)} cannot run",
             *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
             *(f"usable   {dim}" for dim in setup.space.dims.values() if dim.reason),

@@ -2,7 +2,7 @@
 
 from trtcheck.execution.describing import reference_signature
 from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import VALUES, CheckRun, Failed
+from trtcheck.harness.run import NO_INPUTS, VALUES, CheckRun, Failed
 from trtcheck.judge.signatures import differences
 
 
@@ -17,5 +17,6 @@ class SignatureCheck(PlainCheck):
         kind = "ONNX" if run.target.onnx else "reference"
         if lines := list(differences(run.profile, graph, run.target.settings, other=f"the {kind}")):
             run.yield_to_the_first(VALUES)
+            run.yield_to_the_first(NO_INPUTS)
             headline = f"the engine and its {kind} disagree"
             raise Failed(headline, *lines, run.compared_files, "Was it built from that file?")

@@ -8,7 +8,7 @@ from trtcheck.core import Call, Case, Tensors, Verdict, dtypes
 from trtcheck.execution.invariance import leaks
 from trtcheck.execution.runner import Runner
 from trtcheck.judge.norms import is_equal, norms
-from trtcheck.judge.tolerance import Usual
+from trtcheck.judge.tolerance import CAP, Usual
 
 Assessment = Callable[[Runner, Call], Call]
 """Adds a verdict on its values to a call that has outputs."""
@@ -33,8 +33,8 @@ def assess_values(runner: Runner, call: Call) -> Call:
     """Against the reference. With none, against a fresh context, which must also agree with itself."""
     if runner.engine.reference:
         verdict = against_reference(runner, call)
-        # Only a quantized engine's tolerance is wide enough to hide a leak.
-        if verdict.status == "ok" and runner.engine.judge(call.case.profile).variants.is_noisy:
+        # Only a tolerance that can be this wide hides a leak.
+        if verdict.status == "ok" and runner.engine.judge(call.case.profile).cap > CAP:
             verdict.findings += leaks(runner, call)
         return call.judged(verdict, call.expected)
     with runner.new_context(call.case, cache="twins") as context:

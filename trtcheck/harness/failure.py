@@ -100,9 +100,10 @@ def _how_to_accept(run: CheckRun, call: Call) -> list[str]:
     if not call.is_too_coarse:
         return []
     error = max(call.verdict.scores[finding.tensor].relative.error for finding in call.verdict.findings)
+    enough = float(f"{1.5 * error:.1g}")
     return [
         f"Honest {run.result.precision_name.upper()} rounding explains this error. `trtcheck locate` finds the nodes.",
-        f"To accept it, set max_tolerance = {float(f'{1.5 * error:.1g}'):g} under {run.target.where()}.",
+        f"To accept it, set max_tolerance = {enough:g} under {run.target.where()}." if enough < 1 else "",
     ]
 
 

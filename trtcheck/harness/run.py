@@ -167,9 +167,10 @@ class CheckRun:
         raise Unchecked(headline, *details)
 
     def yield_to_the_first(self, cause: str) -> None:
-        """One cause gets one red. A check that decides on a recording has to speak for itself."""
+        """One cause gets one red. One of the checks that decide on a recording has to show it, too."""
         first = self.suite.reds.setdefault((self.profile.index, cause), self.check.name)
-        is_gate = self.options.update_golden and self.check.gates_recording and cause != NO_INPUTS
+        gates = [name for name, check in self.options.checks.items() if check.gates_recording and cause != NO_INPUTS]
+        is_gate = self.options.update_golden and self.check.name in gates and first not in gates
         if first != self.check.name and not is_gate:
             self.skip(f"It cannot pass while test_{first} fails, which says why.")
 

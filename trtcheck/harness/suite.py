@@ -16,7 +16,7 @@ from trtcheck.execution.describing import Setup
 from trtcheck.harness import pinning
 from trtcheck.harness.check import Check
 from trtcheck.harness.engine_worker import EngineWorker, ReferenceCrash
-from trtcheck.harness.run import VALUES, CheckRun, Failed, Inconclusive, Lacking, Skipped, Unchecked
+from trtcheck.harness.run import NO_INPUTS, CheckRun, Failed, Inconclusive, Lacking, Skipped, Unchecked
 from trtcheck.records.golden import Golden
 from trtcheck.records.writes import Folders
 from trtcheck.worker.client import Crash
@@ -206,7 +206,7 @@ def _perform(run: CheckRun) -> None:
     except ReferenceCrash as crash:
         run.fail_for_want_of_inputs(*crash.args)
     except LoadError:  # As when the reference has other inputs than the engine.
-        run.yield_to_the_first(VALUES)
+        run.yield_to_the_first(NO_INPUTS)
         raise
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from trtcheck.core import Array, Tensors
 from trtcheck.core.facts import MASKED
 from trtcheck.judge.discrete import ranking_margin
+from trtcheck.judge.metrics import BUILT_IN
 from trtcheck.judge.norms import norms
 from trtcheck.judge.tolerance import Reruns
 from trtcheck.judge.verdict import Judge
@@ -48,7 +49,8 @@ def smallest_error(judge: Judge, reruns: Reruns, expected: Tensors, name: str) -
         # Fills, NaN and infinity stay as they are.
         plain = np.asarray(output.ruler.expected, np.float32)
         noise = np.where(plain == value, rng.choice(np.array([-1, 1], np.float32), value.shape), np.float32(0))
-        return max((least_along(direction) for direction in (plain, noise) if direction.any()), default=math.inf)
+        choose = max if output.rule.compare in BUILT_IN else min  # An added metric may overlook either by design.
+        return choose((least_along(direction) for direction in (plain, noise) if direction.any()), default=math.inf)
 
     order = rng.permutation(value.size)
     found = 0.0 if fails(_changed(value, order, 0)) else least(lambda size: _changed(value, order, size))

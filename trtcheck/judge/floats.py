@@ -52,8 +52,11 @@ class Floor:
 
     def probed(self) -> Iterator[Array]:
         """With no threshold to cross, a probe's opposite tells nothing new. In a huge output, luck averages out."""
-        output, known = self._output, self._output.reruns.probe_errors
-        if output.fact.can_jump or output.reruns.variants.is_quantized:
+        output, known, variants = self._output, self._output.reruns.probe_errors, self._output.reruns.variants
+        if variants.imitates_quantization and not (variants.precision.shown.is_dynamic or output.is_median):
+            # Any calibration clips some case, which the floor cannot foretell.
+            yield self._ruler.size * output.max_tolerance * output.scale / (self._ruler.size[L2] or 1)
+        if output.fact.can_jump or variants.is_quantized:
             yield from (self._factors * self._steady(probe) for probe in output.reruns.probes(output.name, PROBES))
             return
         for number in range(0, FEW_PROBES if output.expected.size > _HUGE else PROBES, 2):
@@ -114,7 +117,10 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
         error = error if error[L2] > cap else output.error
         summary = f"{_relative(output, error[L2], cap)} (max_tolerance)"
         distance = explain.gaps(given, output.truth)
-        finding = output.wrong(summary, np.asarray(distance >= cap / math.sqrt(given.size)), distance, kind="coarse")
+        # The factor is mostly room for luck, so an error explained by rounding takes only half of it.
+        is_explained = error[L2] <= max(floor.pooled()[L2], floor.own()[L2]) / 2 or floor.is_all_ties()
+        kind = "coarse" if is_explained or output.reruns.standing == "extreme" else "value"
+        finding = output.wrong(summary, np.asarray(distance >= cap / math.sqrt(given.size)), distance, kind)
     return finding, output.score(error[L2], min(allowed[L2], cap), allowed[PEAK])
 
 

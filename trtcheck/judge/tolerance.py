@@ -131,11 +131,10 @@ class Reruns:
         standing: Standing,
         padding: Padding,
         medians: Collection[str] = (),
-        source: Variants | None = None,
     ) -> None:
-        """The case stands for the median of the outputs in `medians`. `source` draws if `variants` cannot."""
+        """The case stands for the median of the outputs in `medians`."""
         self.variants, self._inputs, self.standing, self.padding = variants, inputs, standing, padding
-        self.medians, self._source = medians, source or variants
+        self.medians = medians
         # Where a case counts come what may, an overflow must not widen its tolerance.
         self._overflow = standing == "extreme"
         self._draws: list[Tensors | None] = []
@@ -160,10 +159,10 @@ class Reruns:
         return bool(self.rounded and self._unbounded and not is_equal(self.rounded[name], self._unbounded[name]))
 
     def draws(self, name: str, count: int) -> Iterator[Array]:
-        """Of an output that is random."""
+        """Of an output that is random. There are none where the engine is held against itself."""
         for number in range(count):
             if number == len(self._draws):
-                self._draws.append(self._blanked(self._source.exact(self._inputs)))
+                self._draws.append(self._blanked(self.variants.exact(self._inputs)))
             if outputs := self._draws[number]:
                 yield outputs[name]
 

@@ -37,7 +37,7 @@ class Judge:
     has_blind_queries: bool = False
     """Ordinary cases have them. Their rounding would widen the tolerance, so they are looked for in every case."""
     replaced: Variants | None = None
-    """The reference's, in a judge that goes by the table. They still give the blind places and the draws."""
+    """The reference's, in a judge that goes by the table. They still give the blind places."""
 
     @property
     def cap(self) -> float:
@@ -65,7 +65,7 @@ class Judge:
         padding = self._padding(inputs)
         if self.has_blind_queries or (seen and not is_finite(padding.blanked(seen))):
             padding = self.all_padding(inputs)
-        return Reruns(self.variants, inputs, standing, padding, medians, self.replaced)
+        return Reruns(self.variants, inputs, standing, padding, medians)
 
     def compare(
         self,
@@ -85,7 +85,7 @@ class Judge:
                 if standing != "sample":
                     return Verdict(unchecked="out of range", reason=_ALL_BLIND)
                 padding = self._padding(inputs)
-            reruns = Reruns(self.variants, inputs, standing, padding, medians, self.replaced)
+            reruns = Reruns(self.variants, inputs, standing, padding, medians)
             got, wanted = padding.blanked(actual, like=expected), padding.blanked(expected)
             return self.compare_with(reruns, got, wanted, thorough=thorough)
 
@@ -107,8 +107,6 @@ class Judge:
     def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:
         """For several verdicts on one case, which then share the further runs of the reference."""
         names = [name for name in expected if not self.rules.get(name, OutputRule()).ignore]
-        if not names:
-            return Verdict(unchecked="out of range", reason="no output is left to compare")
         given = f"the engine gave only {', '.join(actual)}"
         verdict = Verdict([Finding("missing", name, given) for name in names if name not in actual])
         outputs = [self.output(name, reruns, actual, expected).unless_it_repeats() for name in names if name in actual]

@@ -1,6 +1,7 @@
 """trtcheck bench"""
 
 import argparse
+import dataclasses
 import re
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--old-python and --threshold are for two engines. Pass both, the old one first.")
     targets = [_target(path, args) for path in (args.engine, args.new) if path]
     with EngineWorker(args.timeout) as worker:
-        engine = common.look_at(targets[-1], worker)
+        engine = common.look_at(dataclasses.replace(targets[-1], behaviour=""), worker)  # Its precision is no matter.
         return two.run(targets[0], engine, args) if args.new else one.run(engine, args)
 
 
