@@ -20,8 +20,11 @@ import onnx
 from benchmarks import mutants
 from benchmarks.architectures import DETECTORS, profiles_of
 from benchmarks.running import in_parallel, run_one, run_pytest
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.values import make_inputs
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
+from trtcheck.execution.runner import Runner
 from trtcheck.harness import shrink
 from trtcheck.harness.engine_worker import EngineWorker
 from trtcheck.records.writes import Folders
@@ -49,8 +52,8 @@ def try_engine(folder, name, precision):
     return "\n".join([f"| {' | '.join(cells)} |", *failures])
 
 
-def converted(model, precision, example, path):
-    """BF16 products, or ONNX Runtime's static Q/DQ, calibrated on the typical input."""
+def converted(model, precision, examples, path):
+    """BF16 products, or ONNX Runtime's static Q/DQ."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -60,7 +63,7 @@ def converted(model, precision, example, path):
     if precision == "bf16":
         onnx.save(mutants.with_half_products(model, onnx.TensorProto.BFLOAT16), path)
     else:
-        calls = iter([example])
+        calls = iter(examples)
         onnx.save(model, path)
         quantization.quantize_static(path, path, Reader(), op_types_to_quantize=mutants.PRODUCTS, per_channel=True)
 
@@ -71,6 +74,10 @@ def try_mutants(home, precision):
     shrink.SECONDS, rows = 0, []
     model, example = onnx.load(home / "net.onnx"), dict(np.load(home / "example.npz"))
     original, settings = mutants.outputs_of(model, example), Settings(profiles=ranges(profiles_of(home)))
+    with Runner(Target("net", home / "net.onnx", home / "net.onnx", settings)) as runner:  # To calibrate on.
+        space = runner.engine.valid_inputs(0).space
+        sizes = [space.corner("min"), odd_sizes(space), space.corner("opt"), space.corner("max")]
+        examples = [make_inputs(space, space.case(size, seed)) for size in sizes for seed in range(100, 104)]
 
     def large_mutants():
         for kind in PLAN:
@@ -86,7 +93,7 @@ def try_mutants(home, precision):
     with EngineWorker() as worker:
         for changed, what in itertools.chain([(onnx.load(home / "net.onnx"), "")], large_mutants()):
             with tempfile.TemporaryDirectory() as scratch:
-                converted(changed, precision, example, path := Path(scratch, "net.onnx"))
+                converted(changed, precision, examples, path := Path(scratch, "net.onnx"))
                 target, folders = Target("net", path, home / "net.onnx", settings), Folders(*[Path(scratch, "state")] * 3)  # fmt: skip
                 result = run_one(worker, target, "accuracy", examples=10, seed=1, folders=folders)
             rows.append({"model": home.name, "precision": precision, "what": what, "message": result.message})

@@ -9,7 +9,6 @@ plain name, and no setting but its profile.
 """
 
 import argparse
-import json
 import shutil
 import tempfile
 import warnings
@@ -19,6 +18,7 @@ import numpy as np
 import onnx
 
 from benchmarks import published
+from benchmarks.mutants import PRODUCTS
 from benchmarks.running import in_parallel, run_one
 from tests.plans import bounds
 from trtcheck.commands.demo.text import narrowed
@@ -98,7 +98,7 @@ def quantize(folder, name, kind, gain=1.0, **options):
     calls = ({key: gain * rng.standard_normal(limits.opt, "f4") for key, limits in profile.items()} for _ in range(16))
     (folder / name / kind).mkdir(exist_ok=True)
     paths = (folder / name / side / "net.onnx" for side in ("fp32", kind))
-    quantization.quantize_static(*paths, Reader(), op_types_to_quantize=["Conv", "MatMul", "Gemm"], **options)
+    quantization.quantize_static(*paths, Reader(), **{"op_types_to_quantize": PRODUCTS, **options})
 
 
 def without_masks(model, layers):
@@ -122,6 +122,7 @@ def export_others(folder):
     save(folder, "published", "int8-one-mask-lost", without_masks(onnx.load(int8), slice(2, 3)))
     for name in ("resnet18", "resnet50", "whisper"):
         quantize(folder, name, "int8", per_channel=name != "whisper")
+    quantize(folder, "whisper", "int8-every-node", op_types_to_quantize=None)
     quantize(folder, "resnet18", "int8-per-tensor")
     quantize(folder, "resnet18", "int8-badly-calibrated", gain=0.1, per_channel=True)
 
@@ -158,7 +159,7 @@ def main():
     for name, kind, rows in in_parallel(attempt, jobs, args.jobs, limit=3000):
         error, detects = (max(row[key] or 0 for row in rows) for key in ("error", "detects"))
         print(f"| {name} | {kind} | {sum(row['passed'] for row in rows)} of {len(rows)} | {error:.2%} | {detects:.1%} |")  # fmt: skip
-        print(*dict.fromkeys(json.dumps(row["message"][:700]) for row in rows[:2] if row["message"]), end="", flush=True)  # fmt: skip
+        print(*(f"{row['message'][:500]}\n" for row in rows[:1] if row["message"]), end="", flush=True)
 
 
 if __name__ == "__main__":

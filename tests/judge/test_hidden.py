@@ -180,3 +180,13 @@ def test_a_missing_reference_is_one_red(plan, run_pytest, configure):
     plan("m", models.dense(), models.ROWS, reference=None)
     configure("onnx = 'gone.onnx'")
     assert len(run_pytest().failures()) == 1
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1.0, "passed"), (640.0, "wrong")])
+def test_one_scale_for_boxes_and_scores(candidates, size, expected):
+    def detector(end):
+        graph = f"(float[50,8] x) => (float[50,5] y) {{ a = MatMul(x, w)  s = Sigmoid(a)  f = Mul(s, sizes)  {end} }}"
+        return make_model(graph, w=weights(0, 8, 5), sizes=[size] * 4 + [1.0], step=size / 127, zero=np.int8(0))
+
+    engine = detector("q = QuantizeLinear(f, step, zero)  y = DequantizeLinear(q, step, zero)")
+    assert verdict(candidates(engine, detector("y = Identity(f)"))) == expected

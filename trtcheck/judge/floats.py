@@ -10,12 +10,13 @@ from trtcheck.core import Array, Finding, Score, dtypes
 from trtcheck.core.text import percent
 from trtcheck.judge import explain, tolerance
 from trtcheck.judge.discrete import Envelope
-from trtcheck.judge.norms import FILLS, L2, PEAK, SMALL, norms
+from trtcheck.judge.norms import FILLS, FIRST_SLICE, L2, PEAK, SMALL, norms
 from trtcheck.judge.output import Output
 from trtcheck.judge.tolerance import FEW_PROBES, FLOAT32_NOISE, L2_FACTOR, PART_FACTOR, PEAK_FACTOR, PROBES
 
 _FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
 _HUGE = 1 << 20
+_LEAST_SCORE = 0.1  # A small slice may lose less than this, as the tail of a Softmax does.
 _GROSS = 4  # So many times the tolerance is more than further probes could excuse.
 
 
@@ -50,13 +51,17 @@ class Floor:
         sizes = np.maximum(ruler.size, ruler.per_element(usual, 0))
         return np.asarray(self._factors * L2_FACTOR * roundings * output.roundoff * sizes)
 
+    def clipped(self) -> Array:
+        """Any calibration clips some case or element, which no floor foretells. The median's norm gets no such room."""
+        output, variants = self._output, self._output.reruns.variants
+        is_calibrated = variants.imitates_quantization and not variants.precision.shown.is_dynamic
+        share = is_calibrated * output.max_tolerance * output.scale / (self._ruler.size[L2] or 1)
+        return np.asarray(self._ruler.size * self._ruler.weights(0 if output.is_median else share, share, share))
+
     def probed(self) -> Iterator[Array]:
         """With no threshold to cross, a probe's opposite tells nothing new. In a huge output, luck averages out."""
-        output, known, variants = self._output, self._output.reruns.probe_errors, self._output.reruns.variants
-        if variants.imitates_quantization and not (variants.precision.shown.is_dynamic or output.is_median):
-            # Any calibration clips some case, which the floor cannot foretell.
-            yield self._ruler.size * output.max_tolerance * output.scale / (self._ruler.size[L2] or 1)
-        if output.fact.can_jump or variants.is_quantized:
+        output, known = self._output, self._output.reruns.probe_errors
+        if output.fact.can_jump or output.reruns.variants.is_quantized:
             yield from (self._factors * self._steady(probe) for probe in output.reruns.probes(output.name, PROBES))
             return
         for number in range(0, FEW_PROBES if output.expected.size > _HUGE else PROBES, 2):
@@ -85,8 +90,27 @@ class Floor:
 
 
 def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Finding | None, Score]:
-    """The tolerance widens step by step, as far as it has to. `thorough` measures the case's own floor anyway."""
+    """`thorough` measures the case's own floor even if the output passes without it."""
     floor, ruler, cap = Floor(output), output.ruler, output.cap
+    actual, error, allowed = _widened(output, floor, probing=probing, thorough=thorough)
+    if output.is_median:  # One scale for boxes and scores ruins the scores in the floor too.
+        useful = np.maximum(output.max_tolerance * ruler.size, ruler.per_element(0, _LEAST_SCORE))
+        allowed[FIRST_SLICE:] = np.minimum(allowed, useful)[FIRST_SLICE:]
+    finding = None if (error <= allowed).all() else _finding(output, floor, actual, error, allowed)
+    if not finding and output.error[L2] > cap and (error[L2] > cap or floor.is_all_ties()):
+        error = error if error[L2] > cap else output.error
+        summary = f"{_relative(output, error[L2], cap)} (max_tolerance)"
+        distance = explain.gaps(output.comparable(output.actual), output.truth)
+        # The factor is mostly room for luck, so an error explained by rounding takes only half of it.
+        is_explained = error[L2] <= max(floor.pooled()[L2], floor.own()[L2]) / 2 or floor.is_all_ties()
+        kind = "coarse" if is_explained or output.reruns.standing == "extreme" else "value"
+        finding = output.wrong(summary, np.asarray(distance >= cap / math.sqrt(actual.size)), distance, kind)
+    return finding, output.score(error[L2], min(allowed[L2], cap), allowed[PEAK])
+
+
+def _widened(output: Output, floor: Floor, *, probing: bool, thorough: bool) -> tuple[Array, Array, Array]:
+    """The output without its ties, its error, and a tolerance that has widened step by step as far as it had to."""
+    ruler, cap = output.ruler, output.cap
     given = actual = output.comparable(output.actual)
     error, allowed = output.error, floor.pooled()
 
@@ -97,6 +121,8 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
     def steps() -> Iterator[Array]:
         if thorough or not is_settled():
             yield floor.own()
+        if probing and not is_settled():
+            yield floor.clipped()
         # A median has no luck to allow for.
         if probing and not is_settled() and (output.fact.can_jump or not output.is_median):
             yield from floor.probed()
@@ -111,17 +137,7 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
         is_gross = (error[:FILLS] > _GROSS * allowed[:FILLS]).any() and not floor.envelope.has_jumped
         if is_settled() or (is_gross and number >= FEW_PROBES):
             break
-
-    finding = None if (error <= allowed).all() else _finding(output, floor, actual, error, allowed)
-    if not finding and output.error[L2] > cap and (error[L2] > cap or floor.is_all_ties()):
-        error = error if error[L2] > cap else output.error
-        summary = f"{_relative(output, error[L2], cap)} (max_tolerance)"
-        distance = explain.gaps(given, output.truth)
-        # The factor is mostly room for luck, so an error explained by rounding takes only half of it.
-        is_explained = error[L2] <= max(floor.pooled()[L2], floor.own()[L2]) / 2 or floor.is_all_ties()
-        kind = "coarse" if is_explained or output.reruns.standing == "extreme" else "value"
-        finding = output.wrong(summary, np.asarray(distance >= cap / math.sqrt(given.size)), distance, kind)
-    return finding, output.score(error[L2], min(allowed[L2], cap), allowed[PEAK])
+    return actual, error, allowed
 
 
 def _relative(output: Output, error: float, allowed: float) -> str:
@@ -145,7 +161,8 @@ def _finding(output: Output, floor: Floor, actual: Array, error: Array, allowed:
         basis = "as recorded" if output.usual.is_recorded else f"the table for {precision}"
     if part == L2:
         limit = min(allowed[L2], output.cap)
-        summary = f"{_relative(output, error[L2], limit)} ({basis if limit == allowed[L2] else 'max_tolerance'})"
+        is_capped = limit < allowed[L2] or math.isclose(limit, output.max_tolerance * output.scale)
+        summary = f"{_relative(output, error[L2], limit)} ({'max_tolerance' if is_capped else basis})"
     elif part == PEAK:
         summary = f"off by up to {error[PEAK]:.2g}, allowed {allowed[PEAK]:.2g} ({basis})"
     else:
