@@ -18,11 +18,11 @@ FAULTS = {
     "clip_int8": ("(int8[8] x) => (int8[8] y) { y = Clip(x, zero) }", "", "= 0, reference"),
     "clip_crossed": ("(float[3] x) => (float[3] y) { y = Clip(x, two, one) }", "", "= 2, reference 1"),
     "max_pool": (f"(float[1,1,2,2] x) => (float[1,1,1,1] y) {{ y = MaxPool {POOL} }}", "", "shape [1,1,2,2]"),
-    "mean": ("(float16[3] x) => (float16[3] y) { y = Mean(x) }", "", "relative error 1.0e+00"),
+    "mean": ("(float16[3] x) => (float16[3] y) { y = Mean(x) }", "", "= 0, reference"),
     "pow": ("(int64[8] x) => (int64[8] y) { y = Pow(x, six) }", "inputs.x.range = [30, 40]", "has to be exact"),
     "log_sum_exp": ("(float[1] x) => (float[1] y) { y = ReduceLogSumExp(x) }", "", "has infinity"),
     "log_softmax": ("(float[1,3] x) => (float[1,3] y) { y = LogSoftmax(x) }", "", "has infinity"),
-    "selu": ("(float[8] x) => (float[8] y) { y = Selu(x) }", "", "e-05, allowed"),
+    "selu": ("(float[8] x) => (float[8] y) { y = Selu(x) }", "", "relative error 0.00"),
     "if": (f"(float[n,8] x, bool c) => (float[n,6] y) {{ y = If (c) <{BRANCHES}> }}", "", "refused a valid input"),
 }
 CONSTANTS = {"zero": np.int8(0), "one": 1.0, "two": 2.0, "six": 6, "w": weights(0, 8, 6), "v": weights(1, 8, 6)}
