@@ -1,5 +1,7 @@
 """Which cases count, and the hints that a failure gets."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -68,11 +70,16 @@ FAINT_MASK = (
 )
 
 
+def ending_in_float32(name, output):
+    """So that its values do not show its precision."""
+    return dataclasses.replace(HONEST[name], fault=f"{HONEST[name].fault}\n{output} = {output} * np.float32(1.00001)")
+
+
 @pytest.mark.parametrize(
     ("subject", "hint"),
     [
-        pytest.param(HONEST["bf16_attention"], 'set precision = "bf16"', marks=pytest.mark.torch),
-        pytest.param(HONEST["ties_top_k"], 'set precision = "bf16"', marks=pytest.mark.torch),
+        pytest.param(ending_in_float32("bf16_attention", "hidden"), 'set precision = "bf16"', marks=pytest.mark.torch),
+        pytest.param(ending_in_float32("ties_top_k", "v"), 'set precision = "bf16"', marks=pytest.mark.torch),
         (planted.Subject(SQUARES, [models.ROWS], "y = np.where(abs(x) > 256, np.inf, y)"), 'set precision = "fp16"'),
         (planted.Subject(*planted.TEXT, FAINT_MASK), ""),
         (planted.Subject(*planted.DENSE, "y[:, 0] = np.nan"), ""),
@@ -90,7 +97,7 @@ def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan,
 @pytest.mark.torch
 @pytest.mark.parametrize(("name", "is_suggested"), [("m", True), ("m_fp16", False)])
 def test_bf16_is_not_suggested_for_an_engine_that_is_known_to_be_fp16(plan, check, name, is_suggested):
-    subject = HONEST["bf16_attention"]
+    subject = ending_in_float32("bf16_attention", "hidden")
     plan(name, subject.model, *subject.profiles, fault=subject.fault)
     result = check("accuracy")
     assert result.outcome == "failed" and ('set precision = "bf16"' in result.message) == is_suggested

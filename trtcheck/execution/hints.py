@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from trtcheck.core import Call, Case
-from trtcheck.core.precision import HALVES
 from trtcheck.execution.runner import Runner
 from trtcheck.execution.trials import against_reference
 from trtcheck.judge.norms import norms
@@ -39,10 +38,9 @@ def hint_for(runner: Runner, case: Case) -> str:
         and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed
         and _is_like_noise(usual)
     ):
-        for name in HALVES:
-            coarser = judge.at(reference, name)
-            if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
-                return f'Nothing shows its precision. Only if it was built in {name.upper()}, set precision = "{name}".'
+        coarser = judge.at(reference, "bf16")
+        if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
+            return 'Nothing shows its precision. Only if it was built that way, set precision = "bf16" or "fp16".'
     return ""
 
 
