@@ -64,10 +64,11 @@ def tensor_files(runner: Runner, calls: Sequence[Call], stored: StoredCase | Non
         return TensorFiles(files, true_is, samples)
     peak = norms(got, wanted)[1]
     error_map = _error_map(finding.tensor, got, wanted)
-    output = judge.output(
-        finding.tensor, judge.reruns(inputs[failing]), {finding.tensor: got}, {finding.tensor: wanted}
-    )
-    spread = output.scale / math.sqrt(max(output.ruler.values.size, 1)) if finding.kind == "coarse" else 0.0
+    spread = 0.0
+    if finding.kind == "coarse":
+        name = finding.tensor
+        output = judge.output(name, judge.reruns(inputs[failing]), {name: got}, {name: wanted})
+        spread = output.scale / math.sqrt(max(output.ruler.values.size, 1))
     return TensorFiles(files, true_is, samples, error_map, peak if math.isfinite(peak) else 0.0, spread)
 
 
