@@ -37,8 +37,8 @@ def pytest_configure(config):
     # Only the tests that ask for these plugins get them.
     os.environ["PYTEST_ADDOPTS"] = "-p no:randomly -p no:rerunfailures -p no:timeout"
     if config.getoption("gpu"):
-        from trtcheck.core.errors import LoadError
-        from trtcheck.devices import open_gpu
+        from trtcheck.core import LoadError
+        from trtcheck.runtimes.device import open_gpu
         from trtcheck.runtimes.tensorrt.library import library
 
         try:

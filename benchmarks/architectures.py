@@ -30,11 +30,11 @@ from trtcheck.config import emit
 from trtcheck.config.discover import discover
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
-from trtcheck.core.errors import LoadError
-from trtcheck.execution.runner import Runner
-from trtcheck.harness import shrink
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
+from trtcheck.core import LoadError
+from trtcheck.failures import shrink
+from trtcheck.session.runner import Runner
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 # A mutant counts if it moves an output by more than this.
 LEAST = {"fp32": 0.01, "fp16": 0.03}
@@ -91,7 +91,7 @@ def try_rare(home):
     shrink.SECONDS, rows = 0, []
     example, profiles = dict(np.load(home / "example.npz")), profiles_of(home)
     made = rare_mutants.every(onnx.load(home / "net.onnx"), example, profiles[0], home.name)
-    with EngineWorker() as worker:
+    with Worker() as worker:
         for kind, what, mutant, size in made:
             if size > LEAST[home.name[-4:]]:
                 with tempfile.TemporaryDirectory() as scratch:
@@ -124,7 +124,7 @@ def try_itself(home):
 
 def try_honest(home):
     """`accuracy` on a real engine. Kernel specialization is off, since it has a fault of its own."""
-    from trtcheck.runtimes.tensorrt.build import build_plan
+    from trtcheck.runtimes.tensorrt.builder import build_plan
 
     (engines := home / "honest").mkdir(exist_ok=True)
     try:
@@ -148,15 +148,15 @@ def try_mixed(home):
 
 
 def _accuracy(target, home):
-    with EngineWorker() as worker:
+    with Worker() as worker:
         folders = Folders(home / "golden", home / "examples", home / "failures")
         result = run_one(worker, target, "accuracy", examples=20, seed=1, folders=folders)
     shown = ("outcome", "message", "counts", "is_unchecked", "runtime", "reference", "seconds")
     return {
         "model": home.name,
         **{key: getattr(result, key) for key in shown},
-        "error": max(result.typical_error.values(), default=0),
-        "detects": result.least_sensitive if result.detects else None,
+        "error": max(result.coverage.typical_error.values(), default=0),
+        "detects": result.coverage.least_sensitive if result.coverage.detects else None,
     }
 
 

@@ -44,7 +44,7 @@ def polygraphy_runs(engines, name, seed):
     from polygraphy.logger import G_LOGGER
 
     from trtcheck import Engine
-    from trtcheck.core.dtypes import DTYPES
+    from trtcheck.core import DTYPES
     from trtcheck.graph.model import load
     from trtcheck.graph.widen import widen
 

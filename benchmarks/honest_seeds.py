@@ -13,12 +13,12 @@ import onnx
 
 from benchmarks.running import run_one
 from tests import models
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import narrowed
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import narrowed
 from trtcheck.config.settings import Settings, Target
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.builder import build_plan
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 CHECKS = ("batch", "concurrency", "cuda_graph")
 
@@ -36,7 +36,7 @@ def main():
         folders = Folders(*(Path(scratch, name) for name in ("golden", ".trtcheck/examples", "failures")))
 
         def outcomes(target, check):
-            with EngineWorker() as worker:
+            with Worker() as worker:
                 results = [run_one(worker, target, check, seed=seed, folders=folders) for seed in seeds]
             print(*(result.message + "\n" for result in results if result.outcome != "passed"), end="")
             return Counter(result.outcome for result in results)["passed"]

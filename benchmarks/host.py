@@ -18,9 +18,9 @@ import onnx
 
 from benchmarks.running import timed_pytest
 from trtcheck import assert_matches
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 from trtcheck.core import tensors
-from trtcheck.records import golden
+from trtcheck.store import goldens
 
 
 def median_seconds(call, count):
@@ -37,8 +37,8 @@ def storage(folder):
 
     def ours():
         encoded = tensors.encode(data)
-        blob = golden.blob_for("outputs", encoded)
-        golden.write(folder, "m", b"{}", {blob.file: encoded})
+        blob = goldens.blob_for("outputs", encoded)
+        goldens.write(folder, "m", b"{}", {blob.file: encoded})
         return tensors.decode(blob.read(folder / "m"), folder)
 
     def theirs():
@@ -50,11 +50,11 @@ def storage(folder):
         f"100 MB written and read: {fast:.2f} s with checksums and fsync, Polygraphy's JSON {slow:.2f} s: {slow / fast:.1f}x"
     )
     encoded = tensors.encode(data)
-    blob = golden.blob_for("outputs", encoded)
+    blob = goldens.blob_for("outputs", encoded)
     parts = {
         "encoding": lambda: tensors.encode(data),
-        "checksum": lambda: golden.blob_for("outputs", encoded),
-        "writing with fsync": lambda: golden.write(folder, "m", b"{}", {blob.file: encoded}),
+        "checksum": lambda: goldens.blob_for("outputs", encoded),
+        "writing with fsync": lambda: goldens.write(folder, "m", b"{}", {blob.file: encoded}),
         "reading with checksum": lambda: blob.read(folder / "m"),
         "decoding": lambda: tensors.decode(encoded, folder),
     }

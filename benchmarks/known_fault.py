@@ -17,7 +17,7 @@ import onnx
 
 from benchmarks.running import run_pytest
 from tests import models
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.builder import build_plan
 
 
 def main():

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 LINE = (
     "&&&& PASSED TensorRT.trtexec [TensorRT v100300] # trtexec --onnx={0}.onnx --saveEngine={0}.engine --shapes=x:4x8\n"

@@ -21,13 +21,13 @@ from onnx.reference import ReferenceEvaluator
 from benchmarks import conformance
 from benchmarks.running import in_parallel, run_one
 from trtcheck.config.discover import discover
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core import TrtcheckError
 from trtcheck.graph.widen import widen
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.runtimes.tensorrt.library import library
-from trtcheck.worker.messages import Request, Stage, announce
+from trtcheck.session.stages import Stage, announce
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 # The plain comparison knows nothing of floors, so it confirms only an error that no rounding of one operator makes.
 GROSS = {"fp32": 2e-5, "tf32": 0.005, "fp16": 0.05}
@@ -37,7 +37,7 @@ PRODUCTS = ("Conv", "DeformConv", "MatMul", "Gemm", "Einsum", "RNN", "GRU", "LST
 @functools.cache
 def worker(job):
     """One for checks and one for builds, since a worker is replaced when its libraries have leaked."""
-    return EngineWorker(timeout=20)
+    return Worker(timeout=20)
 
 
 def build(model):
@@ -49,7 +49,7 @@ def try_operator(home):
     """The builder and the second opinion run in a worker too, since either may crash."""
     row, model, engine = {"model": home.name}, home / "op.onnx", home / "op.engine"
     try:
-        engine.write_bytes(worker("builds").request(model, Request(build, (model,))))
+        engine.write_bytes(worker("builds").request(model, build, model))
         folders = Folders(home / "golden", home / "examples", home / "failures")
         result = run_one(worker("checks"), *discover([home]), "accuracy", examples=10, seed=1, folders=folders)
     except TrtcheckError as error:
@@ -65,7 +65,7 @@ def try_operator(home):
         row["outcome"] = "no valid input"
     elif result.outcome == "failed":
         try:
-            row["opinion"] = worker("builds").request(model, Request(second_opinion, (home, home / result.bundle)))
+            row["opinion"] = worker("builds").request(model, second_opinion, home, home / result.bundle)
         except TrtcheckError as error:
             row["opinion"] = f"unconfirmed: {error.summary[-200:]}"
         row["outcome"] = "unconfirmed" if row["opinion"].startswith("unconfirmed") else "confirmed"

@@ -13,9 +13,9 @@ import onnx
 
 from tests import models
 from tests.plans import bounds, double_plan
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model, narrowed, weights
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.core import DTYPES
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def faults():
 
 _TORCH = """
 import torch
-from trtcheck.commands.demo.text import weights
+from trtcheck.cli.demo.models import weights
 def t(array): return torch.from_numpy(np.array(array)).to(torch.{dtype})
 def tf32(array): return ((np.array(array, np.float32).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 """

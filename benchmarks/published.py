@@ -14,7 +14,7 @@ import onnx
 from safetensors.numpy import load_file
 
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 PROFILES = {
     "resnet18": {"image": bounds([1, 3, 224, 224], [4, 3, 224, 224], [8, 3, 224, 224])},

@@ -20,14 +20,14 @@ import onnx
 from benchmarks import mutants
 from benchmarks.architectures import DETECTORS, profiles_of
 from benchmarks.running import in_parallel, run_one, run_pytest
-from trtcheck.cases.corners import odd_sizes
-from trtcheck.cases.values import make_inputs
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
-from trtcheck.execution.runner import Runner
-from trtcheck.harness import shrink
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
+from trtcheck.failures import shrink
+from trtcheck.inputs.corners import odd_sizes
+from trtcheck.inputs.values import make_inputs
+from trtcheck.session.runner import Runner
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 # A mutant counts if it moves an output by more than this.
 LEAST = {"bf16": 0.25, "int8": 0.5}
@@ -36,7 +36,7 @@ PLAN = ("weight", "residual", "mask", "index", "attribute")
 
 def try_engine(folder, name, precision):
     from benchmarks import zoo
-    from trtcheck.runtimes.tensorrt.build import build_plan
+    from trtcheck.runtimes.tensorrt.builder import build_plan
 
     home, net = folder / f"{name}-{list(zoo.HALVES).index(precision)}", zoo.make(name)
     (engines := home / "engines").mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ def try_mutants(home, precision):
     model, example = onnx.load(home / "net.onnx"), dict(np.load(home / "example.npz"))
     original, settings = mutants.outputs_of(model, example), Settings(profiles=ranges(profiles_of(home)))
     with Runner(Target("net", home / "net.onnx", home / "net.onnx", settings)) as runner:  # To calibrate on.
-        space = runner.engine.valid_inputs(0).space
+        space = runner.valid_inputs(0).space
         sizes = [space.corner("min"), odd_sizes(space), space.corner("opt"), space.corner("max")]
         examples = [make_inputs(space, space.case(size, seed)) for size in sizes for seed in range(100, 104)]
 
@@ -90,7 +90,7 @@ def try_mutants(home, precision):
                         yield made[0], f"{kind} {made[1]}, {size:.0%}"
                         break
 
-    with EngineWorker() as worker:
+    with Worker() as worker:
         for changed, what in itertools.chain([(onnx.load(home / "net.onnx"), "")], large_mutants()):
             with tempfile.TemporaryDirectory() as scratch:
                 converted(changed, precision, examples, path := Path(scratch, "net.onnx"))

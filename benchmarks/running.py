@@ -15,16 +15,19 @@ from concurrent import futures
 from pathlib import Path
 from types import SimpleNamespace
 
-from trtcheck.cases import corners
-from trtcheck.cases.strategies import draw_cases
-from trtcheck.cases.sweep import spread_over_pairs
 from trtcheck.checks import registry
-from trtcheck.core.errors import TrtcheckError
-from trtcheck.execution import loading, trials
-from trtcheck.harness.suite import Options, Suite
-from trtcheck.records.writes import perform
-from trtcheck.worker.client import Worker
-from trtcheck.worker.messages import Request, Stage, announce
+from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
+from trtcheck.checks.sweep import spread_over_pairs
+from trtcheck.core import TrtcheckError
+from trtcheck.inputs import corners
+from trtcheck.inputs.strategies import draw_cases
+from trtcheck.session import comparing
+from trtcheck.session.loaded import load_runtime
+from trtcheck.session.session import Session
+from trtcheck.session.stages import Stage, announce
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import perform
 
 DOUBLE = str(Path(__file__).parents[1] / "tests" / "double")
 
@@ -80,7 +83,7 @@ def timed_pytest(home, engines, *words, watched=True, **environment):
 def run_one(worker, target, check, **options):
     """One check in a worker that is already there, without pytest's start-up."""
     checks = registry()
-    run = Suite(target, worker, Options(**options, checks=checks)).run(checks[check], 0)
+    run = Suite(Session(target, worker), Options(**options, checks=checks)).run(checks[check], 0)
     for write in run.writes:
         perform(write, run.options.folders)
     return run.result
@@ -93,10 +96,10 @@ def first_failure(runner, examples=50):
     """
     runner.restart()
     runner.runtime.close()
-    runner.runtime = runner.engine.runtime = loading.load_runtime(runner.engine.target)
-    space = runner.engine.valid_inputs(0).space
+    runner.runtime = load_runtime(runner.target)
+    space = runner.valid_inputs(0).space
     cases = (*corners.corners(space, 1), *spread_over_pairs(space, draw_cases(space, examples, 1), 1))
-    calls = (trials.trial(runner, case, trials.assess_values, fresh=False) for case in cases)
+    calls = (comparing.trial(runner, case, comparing.assess_values, False) for case in cases)
     return next((call for call in calls if call.failed), None)
 
 
@@ -109,7 +112,7 @@ def in_parallel(function, jobs, processes, limit=400):
 
     def run(job):
         own.worker = getattr(own, "worker", None) or workers.enter_context(Worker(limit))
-        return own.worker.request(Path(), Request(_limited, (module, function.__name__, job)))
+        return own.worker.request(Path(), _limited, module, function.__name__, job)
 
     with futures.ThreadPoolExecutor(processes) as threads, workers:
         pending = {threads.submit(run, job): job for job in jobs}

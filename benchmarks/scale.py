@@ -22,13 +22,15 @@ from benchmarks.running import in_parallel, timed_pytest
 from tests import models
 from tests.plans import bounds
 from trtcheck.checks.accuracy import Accuracy
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import InputRule, Settings, Target
-from trtcheck.core import Memory
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.suite import Options, Suite
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.runtimes.tensorrt.engine import EngineWithoutTorch
+from trtcheck.session.session import Session
+from trtcheck.session.worker import Worker
 
 WIDTH, LAYERS = 4096, 64
 
@@ -67,8 +69,10 @@ def output(home):
     model = make_model("(float[n,16] x) => (float[n,8192] y) { y = MatMul(x, w) }", w=weights(0, 16, 8192))
     folder, stamps = write_engine(home, model, [{"x": bounds([8192, 16])}]), []
     settings = Settings(inputs={"x": InputRule(distributions=("normal",))})
-    with EngineWorker() as worker:
-        suite = Suite(Target("net", folder / "net.engine", folder / "net.onnx", settings), worker, Options(examples=12))
+    with Worker() as worker:
+        suite = Suite(
+            Session(Target("net", folder / "net.engine", folder / "net.onnx", settings), worker), Options(examples=12)
+        )
         result = suite.run(Accuracy(), 0, progress=lambda text: stamps.append(time.perf_counter())).result
     assert result.outcome == "passed" and "CUDA" in result.reference, result.message
     ours = statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps))

@@ -13,12 +13,12 @@ from pathlib import Path
 import onnx
 
 from benchmarks.running import run_pytest
-from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.runtimes.tensorrt.builder import build_plan
 
 WATCH = """
 import json, re, pynvml
-from trtcheck.plugin.checks import CHECKER
+from trtcheck.plugin.checker import CHECKER
 pynvml.nvmlInit()
 def resident(pid):
     return int(re.search(r"VmRSS:\\s*(\\d+)", open(f"/proc/{pid}/status").read())[1]) / 1024

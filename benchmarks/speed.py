@@ -20,11 +20,11 @@ import onnx
 
 from benchmarks.architectures import profiles_of
 from benchmarks.running import timed, timed_pytest
-from trtcheck.cases.formula import evaluate
 from trtcheck.graph import model as models
 from trtcheck.graph.widen import widen
+from trtcheck.inputs.formula import evaluate
 from trtcheck.runtimes import cuda_provider
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.builder import build_plan
 
 MODELS = ("mobilenet_v3_any_size", "bert", "vit", "llama")
 TOO_LONG = ("mobilenet_v3_any_size", "thousand")  # Each new shape takes either tool a second.
@@ -106,7 +106,7 @@ def main():
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True, help="the rows of Polygraphy")
     args = parser.parse_intermixed_args()
     # Neither side should pay for the first reading of these libraries from the disk.
-    subprocess.run([sys.executable, "-c", "import trtcheck.plugin.session, trtcheck.graph.sizes"], check=True)
+    subprocess.run([sys.executable, "-c", "import trtcheck.plugin.starting, trtcheck.graph.sizes"], check=True)
     if args.old:
         subprocess.run([sys.executable, "-c", "import torch; torch.zeros(1).cuda()"], check=True)
     assert not cuda_provider.problem(), cuda_provider.problem()

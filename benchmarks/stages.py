@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from trtcheck.worker import client
+from trtcheck.session import worker
 
 SECONDS = Counter()
 _asked = [""]
 _CUDA_ALONE = "from trtcheck.references import sessions; sessions.SLOW_CHANGE_SECONDS = 1e9"
 if os.environ.get("CUDA_ALONE"):  # To have the same reference as a peer, no case goes to the CPU for speed.
-    client._START = client._START.replace("main()", f"{_CUDA_ALONE}; main()")
+    worker._START = worker._START.replace("main()", f"{_CUDA_ALONE}; main()")
 
 
 def _watch(worker):
@@ -26,16 +26,16 @@ def _watch(worker):
 
 def pytest_sessionstart(session):
     # Not before, or these imports would come ahead of the worker's start, as they do in no user's run.
-    from trtcheck.harness import tally
-    from trtcheck.plugin.checks import CHECKER
+    from trtcheck.checks import run
+    from trtcheck.plugin.checker import CHECKER
 
-    tally._MOST_TRIALS = 10**6
+    run._MOST_TRIALS = 10**6
     worker = session.config.stash[CHECKER]._worker
     send = worker.request
 
-    def request(path, message):
-        _asked[0] = f"{message.function.__module__.rpartition('.')[2]}.{message.function.__name__}"
-        return send(path, message)
+    def request(path, function, *arguments, **options):
+        _asked[0] = function.__name__
+        return send(path, function, *arguments, **options)
 
     worker.request = request
     threading.Thread(target=_watch, args=(worker,), daemon=True).start()

@@ -15,11 +15,11 @@ import onnx
 from benchmarks.running import run_one
 from tests.neighbour import neighbour
 from trtcheck.checks import timing
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 from trtcheck.config.settings import Target
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
-from trtcheck.runtimes.tensorrt.build import build_plan
+from trtcheck.runtimes.tensorrt.builder import build_plan
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 
 def chain(layers, rows):
@@ -38,8 +38,8 @@ def compare(name, worker, target, folders, count, expected):
     results = [run_one(worker, target, "timing", folders=folders) for _ in range(count)]
     if not results:
         return
-    base = results[0].baselines[0].median
-    ratios = [result.timings[0].median / base for result in results]
+    base = results[0].speed.baselines[0].median
+    ratios = [result.speed.timings[0].median / base for result in results]
     spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
     outcomes = ", ".join(f"{times} {outcome}" for outcome, times in Counter(r.outcome for r in results).items())
     print(f"| {base:.2f} | {name} | {spread} | {outcomes} |", flush=True)
@@ -57,11 +57,11 @@ def main():
     args, waits = parser.parse_args(), timing._QUIET_AFTER_REPEATS
     timing._QUIET_AFTER_REPEATS = (waits[0], args.quiet or waits[1])
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch, EngineWorker() as worker:
+    with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
         for rows in args.rows:
             folders = Folders(golden=Path(scratch, f"golden{rows}"))
             same, slower = (build(layers, rows, Path(scratch)) for layers in (30, 33))
-            with EngineWorker() as earlier:  # As at night, the baseline comes from another process.
+            with Worker() as earlier:  # As at night, the baseline comes from another process.
                 recorded = run_one(earlier, same, "timing", update_timings=True, folders=folders)
             assert recorded.outcome == "passed", recorded.message
             compare("unchanged", worker, same, folders, args.unchanged, {"passed"})

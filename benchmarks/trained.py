@@ -21,12 +21,12 @@ from benchmarks import published
 from benchmarks.mutants import PRODUCTS
 from benchmarks.running import in_parallel, run_one
 from tests.plans import bounds
-from trtcheck.commands.demo.text import narrowed
+from trtcheck.cli.demo.models import narrowed
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
-from trtcheck.harness import shrink
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.records.writes import Folders
+from trtcheck.failures import shrink
+from trtcheck.session.worker import Worker
+from trtcheck.store.writes import Folders
 
 TOKENS = dict.fromkeys(("input_ids", "attention_mask"), bounds([1, 1], [2, 16], [2, 48]))
 PIXELS = {"pixel_values": bounds([1, 3, 112, 112], [1, 3, 112, 112], [2, 3, 112, 112])}
@@ -131,12 +131,12 @@ def attempt(folder, name, kind, seeds):
     shrink.SECONDS, rows = 0, []
     settings = Settings(profiles=ranges([PROFILES[name]]))
     target = Target("net", folder / name / kind / "net.onnx", folder / name / "fp32/net.onnx", settings)
-    with EngineWorker(600) as worker:
+    with Worker(600) as worker:
         for seed in range(1, seeds + 1):
             with tempfile.TemporaryDirectory() as scratch:
                 result = run_one(worker, target, "accuracy", examples=10, seed=seed, folders=Folders(*[Path(scratch)] * 3))  # fmt: skip
             error = max((score.error for score in result.worst.values()), default=0)
-            detects = result.least_sensitive if result.detects else None
+            detects = result.coverage.least_sensitive if result.coverage.detects else None
             rows.append({"passed": result.outcome == "passed", "error": error, "detects": detects, "message": result.message})  # fmt: skip
     return name, kind, rows
 

@@ -16,15 +16,15 @@ from pathlib import Path
 
 from benchmarks.running import in_parallel
 from tests.plans import bounds, real_plan
-from trtcheck.commands.bench.cases import cases_for
-from trtcheck.commands.bench.pair import Pair
-from trtcheck.commands.bench.two import THRESHOLD, task_for
-from trtcheck.commands.common import look_at
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.bench import cases_for
+from trtcheck.cli.bench.contender import Contender
+from trtcheck.cli.bench.pair import Pair
+from trtcheck.cli.bench.two import THRESHOLD, task_for
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 from trtcheck.config.settings import Target
-from trtcheck.execution.turns import Contender
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.session.session import Session
+from trtcheck.session.worker import Worker
 
 LAYERS, ROWS = 49, 24576
 _TIMING = threading.Lock()
@@ -83,8 +83,9 @@ def main():
     print("| New engine | Old ms | Ratio | Interval's width | Rounds | Tries |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as threads:
         old, same, slower = engines(Path(scratch), args.engine)
-        with EngineWorker() as worker:
-            task = worker.call(old, task_for, cases_for(look_at(old, worker), {}, 0)[0])
+        with Worker() as worker:
+            session = Session(old, worker)
+            task = task_for(session, cases_for(session, {}, 0)[0])
         kinds = {"one more layer": (slower, args.slower * slower.engine.exists()), "unchanged": (same, args.unchanged)}
         started = {
             name: [threads.submit(one_try, old, new, task) for _ in range(count)]

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import onnx
 
-from trtcheck.commands.common import program
-from trtcheck.commands.demo import models as demo
+from trtcheck.cli.common import program
+from trtcheck.cli.demo import models as demo
 
 LOG = "&&&& RUNNING TensorRT.trtexec [TensorRT v101601] [b11] # trtexec --onnx={0}.onnx --saveEngine={0}.engine {1}\n"
 FLAGS = {

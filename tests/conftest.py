@@ -14,13 +14,16 @@ from tests.goldens import NOISE, snapshot
 from tests.plans import double_plan, real_plan
 from trtcheck import Engine, Reference
 from trtcheck.checks import registry
-from trtcheck.commands import main
+from trtcheck.checks.added import Added
+from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
+from trtcheck.cli import main
 from trtcheck.config.discover import discover
-from trtcheck.devices import open_gpu
-from trtcheck.harness.engine_worker import EngineWorker
-from trtcheck.harness.suite import Options, Suite
-from trtcheck.records.report import read_report
-from trtcheck.records.writes import Folders, perform
+from trtcheck.runtimes.device import open_gpu
+from trtcheck.session.session import Session
+from trtcheck.session.worker import Worker
+from trtcheck.store.reports import read_report
+from trtcheck.store.writes import Folders, perform
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def plan(engines, pytestconfig):
 
 @pytest.fixture(scope="session")
 def worker():
-    with EngineWorker() as worker:
+    with Worker() as worker:
         yield worker
 
 
@@ -61,10 +64,10 @@ def check(engines, worker, tmp_path):
             Folders(tmp_path / "golden", tmp_path / ".trtcheck/examples", tmp_path / "failures"),
             registry(),
         )
-        checks |= {added.name: added for added in extra}
+        checks |= {added.name: Added(added.name, added) for added in extra}
         worker.release(target.engine)  # The files may have changed under the engine that it holds.
         options.setdefault("examples", 0 if name == "golden" else 10)  # `golden` has only its gates to spend them on.
-        suite = Suite(target, worker, Options(**options, folders=folders, checks=checks))
+        suite = Suite(Session(target, worker), Options(**options, folders=folders, checks=checks))
         done = suite.run(checks[name], profile, deadline=deadline)
         for write in done.writes:
             perform(write, folders)
@@ -120,7 +123,7 @@ def cli(capfd, tmp_path, monkeypatch, worker):
         return contextlib.nullcontext(worker)
 
     for name in ("bench", "build", "init", "inspect", "locate", "replay"):
-        monkeypatch.setattr(f"trtcheck.commands.{name}.EngineWorker", borrowed)
+        monkeypatch.setattr(f"trtcheck.cli.{name}.Worker", borrowed)
 
     def run(*words):
         capfd.readouterr()
@@ -210,7 +213,7 @@ def back_end(request, monkeypatch, pytestconfig):
     if request.param != "torch":
         monkeypatch.setattr(Engine, "_open_gpu", staticmethod(open_gpu))
     elif not pytestconfig.getoption("gpu"):
-        monkeypatch.setattr("trtcheck.devices.with_torch.open_device", lambda _: _host_torch_device())
+        monkeypatch.setattr("trtcheck.runtimes.device.with_torch.open_device", lambda _: _host_torch_device())
     return request.param
 
 

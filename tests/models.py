@@ -3,7 +3,7 @@
 from onnx import helper
 
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 ROWS = {"x": bounds([1, 8], [4, 8], [16, 8])}
 MORE_ROWS = {"x": bounds([8, 8], [32, 8], [64, 8])}

@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from trtcheck.core.specs import Bounds
+from trtcheck.core import Bounds
 
 
 def bounds(low, opt=None, high=None):
@@ -19,7 +19,7 @@ def double_plan(model, profiles=(), **header):
 
 def real_plan(model, profiles=(), formats=None, detailed=False, weights=None):
     """`weights` is "refittable", "stripped" by the builder, "excluded" on saving, or "refitted" after stripping."""
-    from trtcheck.runtimes.tensorrt.build import build_plan
+    from trtcheck.runtimes.tensorrt.builder import build_plan
     from trtcheck.runtimes.tensorrt.library import library
 
     trt, flags = library().trt, {"--profilingVerbosity": "detailed"} if detailed else {}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 LSTM_STATE = "state = { h = 'hn', c = 'cn' }"
 LSTM_PROFILE = {

@@ -14,9 +14,9 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 from trtcheck.config import settings as config
-from trtcheck.config.toml import read_config
+from trtcheck.config.reading import read_config
 from trtcheck.plugin import options
 
 ROOT = Path(__file__).parents[1]

@@ -14,13 +14,12 @@ from tests import models
 from tests.test_docs import ROOT, blocks
 from trtcheck import TrtcheckError
 from trtcheck.checks import registry
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.config.reading import tomllib
 from trtcheck.config.settings import OutputRule
-from trtcheck.config.toml import tomllib
-from trtcheck.core.facts import OutputFact
-from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.reference import Variants
+from trtcheck.core import EnginePrecision, OutputFact
 from trtcheck.judge.metrics import metric_named
+from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
 
 PAGE = ROOT / "docs/extending.md"

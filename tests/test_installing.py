@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from trtcheck.core.errors import LoadError
+from trtcheck.core import LoadError
 from trtcheck.runtimes.tensorrt import library
 
 if sys.version_info >= (3, 11):

@@ -19,14 +19,14 @@ from tests import models
 from tests.config.test_discovery import FULL
 from tests.plans import bounds
 from trtcheck import Engine, TrtcheckError
-from trtcheck.cases import formula, polygraphy
-from trtcheck.cases.samples import SampleReader
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 from trtcheck.config import emit
 from trtcheck.config.discover import discover
-from trtcheck.config.toml import tomllib
-from trtcheck.core import limits, tensors
-from trtcheck.records import bundle, golden, origin, report, timings
+from trtcheck.config.reading import tomllib
+from trtcheck.core import files, tensors
+from trtcheck.inputs import formula, polygraphy
+from trtcheck.inputs.samples import SampleReader
+from trtcheck.store import baselines, bundles, goldens, origins, reports
 
 FROZEN = Path(__file__).parent / "frozen"
 ROWS = np.ones((2, 8), np.float32)
@@ -94,15 +94,15 @@ BEYOND = {
     "deep arrays": ("plugins = " + "[" * 10**5 + "]" * 10**5, None, "nested over 32 levels"),
     "deep tables": ("a = " + "{a = " * 40 + "1" + "}" * 40, None, "nested over 32 levels"),
     "a long key": ("a" + ".a" * 10**6 + " = 1", None, "nested over 32 levels"),
-    "a large file": ("#" * (limits.TOML_BYTES + 1), None, "the limit is"),
+    "a large file": ("#" * (files.TOML_BYTES + 1), None, "the limit is"),
     "a long number": ("defaults.examples = " + "9" * 10**5, None, "not valid TOML"),
     "an unknown home": ("[engines.z]\nengine = '~nobody9/m.engine'", None, "~nobody9/m.engine: does not exist"),
     "a long formula": (CONFIG + f"dims.n = '{'1+' * 10**5}1'", None, "the limit is 1000"),
     "a deep formula": (CONFIG + f"dims.n = '{'(' * 450}1{')' * 450}'", None, "dims.n"),
     "a power": (CONFIG + "dims.n = '9**9**9**9'", None, "dims.n"),
     "a packed sample": (SAMPLED, lambda at: archive_of_zeros(at / "s.npz", (10**9, 8)), "No profile takes"),
-    "a large sample": (SAMPLED, lambda at: sparse(at / "s.npy", limits.SAMPLE_BYTES + 1), "over the limit"),
-    "a large JSON sample": (SAMPLED, lambda at: sparse(at / "s.json", limits.JSON_BYTES + 1), "the limit is"),
+    "a large sample": (SAMPLED, lambda at: sparse(at / "s.npy", files.SAMPLE_BYTES + 1), "over the limit"),
+    "a large JSON sample": (SAMPLED, lambda at: sparse(at / "s.json", files.JSON_BYTES + 1), "the limit is"),
     "a deep JSON sample": (SAMPLED, lambda at: (at / "s.json").write_text("[" * 10**6), "s.json: "),
 }
 CAPPED = """
@@ -110,8 +110,8 @@ import resource, sys
 from pathlib import Path
 from trtcheck import TrtcheckError
 from trtcheck.config.discover import discover
-from trtcheck.cases.samples import find_samples
-from trtcheck.execution.loaded import LoadedEngine
+from trtcheck.inputs.samples import find_samples
+from trtcheck.session.loaded import LoadedEngine
 
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
@@ -156,7 +156,7 @@ def test_a_sample_that_unpacks_beyond_the_limit_is_refused_although_a_profile_ta
 def test_a_stored_file_beyond_the_limits_is_refused(tmp_path, make):
     make(tmp_path / "report.json")
     with pytest.raises(TrtcheckError, match=r"report.json: is damaged \(it (is nested|has 1|is no regular)"):
-        report.read_report(tmp_path)
+        reports.read_report(tmp_path)
 
 
 FULL_DISK = """
@@ -266,11 +266,11 @@ def test_any_sample(reader, tmp_path, name, data):
 
 
 STORED = {
-    "v2/golden/m/manifest.json": lambda folder: golden.read(folder.parent, "m"),
-    "v1/golden/m/timings-Double-GPU.json": lambda folder: timings.read(folder.parent, "m", "Double GPU"),
-    "v4/golden/m/origin.json": lambda folder: origin.FORMAT.read(folder / "origin.json"),
-    "v3/bundle/bundle.json": bundle.read,
-    "v1/report.json": report.read_report,
+    "v2/golden/m/manifest.json": lambda folder: goldens.read(folder.parent, "m"),
+    "v1/golden/m/timings-Double-GPU.json": lambda folder: baselines.read(folder.parent, "m", "Double GPU"),
+    "v4/golden/m/origin.json": lambda folder: origins.FORMAT.read(folder / "origin.json"),
+    "v3/bundle/bundle.json": bundles.read,
+    "v1/report.json": reports.read_report,
 }
 
 

@@ -7,25 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trtcheck.checks.added import Check
     from trtcheck.core import Profile, Verdict
     from trtcheck.core.errors import TrtcheckError
-    from trtcheck.execution.reference import Reference
-    from trtcheck.harness.check import Check
-    from trtcheck.judge.metric import Metric
+    from trtcheck.judge.metrics import Metric
     from trtcheck.runtimes.tensorrt.engine import Engine
-    from trtcheck.testing import assert_matches, inputs
+    from trtcheck.testing import Reference, assert_matches, inputs
 
 __all__ = ["Check", "Engine", "Metric", "Profile", "Reference", "TrtcheckError", "Verdict", "assert_matches", "inputs"]
 
 # pytest imports this package at every start, so each module waits until it is named.
 _HOMES = {
-    **dict.fromkeys(("Profile", "Verdict", "__version__"), "core"),
-    **dict.fromkeys(("assert_matches", "inputs"), "testing"),
-    "Check": "harness.check",
+    **dict.fromkeys(("Profile", "TrtcheckError", "Verdict", "__version__"), "core"),
+    **dict.fromkeys(("Reference", "assert_matches", "inputs"), "testing"),
+    "Check": "checks.added",
     "Engine": "runtimes.tensorrt.engine",
-    "Metric": "judge.metric",
-    "Reference": "execution.reference",
-    "TrtcheckError": "core.errors",
+    "Metric": "judge.metrics",
 }
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from trtcheck.commands import main
+from trtcheck.cli import main
 
 sys.exit(main())

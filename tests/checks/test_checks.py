@@ -5,8 +5,8 @@ import pytest
 
 from tests import models
 from trtcheck.checks import registry
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model
 
 GENERAL = [name for name in registry() if name not in ("quality", "rollout")]
 

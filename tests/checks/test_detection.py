@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import planted
 from trtcheck import Reference, assert_matches
-from trtcheck.commands.demo.text import weights
+from trtcheck.cli.demo.models import weights
 
 ALL = planted.faults()
 # It moves the output by about 0.2%, which is the edge of what TF32 rounding explains: few cases show it.

@@ -8,12 +8,12 @@ import pytest
 from tests import models
 from tests.goldens import NOISE, snapshot
 from tests.plans import bounds
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model
 from trtcheck.config.discover import discover
 from trtcheck.core import tensors
-from trtcheck.records import golden as goldens
-from trtcheck.records.vanished import vanished
+from trtcheck.store import goldens
+from trtcheck.store.origins import vanished
 
 
 def test_no_golden_is_a_skip_with_the_command_and_fails_when_strict(plan, check):

@@ -7,12 +7,10 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model
+from trtcheck.checks.quality.tasks import TaskMetric, figure_of
+from trtcheck.cli.demo.models import make_model
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Figure
-from trtcheck.core.errors import ConfigError
-from trtcheck.core.figure import RunningFigure
-from trtcheck.judge.tasks import TaskMetric
+from trtcheck.core import ConfigError, Figure
 
 LOGITS = np.float32([[3, 2, 1, 0], [0, 1, 2, 3]])
 BOXES = np.float32([[[0, 0, 10, 10, 0.9, 1], [20, 20, 30, 30, 0.8, 2], [50, 50, 60, 60, 0.01, 2]]])
@@ -91,11 +89,8 @@ def test_a_metric_that_cannot_apply_says_so(name, message):
     [([1] * 81 + [0] * 182, (0.2553, 0.3662)), ([1] * 20, (0.8389, 1)), ([2, 4, 4, 4, 5, 5, 7, 9], (3.5184, 6.4816))],
 )
 def test_confidence_intervals(values, interval):
-    running = RunningFigure("m", 0, may_be_a_share=True)
-    for number, value in enumerate(values):
-        running.add(str(number), [value])
-    figure = running.figure()
-    assert (figure.low, figure.high) == pytest.approx(interval, abs=1e-4) and len(figure.worst) <= 5
+    figure = figure_of("m", values, 0, [], may_be_a_share=True)
+    assert (figure.low, figure.high) == pytest.approx(interval, abs=1e-4)
 
 
 PREPARE = """

@@ -4,8 +4,8 @@ import pytest
 
 from tests import stateful
 from tests.opsets import needs_opset
-from trtcheck.commands.demo.text import make_model, narrowed
-from trtcheck.config.state import suggested
+from trtcheck.checks.rollout.state import suggested
+from trtcheck.cli.demo.models import make_model, narrowed
 from trtcheck.core import Signature, TensorSpec
 
 HALVES = {

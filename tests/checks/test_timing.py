@@ -6,11 +6,10 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.commands.demo import models as demo
-from trtcheck.core.timing import DISTURBANCE
-from trtcheck.execution import measure
-from trtcheck.harness.run import CheckRun
-from trtcheck.records import timings
+from trtcheck.cli.demo import models as demo
+from trtcheck.core.times import DISTURBANCE
+from trtcheck.session.session import Session
+from trtcheck.store import baselines
 
 STEADY = "milliseconds = {} * (1 + len(x) / 100)"
 
@@ -23,7 +22,7 @@ def baseline(plan, check, tmp_path):
 
 
 def test_a_baseline_holds_each_corner_by_each_method(baseline):
-    stored = timings.FORMAT.read(baseline)
+    stored = baselines.FORMAT.read(baseline)
     assert [(entry.corner, entry.method) for entry in stored.timings] == [
         (c, m) for c in ("min", "opt", "max") for m in ("queued", "graph")
     ]
@@ -63,9 +62,9 @@ def test_a_slowdown_within_the_noise_is_no_alarm_and_no_pass(baseline, plan, che
 
 
 def test_what_has_no_baseline_or_an_unsteady_one_is_shown(baseline, plan, check):
-    stored = timings.FORMAT.read(baseline)
+    stored = baselines.FORMAT.read(baseline)
     kept = (dataclasses.replace(stored.timings[0], steady=False), *stored.timings[1:-1])
-    baseline.write_bytes(timings.FORMAT.encode(dataclasses.replace(stored, timings=kept)))
+    baseline.write_bytes(baselines.FORMAT.encode(dataclasses.replace(stored, timings=kept)))
     result = check("timing")
     assert result.outcome == "passed" and "max (graph): there is no baseline" in result.not_checked[0]
     assert "min (queued) never became steady" in result.notes[0]
@@ -92,21 +91,17 @@ def test_profiles_are_recorded_one_by_one_and_may_be_reordered(plan, check):
     for profile in (0, 1):
         check("timing", profile=profile, update_timings=True)
     plan("m", models.doubler(), models.MORE_ROWS, models.ROWS, fault=STEADY.format(5))
-    assert [len(check("timing", profile=profile).baselines) for profile in (0, 1)] == [6, 6]
+    assert [len(check("timing", profile=profile).speed.baselines) for profile in (0, 1)] == [6, 6]
 
 
 @pytest.mark.parametrize("why", ["busy", "throttled"])
 def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, check, monkeypatch, why):
-    real = CheckRun.ask
-
-    def call(run, function, *args):
-        answer = real(run, function, *args)
-        if why == "busy" and function is measure.other_work:
-            return "the GPU is busy"
-        is_throttled = why == "throttled" and function is measure.measure
-        return dataclasses.replace(answer, throttling="the GPU is throttled") if is_throttled else answer
-
-    monkeypatch.setattr(CheckRun, "ask", call)
+    real = Session.measure
+    if why == "busy":
+        monkeypatch.setattr(Session, "other_work", lambda *_: "the GPU is busy")
+    else:
+        throttled = {"throttling": "the GPU is throttled"}
+        monkeypatch.setattr(Session, "measure", lambda *args: dataclasses.replace(real(*args), **throttled))
     unchanged = check("timing")
     assert unchanged.outcome == "inconclusive" and f"No slower, but inconclusive: the GPU is {why}" in unchanged.message
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
@@ -120,12 +115,7 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
 
 @pytest.mark.parametrize("pause", [0.5, 4])
 def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, check, monkeypatch, pause):
-    real = CheckRun.ask
-
-    def call(run, function, *args):
-        return "the GPU is busy" if function is measure.other_work and args[0] > pause else real(run, function, *args)
-
-    monkeypatch.setattr(CheckRun, "ask", call)
+    monkeypatch.setattr(Session, "other_work", lambda _, quiet=0: "the GPU is busy" if quiet > pause else None)
     plan("m", models.doubler(), models.ROWS, fault=STEADY.format(9))
     assert "Slower, but inconclusive: the GPU is busy" in check("timing").message
 
@@ -133,14 +123,16 @@ def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, c
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing")
-    assert {entry.method for entry in result.timings} == {"blocking"} and "as a CUDA graph" in result.not_checked[0]
+    assert {entry.method for entry in result.speed.timings} == {"blocking"} and "as a CUDA graph" in result.not_checked[
+        0
+    ]
 
 
 def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, tmp_path):
     onnx.save(models.doubler(), engines / "m.onnx")
     configure("engine = 'm.onnx'")
     result = check("timing", strict=True, update_timings=True)
-    assert result.outcome == "passed" and result.timings[0].method == "cpu"
+    assert result.outcome == "passed" and result.speed.timings[0].method == "cpu"
     assert not (tmp_path / "golden").exists()
 
 
@@ -150,7 +142,7 @@ def test_a_failed_capture_leaves_the_worker_sound(plan, check, worker):
     plan("m", models.sum_of_leading(), models.LEADING)
     plan("next", models.dense(), models.ROWS)
     result, process = check("timing", "m"), worker._process
-    assert result.timings and "as a CUDA graph: TensorRT needs the host" in result.not_checked[0]
+    assert result.speed.timings and "as a CUDA graph: TensorRT needs the host" in result.not_checked[0]
     assert "cannot be captured" in check("cuda_graph", "m").message
     assert [check(*test).outcome for test in (("accuracy", "m"), ("cuda_graph", "next"))] == ["passed"] * 2
     assert worker._process is process

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from trtcheck.config import emit, names, pairing
-from trtcheck.config.discover import discover
-from trtcheck.core.errors import ConfigError
+from trtcheck.config import emit, matching
+from trtcheck.config.discover import discover, in_folder
+from trtcheck.core import ConfigError
 
 
 def touch(folder, files):
@@ -186,7 +186,7 @@ def test_the_work_on_names_grows_with_the_engines_and_not_with_their_square(engi
     count = 40
     touch(engines, " ".join(f"net{number}_fp16.engine onnx/net{number}.onnx" for number in range(count)))
     (engines / "trtcheck.toml").write_text("".join(f"[engines.net{number}_fp16]\n" for number in range(count)))
-    monkeypatch.setattr(pairing, "name_parts", splits := Mock(wraps=pairing.name_parts))
-    monkeypatch.setattr(names, "in_folder", spellings := Mock(wraps=names.in_folder))
+    monkeypatch.setattr(matching, "name_parts", splits := Mock(wraps=matching.name_parts))
+    monkeypatch.setattr("trtcheck.config.discover.in_folder", spellings := Mock(wraps=in_folder))
     assert all(target.name == f"{target.reference.stem}_fp16" for target in discover([engines]))
     assert splits.call_count < 10 * count and spellings.call_count < 10 * count

@@ -7,9 +7,9 @@ import pytest
 from tests import models
 from tests.config.test_discovery import touch
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 from trtcheck.config.discover import discover
-from trtcheck.core.errors import ConfigError
+from trtcheck.core import ConfigError
 
 ROWS = np.ones((2, 8), np.float32)
 

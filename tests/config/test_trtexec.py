@@ -10,10 +10,10 @@ import onnx
 import pytest
 
 from tests import models
+from trtcheck.config.reading import read_config
 from trtcheck.config.settings import Build, Settings, ShapeRange, Target
-from trtcheck.config.toml import read_config
 from trtcheck.config.trtexec import command_of
-from trtcheck.core.errors import TrtcheckError
+from trtcheck.core import TrtcheckError
 
 RUNNING = "&&&& RUNNING TensorRT.trtexec [TensorRT v100300] # trtexec "
 PASSED = RUNNING.replace("RUNNING", "PASSED")

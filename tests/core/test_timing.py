@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from trtcheck.core.timing import Timing
+from trtcheck.core import Timing
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import contextlib
 
 import torch
 
-from trtcheck.devices.cuda import CudaDevice
-from trtcheck.devices.with_torch import TorchDevice
+from trtcheck.runtimes.device.cuda import CudaDevice
+from trtcheck.runtimes.device.with_torch import TorchDevice
 
 
 class HostTorchDevice(TorchDevice):

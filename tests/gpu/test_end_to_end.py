@@ -13,8 +13,8 @@ from tests import models
 from tests.neighbour import neighbour
 from tests.plans import bounds
 from trtcheck import Engine, Reference, assert_matches
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 
 pytestmark = pytest.mark.gpu
 SCATTER = make_model(
@@ -61,7 +61,7 @@ def test_a_kernels_stray_write_and_illegal_address_are_caught_and_the_run_goes_o
     damage(plan("a_stray", SCATTER), b"__v9 + 8")
     damage(plan("b_illegal", SCATTER), b"(__v9+9)<<36")
     plan("c_honest", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text("from trtcheck.harness import shrink\nshrink._REPEATS = 1\n")
+    (tmp_path / "conftest.py").write_text("from trtcheck.failures import shrink\nshrink._REPEATS = 1\n")
     done = run_pytest("-k", "accuracy")
     print(done.text)
     assert "wrote out of bounds of 'y'" in done.failures()["accuracy[a_stray-p0]"]
@@ -107,7 +107,7 @@ def test_goldens_and_timings_are_recorded_and_rebuilt_engines_match(plan, check,
     assert cli("build", engines, "--out", "new").code == 0
     (engines.parent / "new/m.engine").replace(engines / "m.engine")
     assert check("golden").outcome == "passed"
-    assert {timing.method for timing in check("timing").timings} == {"queued", "graph"}
+    assert {timing.method for timing in check("timing").speed.timings} == {"queued", "graph"}
 
 
 def test_nvml_shows_a_neighbour_and_no_baseline_is_recorded(plan, check, golden):
@@ -145,7 +145,7 @@ def test_both_sides_of_an_if_are_taken(plan, check):
 
     plan("m", by_rate(0), {})
     result = check("accuracy")
-    assert (result.outcome, result.unexercised) == ("passed", [])
+    assert (result.outcome, result.coverage.unexercised) == ("passed", [])
     plan("m", by_rate(2), {}, reference=by_rate(0))
     assert "'y' is wrong" in check("accuracy").message
 

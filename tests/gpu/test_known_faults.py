@@ -6,7 +6,7 @@ import pytest
 from benchmarks import conformance
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.runtimes.tensorrt.library import library
 
 pytestmark = [pytest.mark.gpu, pytest.mark.rtx]

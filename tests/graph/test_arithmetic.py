@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.core.precision import EnginePrecision
+from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.core import EnginePrecision
 from trtcheck.graph.arithmetic import arithmetic_of, formats_of
 from trtcheck.graph.flow import Flow
 

@@ -6,8 +6,8 @@ import pytest
 from tests.opsets import needs_opset
 from tests.rounders import X
 from trtcheck import assert_matches
-from trtcheck.commands.demo.text import make_model, weights
-from trtcheck.core.precision import EnginePrecision
+from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.core import EnginePrecision
 from trtcheck.graph import composites
 from trtcheck.graph.arithmetic import formats_of
 from trtcheck.graph.flow import Flow

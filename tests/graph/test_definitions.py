@@ -10,7 +10,7 @@ from onnx import helper
 
 from tests.opsets import needs_opset
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 
 FP8, FP4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 
@@ -287,7 +287,7 @@ def test_deformable_attention_keeps_a_measured_floor(plan, check):
     profile = {name: bounds([1, *rest], [2, *rest], [3, *rest]) for name, rest in sizes.items()}
     plan("m.fp16", narrowed(deformable(), "float16"), profile, reference=deformable())
     result = check("accuracy")
-    assert result.outcome == "passed" and result.detects["y"] <= 0.02, result.message
+    assert result.outcome == "passed" and result.coverage.detects["y"] <= 0.02, result.message
 
 
 WITH_PLUGIN = "(float[n,8] x) => (float[n,6] y) {{ a = MatMul(x, w)  {}  y = MatMul(b, v) }}"

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 from tests import models
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 
 def in_float64(graph, **constants):

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trtcheck.commands.demo.text import make_model
-from trtcheck.core.errors import RunError
+from trtcheck.cli.demo.models import make_model
+from trtcheck.core import RunError
 from trtcheck.graph.indices import guard_indices
 from trtcheck.graph.model import copy_of
 from trtcheck.runtimes import ort
@@ -33,9 +33,9 @@ def test_an_index_out_of_range_is_refused(name, provider):
     kind, nodes, valid, invalid = GRAPHS[name]
     model = make_model(f"(float[a,b] x, {kind} i) => (float[] y) {{ {nodes} }}")
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    plain, x = ort.Session(copy_of(model), Path()), np.arange(6.0).reshape(2, 3)
+    plain, x = ort.Inference(copy_of(model), Path()), np.arange(6.0).reshape(2, 3)
     guard_indices(model)
-    guarded = ort.Session(model, Path(), provider=provider)
+    guarded = ort.Inference(model, Path(), provider=provider)
     for indices in valid:
         np.testing.assert_array_equal(guarded.run({"x": x, "i": indices})["y"], plain.run({"x": x, "i": indices})["y"])
     for indices in invalid:

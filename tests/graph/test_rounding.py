@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.rounders import ROUNDERS, X, tf32
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 BODIES = {
     "plain": ("y = Mul(x, w)", 17),

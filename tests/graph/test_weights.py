@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from trtcheck import Reference
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 from trtcheck.runtimes import ort
 
 W, X = weights(0, 64, 50), {"x": weights(1, 4, 64, fan_in=2)}

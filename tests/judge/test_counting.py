@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import planted
 from tests import models
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 SQUARES = make_model("(float[n,8] x) => (float[n,8] y) { q = Mul(x, x)  a = Add(q, one)  y = Log(a) }", one=1.0)
 IN_HALF = "y = np.log(x.astype('f2') * x.astype('f2') + np.float16(1)).astype('f4')"

@@ -6,7 +6,7 @@ import pytest
 
 from tests.rounders import X
 from trtcheck import assert_matches
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 KEPT = np.arange(8) % 3 > 0
 MASKINGS = {
@@ -72,7 +72,7 @@ def test_quantized_weights_alone_get_a_float_tolerance(candidates):
 def test_against_a_float_reference_only_their_own_error_is_allowed_for(candidates, levels, dtype, most):
     plain = make_model("(float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=weights(0, 64, 64))
     result = candidates(quantized_weights(1.0, levels, dtype), plain, examples=2)
-    assert result.outcome == "passed" and result.least_sensitive <= most
+    assert result.outcome == "passed" and result.coverage.least_sensitive <= most
 
 
 def test_a_q_dq_reference_allows_for_flipped_codes_and_little_else(reference):
@@ -130,7 +130,7 @@ def test_a_wide_margin_is_shown_and_does_not_excuse_every_pick(plan, check, faul
         "(float[64,64] x) => (int64[64] y) { s = MatMul(x, w)  y = ArgMax <axis = 1, keepdims = 0> (s) }",
         w=weights(0, 64, 50) * 0.3,
     )
-    weight = "from trtcheck.commands.demo.text import weights\nstate['w'] = weights(0, 64, 50)\n"
+    weight = "from trtcheck.cli.demo.models import weights\nstate['w'] = weights(0, 64, 50)\n"
     plan("m_int8", model, {}, fault=weight + fault)
     result = check("accuracy", examples=0)
-    assert result.outcome == outcome and (fault or result.detects["y"] >= 0.1)
+    assert result.outcome == outcome and (fault or result.coverage.detects["y"] >= 0.1)

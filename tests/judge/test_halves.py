@@ -5,7 +5,7 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 
 pytestmark = pytest.mark.contract
 

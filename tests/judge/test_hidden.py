@@ -6,7 +6,7 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 HALF = "y = y.astype('f2').astype('f4')\n"
 

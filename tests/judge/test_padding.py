@@ -10,7 +10,7 @@ import pytest
 from tests import models
 from tests.plans import bounds
 from trtcheck import assert_matches
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import Mask
 from trtcheck.judge.padding import Padding
 
@@ -128,7 +128,7 @@ def test_locate_does_not_blame_a_node_that_differs_only_at_the_padding(candidate
 def test_an_engine_keeps_a_mask_that_it_does_not_read(plan, check):
     """As the pieces that `locate` builds do."""
     plan("m", make_model("(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) { y = Tanh(x) }"), TOKENS)
-    assert check("accuracy").unexercised == ["the input 'attention_mask' never changed an output"]
+    assert check("accuracy").coverage.unexercised == ["the input 'attention_mask' never changed an output"]
 
 
 def windowed(low, tail="y = Identity(o)"):

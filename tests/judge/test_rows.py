@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trtcheck.commands.demo.text import make_model, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 ANCHORS = {"x": np.random.default_rng(0).standard_normal((2, 2000, 8), np.float32)}
 HEAD = """

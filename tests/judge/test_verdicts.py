@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tests import models
 from tests.rounders import ROUNDERS, X, tf32
 from trtcheck import TrtcheckError, assert_matches
-from trtcheck.commands.demo.text import make_model
-from trtcheck.judge.matching import unmatched
-from trtcheck.judge.norms import norms
+from trtcheck.cli.demo.models import make_model
+from trtcheck.core.arrays import norms
+from trtcheck.judge.rows import unmatched
 
 
 def verdict_on(reference, outputs, inputs):

@@ -13,8 +13,8 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.commands.demo import models as demo
-from trtcheck.harness.suite import Options
+from trtcheck.checks.run import Options
+from trtcheck.cli.demo import models as demo
 from trtcheck.plugin.cluster import Node
 
 

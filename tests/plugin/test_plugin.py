@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.commands.demo import models as demo
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo import models as demo
+from trtcheck.cli.demo.models import make_model
 
 
 def test_an_idle_plugin_imports_nothing_heavy(run_pytest, tmp_path):

@@ -6,8 +6,7 @@ import pytest
 
 from tests import models
 from trtcheck.graph.sizes import equations
-from trtcheck.worker.client import Worker
-from trtcheck.worker.messages import Request
+from trtcheck.session.worker import Worker
 
 MARKING = "open(__file__ + '.ran', 'w').close()\ndef adjust(inputs, rng): pass\n"
 SETTINGS = {
@@ -71,7 +70,7 @@ def test_the_worker_imports_nothing_from_the_current_folder(has_run, engines, mo
     monkeypatch.chdir(engines)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
     with Worker() as worker:
-        assert worker.request(engines, Request(tuple)) == () and not has_run()
+        assert worker.request(engines, tuple) == () and not has_run()
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests import models
-from trtcheck.core.errors import LoadError
-from trtcheck.harness.engine_worker import EngineWorker
+from trtcheck.core import LoadError
 from trtcheck.references import sessions
 from trtcheck.runtimes import ort
+from trtcheck.session.worker import Worker
 
 STAND_IN = """
 import os, signal, time
@@ -17,7 +17,7 @@ from trtcheck.core.errors import RunError
 from trtcheck.references import onnx
 from trtcheck.runtimes import cuda_provider, ort
 
-class Session(ort.Session):
+class Session(ort.Inference):
     def __init__(self, model, path, *, provider=ort.CPU, **options):
         super().__init__(model, path, **options)
         self.provider, self.is_reference = provider, path.name == "m.onnx"
@@ -27,13 +27,13 @@ class Session(ort.Session):
             {trouble}
         return super().run(inputs)
 
-ort.Session, cuda_provider.problem, onnx._QUICK_SECONDS = Session, lambda: None, 0
+ort.Inference, cuda_provider.problem, onnx._QUICK_SECONDS = Session, lambda: None, 0
 """
 LAX = """
 from onnx import helper
 from trtcheck.runtimes import cuda_provider, ort
 
-class Session(ort.Session):
+class Session(ort.Inference):
     def __init__(self, model, path, *, provider=ort.CPU, **options):
         if provider == ort.CUDA:
             place, node = next(pair for pair in enumerate(model.graph.node) if pair[1].output == ["picked"])
@@ -43,14 +43,14 @@ class Session(ort.Session):
         super().__init__(model, path, **options)
         self.provider = provider
 
-ort.Session, cuda_provider.problem = Session, lambda: None
+ort.Inference, cuda_provider.problem = Session, lambda: None
 """
 REFUSAL, CRASH = "raise RunError('CUDNN_STATUS_NOT_SUPPORTED')", "os.kill(os.getpid(), signal.SIGFPE)"
 
 
 @pytest.fixture
 def worker():
-    with EngineWorker() as own:
+    with Worker() as own:
         yield own
 
 

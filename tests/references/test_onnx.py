@@ -8,7 +8,7 @@ import pytest
 
 from tests import models
 from trtcheck import Reference, TrtcheckError
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 
 def test_external_data(engines, check, plan):

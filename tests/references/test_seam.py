@@ -10,9 +10,9 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 from trtcheck.config.discover import discover
-from trtcheck.core.errors import ConfigError
+from trtcheck.core import ConfigError
 
 TRUTH = """
 import numpy as np

@@ -5,12 +5,12 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.commands.demo.text import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, narrowed, weights
 
 pytestmark = pytest.mark.torch
 NETS = """
 import torch
-from trtcheck.commands.demo.text import weights
+from trtcheck.cli.demo.models import weights
 
 def held(*arguments):
     return torch.nn.Parameter(torch.from_numpy(weights(*arguments)))
@@ -68,7 +68,7 @@ def test_an_honest_engine_passes_and_an_altered_weight_fails(plan, check, config
     configure(f"reference = '{named}'\nprecision = 'fp16'")
     plan("m", narrowed(models.dense(), "float16"), models.ROWS, reference=None)
     result = check("accuracy")
-    assert result.outcome == check("signature").outcome == "passed" and result.detects["y"] <= 0.01
+    assert result.outcome == check("signature").outcome == "passed" and result.coverage.detects["y"] <= 0.01
     model = models.dense()
     model.graph.initializer[2].raw_data = (weights(2, 6) + np.float32([0, 0.05, 0, 0, 0, 0])).tobytes()
     plan("m", narrowed(model, "float16"), models.ROWS, reference=None)

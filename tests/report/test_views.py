@@ -13,13 +13,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
-from trtcheck.core import Figure, text
-from trtcheck.core.result import Drift, ErrorMap, Report, Result, SizesTried, Trial
-from trtcheck.core.timing import Timing
-from trtcheck.core.verdict import Score
-from trtcheck.records.report import read_report
-from trtcheck.report import changes, files, html, markdown, terminal
+from trtcheck.core import Drift, Figure, Report, Result, Score, Timing, files, text
+from trtcheck.core.results import ErrorMap, SizesTried, Trial
+from trtcheck.report import changes, html, markdown, terminal
 from trtcheck.report.overview import Overview
+from trtcheck.store.reports import read_report
 
 CHECKS = registry()
 HOSTILE = "<img src=x onerror=alert(1)>[red]|`@all`\x1b[2J\n# $(rm x)'\\|"
@@ -36,15 +34,15 @@ def results(name, failed=False):
     common = {"runtime": "TensorRT 10", "environment": {"gpu": "A", "tensorrt": "10"}, "bounds": "x [4,8]"}
     found = {check: Result(name, 0, check, **copy.deepcopy(common)) for check in CHECKS}
     accuracy = found["accuracy"]
-    accuracy.counts, accuracy.worst, accuracy.typical_error = (
+    accuracy.counts, accuracy.worst, accuracy.coverage.typical_error = (
         {"ok": 90},
         {name: Score(1e-4, 1e-3, 0.1)},
         {"y": 1e-4},
     )
     accuracy.dims, accuracy.inferred, accuracy.not_checked = {"n": (1, 99), name: (1, 50)}, [name], [name]
     accuracy.trials = [Trial({"n": 1 + size, name: 1 + size * 7 % 50}, "ok") for size in range(90)]
-    found["timing"].timings, found["timing"].baselines = [timing(1.0)], [timing(0.98)]
-    found["timing"].device_memory_bytes, found["timing"].engine_bytes = 50 << 20, 1 << 20
+    found["timing"].speed.timings, found["timing"].speed.baselines = [timing(1.0)], [timing(0.98)]
+    found["timing"].speed.device_memory_bytes, found["timing"].speed.engine_bytes = 50 << 20, 1 << 20
     if failed:
         accuracy.fail("'y' is wrong", f"\n```\n{name}")
         accuracy.trials.append(Trial({"n": 9, name: 9}, "failed"))
@@ -279,7 +277,12 @@ def test_the_page_explains_each_figure_of_the_grid_and_names_own_tests_that_pass
 
 
 def changed(check, **fields):
-    return [dataclasses.replace(result, **fields) if result.check == check else result for result in results("m")]
+    """The results, with other values for some fields of one check's result, or of its own figures."""
+    found = results("m")
+    for result in found:
+        for name, value in fields.items() if result.check == check else ():
+            setattr(next(part for part in (result, result.coverage, result.speed) if hasattr(part, name)), name, value)
+    return found
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ from cuda.bindings import driver
 import trtcheck
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.commands.demo.text import narrowed
+from trtcheck.cli.demo.models import narrowed
 from trtcheck.config.discover import discover
-from trtcheck.core.dtypes import DTYPES
+from trtcheck.core import DTYPES
 from trtcheck.runtimes.tensorrt.flags import SETTERS
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 

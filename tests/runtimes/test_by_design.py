@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from tests import models
 from trtcheck import Engine
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 CHECKS = ["accuracy", "sequence", "batch", "concurrency", "cuda_graph", "golden", "timing"]
 SKIPS_ZEROS = "unwritten['y'] = y == 0\n"

@@ -13,8 +13,9 @@ from tests.arrays import GpuArray, assert_identical
 from tests.opsets import needs_opset
 from tests.plans import bounds
 from trtcheck import Engine, TrtcheckError
-from trtcheck.commands.demo.text import make_model
-from trtcheck.core.dtypes import DTYPES, from_torch
+from trtcheck.cli.demo.models import make_model
+from trtcheck.core import DTYPES
+from trtcheck.core.dtypes import from_torch
 from trtcheck.runtimes.tensorrt import memory
 
 pytestmark = [pytest.mark.contract, pytest.mark.usefixtures("back_end")]

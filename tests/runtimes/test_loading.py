@@ -7,7 +7,7 @@ import pytest
 
 from tests import models
 from trtcheck import Engine, TrtcheckError
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 
 @pytest.mark.parametrize(

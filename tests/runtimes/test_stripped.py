@@ -7,7 +7,7 @@ import pytest
 
 from tests import models
 from trtcheck import Engine, TrtcheckError
-from trtcheck.devices import open_gpu
+from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 
 pytestmark = pytest.mark.contract

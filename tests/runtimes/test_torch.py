@@ -8,7 +8,7 @@ from tests import models
 from tests.plans import bounds
 from tests.runtimes.test_contract import LONG, OnlyDLPack, rows
 from trtcheck import Engine, TrtcheckError
-from trtcheck.commands.demo.text import make_model
+from trtcheck.cli.demo.models import make_model
 
 pytestmark = [pytest.mark.contract, pytest.mark.torch, pytest.mark.parametrize("back_end", ["torch"], indirect=True)]
 

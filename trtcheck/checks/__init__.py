@@ -1,17 +1,18 @@
 """One module for each check, and the registry of them."""
 
 from trtcheck.checks.accuracy import Accuracy
+from trtcheck.checks.added import Added, Check
 from trtcheck.checks.batch import Batch
 from trtcheck.checks.concurrency import Concurrency
 from trtcheck.checks.cuda_graph import CudaGraph
 from trtcheck.checks.golden import GoldenCheck
 from trtcheck.checks.quality import Quality
 from trtcheck.checks.rollout import Rollout
+from trtcheck.checks.run import BaseCheck
 from trtcheck.checks.sequence import SequenceCheck
 from trtcheck.checks.signature import SignatureCheck
 from trtcheck.checks.timing import TimingCheck
 from trtcheck.core import extensions
-from trtcheck.harness.check import Check
 
 _BUILT_IN = (
     SignatureCheck,
@@ -27,10 +28,9 @@ _BUILT_IN = (
 )
 
 
-def registry() -> dict[str, Check]:
-    """Every check by name, in the order of the tests. Those of other packages come last."""
-    checks: dict[str, Check] = {kind.name: kind() for kind in _BUILT_IN}
+def registry() -> dict[str, BaseCheck]:
+    """Gives every check by name, in the order of the tests. Those of other packages come last."""
+    checks: dict[str, BaseCheck] = {kind.name: kind() for kind in _BUILT_IN}
     for name, entry in extensions.installed("trtcheck.checks", set(checks)).items():
-        checks[name] = extensions.create(entry, Check)
-        checks[name].name = name
+        checks[name] = Added(name, extensions.create(entry, Check))
     return checks

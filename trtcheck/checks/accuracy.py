@@ -1,33 +1,31 @@
 """accuracy: samples, corners, generated cases and every size against the reference, on one context."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from trtcheck.cases import corners
-from trtcheck.cases.feeds import GUESSED
-from trtcheck.core import Call, Case, Score
-from trtcheck.core.text import nearby, percent
-from trtcheck.execution import coverage, sensitivity
-from trtcheck.execution.describing import sample_cases, unread_samples
-from trtcheck.execution.sensitivity import Sensitivity
-from trtcheck.harness.failure import report, try_last_failure
-from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.pinning import try_pinned
-from trtcheck.harness.run import CheckRun, Unchecked
-from trtcheck.harness.search import Search, try_case
-from trtcheck.harness.sequence import CallSequence
+from trtcheck.checks.earlier import try_last_failure, try_pinned
+from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
+from trtcheck.checks.search import Search, require_taken
+from trtcheck.core import Call, Case, Score, nearby, percent
+from trtcheck.core.facts import GUESSED
+from trtcheck.failures.failure import Failure
+from trtcheck.inputs import corners
+from trtcheck.inputs.samples import SUFFIXES, find_samples
+from trtcheck.session.coverage import Sensitivity
 
 
-class Accuracy(PlainCheck):
+class Accuracy(BaseCheck):
     name = "accuracy"
     needs_reference = gates_recording = searches = True
 
     def run(self, run: CheckRun) -> None:
-        setup, result, target = run.setup(), run.result, run.target
+        setup, result, target = run.setup, run.result, run.target
         result.notes += setup.notes
         result.not_checked += setup.not_checked
-        result.not_checked += run.ask(unread_samples) if target.settings.samples else []
+        if others := find_samples(target)[1]:
+            more = f" and {len(others) - 1} more" if others[1:] else ""
+            result.not_checked.append(f"{nearby(others[0])}{more}, since samples end in {', '.join(SUFFIXES)}")
         if target.reference and target.reference.is_file() and target.engine.samefile(target.reference):
             both = f"{nearby(target.engine)} is both the engine and the reference"
             raise Unchecked(both, f"Name the original as `onnx` under {target.where()}.")
@@ -38,13 +36,13 @@ class Accuracy(PlainCheck):
             scores = [entry for call in passed for entry in call.verdict.scores.items()]
             ranked = sorted(scores, key=lambda entry: entry[1].relative.allowed)
             widest = {name: score.relative.allowed for name, score in ranked}
-        _conclude(run, run.ask(sensitivity.measure, _most_telling(run, passed), widest))
+        _conclude(run, run.session.coverage(_most_telling(run, passed), widest))
 
 
 def _search(run: CheckRun) -> list[Call]:
-    setup = run.setup()
+    setup = run.setup
     if setup.refusals and not setup.obstacle:
-        run.fail_for_want_of_inputs(
+        raise no_inputs(
             f"the profile's {' and '.join(setup.refusals)} cannot run",
             *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
             *(f"usable   {dim}" for dim in setup.space.dims.values() if dim.reason),
@@ -55,16 +53,16 @@ def _search(run: CheckRun) -> list[Call]:
     try_pinned(run)
     search = Search(run, sweeps=True)
     search.run()
-    run.result.unexercised += run.ask(coverage.unexercised, [call.case for call in search.passed])
+    run.result.coverage.unexercised += run.session.unexercised([call.case for call in search.passed])
     return search.passed
 
 
 def _try_samples_alone(run: CheckRun) -> list[Call]:
     try_pinned(run)
-    sequence = CallSequence(run)
-    calls = [try_case(run, sequence, case) for case in run.ask(sample_cases, run.profile.index)]
+    run.session.restart()
+    calls = [require_taken(run.call(case)) for case in run.session.samples(run.profile.index)]
     run.require_a_check()
-    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup().obstacle[-1]}")
+    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup.obstacle[-1]}")
     return [call for call in calls if call.status == "ok"]
 
 
@@ -84,32 +82,32 @@ def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
             if not calls:
                 continue
             calls.sort(key=lambda call: call.verdict.scores[name].relative.error)
-            case = dataclasses.replace(calls[(len(calls) - 1) // 2].case, median_of=name)
-            call = CallSequence(run, counted=False).call(case)
+            case = replace(calls[(len(calls) - 1) // 2].case, median_of=name)
+            (call,) = run.replay([case])
             if call.failed:
                 remark = f"This is the median of {len(calls)} {'samples' if case.sample else 'ordinary cases'}."
                 advice = "If it was calibrated on other values than these, give `samples` or the inputs' `range`."
-                report(run, [call], remark=remark, hints=[] if run.target.settings.samples else [advice])
+                raise Failure([call], remarks=[remark], hints=[] if run.target.settings.samples else [advice])
             medians.setdefault(name, []).append(call.verdict.scores.get(name, Score(0, 0, 0)).relative)
     run.result.worst = {name: max(scores, key=lambda score: score.error) for name, scores in medians.items()}
-    run.result.has_medians = True
+    run.result.coverage.has_medians = True
     return {name: max(score.allowed for score in scores) for name, scores in medians.items()}
 
 
 def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
     """A small ordinary case is cheap and typical, and with seed 0 the same in every run. Extreme values come last."""
-    odd = tuple(corners.odd_sizes(run.setup().space).items())
+    odd = tuple(corners.odd_sizes(run.setup.space).items())
     samples = [call.case for call in passed if call.standing == "sample"]
     ranked = sorted(
         passed, key=lambda call: (call.case.sizes != odd, call.standing == "extreme", bool(call.case.values))
     )
-    first = dataclasses.replace(ranked[0].case, seed=0)
+    first = replace(ranked[0].case, seed=0)
     return list(dict.fromkeys([first, *samples[:2], *(call.case for call in ranked)]))
 
 
 def _conclude(run: CheckRun, found: Sensitivity) -> None:
     """No case has failed. That is a pass only if one could have."""
-    run.result.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
+    run.result.coverage.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
     reasons = list(_reasons(run, found))
     if reasons:
         headline, advice = reasons[0]
@@ -120,7 +118,7 @@ def _conclude(run: CheckRun, found: Sensitivity) -> None:
 def _reasons(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
     """Each thing that keeps the engine unchecked, with what gets it checked."""
     target, limit = run.target, run.target.settings.max_tolerance
-    for name, feed in run.setup().space.feeds.items():
+    for name, feed in run.setup.space.feeds.items():
         if feed.reason == GUESSED:
             yield f"{name!r} was only ever 0 or 1", f"Set its `range` under {target.where('inputs', name)}."
     if len(found.missed) == 2:

@@ -3,18 +3,18 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from trtcheck.cases import corners
-from trtcheck.cases.space import Feed, Space
-from trtcheck.core import Array, Call, Case, ReferenceSource, Tensors, dtypes
-from trtcheck.core.errors import RunError
-from trtcheck.execution.runner import Runner
-from trtcheck.execution.trials import agreement
-from trtcheck.harness.kinds import Experiment
-from trtcheck.harness.run import CheckRun, Skipped
-from trtcheck.judge.norms import norms
+from trtcheck.checks.run import CheckRun, Experiment, Skipped
+from trtcheck.core import Array, Call, Case, RunError, Tensors, dtypes
+from trtcheck.core.arrays import norms
+from trtcheck.inputs import corners
+from trtcheck.inputs.space import Feed, Space
+from trtcheck.references.source import ReferenceSource
+from trtcheck.session.comparing import agreement
+from trtcheck.session.runner import Runner
 
 _SAME = 1e-4
 
@@ -80,7 +80,7 @@ class Batch(Experiment):
         first, other = (runner.prepare(case) for case in cases)
         if refused := next((call for call in (first, other) if not call.reached_engine), None):
             return [call.with_verdict(refused.verdict) for call in (first, other)]
-        space = runner.engine.valid_inputs(first.case.profile).space
+        space = runner.space(first.case.profile)
         batch = _batch(space)
         batched = [name for name, feed in space.feeds.items() if _rows(space, feed) == batch]
         rows = len(first.inputs[batched[0]]) if batched else 0
@@ -90,7 +90,7 @@ class Batch(Experiment):
             variation: _replaced(first.inputs, batched, variation.apply, other.inputs) for variation in _VARIATIONS
         }
         independent = set(runner.runtime.signature.outputs)
-        if (reference := runner.engine.reference) and not runner.engine.target.settings.independent_rows:
+        if (reference := runner.reference) and not runner.target.settings.independent_rows:
             for variation, inputs in varied.items():
                 independent &= _unaffected(reference, variation, inputs, first.expected, rows)
         with runner.new_context(first.case) as context:
@@ -106,7 +106,7 @@ class Batch(Experiment):
                 )
                 calls.append(_judged(runner, first, call, variation, independent) if call.outputs else call)
                 if calls[-1].failed:
-                    return [dataclasses.replace(first, expected=first.expected or first.outputs), calls[-1]]
+                    return [replace(first, expected=first.expected or first.outputs), calls[-1]]
         return calls
 
 
@@ -144,7 +144,7 @@ def _judged(runner: Runner, first: Call, call: Call, variation: _Variation, inde
     """The verdict is on the rows put back in their places. The call keeps them as the engine gave them."""
     ours = {name: call.outputs[name] for name in independent}
     restored = {**first.outputs, **_replaced(ours, independent, variation.undo, first.outputs)}
-    verdict = agreement(runner, dataclasses.replace(first, outputs=restored), first.outputs, "first call")
+    verdict = agreement(runner, replace(first, outputs=restored), first.outputs, "first call")
     theirs = {name: first.outputs[name] for name in independent}
     return call.judged(verdict, {**call.outputs, **_replaced(theirs, independent, variation.apply, call.outputs)})
 

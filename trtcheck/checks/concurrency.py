@@ -5,15 +5,14 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from trtcheck.cases.strategies import draw_cases
-from trtcheck.core import Call, Case, Context, Verdict
-from trtcheck.core.errors import InputError, RunError
-from trtcheck.execution import stages
-from trtcheck.execution.runner import Runner, answered
-from trtcheck.execution.trials import agreement, identical
-from trtcheck.harness.kinds import Experiment
-from trtcheck.harness.run import CheckRun
-from trtcheck.worker.messages import Stage, announce
+from trtcheck.checks.run import CheckRun, Experiment
+from trtcheck.core import Call, Case, RunError, Verdict
+from trtcheck.inputs.strategies import draw_cases
+from trtcheck.runtimes.protocols import Context
+from trtcheck.session import stages
+from trtcheck.session.comparing import agreement, identical
+from trtcheck.session.runner import Runner
+from trtcheck.session.stages import Stage, announce
 
 _THREADS, _ROUNDS = 4, 8
 
@@ -26,7 +25,7 @@ class Concurrency(Experiment):
         profiles, own = len(run.description.profiles), run.profile.index
         cases = [run.space().case(run.space().corner("opt"), run.seed)]
         for thread in range(1, _THREADS):
-            space = run.space(own if thread < 2 else (own + thread - 1) % profiles)
+            space = run.session.space(own if thread < 2 else (own + thread - 1) % profiles)
             drawn = draw_cases(space, _THREADS, run.seed)
             cases.append(space.case(dict(drawn[thread % len(drawn)].sizes), run.seed + thread))
         self.conduct(run, cases)
@@ -52,8 +51,7 @@ class Concurrency(Experiment):
                 try:
                     context = borrowed.enter_context(pool.context(call.case.profile))
                 except RunError as error:
-                    reason = f"no room for another context: {error}"
-                    calls[index] = call.with_verdict(Verdict(unchecked="over budget", reason=reason))
+                    calls[index] = call.not_run("over budget", f"no room for another context: {error}")
                     continue
                 calls[index] = runner.call(call, context)
                 if calls[index].status == "ok":
@@ -91,12 +89,13 @@ def _repeat(runner: Runner, start: threading.Barrier, context: Context, serial: 
         with contextlib.suppress(threading.BrokenBarrierError):
             start.wait()
         try:
-            call = answered(serial, context.guarded_run(serial.inputs))
-        except BaseException as error:
+            call = runner.answer(serial, context.guarded_run)
+        except BaseException:
             start.abort()
-            if isinstance(error, InputError | RunError):
-                return [runner.refused(serial, error)]
             raise
+        if not call.outputs:
+            start.abort()
+            return [call]
         if call.failed or not identical(call.outputs, serial.outputs):
             odd.append(call)
     return odd or [call]

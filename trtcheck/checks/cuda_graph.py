@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from trtcheck.cases import corners
-from trtcheck.core import Call, Case, Guarded, Tensors, Verdict
-from trtcheck.core.errors import RunError
-from trtcheck.execution import stages
-from trtcheck.execution.runner import Runner, answered
-from trtcheck.execution.trials import agreement
-from trtcheck.harness.kinds import Experiment
-from trtcheck.harness.run import CheckRun, Skipped
-from trtcheck.worker.messages import Stage, announce
+from trtcheck.checks.run import CheckRun, Experiment, Skipped
+from trtcheck.core import Call, Case, RunError, Tensors, Verdict
+from trtcheck.inputs import corners
+from trtcheck.runtimes.protocols import Guarded
+from trtcheck.session import stages
+from trtcheck.session.comparing import agreement
+from trtcheck.session.runner import Runner
+from trtcheck.session.stages import Stage, announce
 
 _REPLAYS = 3
 
@@ -46,11 +45,10 @@ class CudaGraph(Experiment):
 
 def _replayed(runner: Runner, graph: Callable[[Tensors], Guarded], plain: Call, captured: Tensors) -> Call:
     if any(plain.inputs[name].shape != value.shape for name, value in captured.items()):
-        return plain.with_verdict(Verdict(unchecked="rejected", reason="the adjust function changed its shape"))
+        return plain.not_run("rejected", "the adjust function changed its shape")
     announce(Stage("replaying a CUDA graph", 1, plain.description))
-    try:
-        call = answered(plain, graph(plain.inputs))
-    except RunError as error:
-        return runner.refused(plain, error).judged(Verdict(), plain.outputs)
+    call = runner.answer(plain, graph)
     announce(stages.REFERENCE)
-    return call.judged(agreement(runner, call, plain.outputs, "plain call"), plain.outputs)
+    return call.judged(
+        agreement(runner, call, plain.outputs, "plain call") if call.outputs else Verdict(), plain.outputs
+    )

@@ -1,48 +1,45 @@
 """sequence: many fresh contexts, each driven through changes of shape, of values and of profile."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from trtcheck.cases import corners, strategies
-from trtcheck.cases.space import Sizes, Space
+from trtcheck.checks.earlier import try_last_failure, try_pinned
+from trtcheck.checks.run import BaseCheck, CheckRun, no_inputs
 from trtcheck.core import Case
-from trtcheck.harness.failure import fail, try_last_failure
-from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.pinning import try_pinned
-from trtcheck.harness.run import CheckRun
-from trtcheck.harness.sequence import CallSequence
-from trtcheck.harness.warmth import as_cold
+from trtcheck.failures.tries import as_cold
+from trtcheck.inputs import corners, strategies
+from trtcheck.inputs.space import Sizes, Space
 
 _STEPS = 6
 
 
-class SequenceCheck(PlainCheck):
+class SequenceCheck(BaseCheck):
     name = "sequence"
     gates_recording = searches = True
 
     def run(self, run: CheckRun) -> None:
         if run.target.ambiguous:
             run.need_reference()
-        run.setup()
+        space = run.space()
         if not run.target.reference:
             run.result.notes.append("With no reference, a reused context is compared with a fresh one.")
             try_pinned(run)  # With one, `accuracy` has them.
         try_last_failure(run)
         others = _others(run)
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.
-            first = helper.submit(_walks, run, run.space(), others, 0) if run.examples else None
+            first = helper.submit(_walks, run, space, others, 0) if run.examples else None
             for number, script in enumerate(_scripts(run, others)):
                 if number and run.is_overdue:
                     run.result.not_checked.append("further sequences: the time budget is spent")
                     break
                 _follow(run, script)
-        later = (_walks(run, run.space(), others, batch) for batch in itertools.count(1)) if run.is_open_ended else ()
+        later = (_walks(run, space, others, batch) for batch in itertools.count(1)) if run.is_open_ended else ()
         _explore(run, itertools.chain([first.result()] if first else [], later))
         run.require_a_check()
 
@@ -52,19 +49,17 @@ def _explore(run: CheckRun, batches: Iterable[list[list[Case]]]) -> None:
         if run.is_overdue:
             break
         for walk in walks:
-            sequence = CallSequence(run)
-            if sequence.fails(itertools.takewhile(lambda _: not run.is_overdue, walk)):
-                fail(run, sequence.calls)
+            run.session.restart()
+            for case in itertools.takewhile(lambda _: not run.is_overdue, walk):
+                run.call(case)
 
 
 def _follow(run: CheckRun, script: list[Case]) -> None:
-    sequence = CallSequence(run)
+    run.session.restart()
     for case in script:
-        call = sequence.call(case)
-        if sequence.failed:
-            fail(run, sequence.calls)
+        call = run.call(case)
         if call.status == "rejected" and case.label and not run.target.reference:
-            run.fail_for_want_of_inputs(
+            raise no_inputs(
                 f"the profile's {case.label} cannot run",
                 f"{call.description}   {call.verdict.reason}",
                 f"Name its ONNX, or give `dims` or `inputs`, under {run.target.where()}.",
@@ -102,7 +97,7 @@ def _others(run: CheckRun) -> list[Space]:
     """The two neighbours, and one that goes by the seed. With all of them, the work would grow with their square."""
     own, count = run.profile.index, len(run.description.profiles)
     steps = (1, -1, 2 + run.seed % max(count - 3, 1))
-    return [run.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
+    return [run.session.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
 
 def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> list[list[Case]]:
@@ -135,7 +130,7 @@ def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> 
 
         @rule(back=st.integers(1, _STEPS), seed=strategies.below(4096))
         def go_back(self, back: int, seed: int) -> None:
-            self.cases.append(dataclasses.replace(self.cases[-1 - back % len(self.cases)], seed=seed))
+            self.cases.append(replace(self.cases[-1 - back % len(self.cases)], seed=seed))
 
         @precondition(lambda self: bool(others))
         @rule(case=st.one_of([strategies.cases(other) for other in others or [space]]), home=strategies.cases(space))

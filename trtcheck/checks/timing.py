@@ -1,24 +1,21 @@
 """timing: the profile's min, opt and max are no slower than their baseline on this GPU model."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from trtcheck.cases import corners
-from trtcheck.checks.golden import passes_golden
+from trtcheck.checks.golden import namesakes, passes_golden
+from trtcheck.checks.run import BaseCheck, CheckRun, Inconclusive, Lacking, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import DISTURBANCE, Case, Layer, Timing
-from trtcheck.core.plan import merged
+from trtcheck.core import Case, Layer, Timing
 from trtcheck.core.text import milliseconds
-from trtcheck.execution import measure
-from trtcheck.execution.measure import Effort, Measurement
-from trtcheck.harness import namesakes
-from trtcheck.harness.failure import report
-from trtcheck.harness.kinds import PlainCheck
-from trtcheck.harness.run import CheckRun, Failed, Inconclusive, Lacking
-from trtcheck.records import timings, writes
-from trtcheck.records.timings import Baseline
-from trtcheck.report import layers
+from trtcheck.core.times import DISTURBANCE, merged
+from trtcheck.failures.failure import Failed, Failure
+from trtcheck.inputs import corners
+from trtcheck.report import slowdown
+from trtcheck.session.measuring import Effort, Measurement
+from trtcheck.store import baselines, writes
+from trtcheck.store.baselines import Baseline
 
 _CAREFUL = Effort(warm_up_ms=200)
 # A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown
@@ -28,7 +25,7 @@ _QUIET_AFTER_RECORDING = 1.0
 Key = tuple[str, str, str]
 
 
-class TimingCheck(PlainCheck):
+class TimingCheck(BaseCheck):
     name = "timing"
     needs_gpu_alone = True
 
@@ -39,25 +36,23 @@ class TimingCheck(PlainCheck):
         result = run.result
         recording = run.options.update_timings and not run.target.is_candidate
         origin = [namesakes.claim(run, functools.partial(passes_golden, run))] if recording else []
-        busy = run.ask(measure.other_work) if recording else None
-        result.engine_bytes = run.target.engine.stat().st_size
-        result.device_memory_bytes = run.ask(measure.device_memory, result.profile)
+        busy = run.session.other_work() if recording else None
+        result.speed.engine_bytes = run.target.engine.stat().st_size
+        result.speed.device_memory_bytes = run.description.device_memory[result.profile]
         measured: dict[Case, Measurement] = {}
         for case in corners.bounds(run.space(), 0):
-            if measurement := _measure(
-                run, case, dataclasses.replace(_CAREFUL if recording else Effort(), by_layer=True)
-            ):
+            if measurement := _measure(run, case, replace(_CAREFUL if recording else Effort(), by_layer=True)):
                 measured[case] = measurement
-                result.timings += measurement.timings
+                result.speed.timings += measurement.timings
         if not measured:
-            run.fail_for_want_of_inputs("no case could be timed", *result.not_checked, run.advice)
+            raise no_inputs("no case could be timed", *result.not_checked, run.advice)
         if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
             result.not_checked.append(f"the time as a CUDA graph: {reason}")
         if run.target.is_candidate:
             result.notes.append("A candidate's CPU times are shown, and never gate.")
             return
-        result.layers = merged(entry.layers for entry in measured.values())
-        result.notes += filter(None, [run.ask(measure.unexpected_float32, result.layers)])
+        result.speed.layers = merged(entry.layers for entry in measured.values())
+        result.notes += [entry.float32_remark for entry in measured.values() if entry.float32_remark][:1]
         if busy:
             result.environment[DISTURBANCE] = busy
         _look_around(run, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
@@ -69,11 +64,11 @@ class TimingCheck(PlainCheck):
 
 
 def _measure(run: CheckRun, case: Case, effort: Effort) -> Measurement | None:
-    found = run.ask(measure.measure, case, effort)
+    found = run.session.measure(case, effort)
     if isinstance(found, Measurement):
         return found
     if found.failed:
-        report(run, [found])
+        raise Failure([found])
     run.result.not_checked.append(f"the time of {case.label}: {found.verdict.reason}")
     return None
 
@@ -82,7 +77,7 @@ def _look_around(run: CheckRun, measurements: Iterable[Measurement], quiet_secon
     """Put what NVML sees besides the engine, if anything, in the result's environment."""
     known = run.result.environment.get(DISTURBANCE)
     throttling = next((entry.throttling for entry in measurements if entry.throttling), None)
-    if disturbance := known or throttling or run.ask(measure.other_work, quiet_seconds):
+    if disturbance := known or throttling or run.session.other_work(quiet_seconds):
         run.result.environment[DISTURBANCE] = disturbance
 
 
@@ -96,14 +91,14 @@ def _record(run: CheckRun) -> None:
         engine=run.target.name,
         gpu=environment["gpu"],
         environment=dict(environment),
-        engine_bytes=result.engine_bytes or 0,
-        device_memory_bytes=result.device_memory_bytes or 0,
-        timings=tuple(result.timings),
-        layers={result.bounds: tuple(result.layers)},
+        engine_bytes=result.speed.engine_bytes or 0,
+        device_memory_bytes=result.speed.device_memory_bytes or 0,
+        timings=tuple(result.speed.timings),
+        layers={result.bounds: tuple(result.speed.layers)},
     )
     run.writes.append(writes.baseline(baseline, [profile.key for profile in run.description.profiles]))
     result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
-    _note_unsteady(run, result.timings)
+    _note_unsteady(run, result.speed.timings)
 
 
 def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
@@ -114,18 +109,18 @@ def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
 def _baselines(run: CheckRun) -> tuple[dict[Key, Timing], Sequence[Layer]]:
     """Those of the timings that were measured, and the profile's layers."""
     root, gpu, result = run.options.folders.golden, run.description.environment["gpu"], run.result
-    baseline = timings.read(root, run.target.name, gpu)
+    baseline = baselines.read(root, run.target.name, gpu)
     recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
-    result.baselines = [recorded[timing.key] for timing in result.timings if timing.key in recorded]
+    result.speed.baselines = [recorded[timing.key] for timing in result.speed.timings if timing.key in recorded]
     advice = f"Record one: {run.command_with('--trt-update-timings')}"
-    if not (baseline and result.baselines):
-        others = ", ".join(timings.other_gpus(root, run.target.name))
+    if not (baseline and result.speed.baselines):
+        others = ", ".join(baselines.other_gpus(root, run.target.name))
         why = f"; one from {others} is no gate" if others else ""
         raise Lacking(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
-    if new := [timing for timing in result.timings if timing.key not in recorded]:
+    if new := [timing for timing in result.speed.timings if timing.key not in recorded]:
         result.not_checked.append(f"the time of {_names(new)}: there is no baseline. {advice}")
-    _note_unsteady(run, result.baselines)
-    return {timing.key: timing for timing in result.baselines}, baseline.layers.get(result.bounds, ())
+    _note_unsteady(run, result.speed.baselines)
+    return {timing.key: timing for timing in result.speed.baselines}, baseline.layers.get(result.bounds, ())
 
 
 def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
@@ -136,14 +131,14 @@ def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
         return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
 
     # Whatever disturbs a measurement adds time, so a single one within the threshold clears a suspect.
-    suspects = {timing.key: [timing] for timing in result.timings if is_over(timing)}
+    suspects = {timing.key: [timing] for timing in result.speed.timings if is_over(timing)}
     for quiet_seconds in _QUIET_AFTER_REPEATS:
         if not suspects or DISTURBANCE in result.environment:
             break
         cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
         repeats = [again for case in cases if (again := _measure(run, case, _CAREFUL))]
         for timing in (timing for again in repeats for timing in again.timings if timing.key in suspects):
-            result.timings = [timing if old.key == timing.key else old for old in result.timings]
+            result.speed.timings = [timing if old.key == timing.key else old for old in result.speed.timings]
             suspects[timing.key].append(timing)
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
@@ -153,12 +148,12 @@ def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
     if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
         raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.", *lines)
     if suspects:
-        result.baseline_layers = list(old_layers)
-        corner = layers.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
+        result.speed.baseline_layers = list(old_layers)
+        corner = slowdown.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
         raise Failed(
             f"slower than its baseline by over {threshold:.0%}",
             *lines,
-            *layers.lines(layers.parts(old_layers, result.layers, corner), corner),
+            *slowdown.lines(slowdown.parts(old_layers, result.speed.layers, corner), corner),
             "It held on further contexts. If that is meant, record again with --trt-update-timings.",
         )
 

@@ -1,19 +1,19 @@
 """From folders and their configuration to the list of engines to check."""
 
-import dataclasses
 import itertools
 import mimetypes
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from trtcheck.config import names, pairing
+from trtcheck.config import matching
+from trtcheck.config.reading import Config, read_config
 from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Settings, Target, table_name
-from trtcheck.config.toml import Config, read_config
-from trtcheck.core import files
-from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core import ConfigError, files, suggest
+from trtcheck.core.precision import is_triton
 
 _OTHER_SUFFIXES = {".onnx", ".data", ".onnx_data", ".npz", ".npy", ".safetensors", ".so", ".pt", ".md", ".pbtxt"}
 _CANDIDATE_HINT = f"""
@@ -70,9 +70,9 @@ def discover(
             f"No engines in {', '.join(map(str, empty if entries else folders))}: no file ends in "
             f"{', '.join(PLAN_SUFFIXES)}.{_CANDIDATE_HINT if contents.models and not entries else ''}"
         )
-    models = pairing.Models(contents.models)
+    models = matching.Models(contents.models)
     targets = (_as_told(_target(name, entries[name], models)) for name in sorted(entries))
-    return [dataclasses.replace(target, is_untrusted=untrusted) for target in targets]
+    return [replace(target, is_untrusted=untrusted) for target in targets]
 
 
 def targets_at(path: Path, config_file: Path | None = None, *, untrusted: bool = False) -> list[Target]:
@@ -141,15 +141,15 @@ def _entries(contents: _Contents) -> dict[str, _Entry]:
     found = [
         _Entry(path, scope, scope.config.defaults) for path, scope in contents.plans.items() if path not in claimed
     ]
-    spellings = [names.in_folder(str(entry.table), entry.scope.home) for entry in below]
-    spellings += names.of_files([entry.path for entry in found])
-    chosen |= zip(names.distinct(spellings, chosen), [*below, *found], strict=True)
+    spellings = [in_folder(str(entry.table), entry.scope.home) for entry in below]
+    spellings += of_files([entry.path for entry in found])
+    chosen |= zip(distinct(spellings, chosen), [*below, *found], strict=True)
     unplaced = (entry for entry in tables if not entry.settings.engine)
     for scope, entries in itertools.groupby(unplaced, lambda entry: entry.scope):
         local = _local_names(scope, chosen)
         for entry in entries:
             name = _owner(entry, chosen, local)
-            chosen[name] = dataclasses.replace(entry, path=chosen[name].path)
+            chosen[name] = replace(entry, path=chosen[name].path)
     return chosen
 
 
@@ -161,8 +161,8 @@ def _local_names(scope: _Scope, chosen: dict[str, _Entry]) -> dict[str, str]:
         for name, entry in chosen.items()
         if entry.path.is_relative_to(scope.home) and not (entry.settings.engine and entry.scope is scope)
     ]
-    spellings = names.of_files([chosen[name].path for name in inside])
-    return dict(zip(names.distinct(spellings, taken), inside, strict=True))
+    spellings = of_files([chosen[name].path for name in inside])
+    return dict(zip(distinct(spellings, taken), inside, strict=True))
 
 
 def _owner(table: _Entry, chosen: dict[str, _Entry], local: dict[str, str]) -> str:
@@ -187,18 +187,18 @@ def _as_told(target: Target) -> Target:
         return target
     is_kept = bool(target.settings.onnx or (told and not target.is_guess))
     bare = target.without_reference(f"`reference` is false under {target.where()}.", keep_graph=is_kept)
-    return dataclasses.replace(bare, reference=Path(told) if isinstance(told, str) else None, ambiguous=False)
+    return replace(bare, reference=Path(told) if isinstance(told, str) else None, ambiguous=False)
 
 
-def _target(name: str, entry: _Entry, models: pairing.Models) -> Target:
+def _target(name: str, entry: _Entry, models: matching.Models) -> Target:
     engine, config = entry.path, entry.scope.config
     table = entry.table or name
     target = Target(name, engine, settings=entry.settings, config=config.path, folder=entry.scope.folder, table=table)
     if entry.settings.onnx:
-        return dataclasses.replace(target, reference=Path(entry.settings.onnx))
+        return replace(target, reference=Path(entry.settings.onnx))
     found, is_guess = models.matches(engine)
     if len(found) == 1:
-        return dataclasses.replace(target, reference=found[0], is_guess=is_guess)
+        return replace(target, reference=found[0], is_guess=is_guess)
     fix = f"Set `onnx` under [{table_name('engines', table)}] in {config.path or CONFIG_NAME}."
     if found:
         problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
@@ -206,4 +206,39 @@ def _target(name: str, entry: _Entry, models: pairing.Models) -> Target:
         beside = [model.name for model in models.paths if model.parent == engine.parent and model != engine]
         close = get_close_matches(engine.stem, beside, 1)
         problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
-    return dataclasses.replace(target, no_reference=problem, ambiguous=bool(found))
+    return replace(target, no_reference=problem, ambiguous=bool(found))
+
+
+Spellings = list[str]
+"""A name, then the same with ever more folders before it."""
+
+
+def in_folder(name: str, folder: Path) -> Spellings:
+    folders = folder.parts[1:]
+    return [".".join((*folders[depth:], name)) for depth in range(len(folders), -1, -1)]
+
+
+def of_files(paths: Sequence[Path]) -> list[Spellings]:
+    """The file's stem, so that a name outlives a move. The suffix is there only to tell two apart."""
+    namesakes, found = Counter(path.with_suffix("") for path in paths), []
+    for path in paths:
+        stem, folder = path.stem, path.parent
+        if is_triton(path):
+            stem, folder = f"{folder.parent.name}_v{folder.name}", folder.parent.parent
+        found.append(in_folder(stem + path.suffix * (namesakes[path.with_suffix("")] > 1), folder))
+    return found
+
+
+def distinct(spellings: Sequence[Spellings], taken: Collection[str]) -> list[str]:
+    """The shortest of each that no other has."""
+    options = [list(names) for names in spellings]
+    while True:
+        uses = Counter(name.casefold() for name in [*taken, *(names[0] for names in options)])
+        clashing = [names for names in options if uses[names[0].casefold()] > 1]
+        if not clashing:
+            return [names[0] for names in options]
+        if all(len(names) == 1 for names in clashing):
+            raise ConfigError(f"Two engines would be named {clashing[0][0]!r}. Name one in {CONFIG_NAME}.")
+        for names in clashing:
+            if len(names) > 1:
+                names.pop(0)

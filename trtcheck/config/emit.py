@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtcheck.config.settings import Settings, quoted, table_name
-from trtcheck.core.errors import ConfigError
+from trtcheck.core import ConfigError
 
 
 def relative(path: str | Path, folder: Path) -> str:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from trtcheck.config.settings import ShapeRange
-from trtcheck.core import Bounds, Profile, Signature, TensorSpec, show_shape
-from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core import Bounds, ConfigError, Profile, Signature, TensorSpec, show_shape, suggest
 
 _BATCH, _SEQUENCE, _IMAGE, _SIZE = (1, 2, 4), (1, 16, 64), (32, 64, 128), (1, 4, 8)
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from trtcheck.core.errors import ConfigError
+from trtcheck.core import ConfigError
 
 _PROGRAM = re.compile(r"[@+-]*((.*/)?(trtexec|tensorrt_rtx)(\.exe)?|\$\{?\w*trtexec\w*\}?)", re.IGNORECASE)
 VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}|%(\w+)%|\$\{.*?\}|\$[@*<^]|%[%~]*\w+|!\w+!|\{\{|`")

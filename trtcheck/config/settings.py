@@ -7,11 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from trtcheck.core import TrueIs
-from trtcheck.core.errors import ConfigError
+from trtcheck.core import ConfigError, TrueIs, nearby
 from trtcheck.core.extensions import is_function
 from trtcheck.core.schema import Strings, at_least
-from trtcheck.core.text import nearby
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 Specialization = Literal["lazy", "eager", "none"]
@@ -248,6 +246,9 @@ class Target:
                 f"{self.where()} names code, which an untrusted run refuses: {', '.join(self.code)}. "
                 "Read that code, and run without the option if you trust it."
             )
+
+    def with_settings(self, **changes: Any) -> "Target":
+        return replace(self, settings=replace(self.settings, **changes))
 
     def without_reference(self, why: str, *, keep_graph: bool) -> "Target":
         graph = self.onnx if keep_graph else None

@@ -12,9 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from trtcheck.config import scripts
 from trtcheck.config.settings import ShapeRange, Target, is_command_line
-from trtcheck.core import CORNERS, Shape, files
-from trtcheck.core.errors import ConfigError
-from trtcheck.core.text import nearby
+from trtcheck.core import CORNERS, ConfigError, Shape, files, nearby
 
 # A line goes on, as a wrapped one does, up to trtexec's next message or its help text.
 _REST = r".*(?:\n(?!.*(?:&&&& |\[[VIWEF]\]|=== Model)).*)*"

@@ -18,8 +18,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from trtcheck.core import files
+from trtcheck.core.calls import Finding, Verdict
 from trtcheck.core.errors import ConfigError, Fatal, LoadError, TrtcheckError, suggest
-from trtcheck.core.verdict import Finding, Verdict
 
 T = TypeVar("T")
 _LIBRARY = re.compile(rf"^<|^{re.escape(str(Path(__file__).parents[1]))}\W|\Wtorch\W|contextlib.py$")

@@ -141,3 +141,13 @@ class OutputFact:
     @property
     def can_jump(self) -> bool:
         return self.stepped or self.selected
+
+
+GUESSED = "safe as an index, with no graph to tell"
+
+
+def guess(spec: TensorSpec) -> InputFact | None:
+    """With no graph."""
+    is_integer = spec.dtype in WIDE_INTEGERS
+    safe = InputFact(GUESSED, range=(0, 1)) if is_integer else None
+    return fact_from_name(spec) or safe

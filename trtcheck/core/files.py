@@ -1,4 +1,4 @@
-"""A first look at model files, before any library is handed them."""
+"""Users' files: finding them, a first look at them, and the most that is read of them."""
 
 import hashlib
 import json
@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from trtcheck.core.errors import ConfigError, LoadError, TrtcheckError
+from trtcheck.core.text import size
 
 LFS_POINTER = b"version https://git-lfs"
 _LARGEST_PREFIX = 1 << 24
@@ -109,3 +110,48 @@ def digest(paths: Iterable[Path]) -> str:
             while block := file.read(1 << 22):
                 hasher.update(block)
     return hasher.hexdigest()
+
+
+TOML_BYTES = 16 << 20
+JSON_BYTES = 512 << 20
+SAMPLE_BYTES = 4 << 30
+DEPTH = 32
+FORMULA_LENGTH = 1000
+TOO_DEEP = f"it is nested over {DEPTH} levels deep"
+
+
+class OverLimit(ValueError):
+    """Its text completes a sentence about the file."""
+
+
+def require_size(path: Path, most: int) -> None:
+    """A device or a pipe has no size, and may never end."""
+    if (count := path.stat().st_size) > most:
+        raise OverLimit(f"it has {size(count)}, and the limit is {size(most)}")
+    if not path.is_file():
+        raise OverLimit("it is no regular file")
+
+
+def require_shallow(document: object) -> None:
+    """Of parsed TOML or JSON."""
+    level: list[Any] = [document] if isinstance(document, dict | list) else []
+    for _ in range(DEPTH):
+        parts = (entry.values() if isinstance(entry, dict) else entry for entry in level)
+        level = [inner for part in parts for inner in part if isinstance(inner, dict | list)]
+    if level:
+        raise OverLimit(TOO_DEEP)
+
+
+_Self = TypeVar("_Self")
+
+
+class Closing(Protocol):
+    """Makes a class with `close` a context manager."""
+
+    def close(self) -> None: ...
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -67,6 +67,9 @@ class EnginePrecision:
         usual = self.float32 if self.shown.has_weights_alone_quantized else "fp16"
         return coarsest(self.shown.precisions & set(HALVES)) or usual
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.source})"
+
 
 def coarsest(precisions: Iterable[str]) -> str | None:
     return max(precisions, key=list(ROUNDOFF).index, default=None)

@@ -6,7 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtcheck.core.errors import InputError, suggest
-from trtcheck.core.plan import PlanFacts
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanFacts:
+    """It does not reveal its optimization level or its memory pools, and seldom its precision."""
+
+    file_bytes: int
+    weight_bytes: int | None = None
+    """From TensorRT 10.14."""
+    flags: dict[str, str] = field(default_factory=dict)
+    """Those of trtexec that it must have had, with their values."""
+    layouts: dict[str, str] = field(default_factory=dict)
+    """Of the inputs and outputs that are not linear."""
+    aux_streams: int = 0
+    tactic_sources: int = 0
+    """As TensorRT's mask. Its defaults differ between versions, so a rebuild leaves this and the streams alone."""
+
 
 Shape = tuple[int, ...]
 CORNERS = ("min", "opt", "max")
@@ -144,18 +160,3 @@ def pick_profile(profiles: Sequence[Profile], profile: int | Profile) -> Profile
     if not 0 <= index < len(profiles):
         raise InputError(f"There is no profile {index}. Choose from 0 to {len(profiles) - 1}.")
     return profiles[index]
-
-
-@dataclass(frozen=True)
-class Description:
-    """What loading an engine tells about it."""
-
-    runtime: str
-    library: str
-    signature: Signature
-    profiles: tuple[Profile, ...]
-    environment: Mapping[str, str]
-    """The versions of the libraries, and the GPU."""
-    has_cache: bool = False
-    """Its contexts can be warm or cold."""
-    plan: PlanFacts | None = None

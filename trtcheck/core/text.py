@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -38,7 +39,7 @@ def with_relative_paths(value: T) -> T:
     if isinstance(value, list | tuple):
         return cast(T, type(value)(map(with_relative_paths, value)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **{name: with_relative_paths(part) for name, part in vars(value).items()})
+        return replace(value, **{name: with_relative_paths(part) for name, part in vars(value).items()})
     return value
 
 

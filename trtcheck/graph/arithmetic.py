@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from onnx import NodeProto
 
-from trtcheck.core import DTYPES
-from trtcheck.core.precision import HALVES, Arithmetic, EnginePrecision, Step, coarsest
+from trtcheck.core import DTYPES, HALVES, Arithmetic, EnginePrecision, coarsest
+from trtcheck.core.precision import Step
 from trtcheck.graph.flow import CASTS, MOVES, QUANTIZERS, Flow, result_of
 from trtcheck.graph.model import FOUR_BITS, attribute, subgraphs
 

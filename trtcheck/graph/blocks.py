@@ -11,9 +11,8 @@ from pathlib import Path
 
 from onnx import NodeProto
 
-from trtcheck.core import Layer, ProfiledLayer
-from trtcheck.core.errors import LoadError
-from trtcheck.core.plan import are_mostly_placed
+from trtcheck.core import Layer, LoadError, ProfiledLayer
+from trtcheck.core.times import are_mostly_placed
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import PRODUCTS, result_of
 

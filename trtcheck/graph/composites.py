@@ -9,8 +9,7 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core import dtypes
-from trtcheck.core.precision import HALVES
+from trtcheck.core import HALVES, dtypes
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import Format, Formats
 from trtcheck.graph.bodies import BODIES

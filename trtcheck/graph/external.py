@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from trtcheck.core.errors import LoadError
+from trtcheck.core import LoadError
 
 
 def _within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 from onnx import ModelProto, NodeProto
 
-from trtcheck.core import DTYPES
-from trtcheck.core.dtypes import WIDE_INTEGERS
+from trtcheck.core import DTYPES, WIDE_INTEGERS
 from trtcheck.graph import model as models
 
 Passes = Callable[[NodeProto, int], bool]

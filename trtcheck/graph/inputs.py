@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name
-from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, Extent, is_named, is_small
+from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name, is_named
+from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, Extent, is_small
 from trtcheck.graph import integers
 from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, sets_size, unchanged
 from trtcheck.graph.masks import mask_fact

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from trtcheck.core import InputFact, TensorSpec
-from trtcheck.core.facts import Extent, is_named, names_positions
+from trtcheck.core import InputFact, TensorSpec, is_named
+from trtcheck.core.facts import Extent, names_positions
 from trtcheck.graph.flow import COMPARISONS, Flow, unchanged
 from trtcheck.graph.model import attribute
 from trtcheck.graph.uses import Use, input_axis

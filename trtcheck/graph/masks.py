@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from trtcheck.core import Array, InputFact, Mask, TensorSpec, fact_from_name
-from trtcheck.core.facts import is_named
+from trtcheck.core import Array, InputFact, Mask, TensorSpec, fact_from_name, is_named
 from trtcheck.graph.flow import CASTS, Flow, unchanged
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {

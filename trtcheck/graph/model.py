@@ -14,8 +14,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from trtcheck.core import Shape, Signature, Tensors, TensorSpec, dtypes, files
-from trtcheck.core.errors import LoadError
+from trtcheck.core import LoadError, Shape, Signature, Tensors, TensorSpec, dtypes, files
 from trtcheck.graph import external
 
 # Names that exporters give to sizes they know nothing about. Two of them are not the same size.

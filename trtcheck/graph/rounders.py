@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core import Array
-from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
+from trtcheck.core import ROUNDOFF, Array
+from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.weights import Weight, Weights, stub
 
 # Inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from trtcheck.core.precision import HALVES, ROUNDOFF, EnginePrecision
+from trtcheck.core import HALVES, ROUNDOFF, EnginePrecision
 from trtcheck.graph import composites
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import Formats, formats_of

@@ -5,11 +5,12 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from trtcheck.core import Array, Memory, dtypes
+from trtcheck.core import Array, dtypes
 from trtcheck.graph import external
 from trtcheck.graph import model as models
 from trtcheck.graph.definitions import defined
@@ -23,7 +24,7 @@ class Weight:
     array: Array
     precision: str = ""
     """The half precision that it was widened from, if any."""
-    on_gpu: Memory | None = None
+    on_gpu: Any = None
     """Its copy there, once a session has needed one."""
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from trtcheck.core import Array, Tensors
+from trtcheck.core.arrays import norms
 from trtcheck.core.facts import MASKED
 from trtcheck.judge.discrete import ranking_margin
 from trtcheck.judge.metrics import BUILT_IN
-from trtcheck.judge.norms import norms
 from trtcheck.judge.tolerance import Reruns
 from trtcheck.judge.verdict import Judge
 

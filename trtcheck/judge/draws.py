@@ -7,8 +7,8 @@ import numpy as np
 
 from trtcheck.core import Array, Finding
 from trtcheck.judge.floats import Floor
-from trtcheck.judge.norms import L2
 from trtcheck.judge.output import Output
+from trtcheck.judge.ruler import L2
 
 _DRAWS, _FOR_MEAN = 56, 8
 # The draws' range is widened by this many times itself on either side. That is some 11 standard deviations.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.core import Array, Finding, Score, dtypes
-from trtcheck.core.text import percent
+from trtcheck.core import Array, Finding, Score, dtypes, percent
+from trtcheck.core.arrays import norms
 from trtcheck.judge import explain, tolerance
 from trtcheck.judge.discrete import Envelope
-from trtcheck.judge.norms import FILLS, FIRST_SLICE, L2, PEAK, SMALL, norms
 from trtcheck.judge.output import Output
+from trtcheck.judge.ruler import FILLS, FIRST_SLICE, L2, PEAK, SMALL
 from trtcheck.judge.tolerance import FEW_PROBES, FLOAT32_NOISE, L2_FACTOR, PART_FACTOR, PEAK_FACTOR, PROBES
 
 _FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.

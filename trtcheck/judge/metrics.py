@@ -1,16 +1,36 @@
-"""The built-in metrics, and the registry that adds those of other packages."""
+"""The ways to compare outputs: the base of them all, the built-in ones, and those of other packages."""
 
-import dataclasses
 import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from trtcheck.core import Finding, Score, Tensors, Verdict, extensions, tensors
-from trtcheck.core.errors import ConfigError, suggest
+from trtcheck.core import ConfigError, Finding, Score, Tensors, Verdict, extensions, suggest, tensors
 from trtcheck.judge import rows
 from trtcheck.judge.discrete import compare_integers, compare_whole
 from trtcheck.judge.draws import compare_draws
 from trtcheck.judge.floats import compare_by_rule, compare_floats
-from trtcheck.judge.metric import Metric, OutputGroup
 from trtcheck.judge.output import Output
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputGroup:
+    """Those of a call's outputs that name one metric. The first three fields are public."""
+
+    actual: Tensors
+    expected: Tensors
+    precision: str
+    outputs: Sequence[Output]
+    thorough: bool
+    """Measure the case's own floor even if the outputs pass without it."""
+
+
+class Metric(ABC):
+    """A comparison that `outputs.NAME.compare` can name. A package adds one as a `trtcheck.metrics` entry point."""
+
+    @abstractmethod
+    def compare(self, group: OutputGroup) -> Verdict | None:
+        """Return nothing to pass. To fail, return `Verdict.wrong(output, why)` or assert."""
 
 
 class Ordered(Metric):
@@ -70,7 +90,7 @@ class _Added(Metric):
 
 
 def _own(group: OutputGroup, expected: Tensors) -> OutputGroup:
-    return dataclasses.replace(group, actual=tensors.copied(group.actual), expected=tensors.copied(expected))
+    return replace(group, actual=tensors.copied(group.actual), expected=tensors.copied(expected))
 
 
 def _screened(output: Output, *, any_length: bool = False) -> Finding | None:

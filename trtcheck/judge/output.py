@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, show_shape
+from trtcheck.core.arrays import is_equal, norms
 from trtcheck.core.facts import SURELY_FILL
 from trtcheck.judge import explain
-from trtcheck.judge.norms import L2, Ruler, is_equal, norms
+from trtcheck.judge.ruler import L2, Ruler
 from trtcheck.judge.tolerance import FLOAT32_NOISE, Reruns, Usual
 
 # Converters to float16 clamp a mask's constant to -1e4 or to -65504, and engines let it become -inf.
@@ -74,15 +74,16 @@ class Output:
 
     def score(self, error: float, allowed: float, allowed_peak: float) -> Score:
         size = float(self.ruler.size[L2]) or 1.0
-        return Score(float(error) / size, float(allowed) / size, float(allowed_peak), size / self.scale)
+        spread = self.scale / math.sqrt(max(self.ruler.values.size, 1))
+        return Score(float(error) / size, float(allowed) / size, float(allowed_peak), size / self.scale, spread)
 
     def unless_it_repeats(self) -> Output:
         """A random output is as any other on inputs that turn its noise off."""
         draws = list(self.reruns.draws(self.name, 2)) if self.fact.random else []
         if len(draws) < 2 or not is_equal(*draws):
             return self
-        usual = dataclasses.replace(self.usual, l2=0, peak=0)  # Its floor has the noise in it.
-        return dataclasses.replace(self, fact=dataclasses.replace(self.fact, random=False), usual=usual)
+        usual = replace(self.usual, l2=0, peak=0)  # Its floor has the noise in it.
+        return replace(self, fact=replace(self.fact, random=False), usual=usual)
 
     @functools.cached_property
     def error(self) -> Array:
@@ -97,8 +98,8 @@ class Output:
         """The fast reference has had faults of its own, so no failure rests on it."""
         if not (exact := self.reruns.exact):
             return self
-        usual = dataclasses.replace(self.usual, faint_axes=None)
-        return dataclasses.replace(self, expected=exact[self.name], usual=usual)
+        usual = replace(self.usual, faint_axes=None)
+        return replace(self, expected=exact[self.name], usual=usual)
 
     def comparable(self, other: Array) -> Array:
         """Another result, with zeros where it has a NaN or an infinity that is meant."""

@@ -9,8 +9,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from trtcheck.core import Array, Mask, OutputFact, Shape, Tensors, TrueIs, dtypes
-from trtcheck.core.facts import is_named
+from trtcheck.core import Array, Mask, OutputFact, Shape, Tensors, TrueIs, dtypes, is_named
 
 
 class Padding:

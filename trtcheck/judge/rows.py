@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from trtcheck.core import Array, Finding
-from trtcheck.core.errors import ConfigError
-from trtcheck.judge import matching, tolerance
+from trtcheck.core import Array, ConfigError, Finding
+from trtcheck.judge import tolerance
 from trtcheck.judge.output import Output
 from trtcheck.judge.tolerance import FEW_PROBES, PEAK_FACTOR, PROBES
 
@@ -89,7 +88,7 @@ def _joined(table: Table, arrays: Sequence[Array]) -> Array | None:
     for (output, axis), array in zip(table, arrays, strict=True):
         if array.ndim != output.expected.ndim or not set(differing_axes(array, output.expected)) <= {axis}:
             return None
-        parts.append(matching.as_rows(output.comparable(array), axis))
+        parts.append(as_rows(output.comparable(array), axis))
     return np.concatenate(parts, axis=2) if len({part.shape[1] for part in parts}) == 1 else None
 
 
@@ -103,12 +102,12 @@ def _compare(table: Table) -> Finding | None:
     if np.array_equal(got, wanted):
         return None
     atol, rtol = _tolerances(table, wanted)
-    lacking, slack = np.array(matching.unmatched(got, wanted, atol, rtol)), np.zeros(2)
+    lacking, slack = np.array(unmatched(got, wanted, atol, rtol)), np.zeros(2)
     runs = zip(*(output.reruns.jumps(output.name, PROBES) for output, _ in table), strict=True)
     is_fixed = all(output.rule.has_tolerance and not output.fact.can_jump for output, _ in table)
     for number, arrays in enumerate(runs if lacking.any() and not is_fixed else ()):
         if (other := _joined(table, arrays)) is not None:
-            slack = np.maximum(slack, matching.unmatched(other, wanted, atol, rtol))
+            slack = np.maximum(slack, unmatched(other, wanted, atol, rtol))
         if (lacking <= slack).all() or (number >= FEW_PROBES and lacking.max() > 4 * slack.max() + 4):
             break
     if (lacking <= slack).all():
@@ -126,7 +125,7 @@ def _tolerances(table: Table, wanted: Array) -> tuple[Array, Array]:
     """atol and rtol by column."""
     rounded = table[0][0].reruns.rounded
     other = _joined(table, [rounded[output.name] for output, _ in table]) if rounded else None
-    noise = None if other is None else matching.noise_by_column(other, wanted)
+    noise = None if other is None else noise_by_column(other, wanted)
     atol, rtol, start = np.zeros(wanted.shape[2]), np.zeros(wanted.shape[2]), 0
     for output, axis in table:
         own = slice(start, start := start + int(np.prod(output.expected.shape[axis + 1 :])))
@@ -143,3 +142,68 @@ def _tolerances(table: Table, wanted: Array) -> tuple[Array, Array]:
             floor = max(output.usual.peak, output.roundoff * (1 if output.usual.peak else tolerance.TABLE_ROUNDINGS))
             atol[own] = PEAK_FACTOR * floor * scale
     return atol, rtol
+
+
+_SAMPLED_ROWS = 128
+
+
+def as_rows(array: Array, axis: int) -> Array:
+    """[groups, rows, columns]: the axes before `axis` are a batch, and those after it one row."""
+    shape = array.shape
+    groups, columns = int(np.prod(shape[:axis])), int(np.prod(shape[axis + 1 :]))
+    return np.nan_to_num(array.astype(np.float64), nan=0, posinf=0, neginf=0).reshape(groups, shape[axis], columns)
+
+
+def unmatched(actual: Array, expected: Array, atol: Array, rtol: Array | float = 0) -> tuple[int, int]:
+    """How many rows of each have no partner in the other, in any order. The tolerances are by column."""
+    extra = missing = 0
+    for got, wanted in zip(actual, expected, strict=True):
+        pairs = _pairs(got, wanted, atol, rtol) if got.size and wanted.size else 0
+        extra, missing = extra + len(got) - pairs, missing + len(wanted) - pairs
+    return extra, missing
+
+
+def _pairs(got: Array, wanted: Array, atol: Array, rtol: Array | float) -> int:
+    """The size of a largest matching, by augmenting paths: near-duplicate rows defeat a greedy one."""
+    key = int(np.argmax([len(np.unique(column)) for column in wanted.T]))
+    got, wanted = (rows[np.argsort(rows[:, key], kind="stable")] for rows in (got, wanted))
+    reach = atol + rtol * np.abs(wanted)
+    window = float(reach[:, key].max())
+    starts = np.searchsorted(wanted[:, key], got[:, key] - window, "left")
+    ends = np.searchsorted(wanted[:, key], got[:, key] + window, "right")
+
+    def partners(row: int) -> Array:
+        near = slice(starts[row], ends[row])
+        found: Array = starts[row] + np.flatnonzero((np.abs(wanted[near] - got[row]) <= reach[near]).all(axis=1))
+        return found
+
+    owner = np.full(len(wanted), -1)
+    for row in range(len(got)):
+        came_from: dict[int, int] = {}
+        pending = [(row, -1)]
+        while pending:
+            current, held = pending.pop()
+            options = partners(current)
+            if (free := options[owner[options] < 0]).size:
+                owner[free[0]] = current
+                while held >= 0:
+                    owner[held], held = ((owner[came_from[held]] if came_from[held] >= 0 else row), came_from[held])
+                break
+            for option in options.tolist():
+                if option not in came_from:
+                    came_from[option] = held
+                    pending.append((int(owner[option]), option))
+    return int(np.count_nonzero(owner >= 0))
+
+
+def noise_by_column(other: Array, expected: Array) -> Array:
+    """How far rows lie from their nearest expected ones. Only the nearer half counts: others may have been replaced."""
+    gaps = []
+    for got, wanted in zip(other, expected, strict=True):
+        spread = wanted.std(axis=0) + 1e-30 if wanted.size else 0
+        for row in got[:: -(-other.shape[0] * len(got) // _SAMPLED_ROWS) or 1] if wanted.size else ():
+            apart = np.abs(wanted - row)
+            distances = (apart / spread).sum(axis=1)
+            gaps.append((distances.min(), apart[distances.argmin()]))
+    nearer = [gap for _, gap in sorted(gaps, key=lambda entry: entry[0])[: (len(gaps) + 1) // 2]]
+    return np.asarray(np.sqrt(np.mean(np.square(nearer), axis=0)) if nearer else np.zeros(expected.shape[2]))

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from trtcheck.config.settings import Settings
-from trtcheck.core import DTYPES, Bounds, Profile, Signature, TensorSpec
-from trtcheck.core.errors import suggest
+from trtcheck.core import DTYPES, Bounds, Profile, Signature, TensorSpec, suggest
 
 
 def differences(

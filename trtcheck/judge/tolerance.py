@@ -8,10 +8,53 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtcheck.core import Array, OutputFact, Standing, Tensors, Variants
+from trtcheck.core import QUANTIZED, ROUNDOFF, Array, EnginePrecision, OutputFact, Standing, Tensors
+from trtcheck.core.arrays import THREADS, is_equal
 from trtcheck.judge.explain import gaps
-from trtcheck.judge.norms import FILLS, L2, PEAK, SMALL, THREADS, Ruler, is_equal
 from trtcheck.judge.padding import Padding
+from trtcheck.judge.ruler import FILLS, L2, PEAK, SMALL, Ruler
+
+
+class Variants:
+    """The reference computed in other ways. Each gives None where it cannot be, as all do with no graph."""
+
+    imitates_quantization = False
+    """It quantizes activations as the engine does, although the reference does not."""
+    is_quantized = False
+    """The reference quantizes activations itself."""
+    is_quick = False
+    """One core runs the reference in milliseconds. It is known after the first `exact`."""
+    tells_overflow = True
+    """Its rounded run shows which extreme values the engine's precision cannot take."""
+    problem = ""
+    """Why one of them could not be made."""
+
+    def __init__(self, precision: EnginePrecision) -> None:
+        self.precision = precision
+        self.rounds_to = precision.floats if precision.shown.has_weights_alone_quantized else precision.name
+        self.roundoff = ROUNDOFF[self.rounds_to]
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether quantization is part of the floor, which makes single cases a matter of luck."""
+        return self.is_quantized or self.rounds_to in QUANTIZED
+
+    def exact(self, inputs: Tensors) -> Tensors | None:
+        """On the CPU, with no optimization."""
+        return None
+
+    def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
+        """With each node rounded as the engine's is. Without `overflow`, what float16 cannot hold stays as it is."""
+        return None
+
+    def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
+        """With rounding errors `gain` times as large."""
+        return None
+
+    def blind_places(self, inputs: Tensors) -> Tensors | None:
+        """By output, true where it depends on a query that has nothing to attend to."""
+        return None
+
 
 # How many times the floor an engine may be off: in the L2 norm, at one element, in one small part.
 L2_FACTOR, PEAK_FACTOR, PART_FACTOR = 6.0, 10.0, 40.0

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Finding, Mask, OutputFact, ReferenceSource, Standing, Tensors, Variants, Verdict, dtypes
+from trtcheck.core import Finding, Mask, OutputFact, Standing, Tensors, Verdict, dtypes
+from trtcheck.core.arrays import is_finite, norms
 from trtcheck.judge.floats import Floor
-from trtcheck.judge.metric import OutputGroup
-from trtcheck.judge.metrics import metric_named
-from trtcheck.judge.norms import L2, is_finite, norms
+from trtcheck.judge.metrics import OutputGroup, metric_named
 from trtcheck.judge.output import Output
 from trtcheck.judge.padding import Padding, valid_rows
-from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, Reruns, Usual, default_cap
+from trtcheck.judge.ruler import L2
+from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, Reruns, Usual, Variants, default_cap
 
 _ALL_BLIND = "every output depends on a query that has nothing to attend to"
 
@@ -46,12 +45,7 @@ class Judge:
     def by_table(self, against: str, usual: Mapping[str, Usual]) -> Judge:
         """For expected outputs that are not the reference's, so that rounding it would say nothing of them."""
         table = Variants(self.variants.precision)
-        return dataclasses.replace(self, variants=table, replaced=self.variants, usual=usual, against=against)
-
-    def at(self, source: ReferenceSource, precision: str) -> Judge:
-        """As it would be for an engine of another precision."""
-        variants = source.variants(dataclasses.replace(self.variants.precision, name=precision))
-        return dataclasses.replace(self, variants=variants)
+        return replace(self, variants=table, replaced=self.variants, usual=usual, against=against)
 
     def reruns(
         self,

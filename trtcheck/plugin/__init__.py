@@ -24,8 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This comes before any conftest.py is run, and before most usage errors, which must leave no old report."""
     if folder := options.report_folder(early_config):
-        from trtcheck.core.errors import RecordError
-        from trtcheck.report.folder import clear
+        from trtcheck.core import RecordError
+        from trtcheck.report.written import clear
 
         try:
             clear(folder)
@@ -49,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         head_start.begin(config)
         atexit.register(gc.freeze)  # Python's exit would walk all that the run has imported, for a third of a second.
-        from trtcheck.plugin.session import register
+        from trtcheck.plugin.starting import register
 
         register(config, wanted)
     elif wanted and not config.getoption("help"):

@@ -1,7 +1,6 @@
 """pytest-xdist: one seed for all workers, a GPU for each, and an engine's tests kept together."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
@@ -12,20 +11,20 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 from filelock import FileLock, Timeout
 
+from trtcheck.checks.run import Options
 from trtcheck.config.emit import relative
+from trtcheck.core import nearby
 from trtcheck.core.files import temporary_folder, using_temporary_space
-from trtcheck.core.text import nearby
-from trtcheck.devices import monitor
-from trtcheck.harness.suite import Options
 from trtcheck.plugin import ids
-from trtcheck.records.writes import Folders
+from trtcheck.runtimes.device import monitor
+from trtcheck.store.writes import Folders
 
 _KEY = "trtcheck"
 
@@ -99,13 +98,13 @@ def join(config: pytest.Config, options: Options) -> Node:
     if given["files"] is not None:
         config.add_cleanup((stack := contextlib.ExitStack()).close)
         copies = stack.enter_context(temporary_folder(given["files"]))
-        options = dataclasses.replace(options, golden_home=Path(given["golden_home"]))
-        folders = dataclasses.replace(folders, golden=copies / "golden", examples=copies / "examples")
+        options = replace(options, golden_home=Path(given["golden_home"]))
+        folders = replace(folders, golden=copies / "golden", examples=copies / "examples")
     gpu = _choose_gpu(given["place_on_host"])
     with using_temporary_space():
         locks = _lock_folder(workerinput) / f"gpu{re.sub(r'[^0-9A-Za-z]', '', gpu)}"
         locks.mkdir(parents=True, exist_ok=True)
-    options = dataclasses.replace(options, seed=given["seed"], folders=folders, flags=tuple(given["flags"]))
+    options = replace(options, seed=given["seed"], folders=folders, flags=tuple(given["flags"]))
     return Node(options, True, workerinput["workercount"], given["spent"], _locks=locks, _name=workerinput["workerid"])
 
 

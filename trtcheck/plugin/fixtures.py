@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from trtcheck.core import Context, Profile, Runtime
-    from trtcheck.plugin.loaded import FixtureEngine, FixtureEngines
+    from trtcheck.core import Profile
+    from trtcheck.plugin.engines import FixtureEngine, FixtureEngines
+    from trtcheck.runtimes.protocols import Context, Runtime
 
 
 @pytest.fixture(scope="module")
 def _trt_engine_name(request: pytest.FixtureRequest) -> Iterator[FixtureEngine]:
     if not hasattr(request, "param"):
         pytest.skip("needs --engine-dir")
-    from trtcheck.plugin.loaded import FixtureEngine
+    from trtcheck.plugin.engines import FixtureEngine
 
     with FixtureEngine(request.config, request.param) as loaded:
         yield loaded
@@ -42,7 +43,7 @@ def trt_engines(pytestconfig: pytest.Config) -> Iterator[FixtureEngines]:
     """Every engine by its name, for a test of several together. Each is loaded when it is first asked for."""
     if not pytestconfig.pluginmanager.has_plugin("trtcheck-checker"):
         pytest.skip("needs --engine-dir")
-    from trtcheck.plugin.loaded import FixtureEngines
+    from trtcheck.plugin.engines import FixtureEngines
 
     with FixtureEngines(pytestconfig) as engines:
         yield engines

@@ -5,8 +5,7 @@ from typing import Any
 
 import pytest
 
-from trtcheck.core import Result
-from trtcheck.core.text import counted
+from trtcheck.core import Result, counted
 from trtcheck.plugin import ids
 
 _LINES, _NAMED = 20, 10

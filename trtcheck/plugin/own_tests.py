@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import pytest
 
-from trtcheck.core.errors import TrtcheckError, suggest
+from trtcheck.core import TrtcheckError, suggest
 
 _ENGINE, _PROFILE = "_trt_engine_name", "_trt_profile_index"
 

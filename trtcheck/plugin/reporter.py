@@ -8,17 +8,17 @@ from typing import Any
 
 import pytest
 
-from trtcheck.core import Report, Result, __version__
-from trtcheck.core.errors import RecordError
+from trtcheck.checks.run import Options
+from trtcheck.core import RecordError, Report, Result, __version__, nearby, printable
 from trtcheck.core.schema import parse
-from trtcheck.core.text import nearby, printable, with_relative_paths
-from trtcheck.harness.suite import Options
+from trtcheck.core.text import with_relative_paths
 from trtcheck.plugin.options import runs_tests
 from trtcheck.plugin.outcomes import Outcomes
-from trtcheck.records import writes
-from trtcheck.report import files, terminal
-from trtcheck.report.folder import PAGE
+from trtcheck.report import html, markdown, terminal
 from trtcheck.report.overview import Overview, column_of
+from trtcheck.report.written import JSON, PAGE, SUMMARY, report_folder, sealed
+from trtcheck.store import writes
+from trtcheck.store.reports import FORMAT
 
 _EARLY_ENDS = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 _NOTHING_CHECKED = "No test that could have failed an engine ran to its end, so nothing was checked."
@@ -64,8 +64,8 @@ class Reporter:
             result.fail("not stored", *error.args)
             result.notes = []
             report.outcome, report.longrepr = "failed", printable(result.message)
-        self._misconfigured |= outcome["misconfigured"] and report.failed
-        self._outcomes.add(report, result, gates=outcome["gates"])
+        self._misconfigured |= outcome["is_misconfigured"] and report.failed
+        self._outcomes.add(report, result, gates=outcome["gates"] or result.outcome == "failed")
 
     def _overview(self) -> Overview:
         return Overview(self._report, self._options.checks)
@@ -96,7 +96,7 @@ class Reporter:
     def _write(self) -> None:
         try:
             if self._folder:
-                files.write_report(Overview(with_relative_paths(self._report), self._options.checks), self._folder)
+                write_report(Overview(with_relative_paths(self._report), self._options.checks), self._folder)
                 self._is_written = True
         except RecordError as error:
             self._report.problems.append(str(error))
@@ -108,3 +108,9 @@ class Reporter:
         terminalreporter.write(terminal.summary(self._overview(), terminalreporter.hasmarkup))
         if self._folder and self._is_written:
             terminalreporter.write_line(printable(f"report: {nearby(self._folder / PAGE)}"))
+
+
+def write_report(overview: Overview, folder: Path) -> None:
+    """All three or none, since the run fails if one cannot be written, which the others would not say."""
+    texts = {PAGE: sealed(html.report_page(overview)), SUMMARY: sealed(markdown.summary(overview))}
+    report_folder(folder).write({JSON: FORMAT.encode(overview.report), **texts})

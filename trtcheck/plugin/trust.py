@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from trtcheck.core import files
-from trtcheck.core.errors import TrtcheckError
-from trtcheck.core.text import nearby, one_line
+from trtcheck.core import TrtcheckError, files, nearby, one_line
 from trtcheck.plugin import options
 
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtcheck.config.settings import Settings, file_of, is_code, is_onnx
-from trtcheck.core import Profile, ReferenceSource, Signature
+from trtcheck.core import Profile, Signature
 from trtcheck.core.extensions import is_function
+from trtcheck.references.source import ReferenceSource
 
 
 def load(path: Path, settings: Settings, profiles: Sequence[Profile]) -> ReferenceSource:
@@ -19,7 +20,7 @@ def load(path: Path, settings: Settings, profiles: Sequence[Profile]) -> Referen
 
         return OnnxReference(path, settings)
     if not is_code(path):
-        from trtcheck.references.engine import PlanReference
+        from trtcheck.references.other_engine import PlanReference
 
         return PlanReference(path, settings, profiles[0])
     from trtcheck.references import function

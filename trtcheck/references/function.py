@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trtcheck.config.settings import Settings
-from trtcheck.core import Array, Profile, ReferenceSource, Tensors, Variants, extensions
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.text import nearby
+from trtcheck.core import Array, EnginePrecision, LoadError, Profile, RunError, Tensors, extensions, nearby
+from trtcheck.judge.tolerance import Variants
 from trtcheck.references.opaque import OpaqueReference, Shaken
+from trtcheck.references.source import ReferenceSource
 
 
 def code_at(path: Path) -> Any:

@@ -12,10 +12,20 @@ import onnx
 from onnx import ModelProto
 
 from trtcheck.config.settings import Settings
-from trtcheck.core import Array, ReferenceSource, Shape, Tensors, Variants, dtypes
-from trtcheck.core.errors import ConfigError, LoadError, RunError, suggest
-from trtcheck.core.precision import QUANTIZED, ROUNDOFF, EnginePrecision
-from trtcheck.core.reference import Outline
+from trtcheck.core import (
+    QUANTIZED,
+    ROUNDOFF,
+    Array,
+    ConfigError,
+    EnginePrecision,
+    LoadError,
+    RunError,
+    Shape,
+    Tensors,
+    dtypes,
+    suggest,
+)
+from trtcheck.core.arrays import norms
 from trtcheck.graph import blind, rounding, weights
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import arithmetic_of
@@ -28,8 +38,9 @@ from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.graph.weights import Weights
 from trtcheck.graph.widen import truncate_one_hot_indices, widen
-from trtcheck.judge.norms import norms
+from trtcheck.judge.tolerance import Variants
 from trtcheck.references.sessions import Sessions
+from trtcheck.references.source import Outline, ReferenceSource
 from trtcheck.runtimes import cuda_provider, ort
 from trtcheck.runtimes.spliced import open_session
 
@@ -41,7 +52,7 @@ _BLIND_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
 
-def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -> ort.Session:
+def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -> ort.Inference:
     model = models.copy_of(model)
     if provider == ort.CUDA:
         guard_indices(model)
@@ -239,7 +250,7 @@ class _Rewrites(Variants):
         except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
 
-    def _open(self, kind: str, provider: str, *, threads: int) -> ort.Session:
+    def _open(self, kind: str, provider: str, *, threads: int) -> ort.Inference:
         model = models.copy_of(self._model)
         if kind != "exact" and models.opset_of(model) < _OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)

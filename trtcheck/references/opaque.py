@@ -10,11 +10,23 @@ from typing import Any
 import numpy as np
 
 from trtcheck.config.settings import Settings, file_of
-from trtcheck.core import DTYPES, Array, OutputFact, Profile, ReferenceSource, Signature, Tensors, Variants, dtypes
-from trtcheck.core.errors import RunError, suggest
+from trtcheck.core import (
+    DTYPES,
+    Array,
+    EnginePrecision,
+    OutputFact,
+    Profile,
+    RunError,
+    Signature,
+    Tensors,
+    counted,
+    dtypes,
+    nearby,
+    suggest,
+)
 from trtcheck.core.extensions import import_code, is_function
-from trtcheck.core.precision import EnginePrecision
-from trtcheck.core.text import counted, nearby
+from trtcheck.judge.tolerance import Variants
+from trtcheck.references.source import ReferenceSource
 
 # A probe moves each input by this many roundings. Times its gain, that is half of the table's tolerance, so it adds to
 # the table only for a model that magnifies errors or is near a tie.

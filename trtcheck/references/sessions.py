@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trtcheck.core import Array, Tensors
-from trtcheck.core.errors import Fatal, LoadError, RunError
+from trtcheck.core import Array, LoadError, RunError, Tensors
+from trtcheck.core.errors import Fatal
 from trtcheck.runtimes import ort
 
 # After one of these no call on the GPU can be trusted, the engine's included.
@@ -24,7 +24,7 @@ SLOW_CHANGE_SECONDS, _CHANGES = 0.03, 3
 
 
 class Sessions:
-    def __init__(self, open_on: Callable[[str], ort.Session], provider: str) -> None:
+    def __init__(self, open_on: Callable[[str], ort.Inference], provider: str) -> None:
         self._open_on = functools.cache(open_on)
         try:
             self.first = self._open_on(provider)

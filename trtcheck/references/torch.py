@@ -5,7 +5,6 @@ It runs on the CPU: on a GPU an index that is out of range would end the engine'
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -13,6 +12,7 @@ import logging.handlers
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -25,12 +25,26 @@ from torch.export.passes import move_to_device_pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from trtcheck.cases.feeds import guess
 from trtcheck.config.settings import Settings
-from trtcheck.core import DTYPES, Array, InputFact, Profile, Signature, Tensors, Variants, extensions, files
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import HALVES, QUANTIZED, Arithmetic, EnginePrecision
-from trtcheck.core.text import nearby
+from trtcheck.core import (
+    DTYPES,
+    HALVES,
+    QUANTIZED,
+    Arithmetic,
+    Array,
+    EnginePrecision,
+    InputFact,
+    LoadError,
+    Profile,
+    RunError,
+    Signature,
+    Tensors,
+    extensions,
+    files,
+    nearby,
+)
+from trtcheck.core.facts import guess
+from trtcheck.judge.tolerance import Variants
 from trtcheck.references.opaque import OpaqueReference, Shaken
 from trtcheck.references.torch_rounding import HALF_TYPES, Rounding, Widened, place_of
 
@@ -124,7 +138,7 @@ class TorchReference(OpaqueReference):
             else:
                 is_open = [size is not None for size in sizes]
             fixed = tuple(-1 if varies else entry.start for varies, entry in zip(is_open, taken, strict=True))
-            inputs[name] = dataclasses.replace(inputs[name], shape=fixed, dim_names=names)
+            inputs[name] = replace(inputs[name], shape=fixed, dim_names=names)
         self.signature, self.ranges = Signature(inputs, self.signature.outputs), ranges
 
     def _facts(self, like: Profile) -> dict[str, InputFact]:

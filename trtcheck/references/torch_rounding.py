@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from trtcheck.core.precision import HALVES, ROUNDOFF
+from trtcheck.core import HALVES, ROUNDOFF
 
 HALF_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm", "addbmm", "convolution", "_convolution"}

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from trtcheck.core import DISTURBANCE, CheckTraits, Report, Result, Timing, by_subject, has_grown
-from trtcheck.core.text import milliseconds, percent, size
-from trtcheck.report import layers
+from trtcheck.core import Report, Result, Timing, percent
+from trtcheck.core.results import CheckTraits, by_subject, has_grown
+from trtcheck.core.text import milliseconds, size
+from trtcheck.core.times import DISTURBANCE
+from trtcheck.report import slowdown
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
@@ -23,7 +25,7 @@ class Change:
     """The verdict where nothing has regressed: "FAIL" if a check failed before too, "unsure" of a slowdown."""
     corner: str = ""
     """That has slowed most."""
-    parts: tuple[layers.Part, ...] = ()
+    parts: tuple[slowdown.Part, ...] = ()
 
     @property
     def row(self) -> list[str]:
@@ -96,7 +98,9 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
         elif was == "passed" and now != "passed":
             # A recording run passes checks that a later run can only skip, such as timing on another GPU.
             (regressions if check in essential else remarks).append(f"{check} passed, and now is {now}")
-    errors = [_first(results, lambda result: result.typical_error).typical_error for results in (old, new)]
+    errors = [
+        _first(results, lambda result: result.coverage.typical_error).coverage.typical_error for results in (old, new)
+    ]
     for name in errors[0].keys() & errors[1].keys():
         if has_grown(errors[0][name], errors[1][name]):
             regressions.append(
@@ -104,16 +108,16 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
             )
     for text, has_fallen in _quality(old, new):
         (regressions if has_fallen else remarks).append(text)
-    first, second = (_first(results, lambda result: result.engine_bytes) for results in (old, new))
+    first, second = (_first(results, lambda result: result.speed.engine_bytes) for results in (old, new))
     # By shapes and method, so that a profile that has been widened is still compared where it overlaps.
-    every = itertools.product(first.timings, second.timings)
+    every = itertools.product(first.speed.timings, second.speed.timings)
     pairs = [(before, after) for before, after in every if (before.call, before.method) == (after.call, after.method)]
     slowdowns = list(_slowdowns(first, second, pairs, threshold))
     regressions += [text for text, doubt in slowdowns if not doubt]
     remarks += [f"{text}, but {doubt}" for text, doubt in slowdowns if doubt]
-    if first.timings and second.timings and not pairs:
+    if first.speed.timings and second.speed.timings and not pairs:
         remarks.append("latency was not compared, since no shape was timed by the same method in both runs")
-    memory = first.device_memory_bytes, second.device_memory_bytes
+    memory = first.speed.device_memory_bytes, second.speed.device_memory_bytes
     if memory[0] is not None and memory[1] and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK):
         regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
     shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
@@ -121,13 +125,13 @@ def _change(old: Results, new: Results, threshold: float, essential: set[str]) -
         _arrow(*(percent(max(error.values())) if error else None for error in errors)),
         _latency(*shown) if shown and shown[0].median else "-",
         _arrow(*(None if count is None else size(count) for count in memory)),
-        _arrow(*(result.engine_bytes and size(result.engine_bytes) for result in (first, second))),
+        _arrow(*(result.speed.engine_bytes and size(result.speed.engine_bytes) for result in (first, second))),
     )
     is_failing = any(result.outcome == "failed" for result in new.values())
     otherwise = "FAIL" if is_failing else "unsure" if slowdowns else "ok"
     slower = [(before, after) for before, after in pairs if after.is_over(before, threshold)]
-    corner = layers.worst_corner(slower) if slowdowns else ""
-    parts = layers.parts(first.layers or second.baseline_layers, second.layers, corner)
+    corner = slowdown.worst_corner(slower) if slowdowns else ""
+    parts = slowdown.parts(first.speed.layers or second.speed.baseline_layers, second.speed.layers, corner)
     return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks), otherwise, corner, tuple(parts))
 
 

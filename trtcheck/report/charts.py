@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trtcheck.core import Drift, Result, Score
-from trtcheck.report import layers
+from trtcheck.report import slowdown
 
 _MOST_POINTS, _MOST_BARS = 120, 12
 _RANKS = {"ok": 0, "failed": 2}
 
 
 @dataclass(frozen=True)
-class Coverage:
+class Scatter:
     across: str
     across_bounds: tuple[int, int]
     up: str
@@ -20,7 +20,7 @@ class Coverage:
     points: list[tuple[float, float, str]]
 
 
-def coverage(results: Iterable[Result]) -> list[Coverage]:
+def coverage(results: Iterable[Result]) -> list[Scatter]:
     """The shapes that were tried, for each pair of dimensions from the widest down."""
     results = list(results)
     dims = next((result.dims for result in results if result.dims), {})
@@ -42,7 +42,7 @@ def coverage(results: Iterable[Result]) -> list[Coverage]:
         points = sorted(
             ((*place, status) for place, status in places.items()), key=lambda point: _RANKS.get(point[2], 1)
         )
-        charts.append(Coverage(across, dims[across], up, dims.get(up, (0, 0)), points))
+        charts.append(Scatter(across, dims[across], up, dims.get(up, (0, 0)), points))
     return charts
 
 
@@ -83,24 +83,26 @@ def scores(results: Iterable[Result]) -> list[tuple[Result, str, Score, float]]:
     return sorted(rows, key=lambda row: -row[3])
 
 
-Bar = tuple[layers.Part, int, int, bool]
+Bar = tuple[slowdown.Part, int, int, bool]
 """With its old and new time in percent of the longest, and whether it is among the causes of a slowdown."""
 
 
-def bars(parts: Sequence[layers.Part]) -> list[Bar]:
+def bars(parts: Sequence[slowdown.Part]) -> list[Bar]:
     """Those that have added most come first."""
-    ranked, causes = sorted(parts, key=lambda part: -part.growth)[:_MOST_BARS], layers.slower(parts)
+    ranked, causes = sorted(parts, key=lambda part: -part.growth)[:_MOST_BARS], slowdown.slower(parts)
     longest = max((max(part.old, part.new) for part in ranked), default=0) or 1.0
     return [(part, round(100 * part.old / longest), round(100 * part.new / longest), part in causes) for part in ranked]
 
 
-def slowdown(result: Result) -> tuple[str, list[Bar]]:
+def slowest_corner(result: Result) -> tuple[str, list[Bar]]:
     """Of a `timing` that was slower than its baseline: the corner that slowed most, and its bars."""
-    if not result.baseline_layers:
+    if not result.speed.baseline_layers:
         return "", []
-    before = {timing.key: timing for timing in result.baselines}
-    corner = layers.worst_corner((before[timing.key], timing) for timing in result.timings if timing.key in before)
-    return corner, bars(layers.parts(result.baseline_layers, result.layers, corner))
+    before = {timing.key: timing for timing in result.speed.baselines}
+    corner = slowdown.worst_corner(
+        (before[timing.key], timing) for timing in result.speed.timings if timing.key in before
+    )
+    return corner, bars(slowdown.parts(result.speed.baseline_layers, result.speed.layers, corner))
 
 
 def gauge(used: float) -> float:

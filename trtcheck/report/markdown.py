@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from trtcheck.core.text import one_line, printable
+from trtcheck.core import one_line, printable
 from trtcheck.report.overview import Overview
 
 # GitHub takes 65,536 characters in a comment.

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from trtcheck.core import CheckTraits, Report, Result, by_subject
-from trtcheck.core.text import counted, milliseconds, percent
+from trtcheck.core import Report, Result, counted, percent
+from trtcheck.core.results import CheckTraits, by_subject
+from trtcheck.core.text import milliseconds
 
 MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "inconclusive": "unsure"}
 OWN = "own tests"
@@ -22,7 +23,7 @@ def column_of(result: Result) -> str:
 
 def _sizes(result: Result) -> str:
     """Of the dimension that had the least of its sizes tried."""
-    share = min(entry.share for entry in result.sizes.values())
+    share = min(entry.share for entry in result.coverage.sizes.values())
     if 0 < share < 0.01:
         return "<1%"
     return "all" if share >= 1 else f"{min(share, 0.99):.0%}"
@@ -54,7 +55,7 @@ class Overview:
         )
         measured = next((result for result in compared if result.largest), None)
         error = percent(measured.largest.error) if measured and measured.largest else "-"
-        timings = [timing for result in every for timing in result.timings if timing.method != "graph"]
+        timings = [timing for result in every for timing in result.speed.timings if timing.method != "graph"]
         timing = next((timing for timing in timings if timing.corner == "opt"), timings[0] if timings else None)
         marks = ([self.mark(result) for result in every if column_of(result) == check] for check in self.checks)
         return [
@@ -62,9 +63,9 @@ class Overview:
             *(min(found, key=_WORST_FIRST.index, default="-") for found in marks),
             next((result.precision_name for result in every if result.precision_name), "-"),
             str(sum(result.counts.get("ok", 0) for result in every)),
-            next((_sizes(result) for result in every if result.sizes), "-"),
-            f"{error} median" if measured and measured.has_medians else error,
-            next((detected(result.least_sensitive) for result in every if result.detects), "-"),
+            next((_sizes(result) for result in every if result.coverage.sizes), "-"),
+            f"{error} median" if measured and measured.coverage.has_medians else error,
+            next((detected(result.coverage.least_sensitive) for result in every if result.coverage.detects), "-"),
             milliseconds(timing.median) if timing else "-",
         ]
 
@@ -97,7 +98,7 @@ class Overview:
         for result in results:
             if result.outcome == "inconclusive":
                 yield result, f"inconclusive: {' '.join(result.message.split())}"
-            yield from ((result, f"never exercised: {text}") for text in result.unexercised)
+            yield from ((result, f"never exercised: {text}") for text in result.coverage.unexercised)
 
     @staticmethod
     def notes_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:

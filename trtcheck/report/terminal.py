@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trtcheck.core.text import one_line
+from trtcheck.core import one_line
 from trtcheck.report.overview import Overview
 
 _COLOURS = {

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,15 +13,26 @@ import numpy as np
 
 from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
-from trtcheck.core import DTYPES, Array, Cache, Profile, Signature, Tensors, dtypes, pick_profile, sizes_of
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import HALVES, Arithmetic
-from trtcheck.core.protocols import Context, Guarded, Runtime
+from trtcheck.core import (
+    DTYPES,
+    HALVES,
+    Arithmetic,
+    Array,
+    LoadError,
+    Profile,
+    RunError,
+    Signature,
+    Tensors,
+    dtypes,
+    sizes_of,
+)
+from trtcheck.core.specs import pick_profile
 from trtcheck.graph import rounding, weights
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.widen import widen
 from trtcheck.runtimes import ort
+from trtcheck.runtimes.protocols import Cache, Context, Guarded, Runtime
 from trtcheck.runtimes.spliced import open_session
 
 
@@ -31,7 +42,7 @@ def engine_signature(flow: Flow, path: Path) -> Signature:
     for spec in (*inputs.values(), *outputs.values()):
         if spec.dtype not in DTYPES:
             raise LoadError(f"{path}: {spec.name!r} is {spec.dtype}. Export it as one of {dtypes.SUPPORTED}.")
-    marked = {name: dataclasses.replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()}
+    marked = {name: replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()}
     return Signature(marked, outputs)
 
 
@@ -76,7 +87,7 @@ class Candidate(Runtime):
 
 
 class CandidateContext(Context):
-    def __init__(self, session: ort.Session, profiles: Sequence[Profile], profile: int | Profile) -> None:
+    def __init__(self, session: ort.Inference, profiles: Sequence[Profile], profile: int | Profile) -> None:
         self._session, self._profiles = session, profiles
         self.set_profile(profile)
 

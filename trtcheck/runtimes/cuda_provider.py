@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.devices import open_gpu
+from trtcheck.core import LoadError, RunError
 from trtcheck.runtimes import ort
+from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.ort import onnxruntime
 
 _PROBE = '<ir_version: 8, opset_import: ["": 17]> probe (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = Conv(x, x) }'
@@ -48,7 +48,7 @@ def _probe() -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            session = ort.Session(onnx.parser.parse_model(_PROBE), Path("a convolution"), provider=ort.CUDA)
+            session = ort.Inference(onnx.parser.parse_model(_PROBE), Path("a convolution"), provider=ort.CUDA)
         if session.provider != ort.CUDA:
             return f"it does not start, most often for want of CUDA's or cuDNN's libraries. {_LIBRARIES}"
         result = session.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].item()

@@ -10,12 +10,12 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
-from trtcheck.core import Array, Memory, dtypes, files
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.devices import open_gpu
+from trtcheck.core import Array, LoadError, RunError, dtypes, files
 from trtcheck.graph import model as models
 from trtcheck.graph.weights import Weights, as_inputs, embed
 from trtcheck.graph.widen import expose_as_float32
+from trtcheck.runtimes.device import open_gpu
+from trtcheck.runtimes.device.interface import Memory
 
 try:
     import onnxruntime as onnxruntime
@@ -49,7 +49,7 @@ def input_dtypes(model: ModelProto) -> dict[str, np.dtype[Any]]:
     }
 
 
-class Session:
+class Inference:
     """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied.
 
     With `threads` at 0 it uses every core, and at 1 only the caller's thread.

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from trtcheck.core import Array, dtypes, extensions
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.text import nearby
+from trtcheck.core import Array, LoadError, RunError, dtypes, extensions, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph.cut import reads
 from trtcheck.graph.definitions.builder import attributes_of
@@ -20,21 +18,21 @@ from trtcheck.runtimes import ort
 Step = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 
-def open_session(model: ModelProto, path: Path, **options: Any) -> ort.Session:
-    """It takes the options of `ort.Session`."""
+def open_session(model: ModelProto, path: Path, **options: Any) -> ort.Inference:
+    """It takes the options of `ort.Inference`."""
     nested = (node for graph in list(models.graphs(model.graph))[1:] for node in graph.node)
     for node in nested:
         if node.domain == models.PYTHON:
             raise LoadError(f"{path}: {node.op_type} is within an If or a Loop. Define it by an ONNX function.")
     is_spliced = any(node.domain == models.PYTHON for node in model.graph.node)
-    return (_Spliced if is_spliced else ort.Session)(model, path, **options)
+    return (_Spliced if is_spliced else ort.Inference)(model, path, **options)
 
 
 def _read_by(nodes: Sequence[NodeProto]) -> set[str]:
     return {name for node in nodes for name in reads(node)}
 
 
-class _Spliced(ort.Session):
+class _Spliced(ort.Inference):
     provider = ort.CPU
 
     def __init__(self, model: ModelProto, path: Path, *, names: Sequence[str] = (), **options: Any) -> None:
@@ -62,7 +60,7 @@ class _Spliced(ort.Session):
         """It is opened at its first run, which tells the types of what the functions give."""
         read, made = _read_by(nodes), [name for node in nodes for name in node.output]
         results = [name for name in made if name in wanted or name in self._outputs]
-        sessions: list[ort.Session] = []
+        sessions: list[ort.Inference] = []
 
         def run(known: Mapping[str, Array]) -> Mapping[str, Array]:
             given = {name: value for name, value in known.items() if name in read}
@@ -72,7 +70,7 @@ class _Spliced(ort.Session):
 
         return run
 
-    def _open(self, nodes: Sequence[NodeProto], given: Mapping[str, Array], results: Sequence[str]) -> ort.Session:
+    def _open(self, nodes: Sequence[NodeProto], given: Mapping[str, Array], results: Sequence[str]) -> ort.Inference:
         read = _read_by(nodes)
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
@@ -82,7 +80,7 @@ class _Spliced(ort.Session):
         graph = helper.make_graph(nodes, "part", inputs, [ValueInfoProto(name=name) for name in results], constants)
         part = helper.make_model(graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import)
         try:
-            return ort.Session(part, self._path, **self._options)
+            return ort.Inference(part, self._path, **self._options)
         except LoadError as error:
             raise RunError(*error.args) from None
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import onnx
 from onnx import TensorProto, helper
 
-from trtcheck.commands.demo.text import narrowed
+from trtcheck.cli.demo.models import narrowed
 from trtcheck.graph.flow import Flow
 
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")

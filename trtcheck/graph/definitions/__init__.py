@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, NodeProto
 
-from trtcheck.core.errors import LoadError
+from trtcheck.core import LoadError
 from trtcheck.core.extensions import is_function
 from trtcheck.graph import model as models
 from trtcheck.graph.definitions import deformable_attention, nms, own, quantizers

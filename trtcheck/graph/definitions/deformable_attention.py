@@ -2,7 +2,7 @@
 
 from onnx import NodeProto, TensorProto
 
-from trtcheck.core.errors import LoadError
+from trtcheck.core import LoadError
 from trtcheck.graph.definitions.builder import Builder
 
 

@@ -8,8 +8,7 @@ import onnx.compose
 import onnx.inliner
 from onnx import ModelProto, NodeProto, helper
 
-from trtcheck.core import DTYPES, TensorSpec
-from trtcheck.core.errors import LoadError
+from trtcheck.core import DTYPES, LoadError, TensorSpec
 from trtcheck.graph import model as models
 from trtcheck.graph.definitions.builder import Builder, Definition
 

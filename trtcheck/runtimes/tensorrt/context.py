@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from trtcheck.core import Cache, Guarded, Profile, ProfiledLayer, Tensors, pick_profile, protocols, sizes_of
-from trtcheck.core.errors import InputError, RunError
+from trtcheck.core import InputError, Profile, ProfiledLayer, RunError, Tensors, sizes_of
+from trtcheck.core.specs import pick_profile
+from trtcheck.runtimes import protocols
+from trtcheck.runtimes.protocols import Cache, Guarded
 from trtcheck.runtimes.tensorrt import fast_path
-from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
-from trtcheck.runtimes.tensorrt.layers import described
+from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext, convert
+from trtcheck.runtimes.tensorrt.inspector import described
+from trtcheck.runtimes.tensorrt.memory import POISONS, with_poison
 from trtcheck.runtimes.tensorrt.plan import Plan
-from trtcheck.runtimes.tensorrt.poison import POISONS, with_poison
-from trtcheck.runtimes.tensorrt.profiler import time_layers
-from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch
-from trtcheck.runtimes.tensorrt.tensors import convert
+from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch, time_layers
 
 Output = Literal["numpy", "torch"]
 

@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trtcheck.config.settings import SPECIALIZATIONS
-from trtcheck.core import Cache, Profile, Runtime, files, tightest
-from trtcheck.core.errors import InputError, LoadError, suggest
-from trtcheck.core.precision import Arithmetic
-from trtcheck.devices import open_gpu, open_gpu_with_torch
+from trtcheck.core import Arithmetic, InputError, LoadError, Profile, files, suggest, tightest
+from trtcheck.runtimes.device import open_gpu, open_gpu_with_torch
+from trtcheck.runtimes.protocols import Cache, Runtime
 from trtcheck.runtimes.tensorrt.context import Context
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.plan import Plan

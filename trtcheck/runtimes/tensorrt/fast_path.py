@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.core import DTYPES, Array, Memory
+from trtcheck.core import DTYPES, Array
+from trtcheck.runtimes.device.interface import Memory
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 
 _MOST_PINNED = 64 << 20

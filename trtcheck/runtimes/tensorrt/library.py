@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core.errors import LoadError, TrtcheckError
+from trtcheck.core import LoadError, TrtcheckError
 from trtcheck.core.extensions import import_code
 
 MODULES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}

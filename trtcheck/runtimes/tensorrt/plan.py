@@ -7,11 +7,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trtcheck.core import Bounds, Cache, Device, PlanFacts, Profile, Signature, TensorSpec, dtypes, files
-from trtcheck.core.errors import LoadError, RunError
-from trtcheck.core.precision import Arithmetic
+from trtcheck.core import (
+    Arithmetic,
+    Bounds,
+    LoadError,
+    PlanFacts,
+    Profile,
+    RunError,
+    Signature,
+    TensorSpec,
+    dtypes,
+    files,
+)
+from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.protocols import Cache
 from trtcheck.runtimes.tensorrt.flags import COMPATIBILITY
-from trtcheck.runtimes.tensorrt.layers import shown_by
+from trtcheck.runtimes.tensorrt.inspector import shown_by
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 from trtcheck.runtimes.tensorrt.library import library
 

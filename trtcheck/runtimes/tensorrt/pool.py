@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trtcheck.core import Closing, Profile, sizes_of, tightest
-from trtcheck.core.errors import InputError, RunError
+from trtcheck.core import Closing, InputError, Profile, RunError, sizes_of, tightest
+from trtcheck.runtimes.tensorrt.binding import convert
 from trtcheck.runtimes.tensorrt.context import Context, Output
 from trtcheck.runtimes.tensorrt.plan import Plan
-from trtcheck.runtimes.tensorrt.tensors import convert
 
 
 class Pool(Closing):

@@ -1,11 +1,13 @@
-"""Timing an engine on the GPU, with the host's launch time kept out."""
+"""Timing an engine and its layers on the GPU, with the host's launch time kept out."""
 
 import itertools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
-from trtcheck.core import Device, Stream
+from trtcheck.runtimes.device.interface import Device, Stream
+from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
 
 _BATCH = 10
 CYCLES_PER_MILLISECOND = 2_000_000
@@ -49,3 +51,38 @@ class Stopwatch:
                 self._batch //= 2
             else:
                 self.method = "blocking"
+
+
+_PASSES, _FEWEST_PASSES, _SECONDS = 7, 3, 0.5
+
+
+def time_layers(context: NativeContext, binding: Binding) -> dict[str, float]:
+    """Median milliseconds, by name and in the order in which they run. A layer in a loop has its sum."""
+    gpu, trt = context.plan.gpu, context.plan.library.trt
+    passes: list[dict[str, float]] = []
+
+    class Profiler(trt.IProfiler):  # type: ignore[name-defined,misc]
+        def __init__(self) -> None:
+            trt.IProfiler.__init__(self)
+
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            passes[-1][layer_name] += ms
+
+    def run(delay: int) -> None:
+        passes.append(defaultdict(float))
+        if delay:
+            gpu.delay(binding.stream, delay)
+        binding.launch()
+        gpu.synchronize(binding.stream)
+
+    context.set_profiler(Profiler())
+    start = time.perf_counter()
+    run(0)
+    # Queued behind a delay, the layers do not wait for the host. For a small ViT that waiting doubled their times.
+    delay = (
+        0 if binding.growing else min(int((time.perf_counter() - start) * 2e3 * CYCLES_PER_MILLISECOND), LONGEST_DELAY)
+    )
+    passes.clear()
+    while len(passes) < (_PASSES if time.perf_counter() - start < _SECONDS else _FEWEST_PASSES):
+        run(delay)
+    return {name: statistics.median(times.get(name, 0.0) for times in passes) for name in passes[0]}

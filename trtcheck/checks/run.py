@@ -1,0 +1,311 @@
+"""The base of every check, and what a check works with while it runs on one profile of one engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from trtcheck.config.settings import Target
+from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, counted, nearby
+from trtcheck.core.errors import indented
+from trtcheck.core.extensions import is_function
+from trtcheck.core.results import Trial
+from trtcheck.core.text import command
+from trtcheck.failures.bundling import bundle_files, replay_flags
+from trtcheck.failures.failure import NO_INPUTS, Failed, Failure, Replay
+from trtcheck.failures.tries import cache_remark, has_failed
+from trtcheck.inputs.space import Space
+from trtcheck.inputs.strategies import derive_seed
+from trtcheck.session.comparing import Assessment, assess_values
+from trtcheck.session.runner import Runner
+from trtcheck.session.session import Session
+from trtcheck.session.setup import Setup
+from trtcheck.store import bundles, goldens, writes
+from trtcheck.store.writes import Folders, Write
+
+_MOST_TRIALS = 400
+
+
+class Unchecked(Failed):
+    """Nothing was found wrong, but the check could not have found it. That is red too."""
+
+
+class Skipped(TrtcheckError):
+    """The check does not apply."""
+
+
+class Lacking(Skipped):
+    """The check lacks a reference, a golden or a baseline. --trt-strict makes that a failure."""
+
+
+class Inconclusive(Skipped):
+    """The check ran, under conditions that make its result worthless."""
+
+
+def no_inputs(*lines: str) -> Unchecked:
+    """This is for a cause that would stop the other checks too."""
+    return Unchecked(*lines, causes=[NO_INPUTS])
+
+
+class BaseCheck:
+    """A check passes if `run` returns. To end in another way, that raises a `Failure`, `Failed` or `Skipped`."""
+
+    name = ""
+    """Its test is `test_<name>`."""
+    needs_reference = False
+    needs_plan = False
+    """It is not collected for a candidate."""
+    gates_recording = False
+    """An engine that fails it is refused a golden."""
+    needs_gpu_alone = False
+    runs_reference = True
+    """Otherwise a file that can only be read will do."""
+    searches = False
+    """It goes on until its examples, or its share of the time budget, are used up."""
+    plain_calls = True
+    """Its failures show in calls on one context, by their values alone."""
+    is_built_in = True
+    circumstance = ""
+    """A failure's headline ends with it."""
+    assess: Assessment = staticmethod(assess_values)
+
+    def run(self, run: CheckRun) -> None:
+        raise NotImplementedError
+
+    def replay(self, session: Session, cases: Sequence[Case]) -> list[Call]:
+        """Makes the calls of a failure again."""
+        return session.replay(cases, self.assess)
+
+    def applies_to(self, target: Target) -> bool:
+        return not (self.needs_plan and target.is_candidate)
+
+    def gates(self, target: Target) -> bool:
+        """Tells whether its pass says anything of the engine."""
+        return True
+
+    def lacks_reference(self, target: Target) -> bool:
+        return self.needs_reference and not (target.reference if self.runs_reference else target.original)
+
+
+class Experiment(BaseCheck, ABC):
+    """A check that runs several cases together, and compares the engine with itself."""
+
+    plain_calls = False
+
+    @abstractmethod
+    def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
+        """Gives a call for each case, or raises Skipped."""
+
+    def replay(self, session: Session, cases: Sequence[Case]) -> list[Call]:
+        return session.experiment(self.perform, cases)
+
+    def conduct(self, run: CheckRun, cases: Sequence[Case]) -> None:
+        calls = run.replay(cases)
+        run.count(*calls)
+        if has_failed(calls):
+            raise Failure(calls, replay=run.replay)
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    examples: int | None = None
+    strict: bool = False
+    update_golden: bool = False
+    update_timings: bool = False
+    folders: Folders = field(default_factory=Folders)
+    flags: tuple[str, ...] = ()
+    """A printed command needs these in order to find the same configuration and goldens."""
+    golden_home: Path | None = None
+    """The goldens really lie here, if this host has only a copy."""
+    checks: Mapping[str, BaseCheck] = field(default_factory=dict)
+
+
+class CheckRun:
+    """A user's check may rely on `path`, `signature`, `profile`, `fail` and `skip`."""
+
+    def __init__(self, session: Session, check: BaseCheck, profile: int, options: Options) -> None:
+        self.session, self.check, self.options = session, check, options
+        self.target, self.description = session.target, session.description
+        self.path, self.signature = self.target.engine, self.description.signature
+        self.profile = self.description.profiles[profile]
+        self.result = Result(
+            self.target.name,
+            profile,
+            check.name,
+            runtime=self.description.runtime,
+            environment=dict(self.description.environment),
+            bounds=self.profile.key,
+        )
+        self.seed = derive_seed(options.seed, self.target.name, profile, check.name)
+        """It is the same whichever other tests run, and wherever."""
+        self.examples = self.target.settings.examples if options.examples is None else options.examples
+        self.replay: Replay = functools.partial(check.replay, session)
+        self.writes: list[Write] = []
+        self.cleanup = contextlib.ExitStack()
+        """It holds what has to last until a failure has been reported."""
+        self.is_misconfigured = False
+        self.deadline: float | None = None
+        self.progress: Callable[[str], None] = lambda text: None
+        self.gates: Callable[[], Iterable[Result]] = tuple
+        """It gives the results of the checks that decide on a recording, and runs those that are missing."""
+        self._unchecked: Counter[tuple[str, str]] = Counter()
+
+    def fail(self, headline: str, *details: str) -> NoReturn:
+        raise Failed(headline, *details)
+
+    def skip(self, reason: str) -> NoReturn:
+        raise Skipped(reason)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Under a time budget, a search goes on until its share is spent."""
+        return self.deadline is not None and self.options.examples is None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
+    @property
+    def advice(self) -> str:
+        return f"Say what is valid under {self.target.where()}, with `inputs`, `dims`, `samples` or `adjust`."
+
+    @property
+    def compared_files(self) -> str:
+        other = self.target.original if self.check.runs_reference else self.target.onnx or self.target.reference
+        assert other
+        guess = ", which is a guess from the names" if self.target.is_guess else ""
+        return f"files    {nearby(self.path)}, reference {nearby(other)}{guess}"
+
+    def command_with(self, option: str) -> str:
+        """Gives the pytest command for this engine's folder, with one more option."""
+        return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
+
+    def need_reference(self) -> NoReturn:
+        """Ends a check that has none. That is red unless the user has said so, or something else checks values."""
+        target, metrics = self.target, self.target.settings.metrics
+        accept = f"To go without a reference, set `reference = false` under {target.where()}."
+        if target.settings.reference is False:
+            self.skip(target.no_reference)
+        if target.is_broken or target.ambiguous or target.graph:
+            raise no_inputs("the reference cannot be used", target.no_reference, accept)
+        has_golden = self.options.update_golden or goldens.exists(self.options.folders.golden, target.name)
+        if has_golden or not self.check.runs_reference or (metrics and all(map(is_function, metrics))):
+            raise Lacking(target.no_reference)
+        record = f"Or record a golden: {self.command_with('--trt-update-golden')}"
+        raise no_inputs("its values were compared with nothing", target.no_reference, record, accept)
+
+    @functools.cached_property
+    def setup(self) -> Setup:
+        """The result gets what it says of the profile."""
+        setup, pairing, result = self.session.setup(self.profile.index), self.session.pairing, self.result
+        result.reference, result.inferred = pairing.reference_runtime, setup.space.describe()
+        result.precision, result.precision_name = str(pairing.precision), pairing.precision.name
+        result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
+        return setup
+
+    def space(self) -> Space:
+        """Gives the profile's valid inputs. The check ends if the reference runs none that can be made."""
+        if (why := self.setup.obstacle) and self.target.settings.samples:
+            raise Lacking("No valid input can be generated.", *why)
+        if why:
+            raise no_inputs("no valid input can be generated", *why)
+        return self.setup.space
+
+    def call(self, case: Case, upcoming: Case | None = None) -> Call:
+        """Makes and counts one more call on the present context. A failure ends the check, and is shrunk."""
+        call = self.session.call(case, self.check.assess, upcoming)
+        self.count(call)
+        if call.failed:
+            raise self.history_failure()
+        return call
+
+    def history_failure(self, calls: Sequence[Call] = ()) -> Failure:
+        """By default the calls are those of the present context."""
+        return Failure(calls or self.session.history, replay=self.replay, is_history=True)
+
+    def count(self, *calls: Call) -> None:
+        result = self.result
+        for call in calls:
+            case, scores = call.case, call.verdict.scores
+            result.counts[call.status] = result.counts.get(call.status, 0) + 1
+            if case.profile == result.profile and case.sizes and (len(result.trials) < _MOST_TRIALS or call.failed):
+                used = max((score.used for score in scores.values()), default=0.0)
+                result.trials.append(Trial(dict(case.sizes), call.status, round(min(used, 1e6), 3)))
+            if call.status not in ("ok", "failed"):
+                self._unchecked[call.status, call.verdict.reason] += 1
+                continue
+            for name, score in scores.items():
+                known = result.worst.get(name)
+                if math.isfinite(score.error) and (not known or score.relative.error >= known.error):
+                    result.worst[name] = score.relative
+        self.progress(f"{sum(result.counts.values())} cases so far")
+
+    @property
+    def has_checked_enough(self) -> bool:
+        """A few easy cases among many that are out of range are no check of the engine."""
+        return 4 * self.result.counts.get("ok", 0) > self.result.counts.get("out of range", 0)
+
+    def require_a_check(self) -> None:
+        if not self.has_checked_enough:
+            self.list_unchecked()
+            raise no_inputs(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
+
+    def list_unchecked(self) -> None:
+        """The result gets a line for each status, with its most common reason."""
+        for status in dict.fromkeys(status for status, _ in self._unchecked):
+            reason = next(reason for (other, reason), _ in self._unchecked.most_common() if other == status)
+            self.result.not_checked.append(f"{counted(self.result.counts[status], 'case')} {status}: {reason}")
+        self._unchecked.clear()
+
+    def report(self, failure: Failure) -> Failed:
+        """Makes the failure's bundle, and gives its message."""
+        session, target, result = self.session, self.target, self.result
+        failure.circumstance = failure.circumstance or self.check.circumstance
+        failure.remarks = [*failure.remarks, cache_remark(session, failure)]
+        failure.hints = [*self._how_to_accept(failure.call), *failure.hints]
+        lines = [
+            *failure.lines(self.profile.index),
+            *([self.compared_files] if target.reference and not failure.stored else []),
+        ]
+        name = bundles.folder_name(result.subject, result.check)
+        folder = self.options.folders.failures / name
+        try:
+            files = bundle_files(
+                session,
+                failure,
+                result,
+                seed=self.options.seed,
+                folder=folder,
+                text=indented(*lines),
+                is_built_in=self.check.is_built_in,
+            )
+        except TrtcheckError as error:
+            lines.append(f"No bundle could be made: {error.summary}")
+        else:
+            self.writes.append(writes.bundle(name, files))
+            result.bundle, trust = f"failures/{name}", replay_flags(target, failure.calls, nearby)
+            lines.append(f"replay:  {command('trtcheck', 'replay', folder, *trust)}")
+            if target.onnx and target.reference and self.check.plain_calls and not target.is_piece:
+                lines.append(f"locate:  {command('trtcheck', 'locate', folder, *trust)}")
+        session.empty_cache()  # A wrong kernel could otherwise fail every later check too.
+        return (Unchecked if failure.finding.kind == "unchecked" else Failed)(*lines)
+
+    def _how_to_accept(self, call: Call) -> list[str]:
+        if not call.is_too_coarse:
+            return []
+        error = max(call.verdict.scores[finding.tensor].relative.error for finding in call.verdict.findings)
+        enough = float(f"{1.5 * error:.1g}")
+        precision = self.session.pairing.precision.name.upper()
+        return [
+            f"Honest {precision} rounding explains this error. `trtcheck locate` finds the nodes.",
+            f"To accept it, set max_tolerance = {enough:g} under {self.target.where()}." if enough < 1 else "",
+        ]

@@ -1,0 +1,163 @@
+"""Two engines timed in turns, each in a worker of its own. What disturbs one then disturbs the other too."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtcheck.cli.bench.contender import Contender
+from trtcheck.config.settings import Target
+from trtcheck.core import Closing, ConfigError, InputError, LoadError, RunError
+from trtcheck.graph.blocks import Blocks
+from trtcheck.report import slowdown
+from trtcheck.session.worker import Worker
+from trtcheck.store.benches import PairTiming
+
+CONFIDENCE = 0.99
+FEWEST_ROUNDS = 8
+"""That can give such an interval."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The new time over the old."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, ratios: Sequence[float]) -> "Ratio":
+        """The median, with the sign test's interval. It assumes no distribution, so a disturbed round does no harm."""
+        ranked, count = sorted(ratios), len(ratios)
+        outside = 0
+        while 2 * sum(math.comb(count, below) for below in range(outside + 2)) <= (1 - CONFIDENCE) * 2**count:
+            outside += 1
+        return cls(statistics.median(ranked), ranked[outside], ranked[-1 - outside])
+
+    def verdict(self, threshold: float) -> str:
+        """The median tells on which side of the threshold it lies, and the interval must bear that out."""
+        low, value, high = (
+            math.log(max(ratio, 1e-9)) / math.log1p(threshold) for ratio in (self.low, self.value, self.high)
+        )
+        if value > 1 and low > 1 / 2:
+            return "slower"
+        if value < -1 and high < -1 / 2:
+            return "faster"
+        return "same" if abs(value) <= 1 and low >= -2 and high <= 2 else "unsure"
+
+
+# The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
+# cancel that.
+_HOST_THRESHOLD = 0.2
+_MOST_ROUNDS, _MOST_SECONDS, _LONG_TURN = 32, 30.0, 0.25
+_OLD, _NEW = 0, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    corner: str
+    call: str
+    profile: str
+    inputs: bytes
+
+
+class Pair(Closing):
+    def __init__(self, old: Target, new: Target, *, old_python: Path | None, timeout: float) -> None:
+        self._targets = old, new
+        self._workers = Worker(timeout, python=old_python), Worker(timeout)
+        self._threads = ThreadPoolExecutor(2)
+        try:
+            self.runtimes, self.environments, gpus = zip(*self._both(Contender.describe), strict=True)
+            if gpus[_OLD] != gpus[_NEW]:
+                raise ConfigError(f"One runs on {' and the other on '.join(self.runtimes)}. Time both on one device.")
+        except BaseException as error:
+            self.close()
+            if isinstance(error, LoadError) and error.summary.startswith(str(old.engine)):
+                advice = "To run it under the TensorRT that built it, pass --old-python."
+                raise LoadError(*error.args, f"It ran under {old_python}." if old_python else advice) from None
+            raise
+        self.has_gpu = gpus[_NEW] is not None
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
+
+    def _ask(self, side: int, function: Callable[..., Any], *arguments: object) -> Any:
+        target = self._targets[side]
+        try:
+            return self._workers[side].request(target.engine, function, *arguments, resource=(Contender, target))
+        except (InputError, RunError) as error:
+            raise type(error)(f"{target.engine}: {error.summary}", *error.details) from None
+
+    def _both(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        return list(self._threads.map(lambda side: self._ask(side, function, *arguments), (_OLD, _NEW)))
+
+    def take(self, task: Task) -> None:
+        self._both(Contender.take, task.inputs, task.profile)
+
+    def measure(self, task: Task, graphs: Sequence[bool], *, warm_up_ms: float, threshold: float) -> list[PairTiming]:
+        """On the task that was taken. Rounds go on while a verdict is open. Each has new contexts and copies."""
+        rounds: dict[bool, list[tuple[float, float]]] = {graph: [] for graph in graphs}
+        methods: dict[bool, str] = {}
+        found: dict[bool, PairTiming] = {}
+        start, pending = time.monotonic(), list(graphs)
+        for number in range(1, _MOST_ROUNDS + 1):
+            self._both(Contender.renew)
+            for graph in list(pending):
+                if not all(
+                    self._ask(side, Contender.begin, graph, warm_up_ms * (number == 1)) for side in (_OLD, _NEW)
+                ):
+                    pending.remove(graph)
+                    continue
+                times, methods[graph] = self._round(first=number % 2)
+                rounds[graph].append(times)
+                if number % FEWEST_ROUNDS == 0:
+                    found[graph] = _timing(task, methods[graph], rounds[graph], threshold)
+                    if found[graph].verdict != "unsure" or time.monotonic() - start > _MOST_SECONDS:
+                        pending.remove(graph)
+            if not pending:
+                break
+        return list(found.values())
+
+    def _round(self, first: int) -> tuple[tuple[float, float], str]:
+        """One, the other twice, and the first again, so that a steady drift cancels."""
+        times: tuple[list[float], list[float]] = [], []
+        methods, start = set(), time.monotonic()
+        for side in (first, 1 - first, 1 - first, first):
+            if all(times) and len(times[first]) == len(times[1 - first]) and time.monotonic() - start > 2 * _LONG_TURN:
+                break
+            milliseconds, method = self._ask(side, Contender.turn)
+            times[side].append(milliseconds)
+            methods.add(method)
+        return (statistics.fmean(times[_OLD]), statistics.fmean(times[_NEW])), min(methods)  # "blocking" comes first.
+
+    def parts(self, corner: str) -> list[slowdown.Part]:
+        old, new = (
+            Blocks(target.sources).layers(self._ask(side, Contender.layers), corner)
+            for side, target in enumerate(self._targets)
+        )
+        return slowdown.parts(old, new, corner)
+
+
+def _timing(task: Task, method: str, rounds: Sequence[tuple[float, float]], threshold: float) -> PairTiming:
+    ratio = Ratio.of([new / max(old, 1e-9) for old, new in rounds])
+    threshold = max(threshold, _HOST_THRESHOLD) if method in ("blocking", "cpu") else threshold
+    return PairTiming(
+        corner=task.corner,
+        call=task.call,
+        profile=task.profile,
+        method=method,
+        old=tuple(round(old, 5) for old, _ in rounds),
+        new=tuple(round(new, 5) for _, new in rounds),
+        ratio=round(ratio.value, 5),
+        low=round(ratio.low, 5),
+        high=round(ratio.high, 5),
+        threshold=threshold,
+        verdict=ratio.verdict(threshold),
+    )

@@ -1,0 +1,122 @@
+"""The demo's models, written in ONNX's text syntax with random weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from trtcheck.core import DTYPES, Array
+from trtcheck.graph import model as models
+
+
+def make_model(graph: str, opset: int = 17, **constants: Any) -> ModelProto:
+    """`graph` starts at its list of inputs. Python floats become float32 and Python ints int64."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {graph}')
+    for name, value in constants.items():
+        array = np.asarray(value)
+        model.graph.initializer.append(
+            numpy_helper.from_array(array.astype(np.float32) if array.dtype == np.float64 else array, name)
+        )
+    return model
+
+
+def weights(seed: int, *shape: int, fan_in: int | None = None) -> Array:
+    """Scaled to keep activations near 1. RandomState's stream is frozen, so they never change."""
+    fan_in = fan_in or (shape[0] if len(shape) == 2 else math.prod(shape[1:]) if shape[1:] else 16)
+    return (np.random.RandomState(seed).standard_normal(shape) * math.sqrt(2 / fan_in)).astype(np.float32)
+
+
+def narrowed(model: ModelProto, dtype: str) -> ModelProto:
+    """A copy that computes in float16 or bfloat16, with float32 inputs and outputs."""
+    model, row = models.copy_of(model), DTYPES[dtype]
+    graph = model.graph
+    del graph.value_info[:]
+    for _, tensor in models.constants(graph):
+        if tensor.data_type == TensorProto.FLOAT:
+            values = np.asarray(np.clip(numpy_helper.to_array(tensor), *row.limits))
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(row.numpy), tensor.name))
+    edges = [value for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type == TensorProto.FLOAT]
+    inner = {value.name: f"{value.name}_{dtype}" for value in edges}
+    for node in graph.node:
+        node.input[:] = [inner.get(name, name) for name in node.input]
+        node.output[:] = [inner.get(name, name) for name in node.output]
+        for attribute in node.attribute:
+            if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
+                attribute.i = row.onnx
+    for value in edges:
+        if value in graph.input:
+            graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [inner[value.name]], to=row.onnx))
+        else:
+            graph.node.append(onnx.helper.make_node("Cast", [inner[value.name]], [value.name], to=TensorProto.FLOAT))
+    return model
+
+
+def classifier(damage: float = 0.0) -> ModelProto:
+    """A small convolutional network. `damage` is added to the filter of one channel."""
+    second = weights(2, 16, 8, 3, 3)
+    second[5] += damage
+    return make_model(
+        """(float[batch,3,height,width] image) => (float[batch,10] logits) {
+            a = Conv <pads = [1,1,1,1]> (image, first)
+            b = Relu(a)
+            c = Conv <pads = [1,1,1,1], strides = [2,2]> (b, second)
+            d = Relu(c)
+            e = GlobalAveragePool(d)
+            f = Flatten(e)
+            logits = Gemm(f, head, bias)
+        }""",
+        first=weights(1, 8, 3, 3, 3),
+        second=second,
+        head=weights(3, 16, 10),
+        bias=weights(4, 10),
+    )
+
+
+def encoder() -> ModelProto:
+    """One layer of attention over tokens, with a mask."""
+    return make_model(
+        """(int64[batch,sequence] input_ids, int64[batch,sequence] attention_mask)
+            => (float[batch,sequence,16] hidden) {
+            x = Gather(embedding, input_ids)
+            q = MatMul(x, query)
+            k = MatMul(x, key)
+            kt = Transpose <perm = [0,2,1]> (k)
+            scores = MatMul(q, kt)
+            seen = Cast <to = 1> (attention_mask)
+            unseen = Sub(one, seen)
+            penalty = Mul(unseen, lowest)
+            row = Unsqueeze(penalty, middle)
+            masked = Add(scores, row)
+            attention = Softmax <axis = -1> (masked)
+            mixed = MatMul(attention, x)
+            summed = Add(mixed, x)
+            hidden = LayerNormalization(summed, scale, shift)
+        }""",
+        embedding=weights(5, 100, 16, fan_in=2),
+        query=weights(6, 16, 16, fan_in=128),
+        key=weights(7, 16, 16, fan_in=32),
+        scale=1 + weights(8, 16),
+        shift=weights(9, 16),
+        one=1.0,
+        lowest=-1e4,
+        middle=[1],
+    )
+
+
+def detector() -> ModelProto:
+    """As many boxes as there are scores over a threshold: sometimes none."""
+    return make_model(
+        """(float[anchors,8] features) => (float[found,4] boxes) {
+            logits = ReduceMean <axes = [1], keepdims = 0> (features)
+            over = Greater(logits, threshold)
+            votes = Cast <to = 7> (over)
+            count = ReduceSum <keepdims = 1> (votes)
+            every = MatMul(features, regression)
+            boxes = Slice(every, zero, count, zero)
+        }""",
+        regression=weights(10, 8, 4),
+        threshold=0.3,
+        zero=[0],
+    )

@@ -1,0 +1,69 @@
+"""trtcheck diff"""
+
+import argparse
+from pathlib import Path
+
+from trtcheck.checks import registry
+from trtcheck.cli import common
+from trtcheck.cli.common import say
+from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
+from trtcheck.core import ConfigError, Report, counted, one_line
+from trtcheck.report import changes, html, slowdown
+from trtcheck.report.terminal import table
+from trtcheck.report.written import is_our_text, sealed
+from trtcheck.store.reports import read_report
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD", help="a report.json, or its folder")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument(
+        "--threshold",
+        type=common.positive(float),
+        default=Defaults.timing_threshold,
+        help="the slowdown that is a regression (default: 0.05)",
+    )
+    parser.add_argument(
+        "--html", type=common.output(_is_our_comparison), metavar="FILE", help="write the comparison as a page too"
+    )
+
+
+def _is_our_comparison(path: Path) -> bool:
+    return is_our_text(path) and b"<title>trtcheck: what changed<" in path.read_bytes()
+
+
+def _read(path: Path) -> Report:
+    if path.is_file() and path.suffix.lower() in (".html", ".md", ".onnx", *PLAN_SUFFIXES):
+        raise ConfigError(
+            f"{path} is no report.json. Pass the folder that --trt-report wrote, "
+            "or time two engines with `trtcheck bench OLD NEW`."
+        )
+    report = read_report(path)
+    if not report.results:
+        raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
+    for problem in report.problems:
+        say(one_line(f"{path}: {problem}"))
+    return report
+
+
+def run(args: argparse.Namespace) -> int:
+    old, new = _read(args.old), _read(args.new)
+    found, surroundings = changes.changes(old, new, args.threshold, registry()), changes.environment_changes(old, new)
+    say(*(surroundings or ["The environment is the same."]), "", table(changes.HEAD, [change.row for change in found]))
+    for change in found:
+        for text in (*change.regressions, *change.remarks):
+            say(one_line(f"{change.subject}: {text}"))
+        for text in slowdown.lines(change.parts, change.corner):
+            say(one_line(f"  {text}"))
+    count = sum(bool(change.regressions) for change in found)
+    conclusions = [f"Regressions in {count} of {counted(len(found), 'profile')}."] if count else []
+    for side, report in (("old", old), ("new", new)):
+        if report.interrupted:
+            conclusions.append(f"The {side} run stopped early, so a regression may be missing. Run it to its end.")
+    if set(new.problems) - set(old.problems):
+        conclusions.append("The new run has failed for more than its results.")
+    conclusion = " ".join(conclusions)
+    say(conclusion or "No regression.")
+    if args.html:
+        args.html(sealed(html.diff_page(found, surroundings, conclusion)))
+    return int(bool(conclusion))

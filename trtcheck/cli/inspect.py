@@ -1,0 +1,54 @@
+"""trtcheck inspect"""
+
+import argparse
+from pathlib import Path
+
+from trtcheck.cli import common
+from trtcheck.cli.common import say
+from trtcheck.config.discover import targets_at
+from trtcheck.config.settings import Target
+from trtcheck.core import TrtcheckError, nearby
+from trtcheck.session.session import Session
+from trtcheck.session.worker import Worker
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="PATH", help="an engine, an ONNX file or a folder of engines")
+    common.add_config(parser)
+    common.add_loading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    failed, targets = False, targets_at(args.path, args.config, untrusted=args.untrusted)
+    common.name_code(targets)
+    with Worker(args.timeout) as worker:
+        for target in targets:
+            say(f"{target.name}: {nearby(target.engine)}")
+            try:
+                _show(common.with_loading(target, args), worker)
+            except TrtcheckError as error:
+                failed = True
+                say(f"  {error}")
+    return int(failed)
+
+
+def _show(target: Target, worker: Worker) -> None:
+    session = Session(target, worker)
+    signature, target = session.description.signature, session.settle()
+    say(
+        f"  runtime    {session.description.runtime}",
+        f"  reference  {nearby(target.reference) if target.reference else target.no_reference}",
+    )
+    if target.is_guess:
+        say(f"             {target.guess_note}")
+    for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        for name, spec in specs.items():
+            say(f"  {side:<10} {name} {spec}{', a shape tensor' if spec.is_shape else ''}")
+    for profile in session.description.profiles:
+        say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
+        setup = session.setup(profile.index)
+        say(*(f"    inferred: {line}" for line in setup.space.describe()))
+        refusals = (f"its {which} cannot run: {why}" for which, why in setup.refusals.items())
+        for line in (*(setup.obstacle or refusals), *setup.notes, *setup.not_checked):
+            say(f"    {line}")
+    say(f"  precision  {session.pairing.precision}")

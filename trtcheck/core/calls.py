@@ -1,0 +1,185 @@
+"""One call of an engine: its case, its tensors and its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from trtcheck.core.dtypes import Tensors
+from trtcheck.core.specs import Shape
+
+Standing = Literal["sample", "ordinary", "extreme"]
+"""How much is excused. A user's sample always counts, and so do ordinary values that give a finite result.
+Extreme values count only if the reference stands up to the engine's rounding on them."""
+
+
+@dataclass(frozen=True)
+class Case:
+    profile: int
+    sizes: tuple[tuple[str, int], ...] = ()
+    """Of the dimensions that do not follow from others."""
+    values: tuple[tuple[str, str], ...] = ()
+    """The distribution of each input that does not have its ordinary one."""
+    seed: int = 0
+    offset: float = 0.0
+    """Added to float inputs, to steer the size of a data-dependent output."""
+    sample: str | None = None
+    """A file that holds the inputs, in place of all the above."""
+    sample_index: int = 0
+    standing: Standing | None = None
+    """Of stored inputs that are not a user's sample."""
+    cold: bool = False
+    """A context that it opens compiles its own kernels, and shares no runtime cache."""
+    median_of: str = ""
+    """The output of a quantized engine whose median error this case has."""
+    label: str = field(default="", compare=False)
+
+    @property
+    def is_users_sample(self) -> bool:
+        return bool(self.sample) and not self.standing
+
+    def resized(self, sizes: Mapping[str, int]) -> Case:
+        return replace(self, sizes=tuple(sizes.items()), label="")
+
+
+Status = Literal["ok", "failed", "out of range", "rejected", "over budget"]
+# How a headline says each kind of finding, given the tensor's name.
+HEADLINES = {
+    "value": "{} is wrong",
+    "coarse": "{} is wrong, since this precision is too coarse for the model",
+    "nan": "{} has NaN",
+    "infinity": "{} has infinity",
+    "shape": "{} has the wrong shape",
+    "missing": "{} is missing",
+    "unwritten": "{} has elements that were never written",
+    "out_of_bounds": "the engine wrote out of bounds of {}",
+    "input_modified": "the engine modified its input {}",
+    "nondeterministic": "{} changes between equal calls",
+    "assertion": "an assertion does not hold",
+    "unjudged": "{} cannot be judged on this sample",
+    "unchecked": "too few cases could be checked",
+    "refused": "the engine refused a valid input",
+    "crash": "the engine crashed",
+    "hang": "the engine hung",
+    "cuda_error": "the engine caused a CUDA error",
+    "out_of_memory": "the engine ran out of memory",
+}
+FATAL = ("crash", "hang", "cuda_error", "out_of_memory")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    tensor: str
+    summary: str
+    worst: str = ""
+    hint: str = ""
+    log: tuple[str, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        return HEADLINES[self.kind].format(repr(self.tensor))
+
+
+@dataclass(frozen=True)
+class Score:
+    """How far a float output was from the reference, and how far it could have been."""
+
+    error: float
+    """Relative, in the L2 norm, as is `allowed`."""
+    allowed: float
+    allowed_peak: float
+    """The largest difference that one element could have had."""
+    unit: float = field(default=1.0, compare=False)
+    """The output's size over how much it varies. Files have the figures by its size, which needs no other case."""
+
+    spread: float = field(default=0.0, compare=False)
+    """This is how much one element varies."""
+
+    @property
+    def relative(self) -> Score:
+        """To how much the output varies, as people are shown it."""
+        return Score(self.error * self.unit, self.allowed * self.unit, self.allowed_peak)
+
+    @property
+    def used(self) -> float:
+        return self.error / self.allowed if self.allowed else 0.0
+
+
+@dataclass
+class Verdict:
+    """With no arguments, a pass."""
+
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: Status | None = None
+    reason: str = ""
+    """Why the case is neither a pass nor a failure."""
+    scores: dict[str, Score] = field(default_factory=dict)
+    true_errors: dict[str, float] = field(default_factory=dict)
+    """When `scores` are against a golden: each output's error against the reference, or the least it can be."""
+    figures: dict[str, list[float]] = field(default_factory=dict)
+    """By each of the `metrics`, what a sample has given."""
+
+    @classmethod
+    def wrong(cls, output: str, why: str) -> Verdict:
+        """A failure of the output with this name."""
+        return cls([Finding("value", str(output), str(why))])
+
+    @property
+    def status(self) -> Status:
+        return "failed" if self.findings else self.unchecked or "ok"
+
+
+@dataclass(frozen=True)
+class Call:
+    case: Case
+    inputs: Tensors = field(default_factory=dict)
+    outputs: Tensors = field(default_factory=dict)
+    """Empty until the engine has run, and if it gave none."""
+    expected: Tensors = field(default_factory=dict)
+    """What the outputs are compared with: the reference's, a golden's or another call's."""
+    verdict: Verdict = field(default_factory=Verdict)
+    description: str = ""
+    """The inputs, for people to read."""
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    """Of the outputs."""
+    standing: Standing = "ordinary"
+
+    @property
+    def status(self) -> Status:
+        return self.verdict.status
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+    @property
+    def is_too_coarse(self) -> bool:
+        """Whether it fails only by errors that rounding explains."""
+        return self.failed and all(finding.kind == "coarse" for finding in self.verdict.findings)
+
+    @property
+    def reached_engine(self) -> bool:
+        return self.status not in ("rejected", "over budget")
+
+    def with_verdict(self, verdict: Verdict) -> Call:
+        return replace(self, verdict=verdict)
+
+    def not_run(self, status: Status, reason: str) -> Call:
+        return self.with_verdict(Verdict(unchecked=status, reason=reason))
+
+    def judged(self, verdict: Verdict, expected: Tensors) -> Call:
+        """Add the verdict on its values. A memory fault comes first, and explains the wrong values that it causes."""
+        faults = self.verdict.findings
+        blamed = {finding.tensor for finding in faults}
+        findings = [*faults, *(finding for finding in verdict.findings if finding.tensor not in blamed)]
+        return replace(self, expected=expected, verdict=replace(verdict, findings=findings))
+
+    def lightened(self) -> Call:
+        """As it leaves the worker: only a failure takes its tensors along, for its bundle."""
+        return self if self.failed else replace(self, inputs={}, outputs={}, expected={})
+
+
+def first_failure(calls: Sequence[Call]) -> int:
+    return next(number for number, call in enumerate(calls) if call.failed)

@@ -1,0 +1,220 @@
+"""What a check found, and a run's results together."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from trtcheck.core.calls import Score
+from trtcheck.core.errors import indented
+from trtcheck.core.text import one_line
+from trtcheck.core.times import Layer, Timing
+
+# A change between runs matters if it takes this share of the room that there was above the threshold.
+_NOTABLE = 0.1
+
+
+@dataclass(frozen=True)
+class Figure:
+    metric: str
+    value: float
+    low: float
+    high: float
+    least: float
+    """That passes."""
+    count: int
+    worst: tuple[tuple[str, float], ...] = ()
+    """Samples, with their own figures."""
+
+    def __str__(self) -> str:
+        interval = f"{self.low:.5g} to {self.high:.5g}, " if self.count > 1 else ""
+        return f"{self.metric} {self.value:.5g} ({interval}over {self.count}), at least {self.least:g}"
+
+    @property
+    def is_doubtful(self) -> bool:
+        """It may reach `least` only by chance."""
+        return self.low < self.least or self.count < 2
+
+    def has_fallen_from(self, old: "Figure") -> bool:
+        """By more than chance, and by enough to matter."""
+        is_sure = self.value < old.low and self.high < old.value
+        return is_sure and old.value - self.value > _NOTABLE * abs(old.value - old.least)
+
+
+Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
+_GROWTH, _NEGLIGIBLE = 4.0, 1e-5
+
+
+def has_grown(old_error: float, new_error: float) -> bool:
+    """Whether it is several times larger, and more than float32's own noise."""
+    return new_error > max(_GROWTH * old_error, _NEGLIGIBLE)
+
+
+@dataclass(frozen=True)
+class Trial:
+    sizes: dict[str, int]
+    status: str
+    used: float = 0.0
+    """The largest share of its tolerance that an output took."""
+
+
+@dataclass(frozen=True)
+class SizesTried:
+    """Of one dimension, with ordinary values."""
+
+    valid: int
+    tried: int
+    in_all_runs: int
+
+    @property
+    def share(self) -> float:
+        return self.tried / max(self.valid, 1)
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """The largest error in each cell of a grid over a tensor: its last axis across, the others down."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    cells: tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far one output of a rollout is from the reference's, relative to its size."""
+
+    output: str
+    step: int
+    error: float
+    allowed: float
+
+    @property
+    def used(self) -> float:
+        return self.error / self.allowed if self.allowed else 0.0
+
+
+@dataclass
+class Coverage:
+    """What `accuracy` has measured, and how much it could have seen."""
+
+    has_medians: bool = False
+    """The errors are those of the median case, since the engine is quantized."""
+    typical_error: dict[str, float] = field(default_factory=dict)
+    """By output, this is the error on the profile's min, opt and max, with inputs that are the same in every run."""
+    detects: dict[str, float | None] = field(default_factory=dict)
+    """By output, this is the smallest relative error that would have failed, or None if any could have passed."""
+    sizes: dict[str, SizesTried] = field(default_factory=dict)
+    unexercised: list[str] = field(default_factory=list)
+    """It names branches that were never taken, and inputs that never changed an output."""
+
+    @property
+    def least_sensitive(self) -> float:
+        return max(math.inf if size is None else size for size in self.detects.values())
+
+
+@dataclass
+class Speed:
+    """What `timing` has measured."""
+
+    timings: list[Timing] = field(default_factory=list)
+    baselines: list[Timing] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    baseline_layers: list[Layer] = field(default_factory=list)
+    """It has these only if it has failed as slower than its baseline."""
+    engine_bytes: int | None = None
+    device_memory_bytes: int | None = None
+
+
+@dataclass
+class Result:
+    engine: str
+    profile: int
+    check: str
+    outcome: Outcome = "passed"
+    headline: str = ""
+    """Of a failure: what is wrong, in one line."""
+    details: list[str] = field(default_factory=list, compare=False)
+    """The lines under the headline. They are stored only as part of `message`."""
+    message: str = ""
+    runtime: str = ""
+    reference: str = ""
+    precision: str = ""
+    """With where it came from."""
+    precision_name: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    bounds: str = ""
+    seconds: float = 0.0
+    counts: dict[str, int] = field(default_factory=dict)
+    """Cases by status."""
+    worst: dict[str, Score] = field(default_factory=dict)
+    """By output, the case with the largest error."""
+    is_compared: bool = False
+    """Values were compared with a reference or a golden."""
+    is_unchecked: bool = False
+    """It has failed because it could not be checked, and not because something is wrong."""
+    dims: dict[str, tuple[int, int]] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    bundle: str | None = None
+    error_map: ErrorMap | None = None
+
+    # Each of the rest belongs to one check.
+    coverage: Coverage = field(default_factory=Coverage)
+    speed: Speed = field(default_factory=Speed)
+    quality: list[Figure] = field(default_factory=list)
+    drift: list[Drift] = field(default_factory=list)
+    """This is of the output that came nearest to its tolerance, or left it first."""
+
+    @property
+    def subject(self) -> str:
+        return f"{self.engine}-p{self.profile}"
+
+    @property
+    def is_own(self) -> bool:
+        """Of a user's test that takes our fixtures. Its `check` is the test's id."""
+        return "::" in self.check
+
+    @property
+    def largest(self) -> Score | None:
+        return max(self.worst.values(), key=lambda score: score.error, default=None)
+
+    def fail(self, headline: str, *details: str) -> None:
+        """A second failure is added under the first."""
+        if self.outcome == "failed":
+            self.message = indented(self.message, headline, *details)
+            return
+        title = f"{one_line(self.engine)}, profile {self.profile}: {headline}      {self.runtime}".rstrip()
+        self.outcome, self.headline, self.message = "failed", headline, indented(title, *details)
+        self.details = list(details)
+
+
+class CheckTraits(Protocol):
+    """What the views of a run need to know of a check. `Check` explains each."""
+
+    needs_reference: bool
+    searches: bool
+    plain_calls: bool
+
+
+@dataclass
+class Report:
+    trtcheck: str
+    started: str
+    seed: int
+    interrupted: bool
+    results: list[Result]
+    problems: list[str] = field(default_factory=list)
+    """What failed the run besides its results."""
+
+
+def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Result]]:
+    """Each engine and profile with its results by check; those with a failure first."""
+    rows: dict[tuple[str, int], dict[str, Result]] = {}
+    for result in results:
+        row = rows.setdefault((result.engine, result.profile), {})
+        if result.check not in row or row[result.check].outcome != "failed":  # It may have run on several hosts.
+            row[result.check] = result
+    return dict(sorted(rows.items(), key=lambda row: (all(r.outcome != "failed" for r in row[1].values()), row[0])))

@@ -1,0 +1,275 @@
+"""The user's own inputs, from files."""
+
+import contextlib
+import glob
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from trtcheck.config.settings import Settings, Target
+from trtcheck.core import (
+    DTYPES,
+    Array,
+    ConfigError,
+    InputError,
+    LoadError,
+    Profile,
+    RecordError,
+    Shape,
+    Signature,
+    dtypes,
+    extensions,
+    files,
+    show_shape,
+    tensors,
+    tightest,
+)
+from trtcheck.core.extensions import is_function
+from trtcheck.core.text import size
+
+SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
+_NOTES = (".md", ".txt")
+_NPY = b"\x93NUMPY"
+# What NumPy and zipfile raise for a damaged file. A header is Python source to NumPy.
+_DAMAGE = (
+    ValueError,
+    OSError,
+    EOFError,
+    KeyError,
+    TypeError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@dataclass(frozen=True)
+class Sample(Mapping[str, Any]):
+    """What a user's metric gets: the inputs and whatever else came with them, such as a label."""
+
+    path: Path
+    inputs: dict[str, Array]
+    extras: dict[str, Any]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.inputs[key].copy() if key in self.inputs else self.extras[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.inputs, **self.extras})
+
+    def __len__(self) -> int:
+        return len(self.inputs) + len(self.extras)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def find_samples(target: Target) -> tuple[list[Path], list[Path]]:
+    """The samples, and the files in their folders that are none. `preprocess` takes files of any kind."""
+    patterns, where = target.settings.samples, target.where("samples")
+
+    def is_taken(file: Path) -> bool:
+        return bool(target.settings.preprocess) or file.suffix.lower() in SUFFIXES
+
+    found: dict[Path, None] = {}
+    others: list[Path] = []
+    for pattern in patterns:
+        paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))] or [Path(pattern)]  # noqa: PTH207
+        inside = [file for path in paths if path.is_dir() for file in files.walk(path)]
+        for path in (*paths, *inside):
+            if any(map(files.is_dangling, (path, path.parent))):
+                raise ConfigError(f"{where}: {path} {files.missing(path)}")
+        matched = [path for path in paths if path.is_file()] + list(filter(is_taken, inside))
+        if not matched:
+            raise ConfigError(f"{where}: no file matches {pattern}. Paths are relative to this file.")
+        if large := [path for path in matched if path.stat().st_size > files.SAMPLE_BYTES]:
+            raise ConfigError(
+                f"{large[0]}: is over the limit of {size(files.SAMPLE_BYTES)}. Split it into several files."
+            )
+        found.update(dict.fromkeys(matched))
+        others += [file for file in inside if not is_taken(file) and file.suffix.lower() not in _NOTES]
+    return list(found), others
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    signature: Signature
+    profiles: Sequence[Profile]
+    graph: Callable[[], Signature | None] = lambda: None
+    """The signature that has the axes' names."""
+    takes_extras: bool = False
+    is_batch_first: bool = False
+    """Unless the graph names another axis."""
+
+    def read_stored(self, path: Path) -> list[dict[str, Array]]:
+        """The calls of a golden or a bundle, in the engine's dtypes. One that names a sample is empty."""
+        with _naming(path):
+            calls = tensors.split(tensors.decode(path.read_bytes(), path))
+            return [call and self.sample(path, call).inputs for call in calls]
+
+    def read_own(self, path: Path, settings: Settings) -> list[Sample]:
+        """One of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
+        if not settings.preprocess:
+            return replace(self, takes_extras=any(map(is_function, settings.metrics))).samples(path)
+        with _naming(path):
+            function = extensions.named(settings.preprocess)
+        with extensions.blaming(f"{path}: preprocess", ConfigError):
+            given = function(path)
+        with _naming(path):
+            return [
+                self._preprocessed(path, case)
+                for case in (given if isinstance(given, list) else [given])
+                if case is not None
+            ]
+
+    def samples(self, path: Path) -> list[Sample]:
+        """The cases in the file, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
+        with _naming(path):
+            files.require_content(path)
+            if not (cases := self._cases(path)):
+                raise InputError("it holds no case. Save it again, or delete it.")
+            return [self.sample(path, case) for case in cases]
+
+    def _preprocessed(self, path: Path, case: Any) -> Sample:
+        """One image is repeated to fill a batch that has to be larger."""
+        if not isinstance(case, Mapping) and len(self.signature.inputs) > 1:
+            raise InputError(f"preprocess gave a {type(case).__name__}. Return a dict of all inputs by name.")
+        case = case if isinstance(case, Mapping) else dict.fromkeys(self.signature.inputs, case)
+        batched = (name for name, spec in self.signature.inputs.items() if spec.shape and not spec.is_shape)
+        least = {name: min(profile.bounds[name].min[0] for profile in self.profiles) for name in batched}
+
+        def from_one(profile: Profile) -> Profile:
+            bounds = {
+                name: replace(old := profile.bounds[name], min=(min(old.min[0], 1), *old.min[1:])) for name in least
+            }
+            return replace(profile, bounds={**profile.bounds, **bounds})
+
+        sample = replace(
+            self, profiles=list(map(from_one, self.profiles)), takes_extras=True, is_batch_first=True
+        ).sample(path, case)
+        short = {
+            name: value for name, value in sample.inputs.items() if least.get(name, 0) > 1 and value.shape[:1] == (1,)
+        }
+        return replace(
+            sample, inputs=sample.inputs | {name: value.repeat(least[name], 0) for name, value in short.items()}
+        )
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        given = list(names)
+        is_whole = self.takes_extras and set(self.signature.inputs) <= set(given)
+        self.signature.check_names(self.signature.inputs if is_whole else map(str, given))
+
+    def _cases(self, path: Path) -> list[dict[str, Array]]:
+        suffix = path.suffix.lower()
+        if suffix in (".npz", ".npy"):
+            return [self._arrays(path)]
+        if suffix == ".safetensors":
+            stored = tensors.decode(path.read_bytes(), path)
+            is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
+            return list(filter(None, tensors.split(stored))) if is_joined else [stored]
+        if suffix == ".json":
+            from trtcheck.inputs.polygraphy import read_inputs
+
+            files.require_size(path, files.JSON_BYTES)
+            return read_inputs(path)
+        raise InputError(f"samples end in {', '.join(SUFFIXES)}. Convert the file, or narrow the pattern.")
+
+    def _arrays(self, path: Path) -> dict[str, Array]:
+        """By the file's content, as `np.load` goes. Headers come first: a small archive can unpack to gigabytes."""
+        with path.open("rb") as file:
+            if file.peek(len(_NPY)).startswith(_NPY):
+                if len(self.signature.inputs) != 1:
+                    raise InputError(
+                        f"it holds one array, and there are {len(self.signature.inputs)} inputs. Use .npz."
+                    )
+                (name,) = self.signature.inputs
+                self._admit({name: _header(file)})
+                return {name: np.load(path, allow_pickle=False)}
+            with zipfile.ZipFile(file) as archive:
+                members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+                self._check_names(members)
+                self._admit({name: _header(archive.open(member)) for name, member in members.items()})
+                return {name: np.lib.format.read_array(archive.open(member)) for name, member in members.items()}
+
+    def _admit(self, headers: dict[str, tuple[Shape, int]]) -> None:
+        shapes = {name: headers[name][0] for name, spec in self.signature.inputs.items() if not spec.is_shape}
+        tightest(self.profiles, {name: self._batched(name, shape) for name, shape in shapes.items()})
+        if any(
+            name in self.signature.inputs and count > 16 * math.prod(shape) for name, (shape, count) in headers.items()
+        ):
+            raise InputError("it holds text or records, and no numbers. Save it as plain arrays.")
+        if (total := sum(count for _, count in headers.values())) > files.SAMPLE_BYTES:
+            raise files.OverLimit(f"it unpacks to {size(total)}, and the limit is {size(files.SAMPLE_BYTES)}")
+
+    def sample(self, path: Path, case: Mapping[str, Any]) -> Sample:
+        self._check_names(case)
+        arrays = {name: dtypes.as_array(case[name]) for name in self.signature.inputs}
+        inputs = {
+            name: _converted(arrays[name], name, spec.dtype).reshape(self._batched(name, arrays[name].shape))
+            for name, spec in self.signature.inputs.items()
+        }
+        return Sample(path, inputs, {name: value for name, value in case.items() if name not in inputs})
+
+    def _batched(self, name: str, shape: Shape) -> Shape:
+        """With an axis of 1 added, if one is missing and there is no doubt that it is the batch."""
+        bounds = [profile.bounds[name] for profile in self.profiles]
+        if self.signature.inputs[name].is_shape or len(shape) != len(bounds[0].min) - 1:
+            return shape
+        options = [(*shape[:axis], 1, *shape[axis:]) for axis in range(len(shape) + 1)]
+        fitting = {option for option in options if any(limit.admits(option) for limit in bounds)}
+        if not fitting or fitting == {options[0]}:
+            return options[0] if fitting else shape
+        spec = graph.inputs.get(name) if (graph := self.graph()) else None
+        named = {option for axis, option in enumerate(options) if spec and "batch" in spec.dim_name(axis).lower()}
+        if not named and self.is_batch_first and options[0] in fitting:
+            return options[0]
+        if len(named) != 1:
+            raise InputError(
+                f"{name!r} has shape {show_shape(shape)}, and it is not clear which axis it lacks. "
+                f"Save it with all of them, as {' or '.join(map(show_shape, sorted(fitting)))}."
+            )
+        return named.pop()
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LoadError, RecordError) as error:
+        raise ConfigError(*error.args) from None
+    except InputError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    except files.OverLimit as error:
+        raise ConfigError(f"{path}: is not read, since {error}. Split it into several files.") from None
+    except _DAMAGE as error:
+        raise ConfigError(f"{path}: this sample cannot be read ({error}). Save it again as plain arrays.") from None
+
+
+def _header(file: IO[bytes]) -> tuple[Shape, int]:
+    """An array's shape and its bytes."""
+    is_first = np.lib.format.read_magic(file) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(file)
+    return shape, math.prod(shape) * dtype.itemsize
+
+
+def _converted(array: Array, name: str, dtype: str) -> Array:
+    """Floats may be rounded to the engine's dtype; nothing else may change a value."""
+    wanted = DTYPES[dtype]
+    if array.dtype == wanted.numpy:
+        return dtypes.dense(array)
+    if array.dtype.kind in "biuf" or dtypes.is_float(array):
+        with np.errstate(all="ignore"):
+            result = array.astype(wanted.numpy, order="C")
+            same = np.isfinite(result) == np.isfinite(array) if wanted.is_float else result == array
+        if same.all():
+            return result
+    raise InputError(f"{name!r} is {array.dtype}, with values that {dtype} cannot hold. Save it as {dtype}.")

@@ -1,0 +1,94 @@
+"""Building a plan from an ONNX file."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtcheck.core import Bounds, LoadError
+from trtcheck.runtimes.device import open_gpu
+from trtcheck.runtimes.tensorrt import flags as trtexec_flags
+from trtcheck.runtimes.tensorrt.library import library
+
+
+def has_precision_flags() -> bool:
+    """TensorRT 10 can lower a float32 graph by itself. TensorRT 11 and RTX take the precision from the file."""
+    return not library().is_rtx and hasattr(library().trt.BuilderFlag, "FP16")  # RTX 1.4 lists the flag and refuses it.
+
+
+def refused_flags(flags: Mapping[str, str]) -> list[str]:
+    builder = _builder()
+    return trtexec_flags.apply(library(), builder.create_builder_config(), flags)
+
+
+def build_plan(
+    onnx: Path,
+    profiles: Sequence[Mapping[str, Bounds]] = (),
+    *,
+    lowered_to: Collection[str] = (),
+    flags: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Sequence[str]] | None = None,
+    plugins: Iterable[str] = (),
+) -> bytes:
+    """`lowered_to` are precisions for TensorRT 10 to choose from. With none, the graph's own types hold.
+
+    `flags` are trtexec's, and those that are refused are left out.
+    """
+    found = library()
+    trt = found.trt
+    for plugin in plugins:
+        found.load_plugin(plugin)
+    with found.explained():
+        builder = _builder()
+        typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = builder.create_network(0 if lowered_to else typed)
+        parser = trt.OnnxParser(network, found.logger)  # It owns the weights until the build ends.
+        if not parser.parse_from_file(str(onnx)):
+            reason = str(parser.get_error(0)).strip() if parser.num_errors else "the parser gave no reason"
+            raise LoadError(f"{onnx}: {found.version} could not build this model: {reason}")
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        for tensor in (*inputs, *map(network.get_output, range(network.num_outputs))):
+            if names := (layouts or {}).get(tensor.name):
+                tensor.allowed_formats = sum(1 << int(getattr(trt.TensorFormat, name)) for name in set(names))
+        config = builder.create_builder_config()
+        for bounds in profiles:
+            config.add_optimization_profile(_profile(builder, inputs, bounds, onnx))
+        for precision in lowered_to:
+            config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
+        trtexec_flags.apply(found, config, flags or {})
+        if found.is_rtx and _has_gpu():  # Its default targets leave out the data-centre cards.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        if (plan := builder.build_serialized_network(network, config)) is None:
+            raise LoadError(f"{onnx}: {found.version} could not build this model.")
+        return bytes(plan)
+
+
+def _builder() -> Any:
+    found = library()
+    try:
+        return found.trt.Builder(found.logger)
+    except (TypeError, RuntimeError) as error:  # What the bindings raise when TensorRT returns no builder.
+        raise LoadError(f"{found.version} cannot start its builder ({error}). Check the GPU and its driver.") from None
+
+
+def _profile(builder: Any, inputs: Sequence[Any], bounds: Mapping[str, Bounds], onnx: Path) -> Any:
+    profile = builder.create_optimization_profile()
+    for tensor in (tensor for tensor in inputs if tensor.name in bounds):
+        limits = bounds[tensor.name]
+        try:
+            (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(
+                tensor.name, limits.min, limits.opt, limits.max
+            )
+        except (RuntimeError, ValueError):
+            raise LoadError(
+                f"{onnx}: TensorRT refuses the bounds {limits} for {tensor.name!r}. Correct them."
+            ) from None
+    return profile
+
+
+def _has_gpu() -> bool:
+    try:
+        open_gpu()
+    except LoadError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""An engine with its reference, and the process that they live in. `Session` is the way to them."""

@@ -1,0 +1,117 @@
+"""The verdict on a call: against the reference, or against another run of the engine."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtypes, percent
+from trtcheck.core.arrays import is_equal, norms
+from trtcheck.judge.padding import other_padding
+from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
+from trtcheck.session.runner import Runner
+
+Assessment = Callable[[Runner, Call], Call]
+"""Adds a verdict on its values to a call that has outputs."""
+
+
+def trial(runner: Runner, case: Case, assess: Assessment | None, fresh: bool, upcoming: Case | None = None) -> Call:
+    """Makes one more call on the runner's context, or the first on a `fresh` one."""
+    if fresh:
+        runner.restart()
+    prepared = runner.prepare(case)
+    if upcoming:
+        runner.look_ahead(upcoming)
+    call = runner.call(prepared)
+    if not assess:
+        return call
+    return (assess(runner, call) if call.outputs else call).lightened()
+
+
+def assess_values(runner: Runner, call: Call) -> Call:
+    """Against the reference. With none, against a fresh context, which must also agree with itself."""
+    if runner.reference:
+        verdict = against_reference(runner, call)
+        # Only a tolerance that can be this wide hides a leak.
+        if verdict.status == "ok" and runner.judge(call.case.profile).cap > CAP:
+            verdict.findings += leaks(runner, call)
+        return call.judged(verdict, call.expected)
+    with runner.new_context(call.case, cache="twins") as context:
+        first = runner.call(call, context)
+        second = runner.call(call, context) if first.outputs else first
+    if not second.outputs:
+        return second
+    repeated = agreement(runner, second, first.outputs, "first call")
+    if repeated.findings:
+        repeated.findings = [replace(finding, kind="nondeterministic") for finding in repeated.findings]
+        return replace(call, outputs=second.outputs).judged(repeated, first.outputs)
+    return call.judged(agreement(runner, call, first.outputs, "fresh context"), first.outputs)
+
+
+def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
+    """For a call that `Runner.prepare` gave the reference's outputs."""
+    judge = runner.judge(call.case.profile)
+    # A piece of a graph has other outputs than the one whose median its case had.
+    medians = list(call.expected) if call.case.median_of and runner.target.is_piece else [call.case.median_of]
+    return judge.compare(call.outputs, call.expected, call.inputs, call.standing, thorough=thorough, medians=medians)
+
+
+def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
+    """Whether a prepared call and another run of the engine on the same inputs agree, up to rounding."""
+    table = runner.uncalibrated_judge.by_table(against, _usual_sizes(runner, call.case, twin))
+    if runner.reference and not identical(call.outputs, twin):
+        # The measured tolerance is sharper than the table, and knows of ties. It decides unless both are wrong.
+        measured = against_reference(runner, call)
+        if not measured.findings or not against_reference(runner, replace(call, outputs=twin)).findings:
+            return measured
+    return table.compare(call.outputs, twin, call.inputs, call.standing)
+
+
+def identical(first: Tensors, second: Tensors) -> bool:
+    return all(is_equal(first[name], value) for name, value in second.items())
+
+
+def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, Usual]:
+    """The largest that each output has been, which one element that cancels to nothing cannot tell."""
+    seen = runner.usual_sizes.setdefault(case.profile, {})
+    for name, value in outputs.items():
+        level = norms(value)[0] / math.sqrt(value.size) if dtypes.is_float(value) and value.size else 0.0
+        if not case.values and seen.get(name, Usual()).rms < level < math.inf:
+            seen[name] = Usual(rms=level)
+    return seen
+
+
+def leaks(runner: Runner, call: Call) -> list[Finding]:
+    """One row is run twice, with other values under its padding."""
+    judge = runner.judge(call.case.profile)
+    changed, padded = other_padding(judge.masks, call.inputs)
+    if not changed or (len(padded) == 1 and judge.variants.precision.shown.is_dynamic):
+        return []
+    row = int(padded.sum(1).argmax())
+    # A second row takes the other version. So both batches have the same rows, and dynamic scales stay the same.
+    twins = [(row + 1) % len(padded), row]
+    batched = [name for name, value in call.inputs.items() if value.shape[:1] == (len(padded),)]
+
+    def run(*versions: Tensors) -> Call:
+        inputs = {**call.inputs, **{name: call.inputs[name].copy() for name in batched}}
+        for place, version in zip(twins, versions, strict=True):
+            for name in batched:
+                inputs[name][place] = version[name][row]
+        return runner.call(runner.with_expected(Call(call.case, inputs, description=call.description)))
+
+    other = {**call.inputs, **changed}
+    first, second = run(other, call.inputs), run(call.inputs, other)
+    findings, allowed = [], L2_FACTOR * ROUNDOFF[judge.variants.precision.floats]
+    for name, value in first.expected.items() if first.outputs and second.outputs else ():
+        sides = (value, second.expected[name], first.outputs[name], second.outputs[name])
+        is_fit = value.shape[:1] == (len(padded),) and len({side.shape for side in sides}) == 1
+        if not is_fit or not dtypes.is_float(value) or judge.rules[name].ignore:
+            continue
+        wanted, again, got, changed_got = (np.atleast_1d(side[row]) for side in sides)
+        is_ignored = (wanted == again).all(-1)  # A single value may be the same by chance.
+        moved, size = norms(got[is_ignored], changed_got[is_ignored])[0], norms(wanted[is_ignored])[0]
+        if moved > allowed * size > 0:
+            summary = f"row {row} moves by {percent(moved / size)} with what lies under its padding"
+            findings.append(Finding("value", name, f"{summary}, which the reference ignores"))
+    return findings

@@ -1,0 +1,145 @@
+"""What the cases that passed could have shown, and what they have left unexercised."""
+
+import contextlib
+import math
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from trtcheck.core import Case, LoadError, OutputFact, RunError, Tensors, dtypes, sizes_of
+from trtcheck.inputs import corners
+from trtcheck.inputs.space import Feed, Space
+from trtcheck.judge.detects import rounded_up, smallest_error
+from trtcheck.references.source import ReferenceSource
+from trtcheck.session import stages
+from trtcheck.session.comparing import identical
+from trtcheck.session.runner import Runner
+from trtcheck.session.stages import announce
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    detects: dict[str, float]
+    """By output, the least relative error that fails. Infinite if there is none."""
+    never_varied: list[str]
+    missed: list[str]
+    """Those of the profile's opt and max at which no case has passed."""
+
+
+def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float]) -> Sensitivity:
+    """`cases` have passed, and the most telling comes first. `widest` has the largest tolerance that they got."""
+    profile, judge = runner.runtime.profiles[cases[0].profile], runner.judge(cases[0].profile)
+    space = runner.space(profile.index)
+    names = [name for name, rule in judge.rules.items() if not rule.ignore]
+    # A shape's zeros, or an empty cache, are right by design.
+    varying = {name for name in names if not judge.facts.get(name, OutputFact()).is_constant}
+    # What draws can show depends on the size of each case, so no one figure holds for a random output.
+    names = [name for name in names if not judge.facts.get(name, OutputFact()).random]
+    detects, tries = dict.fromkeys(names, math.inf), dict.fromkeys(names, 0)
+    seen: dict[object, set[object]] = {}
+    shapes = []
+    unvaried = set(varying)
+    for case in cases:
+        doubtful = [name for name in names if math.isinf(detects[name]) and tries[name] < _TRIES]
+        if not unvaried and not varying.intersection(doubtful):
+            break
+        call = runner.prepare(case)
+        shapes.append(tuple(sizes_of(profile.signature, call.inputs).values()))
+        reruns = judge.reruns(call.inputs, call.standing, seen=call.expected, medians=names)
+        expected = reruns.padding.blanked(call.expected)
+        for name, value in expected.items():
+            if name in doubtful and value.size and (value.any() or not dtypes.is_float(value)):
+                tries[name] += 1
+                reruns.make_probes()
+                detects[name] = smallest_error(judge, reruns, expected, name)
+            if name in unvaried:
+                results = seen.setdefault((name, shapes[-1]), set())
+                results.add((value.shape, zlib.crc32(dtypes.raw_bytes(call.expected[name]).data)))
+                if len(results) > 1:
+                    unvaried.remove(name)
+    detects |= {name: 0.0 for name in names if name not in varying and not tries[name]}
+
+    # The floor often grows with the size, and a case that passes at first sight has not had its own measured.
+    largest = next((case for case in cases if case.label == "max" and not case.sample), None)
+    if largest and not judge.variants.is_noisy:
+        call = runner.prepare(largest)
+        scores = judge.compare(call.expected, call.expected, call.inputs, thorough=True).scores
+        widest |= {name: max(score.relative.allowed, widest.get(name, 0)) for name, score in scores.items()}
+    detects |= {
+        name: max(detects[name], rounded_up(size, judge.cap)) for name, size in widest.items() if size and name in names
+    }
+
+    def has_passed(which: str) -> bool:
+        sizes = {name: getattr(bounds, which) for name, bounds in profile.bounds.items()}
+        generated = tuple(space.corner(which).items())
+        samples = (sizes_of(profile.signature, runner.inputs(case)) for case in cases if case.sample)
+        return any(case.sizes == generated and not case.sample for case in cases) or sizes in samples
+
+    was_repeated = len(set(shapes)) < len(shapes)
+    missed = [which for which in ("opt", "max") if not has_passed(which)]
+    return Sensitivity(detects, sorted(unvaried) if was_repeated else [], missed)
+
+
+_SECONDS = 5.0
+_SHOWN = 4
+
+
+def unexercised(runner: Runner, passed: Sequence[Case]) -> list[str]:
+    reference, space = runner.reference, runner.valid_inputs(passed[0].profile).space
+    assert reference
+    announce(stages.REFERENCE)
+    lines = []
+    with contextlib.suppress(TimeoutError, LoadError, RunError):
+        branches = reference.untaken_branches(map(runner.inputs, _in_time(passed, time.monotonic() + _SECONDS)))
+        lines += [f"{name} was never taken" for name in branches[:_SHOWN]]
+        lines += [f"{len(branches) - _SHOWN} more branches were never taken"] if branches[_SHOWN:] else []
+    # With one input, that is an output that never varies.
+    feeds = [feed for feed in space.feeds.values() if feed.kind != "shape" and len(space.feeds) > 1]
+    influence, idle = _Influence(runner, reference, space, passed), []
+    with contextlib.suppress(TimeoutError):
+        for feed in feeds:
+            idle += [feed.name] if influence.is_idle(feed) else []
+    return lines + [f"the input {name!r} never changed an output" for name in idle]
+
+
+def _in_time(cases: Sequence[Case], deadline: float) -> Iterator[Case]:
+    for case in cases:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        yield case
+
+
+class _Influence:
+    def __init__(self, runner: Runner, reference: ReferenceSource, space: Space, passed: Sequence[Case]) -> None:
+        self._runner, self._reference, self._deadline = runner, reference, time.monotonic() + _SECONDS
+        # An input may matter only beside certain values of another, or only at a large size.
+        odd = tuple(corners.odd_sizes(space).items())
+        generated = [case for case in passed if not case.sample]
+        small = {case.values: case for case in reversed(generated) if case.sizes == odd}
+        self._cases = [*sorted(small.values(), key=lambda case: len(case.values)), *generated[:3]]
+        self._outputs: dict[Case, Tensors] = {}
+
+    def is_idle(self, feed: Feed) -> bool:
+        """Whether it has been changed, alone, and no output has followed."""
+        was_changed = False
+        for number, case in enumerate(_in_time(self._cases, self._deadline)):
+            inputs = self._runner.inputs(case)
+            for distribution in feed.distributions if not number or len(feed.sizes) < 2 else feed.distributions[:1]:
+                other = replace(case, values=((feed.name, distribution),), seed=case.seed + 1)
+                changed = {**inputs, feed.name: self._runner.inputs(other)[feed.name]}
+                if not identical(changed, {feed.name: inputs[feed.name]}):
+                    was_changed = True
+                    if self._moves(case, inputs, changed):
+                        return False
+        return was_changed
+
+    def _moves(self, case: Case, inputs: Tensors, changed: Tensors) -> bool:
+        try:
+            if case not in self._outputs:
+                self._outputs = {case: self._reference.run(inputs)}
+            return not identical(self._reference.run(changed), self._outputs[case])
+        except RunError:
+            return True

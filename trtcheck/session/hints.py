@@ -1,0 +1,78 @@
+"""Causes of a failure that are not faults of TensorRT. Each is named only where the reference bears it out."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from trtcheck.core import Call, Case
+from trtcheck.core.arrays import norms
+from trtcheck.judge.verdict import Judge
+from trtcheck.references.source import ReferenceSource
+from trtcheck.session.comparing import against_reference
+from trtcheck.session.runner import Runner
+
+
+def hint_for(runner: Runner, case: Case) -> str:
+    reference = runner.reference
+    assert reference
+    judge, space = runner.judge(case.profile), runner.space(case.profile)
+
+    def made(case: Case) -> Call:
+        runner.restart()
+        call = runner.call(runner.prepare(case))
+        return call.judged(against_reference(runner, call), call.expected) if call.outputs else call
+
+    if not (failing := made(case)).failed or not failing.outputs:
+        return ""
+    is_assumed = not runner.decision.sign and not runner.target.is_candidate
+    if is_assumed and _overflows(_at(judge, reference, "fp16"), failing):
+        return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
+    if runner.precision.floats == "fp16" and failing.standing != "extreme" and _overflows(judge, failing):
+        advice = "" if runner.target.settings.samples else " If such an input cannot occur, give its real `range`."
+        return (
+            "The model overflows FP16 on this input: rounded to FP16, the reference gives the same. "
+            f"Keep that part in float32; `trtcheck locate` names it.{advice}"
+        )
+    # Rounding shows on every input, and most faults only on some.
+    if (
+        is_assumed
+        and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed
+        and _is_like_noise(usual)
+    ):
+        coarser = _at(judge, reference, "bf16")
+        if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
+            return 'Nothing shows its precision. Only if it was built that way, set precision = "bf16" or "fp16".'
+    return ""
+
+
+def _is_like_noise(call: Call) -> bool:
+    """Rounding does not scale a whole output."""
+    name = call.verdict.findings[0].tensor
+    if name not in call.outputs or call.outputs[name].shape != call.expected[name].shape:
+        return False
+    got, wanted = (np.nan_to_num(side[name].astype(np.float64)) for side in (call.outputs, call.expected))
+    return bool(abs(np.vdot(got - wanted, wanted)) <= 0.8 * norms(got, wanted)[0] * norms(wanted)[0])
+
+
+def _overflows(judge: Judge, call: Call) -> bool:
+    """Whether the wrong outputs are what the reference gives once it overflows."""
+    lost, kept = (judge.reruns(call.inputs, standing, seen=call.outputs) for standing in ("extreme", "ordinary"))
+    outputs = kept.padding.blanked(call.outputs, like=call.expected)
+
+    def is_alike(name: str) -> bool:
+        if not (lost.rounded and kept.rounded and name in outputs):
+            return False
+        output = judge.output(name, kept, outputs, call.expected)
+        got, overflowed, unlimited = (output.comparable(run[name]) for run in (outputs, lost.rounded, kept.rounded))
+        if not got.shape == overflowed.shape == unlimited.shape or not norms(overflowed, unlimited)[0]:
+            return False
+        error = norms(got, unlimited)[0]
+        return math.isinf(norms(overflowed)[0]) if math.isinf(error) else norms(got, overflowed)[0] < error / 2
+
+    return all(is_alike(finding.tensor) for finding in call.verdict.findings)
+
+
+def _at(judge: Judge, reference: ReferenceSource, precision: str) -> Judge:
+    """Gives the judge that an engine of another precision would have."""
+    return replace(judge, variants=reference.variants(replace(judge.variants.precision, name=precision)))

@@ -1,0 +1,158 @@
+"""Timing one case: a warm-up until the time is steady, then the samples."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtcheck.core import (
+    HALVES,
+    QUANTIZED,
+    Call,
+    Case,
+    Layer,
+    RunError,
+    Shape,
+    Signature,
+    Tensors,
+    Timing,
+    show_shape,
+    sizes_of,
+)
+from trtcheck.core.text import size
+from trtcheck.runtimes.device import monitor
+from trtcheck.runtimes.protocols import Runtime, Stopwatch
+from trtcheck.session import stages
+from trtcheck.session.runner import Runner
+from trtcheck.session.stages import Stage, announce
+
+_FEW_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Effort:
+    warm_up_ms: float = 50.0
+    """The least that the warm-up lasts, in the engine's own time."""
+    iterations: int | None = None
+    """By default 100, or down to 20 where that would take over a quarter of a second."""
+    methods: tuple[str, ...] = ("queued", "graph")
+    by_layer: bool = False
+    """Afterwards, a pass with the profiler on."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timings: tuple[Timing, ...]
+    shapes: dict[str, Shape]
+    not_captured: str = ""
+    throttling: str | None = None
+    layers: tuple[Layer, ...] = ()
+    float32_remark: str | None = None
+
+
+def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
+    """The timings, or else the call that cannot be run or that damages memory."""
+    gpu, call = runner.runtime.gpu, runner.prepare_inputs(case)
+    if not call.reached_engine:
+        return call.lightened()
+    runner.restart()
+    with runner.new_context(case, settled=True) as context:
+        call = runner.call(call, context)
+        if call.status != "ok":
+            return call.lightened()
+        timings, not_captured = [], ""
+        for method in effort.methods if gpu else ("cpu",):
+            announce(Stage("timing the engine", 100, call.description))
+            try:
+                with context.stopwatch(call.inputs, graph=method == "graph") as watch:
+                    timings.append(_time(runner.runtime, watch, call, effort))
+            except RunError as error:
+                stages.refusal(error, gpu)
+                if method != "graph":
+                    raise
+                not_captured = error.summary
+        throttling = monitor.throttling(gpu.uuid) if gpu else None
+        profiled = context.profile_layers(call.inputs) if effort.by_layer else []
+    layers = runner.blocks.layers(profiled, case.label) if profiled else []
+    shapes = {name: value.shape for name, value in (*call.inputs.items(), *call.outputs.items())}
+    remark = _unexpected_float32(runner, layers) if effort.by_layer else None
+    return Measurement(tuple(timings), shapes, not_captured, throttling, tuple(layers), remark)
+
+
+def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Timing:
+    gpu, signature = runtime.gpu, runtime.signature
+    steady, usual = warm_up(watch, effort.warm_up_ms) if gpu else (True, watch.batch()[0])
+    count = effort.iterations or (int(np.clip(250 / max(usual, 1e-3), 20, 100)) if gpu else 10)
+    samples: list[float] = []
+    while len(samples) < count:
+        samples += watch.batch()
+    clock, power = (monitor.clock_mhz(gpu.uuid), monitor.power_limit_w(gpu.uuid)) if gpu else (None, None)
+    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
+    return Timing(
+        corner=call.case.label,
+        call=call_text(signature, call.inputs),
+        profile=runtime.profiles[call.case.profile].key,
+        method=watch.method,
+        median=median,
+        p5=p5,
+        p95=p95,
+        p99=p99,
+        enqueue=round(watch.enqueue, 5),
+        samples=tuple(round(float(sample), 5) for sample in samples[:count]),
+        steady=steady,
+        clock_mhz=clock,
+        power_limit_w=power,
+    )
+
+
+def call_text(signature: Signature, inputs: Tensors) -> str:
+    sizes = sizes_of(signature, inputs)
+    return ", ".join(f"{name} {signature.inputs[name].dtype}{show_shape(sizes[name])}" for name in sizes)
+
+
+def _unexpected_float32(runner: Runner, layers: Sequence[Layer]) -> str | None:
+    """A remark, if the plan shows that an engine which should have a reduced precision mostly lacks it."""
+    precision, facts = runner.precision, runner.runtime.facts
+    if precision.name not in (*HALVES, *QUANTIZED) or not facts:
+        return None
+    times = [(sum(layer.milliseconds.values()), layer.precision) for layer in layers if layer.precision]
+    wide, total = sum(spent for spent, kind in times if kind == "fp32"), sum(spent for spent, _ in times)
+    weights = runner.blocks.weights
+    if wide > total / 2:
+        sign = f"{wide / total:.0%} of its time goes to float32 layers"
+    # Each profile may have its own copy of the weights.
+    elif not times and len(runner.runtime.profiles) == 1 and (facts.weight_bytes or 0) > 3.6 * weights > _FEW_BYTES:
+        sign = f"its weights take {size(facts.weight_bytes or 0)}, as they would in float32"
+    else:
+        return None
+    return (
+        f"It should be {precision.name.upper()} ({precision.source}), but {sign}. "
+        "`trtcheck build --dry-run` shows how it would be built."
+    )
+
+
+def other_work(runner: Runner, quiet_seconds: float = 0.0) -> str | None:
+    return monitor.other_work(runner.runtime.gpu.uuid, quiet_seconds) if runner.runtime.gpu else None
+
+
+_STEADY = 0.02
+_MOST_WARM_UP_MS = 3000.0
+
+
+def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
+    """Whether three batches in a row came to agree, and the time of a call."""
+    medians: list[float] = []
+    spent, start = 0.0, time.monotonic()
+    while True:
+        samples = watch.batch()
+        medians.append(statistics.median(samples))
+        # A tiny engine spends little of its own time, so the wall clock counts too.
+        spent = max(spent + sum(samples), (time.monotonic() - start) * 1e3)
+        last = medians[-3:]
+        steady = len(last) == 3 and max(last) - min(last) <= max(_STEADY * min(last), 0.001)
+        if (steady and spent >= least_ms) or (
+            len(last) == 3 and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))
+        ):
+            return steady, medians[-1]

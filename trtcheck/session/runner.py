@@ -1,0 +1,277 @@
+"""Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
+
+import contextlib
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtcheck.config.settings import Target
+from trtcheck.core import (
+    Array,
+    Call,
+    Case,
+    ConfigError,
+    InputError,
+    PlanFacts,
+    Profile,
+    RunError,
+    Signature,
+    Standing,
+    Tensors,
+    TrtcheckError,
+    Verdict,
+    __version__,
+    show_shape,
+    sizes_of,
+    tightest,
+)
+from trtcheck.inputs.corners import odd_sizes
+from trtcheck.inputs.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
+from trtcheck.judge.signs import ENOUGH_VALUES, half_that_fits, telling_values
+from trtcheck.judge.tolerance import Usual
+from trtcheck.runtimes.device import monitor
+from trtcheck.runtimes.protocols import Cache, Context, Guarded
+from trtcheck.session import stages
+from trtcheck.session.loaded import LoadedEngine
+from trtcheck.session.pairing import Pairing
+from trtcheck.session.stages import Stage, announce
+
+
+@dataclass(frozen=True)
+class Description:
+    """What loading an engine tells about it."""
+
+    runtime: str
+    library: str
+    signature: Signature
+    profiles: tuple[Profile, ...]
+    environment: Mapping[str, str]
+    """The versions of the libraries, and the GPU."""
+    has_cache: bool = False
+    """Its contexts can be warm or cold."""
+    plan: PlanFacts | None = None
+    device_memory: tuple[int | None, ...] = ()
+    """By profile, these are the bytes of scratch memory that a context needs."""
+
+
+# A cold context that is made ahead holds its scratch memory until `sequence` comes, so a large one is not.
+_SPARE_BYTES = 256 << 20
+
+
+class Runner(LoadedEngine):
+    """The worker holds one between requests."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if gpu := self.runtime.gpu:
+            keep_pools_in(gpu.pinned)
+        self.usual_sizes: dict[int, dict[str, Usual]] = {}
+        """By profile, how large each output has been."""
+        self.ongoing: Iterator[Any] | None = None
+        """Work that goes on from one request to the next."""
+        self._context: Context | None = None
+        self._spares: dict[Cache, Context] = {}
+        self._helper = futures.ThreadPoolExecutor(1)
+        self._ahead: dict[Case, futures.Future[Call]] = {}
+
+    def close(self) -> None:
+        self._helper.shutdown()
+        super().close()
+
+    def describe(self) -> Description:
+        runtime = self.runtime
+        environment = {"trtcheck": __version__, "python": platform.python_version(), **runtime.environment}
+        return Description(
+            runtime=runtime.runtime,
+            library=runtime.library,
+            signature=runtime.signature,
+            profiles=runtime.profiles,
+            environment=environment | (monitor.versions() if runtime.gpu else {}),
+            has_cache=runtime.has_cache,
+            plan=runtime.facts,
+            device_memory=tuple(runtime.device_memory(profile.index) for profile in runtime.profiles),
+        )
+
+    def observe(self) -> str:
+        """Settles the precision. Gives the half precision that its float32 outputs fit, if nothing else tells."""
+        if self.is_to_be_observed:
+            self.target = replace(self.target, behaviour=half_that_fits(self._telling_outputs()))
+        return self.target.behaviour or ""
+
+    def pairing(self) -> Pairing:
+        return Pairing(self.target, self.precision, self.reference.runtime if self.reference else "")
+
+    def cases_in(self, path: Path, name: str, profile: int) -> list[Case]:
+        """Gives the cases of one sample that fit the profile. One that fits no profile is an error."""
+        announce(Stage(f"reading {name}"[:200]))
+        cases, runtime, stored = [], self.runtime, self.own_samples(str(path))
+        for index, sample in enumerate(stored):
+            sizes = sizes_of(runtime.signature, sample.inputs)
+            try:
+                tightest(runtime.profiles, sizes)
+            except InputError as error:
+                raise ConfigError(f"{path}: {error}") from None
+            if not runtime.profiles[profile].refusal(sizes):
+                label = name if len(stored) == 1 else f"{name}, case {index + 1}"
+                cases.append(Case(profile, sample=str(path), sample_index=index, label=label))
+        return cases
+
+    def inputs(self, case: Case) -> dict[str, Array]:
+        if case.sample:
+            if case.standing:
+                return self.samples(case.sample)[case.sample_index]
+            return self.own_samples(case.sample)[case.sample_index].inputs
+        return make_inputs(self.space(case.profile), case)
+
+    def prepare(self, case: Case) -> Call:
+        """With its inputs and the reference's outputs, or with the verdict that it cannot be run."""
+        announce(stages.REFERENCE)
+        if ahead := self._ahead.pop(case, None):
+            return ahead.result()
+        self._drop_look_ahead()
+        return self._prepare(case)
+
+    def prepare_inputs(self, case: Case) -> Call:
+        """The same without the reference."""
+        if not case.sample and (reason := self.valid_inputs(case.profile).over_budget(case)):
+            return Call(case).not_run("over budget", reason)
+        inputs = self.inputs(case)
+        call = Call(case, inputs, description=self._describe(case, inputs), standing=self._standing(case))
+        if reason := self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs)):
+            return call.not_run("rejected", reason)
+        return call
+
+    def with_expected(self, call: Call) -> Call:
+        if not (reference := self.reference) or not call.reached_engine:
+            return call
+        try:
+            return replace(call, expected=reference.run(call.inputs))
+        except RunError as error:
+            return call.not_run("rejected", str(error))
+
+    def look_ahead(self, case: Case) -> None:
+        """Start on the next case's reference, which then runs beside this case's engine."""
+        if self.reference and self.reference.has_graph and not case.sample:
+            self.valid_inputs(case.profile)
+            self._ahead[case] = self._helper.submit(self._prepare, case)
+
+    def empty_cache(self) -> None:
+        """The next warm context starts from an empty cache, as in a new process."""
+        self.restart()
+        self._drop_warm_spare()
+        self.runtime.empty_cache()
+
+    def start_ahead(self, profile: int, cold_too: bool) -> None:
+        """Makes the first contexts while the reference calibrates, since each takes seconds to compile.
+
+        If one cannot be made, asking for it shows why.
+        """
+        self.restart()
+        is_small = (self.runtime.device_memory(profile) or 0) <= _SPARE_BYTES
+        caches: list[Cache] = ["shared", "none"] if cold_too and is_small else ["shared"]
+        creations = {cache: self._helper.submit(self.runtime.context, profile, cache=cache) for cache in caches}
+        try:
+            space = self.space(profile)
+            if not self.is_to_be_observed:
+                variants = self.judge(profile).variants
+                if not creations[caches[-1]].done() and variants.is_quick:
+                    variants.probe(self.inputs(space.case(space.corner("min"))), salt=0, gain=1)  # This loads it.
+        finally:
+            announce(stages.CREATING)
+            self._spares = {cache: made.result() for cache, made in creations.items() if not made.exception()}
+
+    def new_context(self, case: Case, *, settled: bool = False, cache: Cache = "shared") -> Context:
+        announce(stages.CREATING)
+        cache = "none" if case.cold else cache
+        if not settled and cache in self._spares and self._spares[cache].profile.index == case.profile:
+            return self._spares.pop(cache)
+        self._drop_warm_spare()
+        try:
+            return self.runtime.context(case.profile, settled=settled, cache=cache)
+        except RunError as error:
+            stages.refusal(error, self.runtime.gpu)
+            raise
+
+    def restart(self) -> None:
+        """The next call that names no context gets one that has never run."""
+        self._drop_look_ahead()
+        context, self._context = self._context, None
+        if context:
+            announce(stages.CLOSING)
+            context.close()
+
+    def call(self, prepared: Call, context: Context | None = None) -> Call:
+        """Adds the engine's outputs, and a verdict on memory and errors. A call that cannot be run stays as it is."""
+        if not prepared.reached_engine:
+            return prepared
+        if context is None:
+            context = self._context = self._context or self.new_context(prepared.case)
+
+        def run(inputs: Tensors) -> Guarded:
+            context.set_profile(prepared.case.profile)
+            return context.guarded_run(inputs)
+
+        announce(Stage("running the engine", 1, prepared.description))
+        call = self.answer(prepared, run)
+        announce(stages.REFERENCE)
+        return call
+
+    def answer(self, prepared: Call, run: Callable[[Tensors], Guarded]) -> Call:
+        """Does the same as `call` with another way to run the engine."""
+        try:
+            outputs, findings = run(prepared.inputs)
+        except (InputError, RunError) as error:
+            outputs, findings = {}, [stages.refusal(error, self.runtime.gpu)]
+            # With no reference, only the engine knows which shapes go together.
+            if not self.target.reference and (isinstance(error, InputError) or not self.runtime.gpu):
+                return prepared.not_run("rejected", str(error))
+        shapes = {name: value.shape for name, value in outputs.items()}
+        return replace(prepared, outputs=outputs, shapes=shapes, verdict=Verdict(findings))
+
+    def _telling_outputs(self) -> list[Array]:
+        """Makes a few ordinary calls. The checks meet again whatever goes wrong in them, and report it."""
+        outputs: dict[str, list[Array]] = {}
+        with contextlib.suppress(TrtcheckError):
+            space = self.space(0)
+            for seed in range(2 * ENOUGH_VALUES):
+                call = self.call(self.prepare(space.case(odd_sizes(space) if seed else space.corner("min"), seed)))
+                for name, value in call.outputs.items():
+                    # What the reference gives too, such as the rows of a table, says nothing of the arithmetic.
+                    if value.dtype == np.float32 and not np.array_equal(value, call.expected.get(name, ())):
+                        outputs.setdefault(name, []).append(value.copy())
+                is_enough = all(len(telling_values(parts)) >= ENOUGH_VALUES for parts in outputs.values())
+                if is_enough and (outputs or seed):
+                    break
+        self.restart()
+        return list(map(telling_values, outputs.values()))
+
+    def _drop_warm_spare(self) -> None:
+        if spare := self._spares.pop("shared", None):
+            spare.close()
+
+    def _drop_look_ahead(self) -> None:
+        futures.wait(self._ahead.values())
+        self._ahead.clear()
+
+    def _prepare(self, case: Case) -> Call:
+        return self.with_expected(self.prepare_inputs(case))
+
+    def _standing(self, case: Case) -> Standing:
+        if case.sample:
+            return case.standing or "sample"
+        return "extreme" if extreme_inputs(self.space(case.profile), case) else "ordinary"
+
+    def _describe(self, case: Case, inputs: Tensors) -> str:
+        feeds = {} if case.sample else self.space(case.profile).feeds
+        parts = []
+        for name, spec in self.runtime.signature.inputs.items():
+            what = distribution_of(feeds[name], case) if feeds else ""
+            what = f"= {show_shape(inputs[name].reshape(-1))}" if spec.is_shape else what
+            parts.append(f"{name} {spec.dtype}{show_shape(inputs[name].shape)} {what}".rstrip())
+        shifted = f", shifted by {case.offset:.3g}" if case.offset else ""
+        return ", ".join(parts) + shifted + (f" ({case.label})" if case.sample and case.label else "")
