@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import planted
-from benchmarks.running import DOUBLE, run_pytest
+from benchmarks.running import DOUBLE, run_pytest, widened
 
 TOLERANCES = [10.0**power * step for power in range(-5, 2) for step in (1, 3)]
 COSINES = [1 - 10.0**power * step for power in range(-7, 0) for step in (1, 3)]
@@ -45,11 +45,9 @@ def polygraphy_runs(engines, name, seed):
 
     from trtcheck import Engine
     from trtcheck.core import DTYPES
-    from trtcheck.graph.model import load
-    from trtcheck.graph.widen import widen
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
-    widen(model := load(engines / f"{name}.onnx"))
+    model = widened(engines / f"{name}.onnx")
     reference = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     with Engine(engines / f"{name}.engine") as engine:
         for profile in engine.profiles:

@@ -19,10 +19,9 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from benchmarks import conformance
-from benchmarks.running import in_parallel, run_one
+from benchmarks.running import in_parallel, run_one, widened
 from trtcheck.config.discover import discover
 from trtcheck.core import TrtcheckError
-from trtcheck.graph.widen import widen
 from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.session.stages import Stage, announce
@@ -77,7 +76,7 @@ def second_opinion(home, bundle):
     stored = safetensors.numpy.load_file(bundle / "inputs.safetensors")
     last = max(int(name.partition("/")[0]) for name in stored)
     inputs = {name.partition("/")[2]: value for name, value in stored.items() if name.startswith(f"{last}/")}
-    widen(model := onnx.load(home / "op.onnx"))
+    model = widened(home / "op.onnx")
     wide = {name: value.astype(np.float64) if value.dtype.kind == "f" else value for name, value in inputs.items()}
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT:

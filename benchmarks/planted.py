@@ -12,9 +12,10 @@ import numpy as np
 import onnx
 
 from tests import models
+from tests.narrowing import narrowed
 from tests.plans import bounds, double_plan
 from trtcheck.cli.demo import models as demo
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import DTYPES
 
 

@@ -20,11 +20,11 @@ import onnx
 from benchmarks import mutants
 from benchmarks.architectures import DETECTORS, profiles_of
 from benchmarks.running import in_parallel, run_one, run_pytest
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.values import make_inputs
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
 from trtcheck.failures import shrink
-from trtcheck.inputs.corners import odd_sizes
-from trtcheck.inputs.values import make_inputs
 from trtcheck.session.runner import Runner
 from trtcheck.session.worker import Worker
 from trtcheck.store.writes import Folders

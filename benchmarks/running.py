@@ -15,13 +15,15 @@ from concurrent import futures
 from pathlib import Path
 from types import SimpleNamespace
 
+import onnx_ir as ir
+
+from trtcheck.cases import corners
+from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks import registry
 from trtcheck.checks.run import Options
 from trtcheck.checks.suite import Suite
 from trtcheck.checks.sweep import spread_over_pairs
 from trtcheck.core import TrtcheckError
-from trtcheck.inputs import corners
-from trtcheck.inputs.strategies import draw_cases
 from trtcheck.session import comparing
 from trtcheck.session.loaded import load_runtime
 from trtcheck.session.session import Session
@@ -129,3 +131,12 @@ def _limited(module, name, job):
         return getattr(importlib.import_module(module), name)(*job)
     except Exception as error:
         raise TrtcheckError(f"{type(error).__name__}: {error}") from None
+
+
+def widened(path):
+    """The model in float32 throughout, for another tool."""
+    from trtcheck.graph.model import load
+    from trtcheck.graph.retype import widen
+
+    widen(model := load(path))
+    return ir.to_proto(model)

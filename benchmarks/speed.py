@@ -20,9 +20,10 @@ import onnx
 
 from benchmarks.architectures import profiles_of
 from benchmarks.running import timed, timed_pytest
+from trtcheck.cases.formula import evaluate
 from trtcheck.graph import model as models
-from trtcheck.graph.widen import widen
-from trtcheck.inputs.formula import evaluate
+from trtcheck.graph.retype import cast_edges, widen
+from trtcheck.graph.values import signature_of
 from trtcheck.runtimes import cuda_provider
 from trtcheck.runtimes.tensorrt.builder import build_plan
 
@@ -34,16 +35,13 @@ ROWS = {"accuracy": ("-k", "accuracy"), "thousand": ("-k", "accuracy", "--trt-ex
 def prepare(export, home):
     """The engine beside its ONNX, and for Polygraphy the float32 graph that trtcheck's reference runs."""
     (engines := home / "engines").mkdir(parents=True)
-    onnx.save(model := onnx.load(export / "net.onnx"), engines / "net.onnx")
+    onnx.save(onnx.load(export / "net.onnx"), engines / "net.onnx")
     (engines / "net.engine").write_bytes(build_plan(engines / "net.onnx", profiles_of(export)))
-    halves = [value for value in model.graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16]
+    model = models.load(engines / "net.onnx")
+    inputs = signature_of(model).inputs
     widen(model)
-    for value in halves:
-        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
-        for node in model.graph.node:
-            node.input[:] = [f"{name}~wide" if name == value.name else name for name in node.input]
-        model.graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [f"{value.name}~wide"], to=1))
-    onnx.save(model, home / "wide.onnx")
+    cast_edges(model, {name: "float16" for name, spec in inputs.items() if spec.dtype == "float16"})
+    models.save(model, home / "wide.onnx")
 
 
 def time_polygraphy(home, row, result):
@@ -52,7 +50,7 @@ def time_polygraphy(home, row, result):
     def shape(spec, sizes):
         return [size if size >= 0 else evaluate(spec.dim_name(axis), sizes) for axis, size in enumerate(spec.shape)]
 
-    inputs = models.signature_of(onnx.load(home / "wide.onnx")).inputs
+    inputs = signature_of(models.read(home / "wide.onnx")).inputs
     cases = [{name: shape(spec, trial["sizes"]) for name, spec in inputs.items()} for trial in result["trials"]]
     assert len(cases) == sum(result["counts"].values()) and "CUDA" in result["reference"]
     (home / f"{row}.json").write_text(json.dumps(cases))

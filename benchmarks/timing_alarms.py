@@ -13,9 +13,10 @@ from pathlib import Path
 import onnx
 
 from benchmarks.running import run_one
+from tests.narrowing import narrowed
 from tests.neighbour import neighbour
 from trtcheck.checks import timing
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import Target
 from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.session.worker import Worker

@@ -20,8 +20,8 @@ import onnx
 from benchmarks import published
 from benchmarks.mutants import PRODUCTS
 from benchmarks.running import in_parallel, run_one
+from tests.narrowing import narrowed
 from tests.plans import bounds
-from trtcheck.cli.demo.models import narrowed
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
 from trtcheck.failures import shrink

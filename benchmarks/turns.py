@@ -15,13 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.running import in_parallel
+from tests.narrowing import narrowed
 from tests.plans import bounds, real_plan
 from trtcheck.cli.bench import cases_for
 from trtcheck.cli.bench.contender import Contender
 from trtcheck.cli.bench.pair import Pair
 from trtcheck.cli.bench.two import THRESHOLD, task_for
 from trtcheck.cli.demo import models as demo
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import Target
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker

@@ -1,9 +1,12 @@
 """Small graphs that many tests share."""
 
+import onnx_ir as ir
 from onnx import helper
 
 from tests.plans import bounds
 from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.graph import protobuf
+from trtcheck.graph.flow import Flow
 
 ROWS = {"x": bounds([1, 8], [4, 8], [16, 8])}
 MORE_ROWS = {"x": bounds([8, 8], [32, 8], [64, 8])}
@@ -106,3 +109,7 @@ def indexed_mask():
 
 
 MASKED_ROWS = {"x": bounds([1], [4], [12]), "gate": bounds([1], [4], [12])}
+
+
+def flow_of(model):
+    return Flow(protobuf.with_types(ir.from_proto(model)))

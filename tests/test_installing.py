@@ -67,7 +67,7 @@ def test_a_mac_gets_no_cuda_bindings():
 
 
 def test_nothing_asks_for_tensorrt_torch_or_the_namesake():
-    assert {"tensorrt", "rtx", "cuda"} <= set(EXTRAS)
+    assert "cuda" in EXTRAS
     assert [each for each in EVERY if re.search("tensorrt|torch|trtcheck", canonicalize_name(each.name))] == []
 
 

@@ -19,13 +19,13 @@ from tests import models
 from tests.config.test_discovery import FULL
 from tests.plans import bounds
 from trtcheck import Engine, TrtcheckError
+from trtcheck.cases import formula, polygraphy
+from trtcheck.cases.samples import SampleReader
 from trtcheck.cli.demo.models import make_model
 from trtcheck.config import emit
 from trtcheck.config.discover import discover
 from trtcheck.config.reading import tomllib
 from trtcheck.core import files, tensors
-from trtcheck.inputs import formula, polygraphy
-from trtcheck.inputs.samples import SampleReader
 from trtcheck.store import baselines, bundles, goldens, origins, reports
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -110,7 +110,7 @@ import resource, sys
 from pathlib import Path
 from trtcheck import TrtcheckError
 from trtcheck.config.discover import discover
-from trtcheck.inputs.samples import find_samples
+from trtcheck.cases.samples import find_samples
 from trtcheck.session.loaded import LoadedEngine
 
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))

@@ -8,6 +8,11 @@ from typing import Any, cast
 import hypothesis
 from hypothesis import strategies as st
 
+from trtcheck.cases.feeds import masks_of
+from trtcheck.cases.space import Space
+from trtcheck.cases.strategies import cases
+from trtcheck.cases.valid import valid_inputs
+from trtcheck.cases.values import extreme_inputs, make_inputs
 from trtcheck.config.settings import Settings, Target
 from trtcheck.core import (
     ROUNDOFF,
@@ -25,11 +30,6 @@ from trtcheck.core import (
 )
 from trtcheck.core import precision as precisions
 from trtcheck.core.precision import DEFAULT
-from trtcheck.inputs.feeds import masks_of
-from trtcheck.inputs.space import Space
-from trtcheck.inputs.strategies import cases
-from trtcheck.inputs.valid import valid_inputs
-from trtcheck.inputs.values import extreme_inputs, make_inputs
 from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
 from trtcheck.references.source import ReferenceSource

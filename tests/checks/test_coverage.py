@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 from tests import models
+from tests.narrowing import narrowed
 from tests.plans import bounds
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 NESTED = """(float[n,8] x, int64 mode) => (float[n,8] y) { first = Equal(mode, one)  y = If (first) <
     then_branch = a () => (float[n,8] p) { p = Neg(x) },

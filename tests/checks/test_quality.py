@@ -120,7 +120,10 @@ def test_an_error_that_tolerance_allows_fails_the_task(plan, check, configure, t
     texts("top1 = 0.95, cosine = 0.9")
     plan("m", models.dense(), models.ROWS)
     honest = check("quality")
-    assert honest.outcome == "passed" and honest.notes[0] == "top1 1 (0.96301 to 1, over 100), at least 0.95"
+    assert (
+        honest.outcome == "passed"
+        and honest.notes[0] == "top1 is 1 on 100 rows (95% interval 0.96301 to 1), and must be at least 0.95"
+    )
     plan("m", models.dense(), models.ROWS, fault="y[:, 0] += 0.12 * np.abs(y).max()")
     result = check("quality")
     assert result.headline == "top1 is too low" and "texts/" in result.details[1] and len(result.quality[0].worst) == 5

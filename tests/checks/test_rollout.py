@@ -3,9 +3,10 @@
 import pytest
 
 from tests import stateful
+from tests.narrowing import narrowed
 from tests.opsets import needs_opset
 from trtcheck.checks.rollout.state import suggested
-from trtcheck.cli.demo.models import make_model, narrowed
+from trtcheck.cli.demo.models import make_model
 from trtcheck.core import Signature, TensorSpec
 
 HALVES = {

@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from tests.narrowing import narrowed
+from trtcheck.cli.demo.models import make_model, weights
 
 
 def net(body, outputs="float[n,8] y"):

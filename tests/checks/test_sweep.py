@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from tests import models
 from tests.inputs.test_sizes import CACHE, CACHE_PROFILE
 from tests.plans import bounds
+from trtcheck.cases.space import Dim, Space
 from trtcheck.checks import sweep
 from trtcheck.checks.sweep import TURNS, Sweep, new_seed
 from trtcheck.cli.demo.models import make_model
-from trtcheck.inputs.space import Dim, Space
 
 LONG = {"x": bounds([1, 8], [4, 8], [600, 8])}
 

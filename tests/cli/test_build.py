@@ -10,7 +10,8 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from tests.narrowing import narrowed
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.discover import discover
 
 SHAPES = "--minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:16x8"

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from tests import models
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from tests.narrowing import narrowed
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.discover import discover
 
 PROFILE = "profiles = [{ x = { min = [1, 8], opt = [4, 8], max = [16, 8] } }]"

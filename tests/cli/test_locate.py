@@ -3,9 +3,10 @@
 import onnx
 import pytest
 
+from tests.narrowing import narrowed
 from tests.plans import double_plan
 from trtcheck.cli.build.making import Maker
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 
 def residual_chain(altered=None, depth=30):
@@ -38,7 +39,7 @@ def test_locate_has_nothing_to_find_where_the_reference_is_not_finite(candidate,
 
 
 def test_locate_says_when_cutting_hides_the_fault(failing, cli, monkeypatch):
-    fused = "{'Neg', 'Exp'} <= {node.op_type for node in context._engine._model._flow.nodes}"
+    fused = "{'Neg', 'Exp'} <= {node.op_type for node in context._engine._network.nodes}"
     model = make_model("(float[n,8] x) => (float[n,8] y) { a = Tanh(x)  b = Neg(a)  c = Exp(b)  y = Add(c, c) }")
     fault = f"if {fused}: locals()[next(iter(context._engine._outputs))] *= 2"
 
@@ -75,12 +76,12 @@ def attention(masked, numbers):
 @pytest.mark.parametrize("numbers", [range(30), range(3, 33), range(30, 0, -1)])
 def test_locate_blames_no_namesake_from_another_export(candidate, cli, numbers):
     done = cli("locate", candidate(attention(False, numbers), attention(True, range(30))))
-    listed = done.text.partition("nodes:\n")[2].partition("There the source lacks")[0].splitlines()
+    listed = done.text.partition("nodes:\n")[2].partition("Compared with the reference")[0].splitlines()
     assert listed[-2:] == [
         "  Add, which makes 't8'",
-        "The engine's source differs from the reference there, so it cannot be cut further.",
+        "The engine's ONNX file differs from the reference there, so it cannot be cut further.",
     ]
-    assert all(line.endswith("(no counterpart in the source)") for line in listed[:-2])
+    assert all(line.endswith("(not in the engine's ONNX file)") for line in listed[:-2])
 
 
 def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):

@@ -133,7 +133,11 @@ def test_the_readmes_commands_load_the_plugins_and_allow_host_code(failing, conf
 
 @pytest.mark.parametrize(
     ("words", "plugin"),
-    [(["--plugin", "liba.so"], "liba.so"), (["engines/m.engine", "libb.so.1"], "libb.so.1"), (["--plugin=c"], "c")],
+    [
+        (["--plugin", "liba.so"], "liba.so"),
+        (["engines/m.engine", "--plugin", "libb.so.1"], "libb.so.1"),
+        (["--plugin=c"], "c"),
+    ],
 )
 def test_the_script_loads_a_library_or_a_module(failing, plan, tmp_path, monkeypatch, words, plugin):
     main = runpy.run_path(str(failing(fault="y *= 2") / "repro.py"))["main"]

@@ -10,11 +10,12 @@ import onnx
 import pytest
 
 from tests import models
+from tests.narrowing import narrowed
 from tests.neighbour import neighbour
 from tests.plans import bounds
 from trtcheck import Engine, Reference, assert_matches
 from trtcheck.cli.demo import models as demo
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 pytestmark = pytest.mark.gpu
 SCATTER = make_model(

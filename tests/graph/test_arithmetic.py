@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 from tests import models
+from tests.models import flow_of
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import EnginePrecision
 from trtcheck.graph.arithmetic import arithmetic_of, formats_of
-from trtcheck.graph.flow import Flow
 
 NORM = "q = Mul(x, x)  m = ReduceMean <axes = [-1]> (q)  r = Sqrt(m)  u = Div(x, r)"
 PLAIN = f"{NORM}  p = MatMul(u, w)  t = Tanh(p)  y = Add(t, x)"
@@ -22,9 +22,9 @@ def net(body):
 
 
 def halves(source):
-    flow = Flow(net(PLAIN))
-    formats = formats_of(flow, EnginePrecision("fp16", shown=arithmetic_of(Flow(source))))
-    return "".join(node.output[0] for node in flow.nodes if formats.of(node).own == "fp16")
+    flow = flow_of(net(PLAIN))
+    formats = formats_of(flow, EnginePrecision("fp16", shown=arithmetic_of(flow_of(source))))
+    return "".join(node.outputs[0].name for node in flow.nodes if formats.of(node).own == "fp16")
 
 
 def test_nodes_are_matched_whatever_their_names():

@@ -1,8 +1,10 @@
 """Composite operators, spelt out so that their steps round."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from tests.models import flow_of
 from tests.opsets import needs_opset
 from tests.rounders import X
 from trtcheck import assert_matches
@@ -10,7 +12,6 @@ from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import EnginePrecision
 from trtcheck.graph import composites
 from trtcheck.graph.arithmetic import formats_of
-from trtcheck.graph.flow import Flow
 
 SEQUENCE = {"x": np.random.default_rng(0).standard_normal((7, 3, 4), np.float32)}
 
@@ -59,12 +60,11 @@ MODELS = {
     "name", [pytest.param(name, marks=[needs_opset(23)] * (name == "attention")) for name in MODELS]
 )
 def test_the_steps_compute_what_the_operator_does(reference, name):
-    model = type(MODELS[name])()
-    model.CopyFrom(MODELS[name])
-    operator, wanted, flow = model.graph.node[0].op_type, reference(model).run(SEQUENCE), Flow(model)
-    composites.expand(model, flow, formats_of(flow, EnginePrecision("fp16")))
-    assert operator not in [node.op_type for node in model.graph.node]
-    for got, value in zip(reference(model).run(SEQUENCE).values(), wanted.values(), strict=True):
+    model = MODELS[name]
+    operator, wanted, flow = model.graph.node[0].op_type, reference(model).run(SEQUENCE), flow_of(model)
+    composites.expand(flow, formats_of(flow, EnginePrecision("fp16")))
+    assert operator not in [node.op_type for node in flow.model.graph]
+    for got, value in zip(reference(ir.to_proto(flow.model)).run(SEQUENCE).values(), wanted.values(), strict=True):
         np.testing.assert_allclose(got, value, atol=1e-5)
     rounded = reference(MODELS[name], "fp16").judge.variants.rounded(SEQUENCE)
     assert all(1e-5 < abs(rounded[output] - value).max() < 0.02 for output, value in wanted.items())

@@ -8,9 +8,10 @@ import onnx
 import pytest
 from onnx import helper
 
+from tests.narrowing import narrowed
 from tests.opsets import needs_opset
 from tests.plans import bounds
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 FP8, FP4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 

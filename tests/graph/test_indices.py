@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from trtcheck.cli.demo.models import make_model
 from trtcheck.core import RunError
 from trtcheck.graph.indices import guard_indices
-from trtcheck.graph.model import copy_of
 from trtcheck.runtimes import ort
 
 SIDES = "then_branch = t () => (float[?,3] p) { p = Gather(x, i) }, else_branch = e () => (float[?,3] q) { q = Neg(x) }"
@@ -33,7 +33,7 @@ def test_an_index_out_of_range_is_refused(name, provider):
     kind, nodes, valid, invalid = GRAPHS[name]
     model = make_model(f"(float[a,b] x, {kind} i) => (float[] y) {{ {nodes} }}")
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    plain, x = ort.Inference(copy_of(model), Path()), np.arange(6.0).reshape(2, 3)
+    plain, x = ort.Inference(model := ir.from_proto(model), Path()), np.arange(6.0).reshape(2, 3)
     guard_indices(model)
     guarded = ort.Inference(model, Path(), provider=provider)
     for indices in valid:

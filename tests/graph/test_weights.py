@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.narrowing import narrowed
 from trtcheck import Reference
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.runtimes import ort
 
 W, X = weights(0, 64, 50), {"x": weights(1, 4, 64, fan_in=2)}
@@ -46,8 +47,8 @@ def test_each_variant_computes_with_the_one_copy(tmp_path, monkeypatch, name, is
     assert 1e-4 < np.abs(variants.probe(X, salt=1, gain=1)["y"] - X["x"] @ W).max() < 0.02
     sessions = [sessions.first for sessions in variants._sessions.values()]
     sessions += [reference.source._sessions.first] * is_large
-    assert len({id(weight.array) for session in sessions for weight in session._weights.values()}) == 2
-    assert reference.source._model.ByteSize() < W.nbytes / 10
+    assert len({id(weight.numpy()) for session in sessions for weight in session._weights.values()}) == 2
+    assert reference.source._message.ByteSize() < W.nbytes / 10
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_each_variant_computes_with_the_one_copy(tmp_path, monkeypatch, name, is
 def test_a_weight_that_the_precision_holds_has_no_error_to_keep(reference, dtype, precision, arrays):
     variants = reference(narrowed(MODELS["plain"], dtype), precision).judge.variants
     np.testing.assert_allclose(variants.rounded(X)["y"], X["x"] @ W, atol=0.05)
-    assert len(variants._weights) == arrays
+    assert 1 + len(variants._errors) == arrays
 
 
 def test_a_large_constant_with_infinities_is_rounded_and_known_as_a_fill(reference):

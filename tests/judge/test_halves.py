@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests import models
+from tests.narrowing import narrowed
 from tests.plans import bounds
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 
 pytestmark = pytest.mark.contract
 

@@ -181,7 +181,7 @@ def test_fixtures(plan, run_pytest, tmp_path):
 
 def test_progress_shows_on_a_long_run(plan, run_pytest, tmp_path):
     plan("m", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checks as checks\nchecks.PROGRESS_SECONDS = 0")
+    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checker as checks\nchecks.PROGRESS_SECONDS = 0")
     assert "test_accuracy[m-p0]: 3 cases so far" in run_pytest("-k", "accuracy").text
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import onnx_ir as ir
 import pytest
 
 from tests import models
@@ -101,4 +102,4 @@ def test_an_untrusted_build_suggests_an_untrusted_run_and_copies_no_test(has_run
 def test_the_name_of_a_dimension_is_never_evaluated(tmp_path):
     model = models.make_model("(float[n] x, float[m] other) => (float[n] y) { y = Add(x, other) }")
     model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = f"open({str(tmp_path / 'ran')!r}, 'w').close() or 1"
-    assert equations(model, {"x": ["n"]}) == [] and not (tmp_path / "ran").exists()
+    assert equations(ir.from_proto(model), {"x": ["n"]}) == [] and not (tmp_path / "ran").exists()

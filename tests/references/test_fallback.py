@@ -30,16 +30,15 @@ class Session(ort.Inference):
 ort.Inference, cuda_provider.problem, onnx._QUICK_SECONDS = Session, lambda: None, 0
 """
 LAX = """
-from onnx import helper
+from trtcheck.graph.builder import Builder
 from trtcheck.runtimes import cuda_provider, ort
 
 class Session(ort.Inference):
     def __init__(self, model, path, *, provider=ort.CPU, **options):
         if provider == ort.CUDA:
-            place, node = next(pair for pair in enumerate(model.graph.node) if pair[1].output == ["picked"])
-            given, node.input[1] = node.input[1], "wrapped"
-            model.graph.node.insert(place, helper.make_node("Mod", [given, "length"], ["wrapped"]))
-            model.graph.node.insert(place, helper.make_node("Shape", ["gate"], ["length"]))
+            builder, node = Builder(model), next(node for node in model.graph if node.outputs[0].name == "picked")
+            node.replace_input_with(1, builder.Mod(node.inputs[1], builder.Shape(node.inputs[0])))
+            model.graph.sort()
         super().__init__(model, path, **options)
         self.provider = provider
 

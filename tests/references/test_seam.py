@@ -9,8 +9,9 @@ import onnx
 import pytest
 
 from tests import models
+from tests.narrowing import narrowed
 from tests.plans import bounds
-from trtcheck.cli.demo.models import make_model, narrowed, weights
+from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.discover import discover
 from trtcheck.core import ConfigError
 

@@ -13,8 +13,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
-from trtcheck.core import Drift, Figure, Report, Result, Score, Timing, files, text
+from trtcheck.core import Drift, Figure, Report, Result, Score, Timing, text
 from trtcheck.core.results import ErrorMap, SizesTried, Trial
+from trtcheck.plugin.reporter import write_report
 from trtcheck.report import changes, html, markdown, terminal
 from trtcheck.report.overview import Overview
 from trtcheck.store.reports import read_report
@@ -86,7 +87,7 @@ def measured(page, tmp_path, width, script):
 
 def test_the_report_folder_reads_back_whole(tmp_path):
     original = report(results("a"), results(HOSTILE, failed=True))
-    files.write_report(original, tmp_path)
+    write_report(original, tmp_path)
     assert read_report(tmp_path) == original.report
     assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "summary.md"}
 
@@ -314,8 +315,8 @@ def changed(check, **fields):
     ],
 )
 def test_diff(cli, tmp_path, new, code, words):
-    files.write_report(report(results("m")), tmp_path / "old")
-    files.write_report(report(new), tmp_path / "new")
+    write_report(report(results("m")), tmp_path / "old")
+    write_report(report(new), tmp_path / "new")
     done = cli("diff", "old", "new/report.json", "--html", "diff.html")
     assert (done.code, words in done.text) == (code, True), done.text
     assert ("REGRESSION<" in (tmp_path / "diff.html").read_text()) == bool(code)

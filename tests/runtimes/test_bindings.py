@@ -21,7 +21,7 @@ from cuda.bindings import driver
 import trtcheck
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.cli.demo.models import narrowed
+from tests.narrowing import narrowed
 from trtcheck.config.discover import discover
 from trtcheck.core import DTYPES
 from trtcheck.runtimes.tensorrt.flags import SETTERS

@@ -5,12 +5,12 @@ import sys
 import weakref
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from cuda.bindings import driver
 
 from tests import models
 from trtcheck import Engine, TrtcheckError
-from trtcheck.graph.weights import Weight
 from trtcheck.runtimes import ort
 from trtcheck.runtimes.device.cuda import CudaDevice
 
@@ -93,13 +93,13 @@ sys.exit(main(["doctor"]))"""
 
 
 def test_a_references_weights_are_uploaded_all_or_none_and_leave_with_it(monkeypatch):
-    before, shared = dict(driver.BLOCKS), {name: Weight(np.ones(1000_000, np.uint8)) for name in "abc"}
+    before, shared = dict(driver.BLOCKS), {name: ir.Tensor(np.ones(1000_000, np.uint8)) for name in "abc"}
     monkeypatch.setattr(driver.STATE, "room", sum(block.size for block in before.values()) + 2500_000)
     with pytest.raises(RuntimeError, match="out of memory"):
-        ort._upload(shared)
-    assert set(driver.BLOCKS) <= set(before) and not any(weight.on_gpu for weight in shared.values())
+        ort._upload(shared.values())
+    assert set(driver.BLOCKS) <= set(before) and not any(weight.meta for weight in shared.values())
     del shared["c"]
-    ort._upload(shared)
+    ort._upload(shared.values())
     assert len(set(driver.BLOCKS) - set(before)) == 2
     shared.clear()
     assert set(driver.BLOCKS) <= set(before)

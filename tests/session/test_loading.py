@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import models
-from trtcheck.cli.demo.models import narrowed
+from tests.narrowing import narrowed
 from trtcheck.core.precision import from_file_name
 from trtcheck.runtimes.tensorrt.inspector import shown_by
 

@@ -140,10 +140,10 @@ def test_the_newest_version_of_every_format_is_frozen():
 
 def test_a_new_setting_stays_out_of_bundles(monkeypatch):
     stored = bundles.read(V1 / "bundle")
-    before = bundles.FORMAT.encode(stored, 1)
+    before = bundles.FORMAT.encode(stored)
     monkeypatch.setitem(Settings.__dataclass_fields__, "novel", Settings.__dataclass_fields__["adjust"])
     vars(stored.settings)["novel"] = "code.py:run"
-    assert bundles.FORMAT.encode(stored, 1) == before and "novel" not in vars(bundles.without_code(stored.settings))
+    assert bundles.FORMAT.encode(stored) == before and "novel" not in vars(bundles.without_code(stored.settings))
 
 
 def test_a_version_5_golden_and_a_version_4_bundle_find_their_sample(plan, check, cli, engines, tmp_path):

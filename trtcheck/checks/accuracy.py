@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trtcheck.cases import corners
+from trtcheck.cases.samples import SUFFIXES, find_samples
 from trtcheck.checks.earlier import try_last_failure, try_pinned
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.checks.search import Search, require_taken
 from trtcheck.core import Call, Case, Score, nearby, percent
 from trtcheck.core.facts import GUESSED
 from trtcheck.failures.failure import Failure
-from trtcheck.inputs import corners
-from trtcheck.inputs.samples import SUFFIXES, find_samples
 from trtcheck.session.coverage import Sensitivity
 
 

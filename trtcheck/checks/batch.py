@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtcheck.cases import corners
+from trtcheck.cases.space import Feed, Space
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
 from trtcheck.core import Array, Call, Case, RunError, Tensors, dtypes
 from trtcheck.core.arrays import norms
-from trtcheck.inputs import corners
-from trtcheck.inputs.space import Feed, Space
 from trtcheck.references.source import ReferenceSource
 from trtcheck.session.comparing import agreement
 from trtcheck.session.runner import Runner

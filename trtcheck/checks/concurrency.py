@@ -5,9 +5,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import CheckRun, Experiment
 from trtcheck.core import Call, Case, RunError, Verdict
-from trtcheck.inputs.strategies import draw_cases
 from trtcheck.runtimes.protocols import Context
 from trtcheck.session import stages
 from trtcheck.session.comparing import agreement, identical

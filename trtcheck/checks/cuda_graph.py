@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from trtcheck.cases import corners
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
 from trtcheck.core import Call, Case, RunError, Tensors, Verdict
-from trtcheck.inputs import corners
 from trtcheck.runtimes.protocols import Guarded
 from trtcheck.session import stages
 from trtcheck.session.comparing import agreement

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from trtcheck.cases.space import Space
+from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Target
 from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, counted, nearby
 from trtcheck.core.errors import indented
@@ -22,8 +24,6 @@ from trtcheck.core.text import command
 from trtcheck.failures.bundling import bundle_files, replay_flags
 from trtcheck.failures.failure import NO_INPUTS, Failed, Failure, Replay
 from trtcheck.failures.tries import cache_remark, has_failed
-from trtcheck.inputs.space import Space
-from trtcheck.inputs.strategies import derive_seed
 from trtcheck.session.comparing import Assessment, assess_values
 from trtcheck.session.runner import Runner
 from trtcheck.session.session import Session

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from trtcheck.cases import corners
+from trtcheck.cases.strategies import derive_seed, draw_cases
 from trtcheck.checks.lengths import Lengths
 from trtcheck.checks.run import CheckRun
 from trtcheck.checks.sweep import Sweep, spread_over_pairs
 from trtcheck.core import Call, Case, ConfigError, Finding, Verdict
 from trtcheck.failures.failure import Failure
 from trtcheck.failures.tries import has_failed
-from trtcheck.inputs import corners
-from trtcheck.inputs.strategies import derive_seed, draw_cases
 from trtcheck.session.session import LONGEST_HISTORY
 
 

@@ -9,12 +9,12 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
+from trtcheck.cases import corners, strategies
+from trtcheck.cases.space import Sizes, Space
 from trtcheck.checks.earlier import try_last_failure, try_pinned
 from trtcheck.checks.run import BaseCheck, CheckRun, no_inputs
 from trtcheck.core import Case
 from trtcheck.failures.tries import as_cold
-from trtcheck.inputs import corners, strategies
-from trtcheck.inputs.space import Sizes, Space
 
 _STEPS = 6
 

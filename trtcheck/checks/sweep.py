@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from trtcheck.cases import formula
+from trtcheck.cases.space import Dim, Sizes, Space
+from trtcheck.cases.strategies import derive_seed
 from trtcheck.checks.run import CheckRun
 from trtcheck.config.settings import Defaults
 from trtcheck.core import Call, Case
 from trtcheck.core.results import SizesTried
-from trtcheck.inputs import formula
-from trtcheck.inputs.space import Dim, Sizes, Space
-from trtcheck.inputs.strategies import derive_seed
 from trtcheck.store import examples, writes
 
 Attempt = Callable[[Case, Case | None], Call]

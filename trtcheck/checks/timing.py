@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from trtcheck.cases import corners
 from trtcheck.checks.golden import namesakes, passes_golden
 from trtcheck.checks.run import BaseCheck, CheckRun, Inconclusive, Lacking, no_inputs
 from trtcheck.config.settings import Target
@@ -11,7 +12,6 @@ from trtcheck.core import Case, Layer, Timing
 from trtcheck.core.text import milliseconds
 from trtcheck.core.times import DISTURBANCE, merged
 from trtcheck.failures.failure import Failed, Failure
-from trtcheck.inputs import corners
 from trtcheck.report import slowdown
 from trtcheck.session.measuring import Effort, Measurement
 from trtcheck.store import baselines, writes

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from trtcheck.cases.space import Feed
 from trtcheck.checks.rollout.state import suggested
 from trtcheck.cli import common
 from trtcheck.cli.common import say
@@ -11,7 +12,6 @@ from trtcheck.config import emit
 from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME, DimRule, InputRule, Settings, Target
 from trtcheck.core import ConfigError, TrtcheckError, nearby, one_line
-from trtcheck.inputs.space import Feed
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store.folder import Folder

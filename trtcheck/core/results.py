@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from trtcheck.core.calls import Score
 from trtcheck.core.errors import indented
-from trtcheck.core.text import one_line
+from trtcheck.core.text import counted, one_line
 from trtcheck.core.times import Layer, Timing
 
 # A change between runs matters if it takes this share of the room that there was above the threshold.
@@ -27,8 +27,9 @@ class Figure:
     """Samples, with their own figures."""
 
     def __str__(self) -> str:
-        interval = f"{self.low:.5g} to {self.high:.5g}, " if self.count > 1 else ""
-        return f"{self.metric} {self.value:.5g} ({interval}over {self.count}), at least {self.least:g}"
+        interval = f" (95% interval {self.low:.5g} to {self.high:.5g})" if self.count > 1 else ""
+        rows = counted(self.count, "row")
+        return f"{self.metric} is {self.value:.5g} on {rows}{interval}, and must be at least {self.least:g}"
 
     @property
     def is_doubtful(self) -> bool:

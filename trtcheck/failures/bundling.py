@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from trtcheck.cases import polygraphy
 from trtcheck.config.emit import relative
 from trtcheck.config.settings import InputRule, OutputRule, Precision, Settings, Target, is_code
 from trtcheck.core import (
@@ -28,7 +29,6 @@ from trtcheck.core.arrays import norms
 from trtcheck.core.results import ErrorMap
 from trtcheck.core.text import command, with_relative_paths
 from trtcheck.failures.failure import Failure
-from trtcheck.inputs import polygraphy
 from trtcheck.judge import metrics
 from trtcheck.judge.explain import gaps
 from trtcheck.judge.padding import Padding

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from trtcheck.cases.space import Dim
+from trtcheck.cases.values import OTHER_RANGE, extreme_inputs
 from trtcheck.core import Call, Case, counted
 from trtcheck.failures.failure import SHOWN_CALLS, Failure, Replay
 from trtcheck.failures.tries import as_cold, has_failed, try_again
-from trtcheck.inputs.space import Dim
-from trtcheck.inputs.values import OTHER_RANGE, extreme_inputs
 from trtcheck.session.session import ReferenceCrash, Session
 
 SECONDS = 45.0

@@ -5,17 +5,26 @@ since a converter and a second export both change names.
 """
 
 import difflib
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from onnx import NodeProto
+import onnx_ir as ir
 
 from trtcheck.core import DTYPES, HALVES, Arithmetic, EnginePrecision, coarsest
 from trtcheck.core.precision import Step
-from trtcheck.graph.flow import CASTS, MOVES, QUANTIZERS, Flow, result_of
-from trtcheck.graph.model import FOUR_BITS, attribute, subgraphs
+from trtcheck.graph.flow import CASTS, MOVES, QUANTIZERS, Flow, sources_of
+from trtcheck.graph.values import (
+    FORMER_TYPE,
+    Operand,
+    constant_of,
+    dtype_of,
+    names_of,
+    result_of,
+    subgraphs,
+    tensors_of,
+)
 
 _PASSED_THROUGH = MOVES | CASTS | {"QuantizeLinear", "DequantizeLinear"}
 _INTEGER_KERNEL = re.compile("QLinear|DynamicQuantize|QGemm|QAttention|QEmbed|MatMulInteger|ConvInteger")
@@ -27,7 +36,7 @@ class Format:
 
     own: str
     operands: tuple[str, ...] = ()
-    """Of those that come to it in half precision. The others are ""."""
+    """Each that comes to it in half precision has that, and the others have ""."""
     is_approximate: bool = False
     """Its result is off by more than its rounding."""
 
@@ -38,47 +47,52 @@ class Format:
 @dataclass(frozen=True)
 class Formats:
     default: Format
-    nodes: Mapping[str, Format] = field(default_factory=dict)
-    """By the name of the node's result."""
+    nodes: dict[str, Format] = field(default_factory=dict)
+    """They go by the name of the node's result."""
     outputs: Mapping[str, str] = field(default_factory=dict)
 
-    def of(self, node: NodeProto) -> Format:
-        return self.nodes.get(result_of(node), self.default)
+    def of(self, node: ir.Node) -> Format:
+        return self.nodes.get(str(result_of(node).name), self.default)
 
 
 def arithmetic_of(flow: Flow) -> Arithmetic:
-    dtypes = {spec.dtype for spec in flow.specs.values()}
+    dtypes = {dtype_of(value) for node in flow.nodes for value in (*node.inputs, *node.outputs)}
     found = {DTYPES[dtype].precision or "" for dtype in dtypes & {"float16", "bfloat16", "fp8"}}
     coded = [node for node in flow.nodes if node.op_type in {*QUANTIZERS, "DequantizeLinear", "MatMulNBits"}]
     integer_kernels = any(_INTEGER_KERNEL.match(node.op_type) for node in flow.nodes)
     if "fp8" not in found and (coded or integer_kernels):
         found.add("int8")
-    on_data = integer_kernels or any(node.input[0] in flow.data and node.op_type != "MatMulNBits" for node in coded)
-    is_4_bit = dtypes & {"int4", "uint4"} or any(attribute(node, "bits", 8) < 8 for node in coded)
-    is_4_bit = is_4_bit or any(tensor.doc_string == FOUR_BITS for tensor in flow.constants.values())
+    dtypes |= {tensor.metadata_props.get(FORMER_TYPE, "").lower() for tensor in tensors_of(flow.model)}
+    quantizes: Literal["activations", "weights", "4-bit weights"] | None = None
+    if integer_kernels or any(node.inputs[0] in flow.data and node.op_type != "MatMulNBits" for node in coded):
+        quantizes = "activations"
+    elif coded:
+        is_4_bit = dtypes & {"int4", "uint4", "float4e2m1"} or any(
+            node.attributes.get_int("bits", 8) < 8 for node in coded
+        )
+        quantizes = "4-bit weights" if is_4_bit else "weights"
+    # A quantizer leaves the tensor's old name on one side of the pair or the other.
+    quantizers = [node for node in coded if node.op_type == "QuantizeLinear"]
+    restored = (reader.outputs[0] for node in quantizers for reader in node.outputs[0].consumers())
     return Arithmetic(
         precisions=frozenset(found),
         steps=tuple(step for _, step in _steps(flow)) if found & set(HALVES) else (),
-        quantized_tensors=frozenset(_quantized_tensors(flow)),
+        quantized_tensors=frozenset(names_of((*(node.inputs[0] for node in quantizers), *restored))),
         is_dynamic=any(node.op_type.startswith("DynamicQuantize") for node in flow.nodes),
-        quantizes="activations" if on_data else None if not coded else "4-bit weights" if is_4_bit else "weights",
+        quantizes=quantizes,
     )
 
 
 def formats_of(flow: Flow, precision: EnginePrecision) -> Formats:
-    """For the reference's graph. Where nothing says more, every node has the engine's precision."""
+    """Gives those of the reference's graph. Where nothing says more, every node has the engine's precision."""
     floats, shown, wide = precision.floats, precision.shown, Format(precision.float32)
     if floats not in HALVES:
         return Formats(Format(floats), outputs=precision.outputs)
     if not any(floats in (step.result, *step.operands) for step in shown.steps):
-        kept = {result_of(node): wide for node in flow.nodes if node.name in shown.float32_nodes}
+        kept = {str(result_of(node).name): wide for node in flow.nodes if node.name in shown.float32_nodes}
         return Formats(Format(floats), kept, precision.outputs)
     # A quantizer is no step, and what it reads has been rounded, if only by a cast.
-    nodes = {
-        result_of(node): Format(floats)
-        for node in flow.nodes
-        if node.op_type in QUANTIZERS and node.input[0] in flow.data
-    }
+    nodes = dict.fromkeys(names_of(flow.data.intersection(flow.results_of(*QUANTIZERS))), Format(floats))
     outputs = {}
     for (name, ours), theirs in _matched(list(_steps(flow)), shown.steps):
         if ours.key[0] != "output":
@@ -101,51 +115,36 @@ def _matched(ours: list[tuple[str, Step]], theirs: tuple[Step, ...]) -> Iterator
 
 
 def _steps(flow: Flow) -> Iterator[tuple[str, Step]]:
-    """Each with the name of its result. An output of the graph counts as a step too."""
-    for node in _in_order(flow):
-        if node.op_type in {*_PASSED_THROUGH, "Constant", "Shape", "Size"}:
-            continue
-        typed = [name for name in (*node.output, *node.input) if name in flow.floats]
-        if typed:
-            chains = [_chain(flow, name) for name in node.input]
-            sizes = (math.prod(flow.constants[chain[-1]].dims) for chain in chains if chain[-1] in flow.constants)
-            key = (node.op_type, *(size for size in sizes if size > 1))
-            yield result_of(node), Step(key, _half(flow, typed[:1]), tuple(_half(flow, chain) for chain in chains))
-    for name in sorted(flow.signature.outputs):
-        yield name, Step(("output", name), _half(flow, _chain(flow, name)), ())
+    """Gives each with the name of its result. An output of the graph counts as a step too."""
+    outputs = sorted(flow.outputs, key=lambda value: str(value.name))
+    for node in _in_order(flow, outputs):
+        typed = [value for value in (*node.outputs, *node.inputs) if value in flow.floats]
+        if typed and node.op_type not in {*_PASSED_THROUGH, "Constant", "Shape", "Size"}:
+            chains = [sources_of(value, _PASSED_THROUGH) for value in node.inputs]
+            constants = (constant_of(chain[-1]) for chain in chains if chain)
+            key = (node.op_type, *(tensor.size for tensor in constants if tensor is not None and tensor.size > 1))
+            operands = tuple(_half(flow, chain) for chain in chains)
+            yield str(result_of(node).name), Step(key, _half(flow, typed[:1]), operands)
+    for value in outputs:
+        yield str(value.name), Step(("output", value.name), _half(flow, sources_of(value, _PASSED_THROUGH)), ())
 
 
-def _in_order(flow: Flow) -> Iterator[NodeProto]:
-    """Depth first from the outputs, which does not depend on how the file happens to sort its nodes."""
-    seen: set[str] = set()
-    pending: list[str | NodeProto] = [*sorted(flow.signature.outputs, reverse=True)]
+def _in_order(flow: Flow, outputs: list[ir.Value]) -> Iterator[ir.Node]:
+    """Goes depth first from the outputs, which does not depend on how the file happens to sort its nodes."""
+    seen: set[Operand] = {None}
+    pending: list[Operand | ir.Node] = [*reversed(outputs)]
     while pending:
-        if not isinstance(entry := pending.pop(), str):
+        entry = pending.pop()
+        if isinstance(entry, ir.Node):
             yield entry
-        elif entry not in seen:
+        elif entry and entry not in seen:
             seen.add(entry)
-            for node in flow.writers[entry]:
-                seen.update(() if subgraphs(node) else node.output)
-                pending += [node, *reversed(node.input)]
+            if node := entry.producer():
+                seen.update(() if subgraphs(node) else node.outputs)
+                pending += [node, *reversed(node.inputs)]
+            pending += flow.crosses_from.get(entry, ())
 
 
-def _chain(flow: Flow, name: str) -> list[str]:
-    """The tensor, then what it was before each cast or move."""
-    chain = [name]
-    while len(writers := flow.writers[chain[-1]]) == 1 and writers[0].op_type in _PASSED_THROUGH:
-        if writers[0].input[0] in chain:
-            break
-        chain.append(writers[0].input[0])
-    return chain
-
-
-def _half(flow: Flow, names: list[str]) -> str:
-    precisions = {DTYPES[flow.floats[name]].precision or "" for name in names if name in flow.floats}
+def _half(flow: Flow, values: Sequence[Operand]) -> str:
+    precisions = {DTYPES[flow.floats[value]].precision or "" for value in values if value in flow.floats}
     return coarsest(precisions & set(HALVES)) or ""
-
-
-def _quantized_tensors(flow: Flow) -> Iterator[str]:
-    """A quantizer leaves the tensor's old name on one side of the pair or the other."""
-    for node in flow.nodes:
-        if node.op_type == "QuantizeLinear":
-            yield from (node.input[0], *(reader.output[0] for reader, _ in flow.readers[node.output[0]]))

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from onnx import NodeProto
+import onnx_ir as ir
 
 from trtcheck.core import Layer, LoadError, ProfiledLayer
 from trtcheck.core.times import are_mostly_placed
 from trtcheck.graph import model as models
-from trtcheck.graph.flow import PRODUCTS, result_of
+from trtcheck.graph.flow import PRODUCTS
+from trtcheck.graph.values import Operand, result_of, tensors_of
 
 # How TensorRT joins and wraps the names of nodes in that of a layer.
 _JOINTS = re.compile(r"_myl\d+_\d+| \[profile \d+\]| \+ |\+| \|\| |PWN\(|[(),]|\{ForeignNode\[|\]\}|\.\.\.| to | ")
@@ -26,24 +26,24 @@ class Blocks:
         self._operators: dict[str, str] = {}
         self._blocks: dict[str, str] = {}
         self._products: list[str] = []
-        """The block of each product or convolution, in order."""
+        """It has the block of each product or convolution, in order."""
         self.weights = 0
-        """How many numbers its constants hold."""
+        """Its constants hold this many numbers."""
         for path in paths:
             with contextlib.suppress(LoadError):  # Without them, layers keep TensorRT's names.
-                graph = models.read(path).graph
-                self._add(graph.node)
-                self.weights = max(self.weights, sum(math.prod(tensor.dims) for _, tensor in models.constants(graph)))
+                model = models.read(path)
+                self._add(model.graph)
+                self.weights = max(self.weights, sum(tensor.size for tensor in tensors_of(model)))
 
-    def _add(self, nodes: Sequence[NodeProto]) -> None:
-        by_tensor: dict[str, str] = {}
+    def _add(self, nodes: ir.Graph) -> None:
+        by_tensor: dict[Operand, str] = {}
         for node in nodes:
-            name = node.name or f"node_of_{result_of(node)}"  # As TensorRT's parser calls it.
-            before = next((by_tensor[source] for source in node.input if source in by_tensor), "")
+            name = node.name or f"node_of_{result_of(node).name}"  # As TensorRT's parser calls it.
+            before = next((by_tensor[source] for source in node.inputs if source in by_tensor), "")
             self._operators[name] = node.op_type
             if block := _block_of(_module_of(node)) or before:
                 self._blocks[name] = block
-                by_tensor |= dict.fromkeys(node.output, block)
+                by_tensor |= dict.fromkeys(node.outputs, block)
                 self._products += [block] if node.op_type in PRODUCTS else []
 
     def layers(self, profiled: Iterable[ProfiledLayer], corner: str) -> list[Layer]:
@@ -87,11 +87,11 @@ class Blocks:
         )
 
 
-def _module_of(node: NodeProto) -> str:
+def _module_of(node: ir.Node) -> str:
     """The dynamo exporter lists a node's modules, from the outermost, and then the call."""
-    if scopes := re.findall(r"'([^']*)'", models.mark_of(node, "pkg.torch.onnx.name_scopes") or ""):
+    if scopes := re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", "")):
         return str(scopes[-2]) if scopes[1:] else ""
-    return _module_in(node.name)
+    return _module_in(node.name or "")
 
 
 def _module_in(name: str) -> str:
@@ -103,6 +103,6 @@ def _module_in(name: str) -> str:
 
 
 def _block_of(module: str) -> str:
-    """Up to its first number: that of the repeated block which holds it."""
+    """Cuts the name after its first number, which is that of the repeated block."""
     found = re.match(r".*?\.\d+(?=\.|$)", module) or re.match(r".*?\d(?=\.|$)", module)
     return found[0] if found else module

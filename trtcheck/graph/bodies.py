@@ -1,24 +1,20 @@
 """The steps of the composite operators for which ONNX gives none, in terms that every opset from 11 on has.
 
-Each function takes the node and the opset. It gives a graph from `in0`, `in1`, ... to `out0`, ..., or None for a
-form that it lacks.
+Each function takes the node and the opset. It gives the nodes from `in0`, `in1`, ... to `out0`, ... in ONNX's text
+syntax, or None for a form that it lacks.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable
 
-import onnx
-from onnx import GraphProto, NodeProto
+import onnx_ir as ir
 
-from trtcheck.graph.definitions.builder import attributes_of
+from trtcheck.graph.values import attributes_of, names_of
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-
-
-def _graph(text: str) -> GraphProto:
-    return onnx.parser.parse_graph(f"body () => () {{ {text} }}")
 
 
 def _integers(name: str, *values: int) -> str:
@@ -35,59 +31,55 @@ def _sum(result: str, terms: str, axes: list[int], opset: int, keep: int = 1) ->
     return f"{result} = ReduceSum <keepdims = {keep}{f', axes = {axes}' if axes else ''}> ({terms})\n"
 
 
-def _squares(node: NodeProto, opset: int) -> GraphProto | None:
+def _squares(node: ir.Node, opset: int) -> str | None:
     """From opset 18 on, ONNX has their bodies."""
     settings, last = attributes_of(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
-    total = _sum("s", "q", settings.get("axes", []), opset, settings.get("keepdims", 1))
-    return _graph(f"q = Mul(in0, in0)  {total}  out0 = {last}(s)") if opset < 18 else None
+    total = _sum("s", "q", list(settings.get("axes", [])), opset, settings.get("keepdims", 1))
+    return (f"q = Mul(in0, in0)  {total}  out0 = {last}(s)") if opset < 18 else None
 
 
-def _lp_norm(node: NodeProto, opset: int) -> GraphProto | None:
+def _lp_norm(node: ir.Node, opset: int) -> str | None:
     settings = attributes_of(node)
     power = settings.get("p", 2)
     start = f"{_scalar('p', power)} {_scalar('root', 1 / power)} a = Abs(in0)  q = Pow(a, p)"
     if node.op_type == "LpNormalization":
         total = _sum("s", "q", [settings.get("axis", -1)], opset)
-        return _graph(
-            f"{start} {total} {_scalar('least', 2**-24)} n = Pow(s, root)  m = Max(n, least)  out0 = Div(in0, m)"
-        )
+        return f"{start} {total} {_scalar('least', 2**-24)} n = Pow(s, root)  m = Max(n, least)  out0 = Div(in0, m)"
     if "dilations" in settings and opset < 19:
         return None
     count = _scalar("count", math.prod(settings["kernel_shape"]))
-    body = _graph(
-        f"{start} {count} mean = AveragePool <count_include_pad = 1> (q)  s = Mul(mean, count)  out0 = Pow(s, root)"
-    )
-    body.node[-3].attribute.extend(entry for entry in node.attribute if entry.name != "p")
-    return body
+    window = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items() if name != "p")
+    pool = f"mean = AveragePool <count_include_pad = 1, {window}> (q)"
+    return f"{start} {count} {pool}  s = Mul(mean, count)  out0 = Pow(s, root)"
 
 
-def _remainder(node: NodeProto, opset: int) -> GraphProto | None:
+def _remainder(node: ir.Node, opset: int) -> str | None:
     steps = (
         "q = Div(in0, in1)  a = Abs(q)  f = Floor(a)  s = Sign(q)  t = Mul(s, f)  m = Mul(t, in1)  out0 = Sub(in0, m)"
     )
-    return _graph(steps) if attributes_of(node).get("fmod") else None
+    return (steps) if attributes_of(node).get("fmod") else None
 
 
-def _gemm(node: NodeProto, opset: int) -> GraphProto | None:
+def _gemm(node: ir.Node, opset: int) -> str | None:
     """The product may overflow before `alpha` shrinks it."""
     settings = attributes_of(node)
     if settings.get("alpha", 1) == 1:
         return None
     flags = f"transA = {settings.get('transA', 0)}, transB = {settings.get('transB', 0)}"
-    last = "c = Mul(in2, beta)  out0 = Add(s, c)" if node.input[2:] and node.input[2] else "out0 = Identity(s)"
+    last = "c = Mul(in2, beta)  out0 = Add(s, c)" if any(node.inputs[2:]) else "out0 = Identity(s)"
     scalars = _scalar("alpha", settings["alpha"]) + _scalar("beta", settings.get("beta", 1))
-    return _graph(f"{scalars} p = Gemm <{flags}> (in0, in1)  s = Mul(p, alpha)  {last}")
+    return f"{scalars} p = Gemm <{flags}> (in0, in1)  s = Mul(p, alpha)  {last}"
 
 
-def _normalization(node: NodeProto, opset: int) -> GraphProto | None:
-    """As one multiplication and one addition, which cancel where the mean is large beside the spread."""
+def _normalization(node: ir.Node, opset: int) -> str | None:
+    """It is one multiplication and one addition, which cancel where the mean is large beside the spread."""
     settings = attributes_of(node)
-    if len(list(filter(None, node.output))) > 1 or settings.get("training_mode"):
+    if len(names_of(node.outputs)) > 1 or settings.get("training_mode"):
         return None
     statistics = "mean = Reshape(in3, column)  variance = Reshape(in4, column)"
     if node.op_type == "InstanceNormalization":
         statistics = "mean = GlobalAveragePool(x)  d = Sub(x, mean)  q = Mul(d, d)  variance = GlobalAveragePool(q)"
-    return _graph(f"""
+    return f"""
         {_integers("flat", 0, 0, -1)} {_integers("column", -1, 1)}
         {_scalar("epsilon", settings.get("epsilon", 1e-5))}
         x = Reshape(in0, flat)  scale = Reshape(in1, column)  bias = Reshape(in2, column)
@@ -95,16 +87,16 @@ def _normalization(node: NodeProto, opset: int) -> GraphProto | None:
         padded = Add(variance, epsilon)  spread = Sqrt(padded)  gain = Div(scale, spread)
         moved = Mul(mean, gain)  offset = Sub(bias, moved)
         scaled = Mul(x, gain)  y = Add(scaled, offset)
-        shape = Shape(in0)  out0 = Reshape(y, shape)""")
+        shape = Shape(in0)  out0 = Reshape(y, shape)"""
 
 
-def _recurrence(node: NodeProto, opset: int) -> GraphProto | None:
-    """A Scan for each direction, in which the state is rounded at every step."""
+def _recurrence(node: ir.Node, opset: int) -> str | None:
+    """It is a Scan for each direction, in which the state is rounded at every step."""
     settings, kind = attributes_of(node), node.op_type
-    direction = settings.get("direction", b"forward").decode()
+    direction = settings.get("direction", "forward")
     reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
-    activations = [name.decode().lower() for name in settings.get("activations", [])]
-    given = {slot for slot, name in enumerate(node.input) if name}
+    activations = [name.lower() for name in settings.get("activations", [])]
+    given = {slot for slot, value in enumerate(node.inputs) if value}
     is_usual = activations in ([], _USUAL_ACTIVATIONS[kind] * len(reverses)) and 7 not in given
     if not is_usual or "hidden_size" not in settings or any(map(settings.get, ("clip", "input_forget", "layout"))):
         return None
@@ -122,10 +114,10 @@ def _recurrence(node: NodeProto, opset: int) -> GraphProto | None:
     for slot, (result, axis) in enumerate((("y", 1), ("h", 0), ("c", 0))):
         parts = ", ".join(f"{result}out{side}" for side in range(len(reverses)))
         text += f" out{slot} = Concat <axis = {axis}> ({parts})"
-    return _graph(text)
+    return text
 
 
-def _direction(node: NodeProto, given: set[int], index: str, reverse: int) -> str:
+def _direction(node: ir.Node, given: set[int], index: str, reverse: int) -> str:
     """The `_` that ends a name stands for the direction's number."""
     kind, gates = node.op_type, _GATES[node.op_type]
 
@@ -167,7 +159,7 @@ def _direction(node: NodeProto, given: set[int], index: str, reverse: int) -> st
         yout_ = Reshape(ys_, steps)  hout_ = Reshape(hlast_, state)  cout_ = Reshape(clast_, state)"""
 
 
-BODIES: dict[str, Callable[[NodeProto, int], GraphProto | None]] = {
+BODIES: dict[str, Callable[[ir.Node, int], str | None]] = {
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _normalization),
     **dict.fromkeys(_GATES, _recurrence),
     **dict.fromkeys(("ReduceL2", "ReduceSumSquare"), _squares),

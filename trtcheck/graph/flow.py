@@ -1,17 +1,26 @@
 """Where values go in a graph, subgraphs included."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-import onnx
-from onnx import ModelProto, NodeProto
+import onnx_ir as ir
 
 from trtcheck.core import DTYPES, WIDE_INTEGERS
-from trtcheck.graph import model as models
+from trtcheck.graph.values import (
+    Operand,
+    constant_of,
+    dtype_of,
+    is_float,
+    real_inputs,
+    result_of,
+    signature_of,
+    spec_of,
+    subgraphs,
+)
 
-Passes = Callable[[NodeProto, int], bool]
+Passes = Callable[[ir.Node, int], bool]
+"""It tells whether a walk goes on through this input of a node."""
 
 # The inputs of each operator that decide the size of its result.
 SIZE_SLOTS = {
@@ -37,153 +46,148 @@ _NOT_LIKE_INPUT |= {"NonMaxSuppression", *CASTS, *QUANTIZERS, *COMPARISONS}
 _WIDE_FLOATS = ("float32", "float16", "bfloat16")
 
 
-def by_value(node: NodeProto, slot: int) -> bool:
-    """Whether the values in this input matter to the node, and not just its shape."""
+def by_value(node: ir.Node, slot: int) -> bool:
+    """Tells whether the values in this input matter to the node, and not just its shape."""
     return node.op_type not in ("Shape", "Size") and (node.op_type, slot) != ("CastLike", 1)
 
 
-def unchanged(node: NodeProto, slot: int) -> bool:
-    """Whether this input's values come out as they went in."""
+def unchanged(node: ir.Node, slot: int) -> bool:
+    """Tells whether this input's values come out as they went in."""
     return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | CASTS)
 
 
-def sets_size(node: NodeProto, slot: int) -> bool:
+def sets_size(node: ir.Node, slot: int) -> bool:
     return slot in SIZE_SLOTS.get(node.op_type, ())
 
 
-def result_of(node: NodeProto) -> str:
-    """A name that tells the node from all others. An RNN may leave out its first output."""
-    return next(filter(None, node.output), "")
+def sources_of(value: Operand, operators: set[str]) -> list[ir.Value]:
+    """Gives the value, and then what it was before each of these operators that made it."""
+    chain = []
+    while value:
+        chain.append(value)
+        node = value.producer()
+        value = node.inputs[0] if node and node.op_type in operators else None
+    return chain
 
 
-def _crossings(node: NodeProto) -> Iterator[NodeProto]:
-    """Identity nodes that stand for the way values enter and leave the node's subgraphs."""
-    for body in models.subgraphs(node):
-        entering, leaving = [value.name for value in body.input], [value.name for value in body.output]
-        pairs = list(zip(node.input, entering, strict=False))
+def fill_of(value: ir.Value) -> ir.TensorProtocol | None:
+    """Gives a constant's values, or the one that a ConstantOfShape repeats."""
+    node = value.producer()
+    if node and node.op_type == "ConstantOfShape":
+        return node.attributes.get_tensor("value", ir.tensor([0.0]))
+    return constant_of(value)
+
+
+def scalar(value: Operand) -> float | None:
+    """Gives the value of a constant that is one number, however far it has been expanded."""
+    tensor = fill_of(sources_of(value, MOVES | CASTS)[-1]) if value else None
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    return float(tensor.numpy().item())
+
+
+def _crossings(node: ir.Node) -> Iterator[tuple[Operand, ir.Value]]:
+    """Gives each value that enters or leaves one of the node's subgraphs, with what it becomes."""
+    for body in subgraphs(node):
+        entering, leaving = list(body.inputs), list(body.outputs)
+        yield from zip(node.inputs, entering, strict=False)
         if node.op_type == "Loop":
-            pairs += zip(leaving, entering[1:], strict=False)
+            yield from zip(leaving, entering[1:], strict=False)
             leaving = leaving[1:]
         elif node.op_type == "Scan":
-            states = len(entering) - models.attribute(node, "num_scan_inputs", 0)
-            pairs += zip(leaving[:states], entering, strict=False)
-        for source, target in [*pairs, *zip(leaving, node.output, strict=False)]:
-            yield onnx.helper.make_node("Identity", [source], [target])
+            states = len(entering) - node.attributes.get_int("num_scan_inputs", 0)
+            yield from zip(leaving[:states], entering, strict=False)
+        yield from zip(leaving, node.outputs, strict=False)
 
 
 class Flow:
-    def __init__(self, model: ModelProto) -> None:
-        self.skeleton = models.skeleton(model)
-        self.signature = models.signature_of(self.skeleton)
-        self.specs = models.infer(self.skeleton)
-        self.constants = dict(models.constants(self.skeleton.graph))
-        self.nodes = [node for graph in models.graphs(self.skeleton.graph) for node in graph.node]
-        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-        self.writers: dict[str, list[NodeProto]] = defaultdict(list)
-        links = [link for node in self.nodes for link in _crossings(node)]
-        for node in [*self.nodes, *links]:
-            for slot, name in enumerate(node.input):
-                if name:
-                    self.readers[name].append((node, slot))
-            for name in filter(None, node.output):
-                self.writers[name].append(node)
+    """It needs a model that has its types. What it has worked out once stays as it is if the model then changes."""
 
-    def downstream(self, sources: Iterable[str], passes: Passes = by_value) -> set[str]:
-        """The sources and all that is computed from them."""
-        return _closure(
-            sources,
-            lambda name: (out for node, slot in self.readers[name] if passes(node, slot) for out in node.output),
-        )
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.signature = model, signature_of(model)
+        self.inputs, self.outputs = real_inputs(model), list(model.graph.outputs)
+        self.nodes = list(model.graph.all_nodes())
+        self.crosses_from: dict[Operand, list[Operand]] = defaultdict(list)
+        self._crosses_to: dict[Operand, list[Operand]] = defaultdict(list)
+        for node in self.nodes:
+            for source, target in _crossings(node):
+                self._crosses_to[source].append(target)
+                self.crosses_from[target].append(source)
+        self.shape_inputs = set(filter(self._is_shape_tensor, self.inputs))
+        self.data = self.downstream(set(self.inputs) - self.shape_inputs)
+        """These depend on the values of the inputs, and not only on shapes."""
+        self.floats = self._floats()
+        """It has the dtype of each float32, float16 and bfloat16 tensor."""
 
-    def upstream(self, sinks: Iterable[str], passes: Passes = by_value) -> set[str]:
-        def sources(name: str) -> Iterator[str]:
-            for node in self.writers[name]:
-                yield from (source for slot, source in enumerate(node.input) if passes(node, slot))
+    def downstream(self, sources: Iterable[Operand], passes: Passes = by_value) -> set[ir.Value]:
+        """Gives the sources and all that is computed from them."""
 
-        return _closure(sinks, sources)
+        def results(value: ir.Value) -> Iterator[Operand]:
+            yield from self._crosses_to.get(value, ())
+            for node, slot in value.uses():
+                yield from node.outputs if passes(node, slot) else ()
 
-    def uses(self, name: str, passes: Passes = unchanged) -> list[tuple[NodeProto, int]]:
-        """Every node that reads `name`, or what `passes` makes of it."""
-        return [use for tensor in sorted(self.downstream([name], passes)) for use in self.readers[tensor]]
+        return _closure(sources, results)
 
-    def is_float(self, name: str) -> bool:
-        spec = self.specs.get(name)
-        return bool(spec and spec.dtype in DTYPES and DTYPES[spec.dtype].is_float)
+    def upstream(self, sinks: Iterable[Operand], passes: Passes = by_value) -> set[ir.Value]:
+        def operands(value: ir.Value) -> Iterator[Operand]:
+            yield from self.crosses_from.get(value, ())
+            if node := value.producer():
+                yield from (source for slot, source in enumerate(node.inputs) if passes(node, slot))
 
-    def is_bool(self, name: str) -> bool:
-        return name in self.specs and self.specs[name].dtype == "bool"
+        return _closure(sinks, operands)
 
-    def scalar(self, name: str) -> float | None:
-        """The value of a constant that is one number, however far it has been expanded."""
-        while name not in self.constants and len(self.writers[name]) == 1:
-            node = self.writers[name][0]
-            if node.op_type == "ConstantOfShape":
-                return float(onnx.numpy_helper.to_array(node.attribute[0].t).item()) if node.attribute else 0.0
-            if node.op_type == "Constant" and node.attribute[0].name in ("value_float", "value_int"):
-                return float(onnx.helper.get_attribute_value(node.attribute[0]))
-            if node.op_type not in MOVES | CASTS:
-                return None
-            name = node.input[0]
-        tensor = self.constants.get(name)
-        is_number = tensor is not None and math.prod(tensor.dims) == 1 and tensor.data_type != tensor.STRING
-        return float(onnx.numpy_helper.to_array(tensor).item()) if is_number and tensor else None
+    def uses(self, value: ir.Value, passes: Passes = unchanged) -> list[tuple[ir.Node, int]]:
+        """Gives every node that reads the value, or what `passes` makes of it, with the slot."""
+        reached = sorted(self.downstream([value], passes), key=lambda tensor: str(tensor.name))
+        return [use for tensor in reached for use in tensor.uses()]
 
-    @functools.cached_property
-    def shape_inputs(self) -> set[str]:
-        """The small integer inputs that are used as sizes. TensorRT calls them shape tensors."""
+    def results_of(self, *operators: str) -> list[ir.Value]:
+        return [node.outputs[0] for node in self.nodes if node.op_type in operators]
 
-        def arithmetic(node: NodeProto, slot: int) -> bool:
+    def _is_shape_tensor(self, value: ir.Value) -> bool:
+        """That is TensorRT's word for a small integer input that is used as sizes."""
+
+        def arithmetic(node: ir.Node, slot: int) -> bool:
             return unchanged(node, slot) or node.op_type in ("Add", "Sub", "Mul", "Div", "Min", "Max")
 
-        return {
-            name
-            for name, spec in self.signature.inputs.items()
-            if spec.dtype in WIDE_INTEGERS
-            and spec.shape is not None
-            and len(spec.shape) <= 1
-            and all(0 < size <= 16 for size in spec.shape)
-            and any(
-                sets_size(node, slot) and node.op_type not in ("NonZero", "Unique")
-                for node, slot in self.uses(name, arithmetic)
-            )
-        }
+        shape = spec_of(value).shape
+        if dtype_of(value) not in WIDE_INTEGERS or shape is None or shape[1:] or not all(0 < n <= 16 for n in shape):
+            return False
+        uses = self.uses(value, arithmetic)
+        return any(sets_size(node, slot) and node.op_type not in ("NonZero", "Unique") for node, slot in uses)
 
-    @functools.cached_property
-    def data(self) -> set[str]:
-        """The tensors that depend on the values of the inputs, and not only on shapes."""
-        return self.downstream(set(self.signature.inputs) - self.shape_inputs)
-
-    @functools.cached_property
-    def floats(self) -> dict[str, str]:
-        """The dtype of each float32, float16 and bfloat16 tensor."""
-        floats = {name: spec.dtype for name, spec in self.specs.items() if spec.dtype in _WIDE_FLOATS}
+    def _floats(self) -> dict[ir.Value, str]:
+        every = (*self.inputs, *(value for node in self.nodes for value in (*node.inputs, *node.outputs)))
+        floats = {value: dtype for value in every if value and (dtype := dtype_of(value)) in _WIDE_FLOATS}
         # ONNX infers no types at or after an operator of another domain.
         for node in self.nodes:
-            name, like = result_of(node), node.input[-1:] if node.op_type == "Where" else node.input[:1]
-            is_like = node.op_type not in _NOT_LIKE_INPUT and "Sequence" not in node.op_type
-            if name and name not in self.specs and is_like and like and like[0] in floats:
-                floats[name] = floats[like[0]]
+            if node.inputs and node.op_type not in _NOT_LIKE_INPUT and "Sequence" not in node.op_type:
+                like = node.inputs[-1 if node.op_type == "Where" else 0]
+                if like in floats and result_of(node).type is None:
+                    floats[result_of(node)] = floats[like]
         return floats
 
     @functools.cached_property
-    def inexact(self) -> set[str]:
-        """The floats that come from float inputs, weights or chance, and not from whole numbers and scalars alone."""
-        weights = (name for name, tensor in self.constants.items() if math.prod(tensor.dims) > 1)
-        made = (node.output[0] for node in self.nodes if node.op_type in RANDOM | {"DequantizeLinear", "MatMulInteger"})
-        sources = {name for name in (*self.signature.inputs, *weights) if self.is_float(name)} | set(made)
-        return self.downstream(sources, lambda node, slot: by_value(node, slot) and self._may_give_floats(node))
+    def inexact(self) -> set[ir.Value]:
+        """These floats come from float inputs, weights or chance, and not from whole numbers and scalars alone."""
 
-    def _may_give_floats(self, node: NodeProto) -> bool:
-        spec = self.specs.get(result_of(node))
-        return not spec or spec.dtype not in DTYPES or self.is_float(spec.name)
+        def gives_floats(node: ir.Node, slot: int) -> bool:
+            result = result_of(node)
+            return by_value(node, slot) and (is_float(result) or dtype_of(result) not in DTYPES)
+
+        operands = {value for node in self.nodes for value in node.inputs}
+        weights = (value for value in operands if (tensor := constant_of(value)) is not None and tensor.size > 1)
+        made = self.results_of(*RANDOM, "DequantizeLinear", "MatMulInteger")
+        return self.downstream([*filter(is_float, (*self.inputs, *weights)), *made], gives_floats)
 
 
-def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    seen = set(filter(None, start))
-    pending = list(seen)
+def _closure(start: Iterable[Operand], neighbours: Callable[[ir.Value], Iterable[Operand]]) -> set[ir.Value]:
+    seen: set[ir.Value] = set()
+    pending = list(start)
     while pending:
-        for name in neighbours(pending.pop()):
-            if name and name not in seen:
-                seen.add(name)
-                pending.append(name)
+        value = pending.pop()
+        if value and value not in seen:
+            seen.add(value)
+            pending += neighbours(value)
     return seen

@@ -1,146 +1,139 @@
 """The nodes that round, shake or quantize one tensor."""
 
+import functools
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx
+import onnx_ir as ir
 
-from trtcheck.core import ROUNDOFF, Array
-from trtcheck.core.precision import FLOAT16_MAX
-from trtcheck.graph.weights import Weight, Weights, stub
+from trtcheck.core import Array
+from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
+from trtcheck.graph.builder import Builder
+from trtcheck.graph.values import FORMER_TYPE, opset_of
 
-# Inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
+# These become inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
 GAIN, SALT, OVERFLOW = "~gain", "~salt", "~overflow"
 # Another order of operations may overflow a little sooner.
 CEILING = FLOAT16_MAX / 2
-_USUAL = 0.35  # The mean size of a rounding error, as a share of the largest.
+DOMAIN = "trtcheck.rounding"
+_USUAL = 0.35  # This is the mean size of a rounding error, as a share of the largest.
+_TINY = 1e-30
 _BLOCK = 1 << 16
 _LEVELS = {"int8": 127.0, "int4": 7.0}
+# A graph gets thousands of these, so each is one call of an ONNX function. Numbers are passed in, and so shared.
+_FUNCTIONS = (
+    """Half (x, ceiling, overflow) => (y) {
+        half = Cast <to = 10> (x)  rounded = Cast <to = 1> (half)
+        size = Abs(x)  fits = Less(size, ceiling)  beyond = Mul(x, overflow)  y = Where(fits, rounded, beyond) }""",
+    # This is Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
+    """KeepBits (x, splitter) => (y) {
+        scaled = Mul(x, splitter)  rest = Sub(scaled, x)  high = Sub(scaled, rest)
+        lost = IsNaN(high)  y = Where(lost, x, high) }""",
+    # One scale reaches the tensor's peak, which is the coarsest that an honest engine has.
+    """Quantize (x, levels, tiny) => (y) {
+        size = Abs(x)  top = ReduceMax <keepdims = 0> (size)  peak = Add(top, tiny)  step = Div(peak, levels)
+        steps = Div(x, step)  whole = Round(steps)  y = Mul(whole, step) }""",
+    # That a rounding happens to fall well is luck, which the engine's slightly different value will not have. So an
+    # error has at least the usual size. Equal values get equal factors, so errors add up wherever they do in an engine.
+    """Dither (x, coarse, usual, rate, tiny, offset, amplitude) => (y) {
+        error = Sub(coarse, x)  bare = Abs(x)  size = Add(bare, tiny)  share = Div(error, size)
+        found = Abs(error)  least = Mul(size, usual)  larger = Max(found, least)  sign = Sign(error)
+        phase = Mul(share, rate)  moved = Add(phase, offset)  wave = Sin(moved)  factor = Mul(wave, amplitude)
+        signed = Mul(sign, larger)  change = Mul(signed, factor)  shaken = Add(x, change)
+        lost = IsNaN(shaken)  y = Where(lost, coarse, shaken) }""",
+    # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
+    """Shake (x, roundoff, salt, zero, one, tiny, offset, amplitude) => (y) {
+        given = Shape(x)  floats = Cast <to = 1> (given)  sizes = Max(floats, one)  shape = Cast <to = 7> (sizes)
+        filled = ConstantOfShape(shape)  number = Size(filled)  count = Cast <to = 1> (number)
+        flat = Range(zero, count, one)  positions = Reshape(flat, shape)
+        phase = Mul(positions, salt)  moved = Add(phase, offset)  wave = Sin(moved)  factor = Mul(wave, amplitude)
+        size = Abs(x)  bare = Mul(size, roundoff)  unit = Add(bare, tiny)  change = Mul(unit, factor)
+        shaken = Add(x, change)  lost = IsNaN(shaken)  y = Where(lost, x, shaken) }""",
+)
 
 
 class Rounder:
-    """Each method takes a tensor's name, and gives the name of its changed copy."""
+    """Each method takes a tensor, and gives its changed copy."""
 
-    def __init__(self, *, probe: bool) -> None:
-        self._probe, self._may_overflow = probe, False
-        self._numbers = itertools.count()
-        self._errors: set[str] = set()
-        self._scalars: dict[float, str] = {}
-        self._constants: list[TensorProto] = []
-        self._nodes: list[NodeProto] = []
+    def __init__(self, model: ir.Model, *, probe: bool) -> None:
+        self.builder, self._probe = Builder(model), probe
+        self._turns = itertools.cycle(range(1, 98))
+        self._control, self._times = functools.cache(self.builder.scalar_input), functools.cache(self._product)
+        model.opset_imports[DOMAIN] = 1
+        for text in _FUNCTIONS:
+            header = f'<domain: "{DOMAIN}", opset_import: ["": {opset_of(model)}]>'
+            function = ir.serde.deserialize_function(onnx.parser.parse_function(f"{header} {text}"))
+            model.functions[function.identifier()] = function
 
-    @contextmanager
-    def collecting(self) -> Iterator[list[NodeProto]]:
-        """The nodes of one graph."""
-        enclosing, self._nodes = self._nodes, []
-        yield self._nodes
-        self._nodes = enclosing
-
-    def finish(self, graph: GraphProto) -> None:
-        graph.initializer.extend(self._constants)
-        names = [GAIN, SALT] if self._probe else []
-        names += [OVERFLOW] if self._may_overflow else []
-        graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in names)
-
-    def add(self, node: NodeProto) -> None:
-        self._nodes.append(node)
-
-    def emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"~{next(self._numbers)}"
-        self.add(helper.make_node(operator, inputs, [name], **attributes))
-        return name
-
-    def round(self, value: str, precision: str, *, may_overflow: bool) -> str:
+    def round(self, value: ir.Value, precision: str, *, may_overflow: bool) -> ir.Value:
         """A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
-        if precision != "fp16":
-            return self._dither(value, self._keep_bits(value, ROUNDOFF[precision]), ROUNDOFF[precision])
-        half = self.store(value, "float16")
-        fits = self.emit("Less", self.emit("Abs", value), self._scalar(CEILING))
-        self._may_overflow |= may_overflow
-        beyond = self.emit("Mul", value, OVERFLOW) if may_overflow else value
-        return self._dither(value, self.emit("Where", fits, half, beyond), ROUNDOFF[precision])
+        if precision == "fp16":
+            coarse = self._call("Half", value, CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
+        else:
+            coarse = self._call("KeepBits", value, _splitter(ROUNDOFF[precision]))
+        return self._dither(value, coarse, ROUNDOFF[precision])
 
-    def store(self, value: str, dtype: str) -> str:
-        """As a tensor of that type would hold it, so float16 overflows."""
+    def store(self, dtype: str, value: ir.Value) -> ir.Value:
+        """Rounds as a tensor of that type does, so float16 overflows."""
         if dtype == "bfloat16":
-            return self._keep_bits(value, ROUNDOFF["bf16"])
-        return self.emit("Cast", self.emit("Cast", value, to=TensorProto.FLOAT16), to=TensorProto.FLOAT)
+            return self._call("KeepBits", value, _splitter(ROUNDOFF["bf16"]))
+        return self.builder.Cast(self.builder.Cast(value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
 
-    def round_constant(self, values: Array, precision: str) -> str:
-        """Once, and not in every run."""
-        return self._constant(values + _rounding_error(values, precision))
+    def round_constant(self, values: Array, precision: str) -> ir.Value:
+        return self.builder.constant(np.asarray(values + _rounding_error(values, precision)))
 
-    def round_weight(self, name: str, precision: str, weights: Weights) -> str:
-        """Its error joins the `weights`, where other copies of the graph find it. A probe gives that one factor."""
-        weight, error = weights[name], f"{name}~{precision}"
-        if weight.precision and precision in (weight.precision, "tf32", "fp32"):
-            return name
-        if error not in weights:
-            weights[error] = Weight(_rounding_error(weight.array, precision))
-        if error not in self._errors:
-            self._errors.add(error)
-            self._constants.append(stub(error, weight.array))
-        return self.emit("Add", name, self.emit("Mul", error, self._noise(SALT)) if self._probe else error)
+    def round_weight(self, weight: ir.Value, precision: str, errors: dict[str, ir.TensorProtocol]) -> ir.Value:
+        """Its error is kept in `errors`, where other copies of the graph find it. A probe gives that one factor."""
+        tensor, key = weight.const_value, f"{weight.name} {precision}"
+        assert tensor is not None
+        half = {"FLOAT16": "fp16", "BFLOAT16": "bf16"}.get(tensor.metadata_props.get(FORMER_TYPE, ""))
+        if half and precision in (half, "tf32", "fp32"):
+            return weight
+        if key not in errors:
+            errors[key] = ir.Tensor(_rounding_error(tensor.numpy(), precision))
+        builder = self.builder
+        error = builder.constant(errors[key])
+        if self._probe:
+            offset, amplitude = self._noise()
+            error = builder.Mul(error, builder.Mul(builder.Sin(offset), amplitude))
+        return builder.Add(weight, error)
 
-    def shake(self, value: str, precision: str) -> str:
-        """In a probe, add the error of one more rounding, by position: also to values that are equal or exact."""
+    def shake(self, value: ir.Value, precision: str) -> ir.Value:
+        """A probe adds the error of one more rounding, by position: also to values that are equal or exact."""
         if not self._probe:
             return value
-        # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
-        sizes = self.emit("Max", self.emit("Cast", self.emit("Shape", value), to=TensorProto.FLOAT), self._scalar(1.0))
-        shape = self.emit("Cast", sizes, to=TensorProto.INT64)
-        count = self.emit("Cast", self.emit("Size", self.emit("ConstantOfShape", shape)), to=TensorProto.FLOAT)
-        positions = self.emit("Range", self._scalar(0.0), count, self._scalar(1.0))
-        noise = self._noise(self.emit("Mul", self.emit("Reshape", positions, shape), SALT))
-        unit = self.emit("Mul", self.emit("Abs", value), self._scalar(ROUNDOFF[precision] / 2))
-        shaken = self.emit("Add", value, self.emit("Mul", self.emit("Add", unit, self._scalar(1e-30)), noise))
-        return self.emit("Where", self.emit("IsNaN", shaken), value, shaken)
+        return self._call("Shake", value, ROUNDOFF[precision] / 2, self._control(SALT), 0, 1, _TINY, *self._noise())
 
-    def quantize(self, value: str, kind: str) -> str:
-        """With one scale that reaches the tensor's peak, which is the coarsest that an honest engine has."""
+    def quantize(self, value: ir.Value, kind: str) -> ir.Value:
         if kind == "fp8":
-            return self._dither(value, self._keep_bits(value, 2.0**-4), ROUNDOFF["fp16"])
-        peak = self.emit("Add", self.emit("ReduceMax", self.emit("Abs", value), keepdims=0), self._scalar(1e-30))
-        step = self.emit("Div", peak, self._scalar(_LEVELS[kind]))
-        coarse = self.emit("Mul", self.emit("Round", self.emit("Div", value, step)), step)
+            coarse = self._call("KeepBits", value, _splitter(2.0**-4))
+        else:
+            coarse = self._call("Quantize", value, _LEVELS[kind], _TINY)
         return self._dither(value, coarse, ROUNDOFF["fp16"])
 
-    def _keep_bits(self, value: str, roundoff: float) -> str:
-        # Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
-        scaled = self.emit("Mul", value, self._scalar(_splitter(roundoff)))
-        high = self.emit("Sub", scaled, self.emit("Sub", scaled, value))
-        return self.emit("Where", self.emit("IsNaN", high), value, high)
-
-    def _dither(self, value: str, coarse: str, roundoff: float) -> str:
+    def _dither(self, value: ir.Value, coarse: ir.Value, roundoff: float) -> ir.Value:
         if not self._probe:
             return coarse
-        error, size = self.emit("Sub", coarse, value), self.emit("Add", self.emit("Abs", value), self._scalar(1e-30))
-        share = self.emit("Div", error, size)
-        # That a rounding happens to fall well is luck, which the engine's slightly different value will not have.
-        usual = self.emit("Max", self.emit("Abs", error), self.emit("Mul", size, self._scalar(_USUAL * roundoff)))
-        error = self.emit("Mul", self.emit("Sign", error), usual)
-        # Equal values get equal factors, so errors add up here wherever they do in an engine.
-        phase = self.emit("Mul", share, self.emit("Mul", SALT, self._scalar(1 / roundoff)))
-        shaken = self.emit("Add", value, self.emit("Mul", error, self._noise(phase)))
-        return self.emit("Where", self.emit("IsNaN", shaken), coarse, shaken)
+        rate = self._times(SALT, 1 / roundoff)
+        return self._call("Dither", value, coarse, _USUAL * roundoff, rate, _TINY, *self._noise())
 
-    def _noise(self, phase: str) -> str:
-        """Factors with the root mean square GAIN."""
-        offset = self.emit("Mul", SALT, self._scalar(next(self._numbers) % 97 + 1.0))
-        wave = self.emit("Sin", self.emit("Add", phase, offset))
-        return self.emit("Mul", wave, self.emit("Mul", GAIN, self._scalar(2**0.5)))
+    def _noise(self) -> tuple[ir.Value, ir.Value]:
+        """Gives the phase and the amplitude of a sine whose root mean square is GAIN."""
+        return self._times(SALT, next(self._turns)), self._times(GAIN, 2**0.5)
 
-    def _scalar(self, value: float) -> str:
-        if value not in self._scalars:
-            self._scalars[value] = self._constant(np.array(value, np.float32))
-        return self._scalars[value]
+    def _product(self, control: str, factor: float) -> ir.Value:
+        """It lies in the main graph, where every subgraph can read it."""
+        builder = self.builder
+        inner, builder.graph = builder.graph, builder.model.graph
+        product = builder.Mul(self._control(control), np.float32(factor))
+        builder.graph = inner
+        return product
 
-    def _constant(self, array: Array) -> str:
-        self._constants.append(numpy_helper.from_array(np.asarray(array), f"~{next(self._numbers)}"))
-        return self._constants[-1].name
+    def _call(self, function: str, *arguments: ir.Value | float) -> ir.Value:
+        node = self.builder.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
+        node.domain = DOMAIN
+        return node.outputs[0]
 
 
 def _splitter(roundoff: float) -> float:
@@ -148,7 +141,7 @@ def _splitter(roundoff: float) -> float:
 
 
 def _rounding_error(values: Array, precision: str) -> Array:
-    """Block by block, since a weight may take gigabytes. What would overflow stays as it is."""
+    """Works block by block, since a weight may take gigabytes. What would overflow stays as it is."""
     flat, errors = values.reshape(-1), np.empty(values.size, np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _BLOCK):

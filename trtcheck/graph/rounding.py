@@ -5,14 +5,13 @@ a pseudo-random factor that its inputs GAIN and SALT control. Values that the pr
 exactly, such as the ones and zeros of a mask, stay exact in both.
 """
 
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass, field
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from trtcheck.core import HALVES, ROUNDOFF, EnginePrecision
-from trtcheck.graph import composites
-from trtcheck.graph import model as models
+from trtcheck.core.precision import HALVES, ROUNDOFF, EnginePrecision
+from trtcheck.graph import composites, protobuf
 from trtcheck.graph.arithmetic import Formats, formats_of
 from trtcheck.graph.flow import (
     CASTS,
@@ -22,11 +21,11 @@ from trtcheck.graph.flow import (
     SELECTIONS,
     SIZE_SLOTS,
     Flow,
-    result_of,
+    sets_size,
     unchanged,
 )
 from trtcheck.graph.rounders import Rounder
-from trtcheck.graph.weights import Weights
+from trtcheck.graph.values import array_of, is_float, result_of, subgraphs
 
 # Their results are as exact as their operands.
 _EXACT = {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
@@ -47,57 +46,42 @@ _SUMS = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
 
 
 def rounded(
-    model: ModelProto, weights: Weights, precision: EnginePrecision, *, probe: bool = False, imitate: bool = False
-) -> None:
-    """Rewrite the widened `model` in place. Its outputs keep their order, not their names.
+    model: ir.Model, precision: EnginePrecision, errors: dict[str, ir.TensorProtocol], *, probe: bool, imitate: bool
+) -> ir.Model:
+    """Takes over a widened model. The result's outputs keep their order, and it has the inputs that `Rounder` names.
 
-    It gains the inputs that `Rounder` names. `imitate` quantizes as the engine does, although this graph does not.
+    `errors` keeps the weights' rounding errors. `imitate` quantizes as the engine does, although this graph does not.
     """
     flow = Flow(model)
     formats = formats_of(flow, precision)
-    if precision.floats in HALVES:
-        formats = composites.expand(model, flow, formats)
-        flow = Flow(model)
-    rounder = Rounder(probe=probe)
-    # A probe shakes a small constant element by element, like any other tensor.
-    small = (tensor for tensor in model.graph.initializer if not probe and tensor.name not in weights)
-    constants = {tensor.name: tensor for tensor in small if tensor.name in flow.floats}
-    rewriter = _Rewriter(
-        flow, formats, rounder, weights=weights, constants=constants, imitated=precision if imitate else None
+    if precision.floats in HALVES and composites.expand(flow, formats):
+        flow = Flow(protobuf.with_types(model))
+    _Rewriter(flow, formats, errors, probe=probe, imitated=precision if imitate else None).rewrite(
+        flow.model.graph, _Scope()
     )
-    rewriter.rewrite(model.graph, _Scope(), is_top=True)
-    used = {name for graph in models.graphs(model.graph) for node in graph.node for name in node.input}
-    for entries in (model.graph.initializer, model.graph.input):
-        for index in reversed(range(len(entries))):
-            if entries[index].name in constants and entries[index].name not in used:
-                del entries[index]
-    rounder.finish(model.graph)
+    flow.model.graph.sort()
+    return flow.model
 
 
-def emulate_halves(model: ModelProto, typed: Flow) -> None:
-    """Round just the results that were float16 or bfloat16 before `model` was widened, in place."""
-    rounder = Rounder(probe=False)
-    for graph in reversed(list(models.graphs(model.graph))):
-        with rounder.collecting() as nodes:
-            for node in graph.node:
-                rounder.add(node)
-                for slot, name in enumerate(list(node.output)):
-                    if typed.floats.get(name, "float32") != "float32" and node.op_type not in {*MOVES, "Constant"}:
-                        node.output[slot] = f"{name}~wide"
-                        coarse = rounder.store(node.output[slot], typed.floats[name])
-                        rounder.add(helper.make_node("Identity", [coarse], [name]))
-        models.replace(graph.node, nodes)
-    rounder.finish(model.graph)
+def emulate_halves(typed: Flow) -> None:
+    """Rounds just the results that were float16 or bfloat16 before the flow's model was widened."""
+    rounder = Rounder(typed.model, probe=False)
+    for node in typed.nodes:
+        for value in node.outputs:
+            if typed.floats.get(value, "float32") != "float32" and node.op_type not in {*MOVES, "Constant"}:
+                rounder.builder.work_beside(node)
+                rounder.builder.intercept(value, functools.partial(rounder.store, typed.floats[value]))
+    typed.model.graph.sort()
 
 
 @dataclass
 class _Scope:
-    """What a graph, and those within it, can read. Both go by the tensors' old names."""
+    """What a graph, and those within it, can read in place of the original tensors."""
 
-    stored: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Each result as the engine holds it, with the precision that it has been rounded to."""
-    converted: dict[tuple[str, str], str] = field(default_factory=dict)
-    """Each tensor in a coarser precision that a reader wanted."""
+    stored: dict[ir.Value, tuple[ir.Value, str]] = field(default_factory=dict)
+    """It has each result as the engine holds it, with the precision that it has been rounded to."""
+    converted: dict[tuple[ir.Value, str], ir.Value] = field(default_factory=dict)
+    """It has each tensor in a coarser precision that a reader wanted."""
 
 
 class _Rewriter:
@@ -105,97 +89,94 @@ class _Rewriter:
         self,
         flow: Flow,
         formats: Formats,
-        rounder: Rounder,
+        errors: dict[str, ir.TensorProtocol],
         *,
-        weights: Weights,
-        constants: dict[str, TensorProto],
+        probe: bool,
         imitated: EnginePrecision | None,
     ) -> None:
-        self._flow, self._formats, self._rounder, self._imitated = flow, formats, rounder, imitated
-        self._weights, self._constants = weights, constants
+        self._flow, self._formats, self._errors, self._probe, self._imitated = flow, formats, errors, probe, imitated
+        self._weights = set(protobuf.weights_of(flow.model))
         self._coded = imitated.shown.quantized_tensors if imitated else frozenset()
-        self._exact, self._given = _exact_nodes(flow), flow.downstream(flow.signature.inputs, unchanged)
+        self._exact, self._given = _exact_results(flow), flow.downstream(flow.inputs, unchanged)
+        self._rounder = Rounder(flow.model, probe=probe)
 
-    def rewrite(self, graph: GraphProto, outer: _Scope, *, is_top: bool = False) -> None:
-        scope = _Scope(dict(outer.stored), dict(outer.converted))
-        with self._rounder.collecting() as nodes:
-            for node in graph.node:
-                self._rewrite_node(node, scope)
-            for value in graph.output:
-                if value.name in self._flow.floats:
-                    precision = self._formats.outputs.get(value.name, self._formats.default.own) if is_top else ""
-                    held = self._operand(value.name, precision if precision in HALVES else "", scope)
-                    value.name = self._rounder.emit(
-                        "Identity", self._as_quantized(value.name, held) if is_top else held
-                    )
-        models.replace(graph.node, nodes)
+    def rewrite(self, graph: ir.Graph, outer: _Scope) -> None:
+        scope, builder = _Scope(dict(outer.stored), dict(outer.converted)), self._rounder.builder
+        enclosing, builder.graph = builder.graph, graph
+        for node in list(graph):
+            self._rewrite_node(node, scope)
+        is_top = graph is self._flow.model.graph
+        for place, value in enumerate(graph.outputs):
+            if value in self._flow.floats:
+                precision = self._formats.outputs.get(str(value.name), self._formats.default.own) if is_top else ""
+                held = self._operand(value, precision if precision in HALVES else "", scope)
+                result = graph.outputs[place] = builder.Identity(self._as_quantized(value, held) if is_top else held)
+                result.type, result.shape = value.type, value.shape
+        builder.graph = enclosing
 
-    def _rewrite_node(self, original: NodeProto, scope: _Scope) -> None:
-        node, format_ = NodeProto(), self._formats.of(original)
-        node.CopyFrom(original)
+    def _rewrite_node(self, node: ir.Node, scope: _Scope) -> None:
+        format_, bodies, floats = self._formats.of(node), subgraphs(node), self._flow.floats
         # What is only moved is rounded by the node that reads it: the rows of a table, and not the whole table.
-        rounds = not (node.op_type in {*MOVES, *CASTS, "Constant"} or result_of(node) in self._exact)
-        rounds = rounds and not models.subgraphs(node)
-        operands = {}
-        for slot, name in enumerate(original.input):
-            if name in self._flow.floats and not self._is_setting(original, slot):
-                operands[name] = precision = _stored_as(original, slot, format_.of_operand(slot)) if rounds else ""
-                node.input[slot] = self._for_reader(original, slot, self._operand(name, precision, scope), precision)
-        for body in models.subgraphs(node):
+        rounds = not (node.op_type in {*MOVES, *CASTS, "Constant"} or result_of(node) in self._exact or bodies)
+        held = []
+        for slot, value in enumerate(node.inputs):
+            if value in floats and not self._is_setting(node, slot):
+                precision = _stored_as(node, slot, format_.of_operand(slot)) if rounds else ""
+                operand = self._operand(value, precision, scope)
+                node.replace_input_with(slot, self._for_reader(node, slot, value, operand, precision))
+                held.append(precision or scope.stored.get(value, (value, ""))[1])
+        for body in bodies:
             self.rewrite(body, scope)
-        self._rounder.add(node)
         own = "fp32" if format_.own == "tf32" else format_.own
-        for name in filter(self._flow.floats.__contains__, node.output):
-            if name in self._coded:
-                scope.stored[name] = self._quantized(name), own
+        for value in filter(floats.__contains__, node.outputs):
+            if value.name in self._coded:
+                scope.stored[value] = self._quantized(value), own
             elif rounds and node.op_type not in _EXACT:
                 is_shaken = own in HALVES and (node.op_type in _SUMS or format_.is_approximate)
-                value = self._rounder.shake(name, own) if is_shaken else name
-                scope.stored[name] = self._rounder.round(value, own, may_overflow=name in self._flow.data), own
-            elif not models.subgraphs(node):
-                held = (operands[source] or scope.stored.get(source, ("", ""))[1] for source in operands)
-                scope.stored[name] = name, min(held, key=_coarseness, default="")
+                result = self._rounder.shake(value, own) if is_shaken else value
+                scope.stored[value] = self._rounder.round(result, own, may_overflow=value in self._flow.data), own
+            elif not bodies:
+                scope.stored[value] = value, min(held, key=_coarseness, default="")
 
-    def _is_setting(self, node: NodeProto, slot: int) -> bool:
-        is_fixed_exponent = (node.op_type, slot) == ("Pow", 1) and node.input[1] not in self._flow.data
+    def _is_setting(self, node: ir.Node, slot: int) -> bool:
+        is_fixed_exponent = (node.op_type, slot) == ("Pow", 1) and node.inputs[1] not in self._flow.data
         return is_fixed_exponent or slot in _SETTINGS.get(node.op_type, ())
 
-    def _operand(self, name: str, precision: str, scope: _Scope) -> str:
-        if name not in scope.stored and name in self._coded:
-            scope.stored[name] = self._quantized(name), self._formats.default.own
-        value, held = scope.stored.get(name, (name, ""))
+    def _operand(self, original: ir.Value, precision: str, scope: _Scope) -> ir.Value:
+        if original not in scope.stored and original.name in self._coded:
+            scope.stored[original] = self._quantized(original), self._formats.default.own
+        value, held = scope.stored.get(original, (original, ""))
         if _coarseness(held) >= _coarseness(precision):
             return value
-        if (name, precision) not in scope.converted:
+        if (original, precision) not in scope.converted:
             if value in self._weights:
-                coarse = self._rounder.round_weight(name, precision, self._weights)
-            elif value in self._constants:
-                coarse = self._rounder.round_constant(numpy_helper.to_array(self._constants[name]), precision)
+                coarse = self._rounder.round_weight(value, precision, self._errors)
+            elif value.is_initializer() and not self._probe:  # A probe shakes it element by element.
+                coarse = self._rounder.round_constant(array_of(value), precision)
             else:
-                coarse = self._rounder.round(value, precision, may_overflow=name in self._flow.data)
-            scope.converted[name, precision] = coarse
-        return scope.converted[name, precision]
+                coarse = self._rounder.round(value, precision, may_overflow=original in self._flow.data)
+            scope.converted[original, precision] = coarse
+        return scope.converted[original, precision]
 
-    def _for_reader(self, node: NodeProto, slot: int, value: str, precision: str) -> str:
-        """What happens to an operand because of the operator that reads it."""
-        name = node.input[slot]
+    def _for_reader(self, node: ir.Node, slot: int, original: ir.Value, value: ir.Value, precision: str) -> ir.Value:
+        """Adds what happens to an operand because of the operator that reads it."""
         # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
-        if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and name in self._given:
+        if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and original in self._given:
             value = self._rounder.shake(value, precision)
         if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
-            return self._as_quantized(name, value)
-        deciding = SELECTIONS.get(node.op_type, 0 if node.op_type in QUANTIZERS else None)
-        # Engines may break an exact tie either way.
-        is_deciding = precision and slot == deciding and name in self._flow.data
-        return self._rounder.shake(value, precision) if is_deciding else value
+            return self._as_quantized(original, value)
+        deciding = 0 if node.op_type in QUANTIZERS else SELECTIONS.get(node.op_type)
+        if precision and slot == deciding and original in self._flow.data:  # Engines may break an exact tie either way.
+            return self._rounder.shake(value, precision)
+        return value
 
-    def _as_quantized(self, name: str, value: str) -> str:
-        if not self._imitated or name in self._coded:
+    def _as_quantized(self, original: ir.Value, value: ir.Value) -> ir.Value:
+        if not self._imitated or original.name in self._coded:
             return value
-        is_spared = self._imitated.shown.has_weights_alone_quantized and name in self._flow.data
+        is_spared = self._imitated.shown.has_weights_alone_quantized and original in self._flow.data
         return value if is_spared else self._quantized(value)
 
-    def _quantized(self, value: str) -> str:
+    def _quantized(self, value: ir.Value) -> ir.Value:
         assert self._imitated
         kind = "int4" if self._imitated.shown.quantizes == "4-bit weights" else self._imitated.name
         return self._rounder.quantize(value, kind)
@@ -205,26 +186,23 @@ def _coarseness(precision: str) -> float:
     return ROUNDOFF.get(precision, 0.0)
 
 
-def _stored_as(node: NodeProto, slot: int, precision: str) -> str:
+def _stored_as(node: ir.Node, slot: int, precision: str) -> str:
     """What an operator of another domain does is not known, so it counts as a product."""
-    is_multiplied = node.domain not in models.STANDARD_DOMAINS or slot in _MULTIPLIED.get(node.op_type, ())
+    is_multiplied = node.domain or slot in _MULTIPLIED.get(node.op_type, ())
     return "fp32" if precision == "tf32" and not is_multiplied else precision
 
 
-def _exact_nodes(flow: Flow) -> set[str]:
-    """Those that work out a size, an integer or a condition in floats, from whole numbers alone."""
-
-    def floats(names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in flow.floats]
-
-    def are_whole(names: list[str]) -> bool:
-        return not any(name in flow.inexact and name in flow.data for name in names)
-
-    ends, sinks = set(), []
+def _exact_results(flow: Flow) -> set[ir.Value]:
+    """Gives those that work out a size, an integer or a condition in floats, from whole numbers alone."""
+    ends, sinks, rounding = set(), [], flow.inexact & flow.data
     for node in flow.nodes:
-        sizes = floats(node.input[slot] for slot in SIZE_SLOTS.get(node.op_type, ()) if slot < len(node.input))
-        sinks += [name for name in sizes if name not in flow.data]
-        if node.op_type in CASTS | COMPARISONS and not flow.is_float(node.output[0]) and are_whole(floats(node.input)):
-            ends.add(node.output[0])
-            sinks += floats(node.input)
-    return ends | flow.upstream(sinks, lambda node, slot: node.input[slot] in flow.floats and node.op_type != "Shape")
+        floats = {slot: value for slot, value in enumerate(node.inputs) if value in flow.floats}
+        sinks += [value for slot, value in floats.items() if sets_size(node, slot) and value not in flow.data]
+        if (
+            node.op_type in CASTS | COMPARISONS
+            and not is_float(node.outputs[0])
+            and rounding.isdisjoint(floats.values())
+        ):
+            ends.add(node.outputs[0])
+            sinks += floats.values()
+    return ends | flow.upstream(sinks, lambda node, slot: node.inputs[slot] in flow.floats and node.op_type != "Shape")

@@ -3,15 +3,14 @@
 They come from the operators that join two tensors. Inference loses track in some graphs, and then finds only some.
 """
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 import sympy
-from onnx import ModelProto
 from onnx_shape_inference import infer_symbolic_shapes
 
-from trtcheck.graph import model as models
 from trtcheck.graph.flow import COMPARISONS
 
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"}
@@ -19,7 +18,7 @@ _BROADCASTS |= {"PRelu", *COMPARISONS}
 Size = int | ir.SymbolicDim
 
 
-def equations(skeleton: ModelProto, shapes: Mapping[str, Sequence[int | str]]) -> list[tuple[str, str]]:
+def equations(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> list[tuple[str, str]]:
     """Both sides are formulas of the names in `shapes`. One that could be solved has a bare name on its left."""
     names = list(dict.fromkeys(size for shape in shapes.values() for size in shape if isinstance(size, str)))
     # A user's name could be one of SymPy's own, such as N.
@@ -29,7 +28,7 @@ def equations(skeleton: ModelProto, shapes: Mapping[str, Sequence[int | str]]) -
         name: [aliases[size] if isinstance(size, str) else size for size in shape] for name, shape in shapes.items()
     }
     try:
-        graph = _inferred(skeleton, renamed)
+        graph = _inferred(model.clone(), renamed)
     except Exception:  # Its errors have no common base, and running the reference finds the rules too.
         return []
     found = []
@@ -45,24 +44,20 @@ def equations(skeleton: ModelProto, shapes: Mapping[str, Sequence[int | str]]) -
     return list(dict.fromkeys(found))
 
 
-def _inferred(skeleton: ModelProto, shapes: Mapping[str, Sequence[int | str]]) -> ir.Graph:
-    """Without the shapes that the file declares, whose names may be wrong."""
-    model = models.copy_of(skeleton)
-    for graph in models.graphs(model.graph):
-        del graph.value_info[:]
-        for value in graph.output:
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
-    converted = ir.from_proto(model)
-    for entry in converted.graph.inputs:
-        if entry.name and entry.name in shapes:
-            entry.shape = ir.Shape(shapes[entry.name])
-    infer_symbolic_shapes(converted, warn_on_missing=False, adopt_declared_symbols=False)
-    return converted.graph
+def _inferred(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> ir.Graph:
+    """The shapes that the file declares are dropped first, since their names may be wrong."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.shape, value.type = None, copy.deepcopy(value.type)  # Clones of the model share the type.
+    for value in model.graph.inputs:
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[str(value.name)])
+    infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
+    return model.graph
 
 
 def _meetings(node: ir.Node) -> Iterator[tuple[Size, Size]]:
-    """The sizes that the node needs to be equal."""
+    """Gives the sizes that the node needs to be equal."""
     shapes = [list(value.shape) for value in node.inputs if value is not None and value.shape is not None]
     if node.op_type == "MatMul" and len(shapes) == 2 and min(map(len, shapes)) >= 2:
         yield shapes[0][-1], shapes[1][-2]
@@ -80,7 +75,7 @@ def _aligned(shapes: Sequence[Sequence[Size]]) -> Iterator[tuple[Size, Size]]:
 
 
 def _solved(difference: sympy.Expr, names: Sequence[str]) -> tuple[str, str]:
-    """For the last name that the others give without a subtraction, as `total` in `total = past + new`."""
+    """Solves for the last name that the others give without a subtraction, as `total` in `total = past + new`."""
     if len(difference.free_symbols) > 1:
         for symbol in sorted(difference.free_symbols, key=lambda symbol: -names.index(symbol.name)):
             for rest in (symbol - difference, symbol + difference):
@@ -91,7 +86,7 @@ def _solved(difference: sympy.Expr, names: Sequence[str]) -> tuple[str, str]:
 
 
 def _spelt(expression: sympy.Expr) -> str:
-    """In whole-number arithmetic."""
+    """Writes it in whole-number arithmetic."""
 
     def enclosed(part: sympy.Expr) -> str:
         return _spelt(part) if part.is_Atom else f"({_spelt(part)})"

@@ -32,10 +32,11 @@ def load(path: Path, settings: Settings, profiles: Sequence[Profile]) -> Referen
 
 
 def read_signature(path: Path) -> Signature:
-    """Of an ONNX file, which need not be able to run."""
-    from trtcheck.graph import model as models
+    """Reads an ONNX file, which need not be able to run."""
+    from trtcheck.graph.model import read
+    from trtcheck.graph.values import signature_of
 
-    return models.signature_of(models.read(path))
+    return signature_of(read(path))
 
 
 def files_of(path: Path) -> list[Path]:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import ModelProto
+import onnx_ir as ir
 
 from trtcheck.config.settings import Settings
 from trtcheck.core import (
@@ -26,18 +25,16 @@ from trtcheck.core import (
     suggest,
 )
 from trtcheck.core.arrays import norms
-from trtcheck.graph import blind, rounding, weights
+from trtcheck.graph import definitions, empty_rows, protobuf, rounding
 from trtcheck.graph import model as models
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.branches import watch_branches
-from trtcheck.graph.definitions import defined
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.indices import guard_indices
+from trtcheck.graph.indices import guard_indices, truncate_one_hot_indices
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
+from trtcheck.graph.retype import widen
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
-from trtcheck.graph.weights import Weights
-from trtcheck.graph.widen import truncate_one_hot_indices, widen
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.sessions import Sessions
 from trtcheck.references.source import Outline, ReferenceSource
@@ -52,27 +49,25 @@ _BLIND_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
 
-def _open_plain(model: ModelProto, shared: Weights, path: Path, provider: str) -> ort.Inference:
-    model = models.copy_of(model)
+def _open_plain(model: ir.Model, path: Path, provider: str) -> ort.Inference:
     if provider == ort.CUDA:
-        guard_indices(model)
-    return open_session(model, path, weights=shared, provider=provider)
+        guard_indices(model := model.clone())
+    return open_session(model, path, provider=provider)
 
 
-def _load(path: Path, operators: Mapping[str, str]) -> tuple[ModelProto, Weights]:
+def _load(path: Path, operators: Mapping[str, str]) -> Flow:
     """Unlike a candidate or a `build_from` file, the reference has to use all the `operators`."""
-    model = models.read(path)
-    used = {node.op_type for owner in (*models.graphs(model.graph), *model.functions) for node in owner.node}
+    model = models.load(path)
+    used = {node.op_type for node in model.graph.all_nodes()}
     for name in operators:
         if name not in used:
             raise ConfigError(f"`operators` names {name!r}, which {path} does not have. {suggest(name, used)}")
-    model, shared = weights.held_apart(model, path)
-    return defined(model, path, operators), shared
+    return definitions.defined(model, path, operators)
 
 
 def read_outline(path: Path, operators: Mapping[str, str]) -> Outline:
-    """Of a graph that need not be able to run."""
-    flow = Flow(weights.load(path, operators)[0])
+    """The graph need not be able to run."""
+    flow = definitions.load(path, operators)
     return Outline(flow.signature, input_facts(flow))
 
 
@@ -81,80 +76,57 @@ class OnnxReference(ReferenceSource):
 
     def __init__(self, path: Path, settings: Settings) -> None:
         super().__init__(path)
-        self._model, self._weights = _load(path, settings.operators)
-        self._flow = Flow(self._model)
-        self.signature = self._flow.signature
+        flow = _load(path, settings.operators)
+        self.model, self.signature, self.arithmetic = flow.model, flow.signature, arithmetic_of(flow)
         for spec in self.signature.outputs.values():
             if spec.dtype in ("sequence", "map", "optional"):
                 raise LoadError(f"{path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")
-        widen(self._model)
-        weights.widen(self._weights)
-        truncate_one_hot_indices(self._model, self._flow.floats)
+        self.input_facts, self.output_facts = input_facts(flow), output_facts(flow)
+        self.masks = {name for name, fact in self.input_facts.items() if fact.mask}
+        self.has_masked_softmax = bool(empty_rows.masked_softmaxes(flow, self.masks))
+        widen(self.model)
+        truncate_one_hot_indices(flow)
         provider = ort.CUDA if settings.reference_device == "auto" and not cuda_provider.problem() else ort.CPU
-        self._sessions = Sessions(functools.partial(_open_plain, self._model, self._weights, path), provider)
+        self._sessions = Sessions(functools.partial(_open_plain, self.model, path), provider)
         self.runtime = ort.label(self._sessions.first.provider)
-        self.arithmetic = arithmetic_of(self._flow)
-        self.input_facts = input_facts(self._flow)
-        self.output_facts = output_facts(self._flow, dict(models.constants(self._model.graph)), self._weights)
+        self._message = protobuf.serialized(self.model)
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         self.signature.check_names(inputs)
         return self._sessions.run(inputs)
 
     def weight_bytes(self) -> int:
-        return weights.distinct_bytes(weight for name, weight in self._weights.items() if self._flow.readers[name])
+        return protobuf.weight_bytes(self.model)
 
     def variants(self, precision: EnginePrecision) -> Variants:
-        rankings = (fact.ranking for fact in self.output_facts.values() if fact.ranking)
-        scores = sorted({ranking.scores for ranking in rankings} - set(self.signature.outputs))
-        provider = self._sessions.first.provider
-        masks = {name for name, fact in (self.input_facts or {}).items() if fact.mask}
-        softmaxes = blind.masked_softmaxes(self._flow, masks)
-        return _Rewrites(
-            self, self._model, self._weights, precision, provider=provider, scores=scores, masked=softmaxes
-        )
+        return _Rewrites(self, precision, self._sessions.first.provider)
 
     def equations(self, shapes: Mapping[str, Sequence[int | str]]) -> Sequence[tuple[str, str]]:
-        from trtcheck.graph.sizes import equations  # SymPy takes half a second, which fixed shapes are spared.
+        from trtcheck.graph.sizes import equations  # Fixed shapes are spared its imports.
 
-        return equations(self._flow.skeleton, shapes)
+        return equations(self.model, shapes)
 
     def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
-        names = watch_branches(model := models.copy_of(self._model), self._flow)
+        names = watch_branches(model := self.model.clone())
         if not names:
             return []
-        session = open_session(model, self.path, weights=self._weights, optimize=False)
+        session = open_session(model, self.path, optimize=False)
         taken = np.zeros(len(names), bool)
         for inputs in calls:
             (flags,) = session.run(inputs).values()
-            if (taken := taken | (flags > 0)).all():
+            taken |= flags > 0
+            if taken.all():
                 break
         return [name for name, was_taken in zip(names, taken, strict=True) if not was_taken]
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
-        results = {
-            name: math.prod(max(size, 1) for size in spec.shape) * (8 if spec.dtype == "int64" else 4)
-            for name, spec in models.infer(self._flow.skeleton, shapes, shape_tensors).items()
-            if spec.shape is not None and name not in shapes and name not in self._flow.constants
-        }
-        outputs = sum(results.pop(name, 0) for name in self.signature.outputs)
-        return outputs + max(results.values(), default=0)
+        return protobuf.result_bytes(self._message, shapes, shape_tensors)
 
 
 class _Rewrites(Variants):
-    """Unoptimized copies of the graph, each made when it is first asked for. They give the `scores` tensors too."""
+    """Unoptimized copies of the graph, each made when it is first asked for. They give the scores of indices too."""
 
-    def __init__(
-        self,
-        source: ReferenceSource,
-        model: ModelProto,
-        shared: Weights,
-        precision: EnginePrecision,
-        *,
-        provider: str,
-        scores: Sequence[str],
-        masked: set[str],
-    ) -> None:
+    def __init__(self, source: OnnxReference, precision: EnginePrecision, provider: str) -> None:
         super().__init__(precision)
         own, weights_alone = source.arithmetic.quantizes, precision.shown.has_weights_alone_quantized
         self.is_quantized = own == "activations"
@@ -162,9 +134,10 @@ class _Rewrites(Variants):
         self.imitates_quantization = self._imitate and not weights_alone
         self.rounds_to = precision.name if self._imitate else precision.floats
         self.roundoff = ROUNDOFF[self.rounds_to]
-        self._source, self._model, self._provider, self._scores = source, model, provider, scores
-        self._masked = masked
-        self._weights = dict(shared)  # It gains their rounding errors, which go when this does.
+        rankings = (fact.ranking for fact in source.output_facts.values() if fact.ranking)
+        self._scores = sorted({ranking.scores for ranking in rankings} - set(source.signature.outputs))
+        self._source, self._provider = source, provider
+        self._errors: dict[str, ir.TensorProtocol] = {}
         self._sessions: dict[str, Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
@@ -186,7 +159,7 @@ class _Rewrites(Variants):
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
 
     def blind_places(self, inputs: Tensors) -> Tensors | None:
-        if not self._masked:
+        if not self._source.has_masked_softmax:
             return None
         # Values of zero would hide what weight they get.
         special = self._source.input_facts or {}
@@ -196,7 +169,7 @@ class _Rewrites(Variants):
         runs: list[Tensors] = []
         places = {}
         for weight in _BLIND_WEIGHTS:
-            if not (outputs := self._run("blind", {**inputs, **nudged}, {blind.WEIGHT: weight})):
+            if not (outputs := self._run("blind", {**inputs, **nudged}, {empty_rows.WEIGHT: weight})):
                 return None
             runs.append(outputs)
             places = {name: where for name in fixed if (where := _differing([run[name] for run in runs])).any()}
@@ -205,7 +178,7 @@ class _Rewrites(Variants):
         return places
 
     def _suits_one_core(self, inputs: Tensors) -> bool:
-        """By the thread's own time, which other work on the machine does not add to."""
+        """It goes by the thread's own time, which other work on the machine does not add to."""
         with contextlib.suppress(LoadError, RunError):
             session, start = self._open("exact", ort.CPU, threads=1), time.thread_time()
             session.run(inputs)
@@ -247,40 +220,32 @@ class _Rewrites(Variants):
     def _noting_trouble(self, kind: str) -> Iterator[None]:
         try:
             yield
-        except (LoadError, RunError, RuntimeError, onnx.version_converter.ConvertError) as error:
+        except (LoadError, RunError) as error:
             self.problem = f"the {kind} graph cannot be run: {error}"
 
     def _open(self, kind: str, provider: str, *, threads: int) -> ort.Inference:
-        model = models.copy_of(self._model)
-        if kind != "exact" and models.opset_of(model) < _OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-            model.ir_version = max(model.ir_version, 6)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._scores)
+        source, model = self._source, self._source.model.clone()
+        values = ir.convenience.create_value_mapping(model.graph)
+        model.graph.outputs.extend(values[name] for name in self._scores)
+        if kind != "exact":
+            model = protobuf.at_opset(model, _OLDEST_OPSET, source.path)
         if kind == "blind":
-            blind.weigh_blind_queries(model, self._masked)
+            empty_rows.weigh_empty_rows(model, source.masks)
         elif kind != "exact":
-            rounding.rounded(model, self._weights, self.precision, probe=kind == "probe", imitate=self._imitate)
-        names = [*self._source.signature.outputs, *self._scores]
-        return open_session(
-            model,
-            self._source.path,
-            weights=self._weights,
-            provider=provider,
-            optimize=False,
-            names=names,
-            threads=threads,
-        )
+            model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)
+        names = [*source.signature.outputs, *self._scores]
+        return open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
 
 
 def _distance(first: Tensors, second: Tensors) -> float:
-    """The largest relative one of any float output."""
+    """Gives the largest relative distance of any float output."""
     pairs = ((first[name], value) for name, value in second.items() if dtypes.is_float(value))
     sizes = ((norms(got, wanted)[0], norms(wanted)[0]) for got, wanted in pairs if got.shape == wanted.shape)
     return max((error / size for error, size in sizes if 0 < size < math.inf), default=0.0)
 
 
 def _differing(results: Sequence[Array]) -> Array:
-    """Where they are not all the same. The CPU repeats all other places bit for bit."""
+    """Tells where they are not all the same. The CPU repeats all other places bit for bit."""
     first, *others = results
     if any(other.shape != first.shape for other in others):
         return np.zeros((), bool)
@@ -288,7 +253,7 @@ def _differing(results: Sequence[Array]) -> Array:
 
 
 def _jitter(value: Array, rng: np.random.Generator) -> Array:
-    """Move the last bits. That shows a cancellation inside one operator, as in normalizing a constant."""
+    """Moves the last bits. That shows a cancellation inside one operator, as in normalizing a constant."""
     if not dtypes.is_float(value):
         return value
     wide = value.astype(np.float32)

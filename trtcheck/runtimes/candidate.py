@@ -27,22 +27,23 @@ from trtcheck.core import (
     sizes_of,
 )
 from trtcheck.core.specs import pick_profile
-from trtcheck.graph import rounding, weights
+from trtcheck.graph import definitions, rounding
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.widen import widen
+from trtcheck.graph.retype import widen
+from trtcheck.graph.values import names_of
 from trtcheck.runtimes import ort
 from trtcheck.runtimes.protocols import Cache, Context, Guarded, Runtime
 from trtcheck.runtimes.spliced import open_session
 
 
 def engine_signature(flow: Flow, path: Path) -> Signature:
-    """The graph's tensors as an engine built from it would have them."""
+    """Gives the graph's tensors as an engine built from it would have them."""
     inputs, outputs = flow.signature.inputs, flow.signature.outputs
     for spec in (*inputs.values(), *outputs.values()):
         if spec.dtype not in DTYPES:
             raise LoadError(f"{path}: {spec.name!r} is {spec.dtype}. Export it as one of {dtypes.SUPPORTED}.")
-    marked = {name: replace(spec, is_shape=name in flow.shape_inputs) for name, spec in inputs.items()}
+    marked = {name: replace(spec, is_shape=name in names_of(flow.shape_inputs)) for name, spec in inputs.items()}
     return Signature(marked, outputs)
 
 
@@ -57,20 +58,18 @@ class Candidate(Runtime):
         operators: Mapping[str, str] | None = None,
     ) -> None:
         self.path = path
-        model, shared = weights.load(path, operators)
-        self._flow = Flow(model)
-        self.signature = engine_signature(self._flow, path)
+        flow = definitions.load(path, operators)
+        self.signature = engine_signature(flow, path)
         self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
         self.runtime = f"{ort.label(ort.CPU)} (candidate)"
-        self._arithmetic = arithmetic_of(self._flow)
+        self._arithmetic = arithmetic_of(flow)
         # The CPU provider has no bfloat16 kernels, and computes most float16 nodes in float32.
         if self._arithmetic.precisions.intersection(HALVES):
-            widen(model)
-            weights.widen(shared)
-            rounding.emulate_halves(model, self._flow)
+            widen(flow.model)
+            rounding.emulate_halves(flow)
             self.runtime = f"{ort.label(ort.CPU)} (candidate, half precision emulated)"
         self.environment = {"candidate": self.runtime}
-        self._session = open_session(model, path, weights=shared, names=list(self.signature.outputs))
+        self._session = open_session(flow.model, path, names=list(self.signature.outputs))
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trtcheck.core import LoadError, RunError
 from trtcheck.runtimes import ort
@@ -48,7 +48,7 @@ def _probe() -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            session = ort.Inference(onnx.parser.parse_model(_PROBE), Path("a convolution"), provider=ort.CUDA)
+            session = ort.Inference(ir.from_onnx_text(_PROBE), Path("a convolution"), provider=ort.CUDA)
         if session.provider != ort.CUDA:
             return f"it does not start, most often for want of CUDA's or cuDNN's libraries. {_LIBRARIES}"
         result = session.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].item()

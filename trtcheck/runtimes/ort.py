@@ -1,19 +1,19 @@
 """An ONNX Runtime session that takes and gives every dtype of the table."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import EncodeError
-from onnx import ModelProto
 
-from trtcheck.core import Array, LoadError, RunError, dtypes, files
-from trtcheck.graph import model as models
-from trtcheck.graph.weights import Weights, as_inputs, embed
-from trtcheck.graph.widen import expose_as_float32
+from trtcheck.core import DTYPES, Array, LoadError, RunError, files
+from trtcheck.graph import protobuf
+from trtcheck.graph.retype import cast_edges
+from trtcheck.graph.values import array_of, dtype_of, names_of, real_inputs, spec_of
 from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.device.interface import Memory
 
@@ -25,6 +25,7 @@ except ImportError as error:
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 FATAL_ONLY = 4
+_ON_GPU = "trtcheck.on_gpu"  # Under this key a weight keeps its copy there, once a session has needed one.
 # An optimized session folds and repacks constant weights, which is faster and takes several times their size.
 _MOST_EMBEDDED = 128 << 20
 
@@ -34,56 +35,54 @@ def label(provider: str) -> str:
 
 
 def _reason(error: Exception) -> str:
-    """ONNX Runtime's message without its source paths and C++ signatures."""
+    """Gives ONNX Runtime's message without its source paths and C++ signatures."""
     text = " ".join(str(error).split())
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"/\S+\.(?:cc|h|cu):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
     return text.replace("Non-zero status code returned while running", "in the")[:500]
 
 
-def input_dtypes(model: ModelProto) -> dict[str, np.dtype[Any]]:
-    return {
-        value.name: row.numpy
-        for value in models.real_inputs(model.graph)
-        if (row := dtypes.find("onnx", value.type.tensor_type.elem_type))
-    }
+def input_dtypes(model: ir.Model) -> dict[str, np.dtype[Any]]:
+    specs = map(spec_of, real_inputs(model))
+    return {spec.name: DTYPES[spec.dtype].numpy for spec in specs if spec.dtype in DTYPES}
 
 
 class Inference:
-    """Takes over `model`. `names` renames the outputs, in order. The `weights` are shared, not copied.
+    """`names` renames the model's outputs, in order. Its weights are shared, and not copied.
 
     With `threads` at 0 it uses every core, and at 1 only the caller's thread.
     """
 
     def __init__(
         self,
-        model: ModelProto,
+        model: ir.Model,
         path: Path,
         *,
-        weights: Weights | None = None,
         provider: str = CPU,
         optimize: bool = True,
         names: Sequence[str] = (),
         threads: int = 0,
     ) -> None:
-        self._declared = [dtypes.find("onnx", value.type.tensor_type.elem_type) for value in model.graph.output]
-        self._names = list(names) or [value.name for value in model.graph.output]
-        self._renamed = expose_as_float32(model)
+        self._declared = [DTYPES.get(dtype_of(value)) for value in model.graph.outputs]
+        self._names = list(names) or names_of(model.graph.outputs)
+        edges = (*real_inputs(model), *model.graph.outputs)
+        # NumPy has no name for these that ONNX Runtime knows.
+        if foreign := names_of(value for value in edges if dtype_of(value) in ("bfloat16", "fp8")):
+            cast_edges(model := model.clone(), dict.fromkeys(foreign, "float32"))
         self.inputs = input_dtypes(model)
-        weights = weights or {}
+        fed = protobuf.weights_of(model)
+        if optimize and sum(array_of(value).nbytes for value in fed) <= _MOST_EMBEDDED:
+            fed = []
+        self._weights = {str(value.name): cast(ir.TensorProtocol, value.const_value) for value in fed}
         try:
-            options = _options(model, optimize)
+            options = _options(optimize)
             options.intra_op_num_threads = threads
-            if optimize and sum(weight.array.nbytes for weight in weights.values()) <= _MOST_EMBEDDED:
-                embed(model, weights)
-                weights = {}
-            self._weights = as_inputs(model, weights)
-            if self._weights:  # By default all that depends on weights alone would be computed first, and held at once.
+            if fed:  # By default all that depends on weights alone would be computed first, and held at once.
                 options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-            self._session = _open(model, options, provider)
+            self._session = _open(protobuf.serialized(model, fed), options, provider)
             self.provider: str = self._session.get_providers()[0]
             if self.provider == CUDA:
-                _upload(self._weights)
+                _upload(self._weights.values())
         except Exception as error:  # ONNX Runtime's exceptions have no common base.
             lines = [f"{path}: ONNX Runtime cannot load this model: {_reason(error)}"]
             if re.search("not a registered function|No Op registered", str(error)):
@@ -93,9 +92,8 @@ class Inference:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Inputs are cast to the model's dtypes."""
-        feeds = {self._renamed.get(name, name): np.asarray(value) for name, value in inputs.items()}
         with np.errstate(over="ignore", invalid="ignore"):
-            feeds = {name: np.asarray(value, self.inputs.get(name), order="C") for name, value in feeds.items()}
+            feeds = {name: np.asarray(value, self.inputs.get(name), order="C") for name, value in inputs.items()}
         try:
             results = self._results(feeds)
         except Exception as error:
@@ -107,12 +105,12 @@ class Inference:
 
     def _results(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
         if self.provider != CUDA or not self._weights:
-            weights = {name: weight.array for name, weight in self._weights.items()}
+            weights = {name: weight.numpy() for name, weight in self._weights.items()}
             return list(self._session.run(None, {**weights, **feeds}))
         binding = self._session.io_binding()
         for name, weight in self._weights.items():
-            assert weight.on_gpu
-            binding.bind_input(name, "cuda", 0, weight.array.dtype.type, weight.array.shape, weight.on_gpu.address)
+            array = weight.numpy()
+            binding.bind_input(name, "cuda", 0, array.dtype.type, array.shape, weight.meta[_ON_GPU].address)
         for name, value in feeds.items():
             binding.bind_cpu_input(name, value)
         for output in self._session.get_outputs():
@@ -122,18 +120,18 @@ class Inference:
         return list(binding.copy_outputs_to_cpu())
 
 
-def _upload(weights: Weights) -> None:
-    """All or none. Into memory of our own, since ONNX Runtime's would stay taken for the life of the process."""
-    gpu, missing = open_gpu(0), [weight for weight in weights.values() if not weight.on_gpu]
+def _upload(weights: Iterable[ir.TensorProtocol]) -> None:
+    """Copies all or none, into memory of our own. ONNX Runtime's would stay taken for the life of the process."""
+    gpu, missing = open_gpu(0), [weight for weight in weights if _ON_GPU not in weight.meta]
     with gpu.current():
-        stream, places = gpu.new_stream(), [gpu.reserve(weight.array.nbytes) for weight in missing]
+        stream, places = gpu.new_stream(), [gpu.reserve(weight.nbytes) for weight in missing]
         for weight, place in zip(missing, places, strict=True):
-            gpu.copy(place, Memory.of(weight.array), stream)
-            weight.on_gpu = place
+            gpu.copy(place, Memory.of(weight.numpy()), stream)
+            weight.meta[_ON_GPU] = place
         gpu.synchronize(stream)
 
 
-def _options(model: ModelProto, optimize: bool) -> Any:
+def _options(optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     # Sessions, TensorRT's compiler and other workers share the cores. A spinning pool is then up to ten times slower.
@@ -144,13 +142,11 @@ def _options(model: ModelProto, optimize: bool) -> Any:
     options.enable_mem_reuse = False
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    elif any(tensor.data_type == onnx.TensorProto.FLOAT16 for _, tensor in models.constants(model.graph)):
-        # ONNX Runtime 1.32 crashes in its last passes on a float16 LSTM or GRU.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return options
 
 
-def _open(model: ModelProto, options: Any, provider: str) -> Any:
+def _open(model: onnx.ModelProto, options: Any, provider: str) -> Any:
+    model.graph.ClearField("value_info")  # It works them out again, and a file's may be wrong.
     cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:

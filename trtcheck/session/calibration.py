@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtcheck.cases import corners
+from trtcheck.cases.valid import ValidInputs
+from trtcheck.cases.values import make_inputs
 from trtcheck.core import OutputFact, RunError, Shape, Tensors, dtypes, tensors
 from trtcheck.core.arrays import is_equal, is_finite
-from trtcheck.inputs import corners
-from trtcheck.inputs.valid import ValidInputs
-from trtcheck.inputs.values import make_inputs
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import pool
 from trtcheck.judge.verdict import Judge

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from trtcheck.cases import corners
+from trtcheck.cases.space import Feed, Space
 from trtcheck.core import Case, LoadError, OutputFact, RunError, Tensors, dtypes, sizes_of
-from trtcheck.inputs import corners
-from trtcheck.inputs.space import Feed, Space
 from trtcheck.judge.detects import rounded_up, smallest_error
 from trtcheck.references.source import ReferenceSource
 from trtcheck.session import stages

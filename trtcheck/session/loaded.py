@@ -10,6 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtcheck import references
+from trtcheck.cases.feeds import masks_of
+from trtcheck.cases.infer import check_tensor_names
+from trtcheck.cases.samples import SampleReader, find_samples
+from trtcheck.cases.space import Space
+from trtcheck.cases.valid import ValidInputs, valid_inputs
 from trtcheck.config.settings import OutputRule, Target
 from trtcheck.core import (
     Array,
@@ -20,11 +25,6 @@ from trtcheck.core import (
     Tensors,
     tensors,
 )
-from trtcheck.inputs.feeds import masks_of
-from trtcheck.inputs.infer import check_tensor_names
-from trtcheck.inputs.samples import SampleReader, find_samples
-from trtcheck.inputs.space import Space
-from trtcheck.inputs.valid import ValidInputs, valid_inputs
 from trtcheck.judge.metrics import metric_named
 from trtcheck.judge.signatures import differences
 from trtcheck.judge.signs import Decision

@@ -54,9 +54,8 @@ class Evidence:
     """All that tells how an engine computes, without running it."""
 
     def __init__(self, target: Target, runtime: Runtime, reference: ReferenceSource | None) -> None:
-        from trtcheck.graph import weights
+        from trtcheck.graph import definitions
         from trtcheck.graph.arithmetic import arithmetic_of
-        from trtcheck.graph.flow import Flow
 
         self._target, self._facts, self._reference = target, runtime.facts, reference
         own, self._outputs = runtime.arithmetic(), _halves(runtime.signature.outputs)
@@ -64,7 +63,7 @@ class Evidence:
         self._shown = {"the engine": replace(own, precisions=own.precisions | edges)}
         path = target.settings.build_from
         if path and Path(path).exists() and not target.is_candidate:
-            self._shown["build_from"] = arithmetic_of(Flow(weights.load(Path(path), target.settings.operators)[0]))
+            self._shown["build_from"] = arithmetic_of(definitions.load(Path(path), target.settings.operators))
         if reference:
             self._shown["the ONNX" if target.reference == target.onnx else "the reference"] = reference.arithmetic
         named = precisions.from_file_name(target.engine)

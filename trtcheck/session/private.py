@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from trtcheck.cases.samples import find_samples
 from trtcheck.config.emit import relative
 from trtcheck.config.settings import Target
 from trtcheck.core import Call, Case, ConfigError, RecordError, Tensors, files, nearby, tensors
-from trtcheck.inputs.samples import find_samples
 from trtcheck.store.storage import SampleFile, sha256
 
 

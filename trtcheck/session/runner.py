@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.config.settings import Target
 from trtcheck.core import (
     Array,
@@ -30,8 +32,6 @@ from trtcheck.core import (
     sizes_of,
     tightest,
 )
-from trtcheck.inputs.corners import odd_sizes
-from trtcheck.inputs.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.judge.signs import ENOUGH_VALUES, half_that_fits, telling_values
 from trtcheck.judge.tolerance import Usual
 from trtcheck.runtimes.device import monitor

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
+from trtcheck.cases.samples import find_samples
+from trtcheck.cases.space import Space
 from trtcheck.config.settings import Target
 from trtcheck.core import Call, Case, LoadError, Signature, Tensors, TrtcheckError, files, nearby
-from trtcheck.inputs.samples import find_samples
-from trtcheck.inputs.space import Space
 from trtcheck.judge.padding import Padding
 from trtcheck.session import comparing, coverage, measuring, private, setup, stages, stored
 from trtcheck.session.comparing import Assessment, assess_values

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from trtcheck import references
+from trtcheck.cases.learn import LearnedSpace
+from trtcheck.cases.space import RANGED
 from trtcheck.config.settings import CONFIG_NAME
 from trtcheck.core import (
     DTYPES,
@@ -19,8 +21,6 @@ from trtcheck.core import (
     files,
     show_shape,
 )
-from trtcheck.inputs.learn import LearnedSpace
-from trtcheck.inputs.space import RANGED
 from trtcheck.session.runner import Runner
 
 

@@ -11,21 +11,16 @@ import enum
 import math
 import os
 import pickle
-import tempfile
 import time
 import traceback
 import weakref
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 from cuda.bindings import driver
 
-from trtcheck.core.dtypes import DTYPES
-from trtcheck.core.errors import RunError
-from trtcheck.graph.flow import sets_size
-from trtcheck.graph.outputs import output_facts
-from trtcheck.runtimes.candidate import Candidate
+from .network import Network, Refusal
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
@@ -74,22 +69,14 @@ class ICudaEngine:
     def __init__(self, logger, header, model):
         self._logger, self._header, self._state = logger, header, {}
         exec(header.get("on_load", ""), {"os": os, "ctypes": ctypes, "time": time})
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "model.onnx")).write_bytes(model)
-            ranges = [
-                {name: SimpleNamespace(**{k: tuple(v) for k, v in b.items()}) for name, b in p.items()}
-                for p in header["profiles"]
-            ]
-            self._model = Candidate(path, ranges, "the double")
-        self._inputs = self._model.signature.inputs
-        self._outputs = {name: self._model._flow.specs[name] for name in self._model.signature.outputs}
+        self._network = Network(onnx.load_from_string(model))
+        self._inputs, self._outputs = self._network.inputs, self._network.outputs
         self._specs = {**self._inputs, **self._outputs}
-        self._unknown = {name for name, fact in output_facts(self._model._flow, {}, {}).items() if fact.data_dependent}
-        flow = self._model._flow
-        self._waits = any(sets_size(node, slot) for name in flow.data for node, slot in flow.readers[name])
+        fixed = {name: dict.fromkeys(("min", "opt", "max"), spec.shape) for name, spec in self._inputs.items()}
+        self._profiles = [fixed | profile for profile in header["profiles"] or [{}]]
         self._output_shapes = {}
         self.num_io_tensors = len(self._specs)
-        self.num_optimization_profiles = len(self._model.profiles)
+        self.num_optimization_profiles = len(self._profiles)
         self._is_stripped = header.get("weights") in ("stripped", "excluded")
         detailed = "layers" in header
         self.profiling_verbosity = ProfilingVerbosity.DETAILED if detailed else ProfilingVerbosity.LAYER_NAMES_ONLY
@@ -110,7 +97,7 @@ class ICudaEngine:
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
-        return SimpleNamespace(name=self._header.get("dtypes", {}).get(name, DTYPES[self._specs[name].dtype].tensorrt))
+        return SimpleNamespace(name=self._header.get("dtypes", {}).get(name, self._specs[name].kind))
 
     def get_tensor_shape(self, name):
         return self._specs[name].shape
@@ -125,14 +112,13 @@ class ICudaEngine:
         return self._specs[name].is_shape
 
     def get_aliased_input_tensor(self, name):
-        for node in self._model._flow.writers[name]:
-            if node.op_type == "TensorScatter":
+        for node in self._network.nodes:
+            if node.op_type == "TensorScatter" and name in node.output:
                 return node.input[0]
         return None
 
     def get_tensor_profile_shape(self, name, profile_index):
-        bounds = self._model.profiles[profile_index].bounds[name]
-        return [bounds.min, bounds.opt, bounds.max]
+        return [tuple(self._profiles[profile_index][name][corner]) for corner in ("min", "opt", "max")]
 
     def get_tensor_profile_values(self, name, profile_index):
         return self.get_tensor_profile_shape(profile_index, name)
@@ -238,12 +224,12 @@ class IExecutionContext:
         if key not in engine._output_shapes:
             try:
                 results = self._on_blanks(values)
-            except RunError as error:
+            except Refusal as error:
                 self._refuse(f"Shape mismatch: {error}")
                 raise RuntimeError("infer_shapes() failed.") from None
             engine._output_shapes[key] = {name: result.shape for name, result in results.items()}
         for name, shape in engine._output_shapes[key].items():
-            self._shapes[name] = engine._outputs[name].shape if name in engine._unknown else shape
+            self._shapes[name] = engine._outputs[name].shape if name in engine._network.data_dependent else shape
         return []
 
     def _on_blanks(self, values):
@@ -251,14 +237,13 @@ class IExecutionContext:
 
         def run(fill):
             blanks = {name: np.full(self._shapes[name], fill) for name in self._engine._inputs}
-            return self._engine._model._session.run({**blanks, **values})
+            return self._engine._network.run({**blanks, **values})
 
-        readers = self._engine._model._flow.readers
-        if any(node.op_type == "Div" and slot == 1 for name in self._engine._inputs for node, slot in readers[name]):
+        if any(node.op_type == "Div" and node.input[1] in self._engine._inputs for node in self._engine._network.nodes):
             return run(1)  # An older ONNX Runtime dies of an integer division by zero.
         try:
             return run(0)
-        except RunError:
+        except Refusal:
             return run(1)
 
     def execute_async_v3(self, stream_handle):
@@ -269,7 +254,7 @@ class IExecutionContext:
         stream = driver.STREAMS[stream_handle]
         is_captured = stream.captured is not None
         # A data-dependent shape makes TensorRT wait, and a refusal has to be known now.
-        if engine._waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
+        if engine._network.waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
             try:
                 stream.wait()
             except driver.Failure as failure:
@@ -296,7 +281,7 @@ class IExecutionContext:
         return offsets(self._engine.get_tensor_format(name, 0).name, shape)
 
     def _read(self, name):
-        shape, dtype = self._shapes[name], DTYPES[self._engine._specs[name].dtype].numpy
+        shape, dtype = self._shapes[name], self._engine._specs[name].dtype
         if self._engine.get_tensor_format(name, 0).name == "LINEAR":
             return memory_at(self._addresses[name], math.prod(shape), dtype).reshape(shape).copy()
         places, count = self._layout(name, shape)
@@ -306,15 +291,15 @@ class IExecutionContext:
         engine = self._engine
         inputs = {name: self._read(name) for name in engine._inputs}
         try:
-            outputs = engine._model._session.run(inputs)
-        except RunError as error:
+            outputs = engine._network.run(inputs)
+        except Refusal as error:
             return self._refuse(str(error))
         if engine._is_stripped:
             outputs = {name: np.zeros_like(value) for name, value in outputs.items()}
         scope = {
             "np": np, "os": os, "time": time, "ctypes": ctypes, "context": self, "history": self._history,
             "profile": self.active_optimization_profile, "state": engine._state, "captured": captured,
-            "compute": engine._model._session.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
+            "compute": engine._network.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
             "warm": self._warm, "layers": None,
             **inputs, **{name: value.copy() for name, value in outputs.items()},
         }  # fmt: skip
@@ -332,7 +317,7 @@ class IExecutionContext:
         return all(self._write(name, np.asarray(scope[name]), scope["unwritten"].get(name)) for name in outputs)
 
     def _write(self, name, value, unwritten):
-        dtype = DTYPES[self._engine._specs[name].dtype].numpy
+        dtype = self._engine._specs[name].dtype
         places, count = self._layout(name, value.shape)
         address = self._addresses.get(name)
         if name in self._allocators:

@@ -6,10 +6,8 @@ import sys
 from types import SimpleNamespace
 
 import onnx
-from onnx import TensorProto, helper
 
-from trtcheck.cli.demo.models import narrowed
-from trtcheck.graph.flow import Flow
+from . import network as graphs
 
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
 MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE TACTIC_SHARED_MEMORY")
@@ -34,11 +32,10 @@ class OnnxParser:
     def parse_from_file(self, model):
         network = self._network
         network.model = onnx.load(model)
-        flow = Flow(network.model)
-        for tensors, names in ((network.inputs, flow.signature.inputs), (network.outputs, flow.signature.outputs)):
+        graph = graphs.Network(network.model)
+        for tensors, given in ((network.inputs, graph.inputs), (network.outputs, graph.outputs)):
             tensors += [
-                SimpleNamespace(name=name, is_shape_tensor=name in flow.shape_inputs, allowed_formats=1)
-                for name in names
+                SimpleNamespace(name=name, is_shape_tensor=given[name].is_shape, allowed_formats=1) for name in given
             ]
         return True
 
@@ -79,7 +76,7 @@ class Builder:
     def build_serialized_network(self, network, config):
         lowered = config.flags & {"FP16", "BF16", "INT8"}
         assert network.is_typed != bool(lowered)
-        model = narrowed(network.model, "float16") if "FP16" in lowered else network.model
+        model = graphs.narrowed(network.model, "float16") if "FP16" in lowered else network.model
         built = {name: getattr(config, name) for name in Config.__slots__ if hasattr(config, name)}
         built = {name: getattr(value, "name", value) for name, value in built.items()} | {"flags": sorted(config.flags)}
         edges = [*network.inputs, *network.outputs]
@@ -91,24 +88,5 @@ class Builder:
         }
         if built.get("profiling_verbosity") == "DETAILED":
             header["layers"] = '{"Layers": []}'
-        body = json.dumps(header).encode() + b"\0" + with_real_halves(model).SerializeToString()
+        body = json.dumps(header).encode() + b"\0" + model.SerializeToString()
         return b"DBLE" + (12 + len(body)).to_bytes(8, "little") + body
-
-
-def with_real_halves(model):
-    """ONNX Runtime computes a run of float16 nodes in float32. A sequence in between makes it store each result."""
-    halves = {name for name, dtype in Flow(model).floats.items() if dtype == "float16"}
-    nodes = []
-    for node in model.graph.node:
-        nodes.append(node)
-        for slot, name in enumerate(node.output):
-            if name in halves and node.op_type != "Constant":
-                node.output[slot] = f"{name}~made"
-                nodes.append(helper.make_node("SequenceConstruct", [f"{name}~made"], [f"{name}~stored"]))
-                nodes.append(helper.make_node("SequenceAt", [f"{name}~stored", "~first"], [name]))
-    if len(nodes) > len(model.graph.node):
-        model.graph.initializer.append(helper.make_tensor("~first", TensorProto.INT64, [], [0]))
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
-    return model

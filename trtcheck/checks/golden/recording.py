@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from trtcheck.cases import corners
+from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import CheckRun
 from trtcheck.core import Case, Figure, counted
 from trtcheck.failures.failure import Failed, Failure
-from trtcheck.inputs import corners
-from trtcheck.inputs.strategies import draw_cases
 from trtcheck.store import goldens
 from trtcheck.store.goldens import Golden, StoredProfile
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trtcheck.cases.space import Sizes, Space
 from trtcheck.checks.rollout.drift import Drifting, Leak
 from trtcheck.core import DTYPES, HALVES, Array, Call, Case, Drift, RunError, Score, Shape, Tensors, show_shape
-from trtcheck.inputs.space import Sizes, Space
 from trtcheck.judge.verdict import Judge
 from trtcheck.session import stages
 from trtcheck.session.runner import Runner

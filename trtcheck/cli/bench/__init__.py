@@ -4,14 +4,14 @@ import argparse
 import re
 from pathlib import Path
 
+from trtcheck.cases import corners
+from trtcheck.cases.space import spell
 from trtcheck.cli import common
 from trtcheck.cli.bench import one, two
 from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target
 from trtcheck.core import Case, ConfigError, RunError, Shape, show_shape, tightest
 from trtcheck.core.specs import pick_profile
-from trtcheck.inputs import corners
-from trtcheck.inputs.space import spell
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import benches

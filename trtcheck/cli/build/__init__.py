@@ -16,6 +16,7 @@ from trtcheck.config.settings import CONFIG_NAME, Target
 from trtcheck.core import ConfigError, TrtcheckError, nearby, one_line
 from trtcheck.core.text import command
 from trtcheck.graph import model as models
+from trtcheck.graph.values import signature_of
 from trtcheck.report.terminal import table
 from trtcheck.session.pairing import confirmed
 from trtcheck.session.session import Session
@@ -138,5 +139,5 @@ def _confirmed(target: Target, golden_dir: Path, worker: Worker) -> Target:
         return Session(target, worker).target
     except TrtcheckError:
         golden, graph = goldens.read_manifest(golden_dir, target.name), models.read(target.reference)
-        changes = goldens.signature_changes(golden, models.signature_of(graph), dtypes=False) if golden else iter(())
+        changes = goldens.signature_changes(golden, signature_of(graph), dtypes=False) if golden else iter(())
         return confirmed(target, next(changes, ""))

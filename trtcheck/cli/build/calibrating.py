@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from trtcheck.cases import corners
+from trtcheck.cases.samples import find_samples
 from trtcheck.cli.build.old import OldEngine
 from trtcheck.cli.build.recipe import Recipe
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Tensors
-from trtcheck.inputs import corners
-from trtcheck.inputs.samples import find_samples
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 

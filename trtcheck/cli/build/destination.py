@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from trtcheck.cases.samples import find_samples
 from trtcheck.cli.build.making import Maker
 from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.config import emit
@@ -17,7 +18,6 @@ from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Precision, Sett
 from trtcheck.core import Closing, ConfigError, files, nearby
 from trtcheck.core.precision import DEFAULT
 from trtcheck.graph import model as models
-from trtcheck.inputs.samples import find_samples
 from trtcheck.store import storage
 from trtcheck.store.folder import ListedFolder
 

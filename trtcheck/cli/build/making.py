@@ -17,7 +17,7 @@ from trtcheck.config.settings import Target
 from trtcheck.core import Bounds, ConfigError, LoadError, TrtcheckError, counted, files, nearby
 from trtcheck.core.text import command
 from trtcheck.graph import model as models
-from trtcheck.graph import retype
+from trtcheck.graph import protobuf, retype
 from trtcheck.runtimes.tensorrt import builder
 from trtcheck.runtimes.tensorrt.library import is_shared_library, library
 from trtcheck.session.stages import BUILDING, announce
@@ -137,10 +137,10 @@ class Maker:
             self._confirm(Source(out))
         if recipe.keep_float32 and (why or recipe.source.half):
             original = recipe.source.path if why else self.target.onnx
-            model = models.load(path)
+            model = protobuf.with_types(models.load(path))
             retype.keep_in_float32(model, set(recipe.keep_float32), models.load(original) if original else None)
             out.parent.mkdir(parents=True, exist_ok=True)
-            retype.save(model, path := out)
+            models.save(model, path := out)
         return path
 
     def _confirm(self, converted: Source) -> None:
@@ -171,8 +171,8 @@ class Maker:
             if self._build.command:
                 return self._by_command(typed, scratch / self.target.engine.name)
             if recipe.dtypes:
-                retype.with_edge_types(model := models.load(typed), recipe.dtypes)
-                retype.save(model, typed := scratch / typed.name)
+                retype.cast_edges(model := models.load(typed), recipe.dtypes)
+                models.save(model, typed := scratch / typed.name)
             profiles = [profile.bounds for profile in recipe.profiles]
             return self._built(typed, profiles, by_flag=self._lacks_half and is_as_given, layouts=recipe.layouts)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from trtcheck.cli.build.recipe import Recipe
 from trtcheck.cli.programs import run_program
@@ -19,6 +20,7 @@ from trtcheck.core import ConfigError, LoadError, Tensors, files, nearby
 from trtcheck.core.text import command
 from trtcheck.graph import model as models
 from trtcheck.graph import retype
+from trtcheck.graph.values import name_of
 
 _HOME = Path(".modelopt")
 _PYTHON = _HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -52,13 +54,13 @@ def convert(python: Path, recipe: Recipe, calls: Sequence[Tensors], plugins: Seq
         # It writes beside its input, goes by nodes' names, and follows no link to external data.
         model = models.load(recipe.source.path)
         _require_able(python, model, recipe, scratch)
-        for node in model.graph.node:
-            node.name = retype.name_of(node)
+        for node in model.graph:
+            node.name = name_of(node)
         is_quantized = recipe.precision.quantized and not recipe.source.quantized
         # The quantizer cuts each input's data along its first axis, which a scalar lacks.
         scalars = [name for name, value in calls[0].items() if is_quantized and not value.ndim]
-        retype.with_input_shape(model, scalars, (1,))
-        retype.save(model, given := scratch / "source.onnx")
+        retype.reshape_inputs(model, scalars, (1,))
+        models.save(model, given := scratch / "source.onnx")
         del model
         (folder := scratch / "out").mkdir()
         words = ["--onnx_path", given.name, "--output_path", os.fspath(folder / out.name)]
@@ -67,14 +69,14 @@ def convert(python: Path, recipe: Recipe, calls: Sequence[Tensors], plugins: Seq
             words += ["--nodes_to_exclude", *(f"^{re.escape(name)}$" for name in recipe.keep_float32)]
         _run(python, [*(_quantize if is_quantized else _autocast)(recipe, calls, scratch), *words], scratch, recipe)
         if scalars:
-            retype.with_input_shape(model := models.read(folder / out.name), scalars, ())
-            (folder / out.name).write_bytes(model.SerializeToString())
+            retype.reshape_inputs(model := models.read(folder / out.name), scalars, ())
+            ir.save(model, folder / out.name, format="protobuf")
         out.parent.mkdir(parents=True, exist_ok=True)
         for path in models.model_files(folder / out.name):
             shutil.move(path, out.with_name(path.name))
 
 
-def _require_able(python: Path, model: onnx.ModelProto, recipe: Recipe, folder: Path) -> None:
+def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -> None:
     """`_run` explains a Python that cannot be run, or that has no Model Optimizer."""
     script = "import modelopt; print('modelopt', modelopt.__version__); import tensorrt"
     try:
@@ -87,7 +89,7 @@ def _require_able(python: Path, model: onnx.ModelProto, recipe: Recipe, folder: 
     if (int(found[2]), int(found[3])) < _OLDEST:
         install = command(python, "-m", "pip", "install", _REQUIREMENT)
         raise ConfigError(f"{nearby(python)} has Model Optimizer {found[1]}, which is too old. Upgrade it: {install}")
-    nodes = [node for graph in models.graphs(model.graph) for node in graph.node if node.domain != "com.microsoft"]
+    nodes = [node for node in model.graph.all_nodes() if node.domain != "com.microsoft"]
     plugins = sorted({node.op_type for node in nodes if not onnx.defs.has(node.op_type)} - {_RUNTIMES_OWN})
     if plugins and done.returncode:
         raise ConfigError(

@@ -11,7 +11,7 @@ from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
 from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, Profile, counted, dtypes, nearby, suggest
 from trtcheck.graph import model as models
-from trtcheck.graph.retype import name_of
+from trtcheck.graph.values import name_of
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 
@@ -272,4 +272,4 @@ def _float32_layers(recipe: Recipe, flag: str, types: dict[str, str]) -> set[str
 
 
 def _nodes_of(path: Path) -> list[str]:
-    return list(map(name_of, models.read(path).graph.node))
+    return list(map(name_of, models.read(path).graph))

@@ -11,10 +11,10 @@ from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
 from trtcheck.core import HALVES, QUANTIZED, Array, ConfigError, coarsest
 from trtcheck.core.precision import DEFAULT, from_file_name
-from trtcheck.graph import weights
+from trtcheck.graph import definitions, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
-from trtcheck.graph.flow import PRODUCTS, Flow
-from trtcheck.graph.retype import name_of
+from trtcheck.graph.flow import PRODUCTS
+from trtcheck.graph.values import name_of
 from trtcheck.judge.signs import Sizes, decide, half_that_fits, telling_values
 from trtcheck.runtimes.candidate import engine_signature
 
@@ -24,8 +24,7 @@ CONVERTED = ".converted.onnx"
 
 class Source:
     def __init__(self, path: Path) -> None:
-        model, held = weights.load(path)
-        flow = Flow(model)
+        flow = definitions.load(path)
         own = arithmetic_of(flow)
         self.path, self.signature = path, engine_signature(flow, path)
         self.nodes = list(map(name_of, flow.nodes))
@@ -36,7 +35,7 @@ class Source:
         self.has_only_float32_products = bool(products) and not any(products)
         self.is_converted = path.name.endswith(CONVERTED)
         self.quantized = coarsest(own.precisions & set(QUANTIZED))
-        self.weight_bytes = weights.distinct_bytes(weight for name, weight in held.items() if flow.readers[name])
+        self.weight_bytes = protobuf.weight_bytes(flow.model)
 
 
 _NAME, _DEFAULT_SIGN = "the file's name", "TensorRT's default, since nothing shows another"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trtcheck.cli.common import say
 from trtcheck.cli.demo import models
-from trtcheck.cli.demo.models import narrowed
 from trtcheck.cli.programs import run_program
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
@@ -64,7 +63,7 @@ def write(folder: Path, as_plans: bool, broken: bool) -> None:
     entries = {
         "classifier": (models.classifier(), models.classifier(), [_SMALL, _LARGE]),
         "detector": (models.detector(), models.detector(), [_ANCHORS]),
-        "encoder": (models.encoder(), narrowed(models.encoder(), "float16"), [_TOKENS]),
+        "encoder": (models.encoder(), models.in_float16(models.encoder()), [_TOKENS]),
     }
     if broken:
         entries["broken"] = (models.classifier(), models.classifier(damage=0.01), [_SMALL])

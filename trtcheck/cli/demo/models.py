@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, numpy_helper
+import onnx_ir as ir
+from onnx import ModelProto, numpy_helper
 
-from trtcheck.core import DTYPES, Array
-from trtcheck.graph import model as models
+from trtcheck.core import Array
+from trtcheck.graph.retype import cast_edges, retype
+from trtcheck.graph.values import is_float, names_of
 
 
 def make_model(graph: str, opset: int = 17, **constants: Any) -> ModelProto:
@@ -28,29 +30,13 @@ def weights(seed: int, *shape: int, fan_in: int | None = None) -> Array:
     return (np.random.RandomState(seed).standard_normal(shape) * math.sqrt(2 / fan_in)).astype(np.float32)
 
 
-def narrowed(model: ModelProto, dtype: str) -> ModelProto:
-    """A copy that computes in float16 or bfloat16, with float32 inputs and outputs."""
-    model, row = models.copy_of(model), DTYPES[dtype]
-    graph = model.graph
-    del graph.value_info[:]
-    for _, tensor in models.constants(graph):
-        if tensor.data_type == TensorProto.FLOAT:
-            values = np.asarray(np.clip(numpy_helper.to_array(tensor), *row.limits))
-            tensor.CopyFrom(numpy_helper.from_array(values.astype(row.numpy), tensor.name))
-    edges = [value for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type == TensorProto.FLOAT]
-    inner = {value.name: f"{value.name}_{dtype}" for value in edges}
-    for node in graph.node:
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
-        for attribute in node.attribute:
-            if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
-                attribute.i = row.onnx
-    for value in edges:
-        if value in graph.input:
-            graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [inner[value.name]], to=row.onnx))
-        else:
-            graph.node.append(onnx.helper.make_node("Cast", [inner[value.name]], [value.name], to=TensorProto.FLOAT))
-    return model
+def in_float16(message: ModelProto) -> ModelProto:
+    """Gives a copy that computes in float16, with float32 inputs and outputs."""
+    model = ir.from_proto(message)
+    edges = names_of(filter(is_float, (*model.graph.inputs, *model.graph.outputs)))
+    retype(model, [ir.DataType.FLOAT], "float16")
+    cast_edges(model, dict.fromkeys(edges, "float32"))
+    return ir.to_proto(model)
 
 
 def classifier(damage: float = 0.0) -> ModelProto:

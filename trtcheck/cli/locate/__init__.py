@@ -29,7 +29,7 @@ from trtcheck.failures.replaying import cases_of
 from trtcheck.failures.tries import has_failed, try_again
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
-from trtcheck.graph.retype import name_of
+from trtcheck.graph.values import name_of
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import bundles, writes
@@ -193,9 +193,9 @@ def _explain(piece: FailingPiece, cutter: Cutter, locator: Locator) -> None:
         f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
         f"has {len(members)} of {counted(len(cutter.nodes), 'node')}:",
     )
-    _list([cut.label(node) + (" (no counterpart in the source)" if node in lacking else "") for node in members])
+    _list([cut.label(node) + (" (not in the engine's ONNX file)" if node in lacking else "") for node in members])
     if lacking:
-        say("The engine's source differs from the reference there, so it cannot be cut further.")
+        say("The engine's ONNX file differs from the reference there, so it cannot be cut further.")
     elif len(members) > 1:
         say(
             "Cutting further hides the fault: it needs these nodes together, "

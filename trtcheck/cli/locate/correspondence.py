@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+import onnx_ir as ir
 
-from trtcheck.core import DTYPES, Array, Shape, Tensors, dtypes
+from trtcheck.core import DTYPES, Array, Shape, Tensors
 from trtcheck.graph import cut
-from trtcheck.graph import model as models
-from trtcheck.graph.flow import CASTS, Flow
-from trtcheck.graph.widen import widen
+from trtcheck.graph.builder import Builder
+from trtcheck.graph.flow import CASTS, Flow, sources_of
+from trtcheck.graph.retype import widen
+from trtcheck.graph.values import array_of, constant_of, dtype_of, is_float, names_of
 from trtcheck.runtimes import ort
 
 _SAME = 0.02  # The source's weights may have been rounded.
@@ -30,17 +31,17 @@ _COMMUTATIVE = {"Add", "Mul", "Min", "Max", "And", "Or"}
 class _Graph:
     """The tensors that data flows through, each with a few of its values in each call."""
 
-    def __init__(self, model: ModelProto, path: Path, calls: Sequence[Tensors]) -> None:
+    def __init__(self, model: ir.Model, path: Path, calls: Sequence[Tensors]) -> None:
         flow = Flow(model)
-        self._data = flow.data
+        self._data = set(names_of(flow.data))
         self.outputs = list(flow.signature.outputs)
         self.makers = {
-            name: node
-            for node in cut.needed(model, self.outputs, ())[0]
-            for name in node.output
-            if name in flow.data and name in flow.specs and flow.specs[name].dtype in DTYPES
+            str(value.name): node
+            for node in cut.needed(model, self.outputs)[0]
+            for value in node.outputs
+            if value in flow.data and dtype_of(value) in DTYPES
         }
-        widen(wide := models.copy_of(model))
+        widen(wide := model.clone())
         names = list(self.makers)
         session = ort.Inference(cut.exposing(wide, names), path, optimize=False, names=names)
         self.shapes: dict[str, tuple[Shape, ...]] = dict.fromkeys(names, ())
@@ -53,24 +54,23 @@ class _Graph:
                 self.values[name].append(np.where(np.abs(some) < _FILL, some, 1.0))
 
     def entries(self, name: str) -> list[str]:
-        """The tensors, nearest first, through which alone data reaches this one from a few nodes before."""
+        """Gives the tensors, nearest first, through which alone data reaches this one from a few nodes before."""
         found: list[str] = []
         edge, order = {name}, {tensor: place for place, tensor in enumerate(self.makers)}
         for _ in range(_DEEPEST):
             if not edge or not edge <= order.keys():
                 break
             edge.remove(latest := max(edge, key=order.__getitem__))
-            edge |= {self.origin(operand) for operand in self.makers[latest].input if operand in self._data}
+            edge |= {self.origin(operand) for operand in names_of(self.makers[latest].inputs) if operand in self._data}
             found += edge & order.keys() if len(edge) == 1 else ()
         return found
 
     def origin(self, name: str) -> str:
-        """What it was before any cast or quantizer."""
-        while (
-            name in self.makers and self.makers[name].op_type in _NO_STEP and self.makers[name].input[0] in self.makers
-        ):
-            name = self.makers[name].input[0]
-        return name
+        """Gives what it was before any cast or quantizer."""
+        if name not in self.makers:
+            return name
+        (value,) = (value for value in self.makers[name].outputs if value.name == name)
+        return [*itertools.takewhile(self.makers.__contains__, names_of(sources_of(value, _NO_STEP)))][-1]
 
 
 class _Matcher:
@@ -108,17 +108,15 @@ class _Matcher:
                 alike.remove(best)
 
     def _by_place(self, disputed: Sequence[tuple[str, str]], placed: dict[str, str]) -> dict[str, str]:
-        """Those that both graphs make by the same operators from earlier pairs, with the tensors on the way."""
+        """Gives those that both graphs make by the same operators from earlier pairs, with the tensors on the way."""
         found: dict[str, str] = {}
         for ours, theirs in disputed:
             earlier = self._hidden(self._ours.makers[ours], self._theirs.makers[theirs], _DEEPEST, overruling=True)
             found |= {} if earlier is None else {ours: theirs, **earlier}
         return {name: other for name, other in found.items() if name not in placed}
 
-    def _hidden(
-        self, ours: NodeProto, theirs: NodeProto, depth: int, *, overruling: bool = False
-    ) -> dict[str, str] | None:
-        """The tensors between two nodes and earlier pairs, if both graphs make them by the same operators.
+    def _hidden(self, ours: ir.Node, theirs: ir.Node, depth: int, *, overruling: bool = False) -> dict[str, str] | None:
+        """Gives the tensors between two nodes and earlier pairs, if both graphs make them by the same operators.
 
         An operator that saturates can hide a fault from all that comes after it.
         """
@@ -162,7 +160,7 @@ class _Matcher:
         return disputed
 
     def _past(self, ours: str, theirs: str) -> list[tuple[str, str]]:
-        """The input of an operator that one graph has whole and the other in steps, as a LayerNormalization."""
+        """Gives the input of an operator that one graph has whole and the other in steps, as a LayerNormalization."""
         own, other = self._ours.entries(ours), self._theirs.entries(theirs)
         options = [*itertools.product(own[:1], other), *itertools.product(own, other[:1])]
         return [pair for pair in options if self._are_alike(*pair)][:1]
@@ -173,64 +171,54 @@ class _Matcher:
             return False
         return self._ours.makers[ours].op_type == self._theirs.makers[theirs].op_type
 
-    def _operands(self, ours: NodeProto, theirs: NodeProto) -> list[tuple[str, str]]:
-        orders = [list(theirs.input), *([list(reversed(theirs.input))] if ours.op_type in _COMMUTATIVE else [])]
-        options = [list(zip(ours.input, order, strict=False)) for order in orders]
+    def _operands(self, ours: ir.Node, theirs: ir.Node) -> list[tuple[str, str]]:
+        orders = [names_of(theirs.inputs)]
+        if ours.op_type in _COMMUTATIVE:
+            orders.append(orders[0][::-1])
+        options = [list(zip(names_of(ours.inputs), order, strict=False)) for order in orders]
         return max(
             options,
             key=lambda pairs: sum(self._are_alike(*pair) + (self.pairs.get(pair[0]) == pair[1]) for pair in pairs),
         )
 
 
-def align(source: ModelProto, reference: ModelProto, path: Path, calls: Sequence[Tensors]) -> None:
-    """Rename the source's tensors, in place, so that it shares a name with the reference only where they correspond."""
+def align(source: ir.Model, reference: ir.Model, path: Path, calls: Sequence[Tensors]) -> None:
+    """Renames the source's tensors, so that it shares a name with the reference only where they correspond."""
     ours, theirs = _Graph(reference, path, calls), _Graph(source, path, calls)
-    pairs, graph = _Matcher(ours, theirs).pairs, source.graph
-    edges = {*calls[0], *ours.outputs, *theirs.outputs}
+    pairs, builder = _Matcher(ours, theirs).pairs, Builder(source)
+    edges = {"", *calls[0], *ours.outputs, *theirs.outputs}
     aliases = defaultdict(list)
     for name in ours.makers:
         if name in pairs and name not in edges and pairs[name] not in edges:
             aliases[pairs[name]].append(name)
-    own = [*(tensor.name for tensor in graph.initializer), *(name for node in graph.node for name in node.output)]
-    names = {name: aliases.get(name) or [f"{name}~source"] for name in own if name and name not in edges}
-    for scope in models.graphs(graph):
-        for entry in (*scope.initializer, *scope.input, *scope.output, *scope.value_info):
-            entry.name = names.get(entry.name, [entry.name])[-1]
-        for node in scope.node:
-            node.input[:] = [names.get(name, [name])[-1] for name in node.input]
-    models.replace(graph.node, [made for node in graph.node for made in _renamed(node, names)])
+    for value in [*source.graph.initializers.values(), *(value for node in source.graph for value in node.outputs)]:
+        if value.name not in edges:
+            value.name, *more = aliases.get(str(value.name)) or [f"{value.name}~source"]
+            for alias in more:
+                own_name, copy = value.name, builder.intercept(value, builder.Identity)
+                value.name, copy.name = own_name, alias
+                value = copy
+    source.graph.sort()
 
 
-def _renamed(node: NodeProto, names: dict[str, list[str]]) -> Iterator[NodeProto]:
-    chains = [names.get(name, [name]) for name in node.output]
-    node.output[:] = [chain[0] for chain in chains]
-    yield node
-    for chain in chains:
-        yield from (helper.make_node("Identity", [first], [second]) for first, second in itertools.pairwise(chain))
+def differences(reference: ir.Model, source: ir.Model) -> Iterator[str]:
+    """Names the weights that only the first piece has, and the operators that either has more of."""
 
+    def weights(model: ir.Model) -> dict[str | None, Array]:
+        operands = (value for node in model.graph.all_nodes() for value in node.inputs if value and is_float(value))
+        arrays = {value.name: array_of(value) for value in operands if constant_of(value) is not None}
+        # They are sorted, since one export may store a matrix transposed.
+        return {name: np.sort(array.astype(np.float32), None) for name, array in arrays.items() if array.size > 1}
 
-def differences(reference: ModelProto, source: ModelProto) -> Iterator[str]:
-    """Between two pieces: the weights that only the first has, and the operators that either has more of."""
-
-    def weights(model: ModelProto) -> dict[str, Array]:
-        arrays = {name: numpy_helper.to_array(tensor) for name, tensor in models.constants(model.graph)}
-        # Sorted, since one export may store a matrix transposed.
-        return {
-            name: np.sort(array.astype(np.float32), None)
-            for name, array in arrays.items()
-            if array.size > 1 and dtypes.is_float(array)
-        }
-
-    def operators(model: ModelProto) -> Counter[str]:
-        return Counter(node.op_type for node in model.graph.node if node.op_type not in {*_NO_STEP, "Constant"})
+    def operators(model: ir.Model) -> Counter[str]:
+        return Counter(node.op_type for node in model.graph if node.op_type not in {*_NO_STEP, "Constant"})
 
     theirs = weights(source).values()
     for name, own in weights(reference).items():
         if not any(own.shape == other.shape and np.allclose(own, other, rtol=2**-7, atol=1e-6) for other in theirs):
-            yield f"The source has no weight there that equals {name!r}."
-    for words, more in (
-        ("lacks", operators(reference) - operators(source)),
-        ("adds", operators(source) - operators(reference)),
-    ):
-        if more:
-            yield f"There the source {words} {', '.join(f'{count} {operator}' for operator, count in more.items())}."
+            yield f"The engine's ONNX file has no weight there that equals the reference's {name!r}."
+    before, after = operators(reference), operators(source)
+    for word, counts in (("fewer", before - after), ("more", after - before)):
+        if counts:
+            listed = ", ".join(f"{count} {operator}" for operator, count in counts.items())
+            yield f"Compared with the reference, the engine's ONNX file has {listed} {word} there."

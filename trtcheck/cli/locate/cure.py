@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
+from trtcheck.cases import corners
 from trtcheck.cli.build.making import Maker
 from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.config import emit
@@ -16,12 +17,11 @@ from trtcheck.config.settings import CONFIG_NAME, Build, Target, table_name
 from trtcheck.core import Case, RunError, counted, nearby
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.core.text import command
-from trtcheck.graph import cut
+from trtcheck.graph import cut, protobuf
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import CASTS, Flow
-from trtcheck.graph.retype import name_of
-from trtcheck.graph.widen import widen
-from trtcheck.inputs import corners
+from trtcheck.graph.retype import widen
+from trtcheck.graph.values import name_of, names_of
 from trtcheck.runtimes import ort
 from trtcheck.session.comparing import assess_values
 from trtcheck.session.session import Session
@@ -32,11 +32,11 @@ _MOST_TRIES, _ROUNDS = 40, 4
 
 @dataclasses.dataclass(frozen=True)
 class Overflow:
-    node: NodeProto
+    node: ir.Node
     tensor: str
     peak: float
     nodes: list[str]
-    """All that make or read a tensor which is beyond float16's range, or near its end."""
+    """These make or read a tensor which is beyond float16's range, or near its end."""
 
 
 class Cure:
@@ -45,24 +45,23 @@ class Cure:
     ) -> None:
         self._whole, self.maker, self._cases, self._scratch, self._say = whole, maker, list(cases), scratch, say
         self._path = maker.recipe.source.path
-        self._model = models.load(self._path)
-        self._flow = Flow(self._model)
-        live = cut.needed(self._model, self._flow.signature.outputs, ())[0]
-        self.nodes = [node for node in live if node.op_type not in CASTS and self._has_float_data(node)]
+        self._model = protobuf.with_types(models.load(self._path))
+        flow = Flow(self._model)
+        self._floats = flow.data.intersection(flow.floats)
+        live = (node for node in cut.needed(self._model, flow.signature.outputs)[0] if node.op_type not in CASTS)
+        self.nodes = [node for node in live if self._floats.intersection((*node.inputs, *node.outputs))]
         profile = cases[-1].profile
         self.others = [*whole.samples(profile), *corners.corners(whole.space(profile), 0)]
-        """The cases that have to pass too."""
+        """These cases have to pass too."""
         self._base: Maker | None = None
         self._tries = 0
 
-    def _has_float_data(self, node: NodeProto) -> bool:
-        return any(name in self._flow.data and name in self._flow.floats for name in (*node.input, *node.output))
-
     def overflow(self) -> Overflow | None:
-        """The first tensor that the failing calls take beyond float16's range, if any."""
-        tensors = self._flow.data.intersection(self._flow.floats)
-        makers = {name: node for node in self._model.graph.node for name in node.output if name in tensors}
-        widen(wide := models.copy_of(self._model))
+        """Gives the first tensor that the failing calls take beyond float16's range, if any."""
+        makers = {
+            str(value.name): node for node in self._model.graph for value in node.outputs if value in self._floats
+        }
+        widen(wide := self._model.clone())
         session = ort.Inference(
             cut.exposing(wide, list(makers), "peaks"), self._path, optimize=False, names=list(makers)
         )
@@ -85,11 +84,11 @@ class Cure:
         ordinary = peaks([case for case in self.others if not case.values])
         shares = {name: max(failing[name], ordinary[name]) / FLOAT16_MAX for name in makers}
         large = {name for name, share in shares.items() if share > 1 / _HEADROOM and abs(share - 1) > 0.01}
-        nodes = [name_of(node) for node in self.nodes if large.intersection((*node.input, *node.output))]
+        nodes = [name_of(node) for node in self.nodes if large.intersection(names_of((*node.inputs, *node.outputs)))]
         return Overflow(makers[first], first, failing[first], nodes)
 
     def search(self, needed: Sequence[str], likely: Sequence[str]) -> list[str] | None:
-        """`needed`, and as few more as it takes. None if not even all nodes cure it."""
+        """Gives `needed`, and as few more as it takes. Gives None if not even all nodes cure it."""
         every = list(map(name_of, self.nodes))
         kept = list(needed)
         for _ in range(_ROUNDS):
@@ -106,7 +105,7 @@ class Cure:
         return None
 
     def _fewest(self, kept: list[str], rest: list[str]) -> list[str]:
-        """Of `rest`, given that all of them cure it and `kept` alone does not. This is Junker's QuickXplain."""
+        """Picks from `rest`, given that all of them cure it and `kept` alone does not. This is Junker's QuickXplain."""
         if len(rest) == 1 or self._tries >= _MOST_TRIES:
             return rest
         first, second = rest[: len(rest) // 2], rest[len(rest) // 2 :]
@@ -116,7 +115,7 @@ class Cure:
         return later if not self._failure([*kept, *later]) else [*self._fewest([*kept, *later], first), *later]
 
     def _failure(self, kept: Sequence[str], others: Sequence[Case] = ()) -> Case | None:
-        """Build it with these nodes in float32. Gives the first case that fails."""
+        """Builds it with these nodes in float32, and gives the first case that fails."""
         self._tries += 1
         self._base = self._base or self.maker.converted(self._scratch / f"cure{CONVERTED}", by_types=True)
         maker, target = self._base.keeping(kept), self._whole.target

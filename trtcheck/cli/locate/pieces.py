@@ -1,24 +1,24 @@
 """Making a piece of a failing engine's graph into an engine of its own, with the calls to try on it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import NodeProto
+import onnx_ir as ir
 
+from trtcheck.cases import corners
 from trtcheck.cli.build.making import Maker
 from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.cli.locate.correspondence import align
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
-from trtcheck.core import CORNERS, DTYPES, Bounds, Case, RunError, Shape, Tensors, TensorSpec, tensors
-from trtcheck.graph import cut
+from trtcheck.core import CORNERS, DTYPES, Bounds, Case, RunError, Shape, Tensors, tensors
+from trtcheck.graph import cut, protobuf
 from trtcheck.graph import model as models
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.widen import widen
-from trtcheck.inputs import corners
+from trtcheck.graph.retype import widen
+from trtcheck.graph.values import dtype_of, names_of
 from trtcheck.judge.tolerance import VACUOUS
 from trtcheck.runtimes import ort
 from trtcheck.session.session import Session
@@ -35,7 +35,7 @@ class Cutter:
         self._maker = maker if whole.target.is_candidate else maker.converted(scratch / f"source{CONVERTED}")
         self._calls = [whole.inputs(case) for case in cases]
         source = self._maker.recipe.source.path
-        self._reference, self._source = models.load(self._path), models.load(source)
+        self._reference, self._source = (protobuf.with_types(models.load(path)) for path in (self._path, source))
         self.has_another_source = source != self._path
         if self.has_another_source:
             # A failing call has been shrunk, and in so small a one unlike tensors can hold the same values.
@@ -47,38 +47,41 @@ class Cutter:
                 self._path,
                 [self._calls[-1], *([usual.inputs] if usual.expected else [])],
             )
-        self._flow, self._source_flow = Flow(self._reference), Flow(self._source)
-        self._wide = models.copy_of(self._reference)
+        self._data, self._wide = Flow(self._reference).data, self._reference.clone()
         widen(self._wide)
-        self.outputs = list(self._flow.signature.outputs)
-        live = cut.needed(self._reference, self.outputs, ())[0]
-        self.nodes = [node for node in live if self._flow.data & set(node.output)]
-        theirs = self._source_flow.specs
-        self._cuttable = [
-            name
-            for node in self.nodes
-            for name in node.output
-            if all(name in specs and specs[name].dtype in DTYPES for specs in (self._flow.specs, theirs))
-        ]
+        self.outputs = names_of(self._reference.graph.outputs)
+        self.nodes = self._computing(self.outputs, ())
+        self._theirs = ir.convenience.create_value_mapping(self._source.graph)
+        results = names_of(value for node in self.nodes for value in node.outputs if dtype_of(value) in DTYPES)
+        self._cuttable = [name for name in results if dtype_of(self._theirs.get(name)) in DTYPES]
         self._shapes: list[list[dict[str, Shape]]] = []
 
-    def has_counterpart(self, node: NodeProto) -> bool:
-        return any(name in self._source_flow.specs for name in node.output)
+    def has_counterpart(self, node: ir.Node) -> bool:
+        return any(value.name in self._theirs for value in node.outputs)
 
     def frontier(self, end: int) -> list[str]:
-        """All that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
+        """Gives all that the first `end` nodes hand on to the rest, so that no fault among them is lost."""
         later = set(self.outputs).union(*map(cut.reads, self.nodes[end:]))
         for node in reversed(self.nodes[:end]):  # What cannot be cut at is handed on as its own operands.
-            if later.intersection(node.output).difference(self._cuttable):
+            if later.intersection(names_of(node.outputs)).difference(self._cuttable):
                 later |= cut.reads(node)
-        return [name for node in self.nodes[:end] for name in node.output if name in later and name in self._cuttable]
+        return [
+            name
+            for node in self.nodes[:end]
+            for name in names_of(node.outputs)
+            if name in later and name in self._cuttable
+        ]
 
-    def members(self, start: int, outputs: Sequence[str]) -> list[NodeProto]:
-        nodes = cut.needed(self._reference, outputs, self._given(start))[0]
-        return [node for node in nodes if self._flow.data & set(node.output)]
+    def members(self, start: int, outputs: Sequence[str]) -> list[ir.Node]:
+        return self._computing(outputs, self._given(start))
+
+    def _computing(self, outputs: Sequence[str], given: Collection[str]) -> list[ir.Node]:
+        return [
+            node for node in cut.needed(self._reference, outputs, given)[0] if self._data.intersection(node.outputs)
+        ]
 
     def make(self, start: int, outputs: Sequence[str], folder: Path) -> tuple[Target, list[Case]]:
-        """Write and build the piece from node `start` to `outputs`."""
+        """Writes and builds the piece from node `start` to `outputs`."""
         whole, original = self._whole, self._whole.description.signature.inputs
         read = set().union(
             *(cut.needed(model, outputs, self._given(start))[1] for model in (self._reference, self._source))
@@ -99,20 +102,16 @@ class Cutter:
             shapes[name] = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes)
         folder.mkdir(parents=True, exist_ok=True)
         reference, source = folder / REFERENCE, folder / SOURCE
-        for model, flow, path in ((self._reference, self._flow, reference), (self._source, self._source_flow, source)):
-            inputs = {name: flow.signature.inputs[name] for name in kept}
-            inputs |= {name: TensorSpec(name, flow.specs[name].dtype, shapes[name]) for name in inner}
-            onnx.save(
-                cut.piece(model, inputs, {name: TensorSpec(name, flow.specs[name].dtype, None) for name in outputs}),
-                path,
-            )
+        for model, path in ((self._reference, reference), (self._source, source)):
+            models.save(cut.piece(model, [*kept, *inner], outputs, shapes), path)
         session = self._session(inner, "values") if inner else None
         calls: list[Tensors] = []
-        specs = self._source_flow.specs
         for call in self._calls:
             values = {**{name: call[name] for name in kept}, **(session.run(call) if session else {})}
             with np.errstate(over="ignore"):
-                calls.append({name: value.astype(DTYPES[specs[name].dtype].numpy) for name, value in values.items()})
+                calls.append(
+                    {name: value.astype(DTYPES[dtype_of(self._theirs[name])].numpy) for name, value in values.items()}
+                )
         (stored := folder / "piece-inputs.safetensors").write_bytes(tensors.encode(tensors.join(calls)))
         rules = {name: rule for name, rule in whole.target.settings.outputs.items() if name in outputs}
         settings = replace(
@@ -139,13 +138,13 @@ class Cutter:
         ]
 
     def _given(self, start: int) -> set[str]:
-        return {name for node in self.nodes[:start] for name in node.output}.intersection(self._cuttable)
+        return {name for node in self.nodes[:start] for name in names_of(node.outputs)}.intersection(self._cuttable)
 
     def _session(self, names: Sequence[str], view: str) -> ort.Inference:
         return ort.Inference(cut.exposing(self._wide, names, view), self._path, optimize=False, names=names)
 
     def _seen_shapes(self) -> list[list[dict[str, Shape]]]:
-        """By profile, every tensor's shape at opt, min and max and in the failing calls."""
+        """Gives for each profile every tensor's shape at opt, min and max and in the failing calls."""
         if not self._shapes:
             session = self._session(self._cuttable, "shapes")
             for profile in self._whole.description.profiles:

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+import onnx_ir as ir
 
-from trtcheck.graph import model as models
-from trtcheck.graph.definitions.builder import Builder, attributes_of
+from trtcheck.graph.builder import Builder
+from trtcheck.graph.values import COUNTED_BY, attributes_of
 
 # The plugin looks at no more pairs of a box and a class. On a Jetson TX1 or TX2 it takes 2000.
 _MOST_CANDIDATES = 5000
@@ -17,12 +17,12 @@ _DENSE_THRESHOLD, _DROPPED = 0.007, -32768.0
 _DEFAULTS = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 100, "background_class": -1}
 
 
-def efficient_nms(builder: Builder, node: NodeProto) -> list[str]:
+def efficient_nms(builder: Builder, node: ir.Node) -> list[ir.Value]:
     options: dict[str, Any] = {
         **_DEFAULTS,
         **{name: np.ravel(value)[0].item() for name, value in attributes_of(node).items()},
     }
-    scores, most = node.input[1], int(options["max_output_boxes"])
+    scores, most = node.inputs[1], int(options["max_output_boxes"])
     batch, anchors, classes = (builder.size(scores, axis) for axis in range(3))
     labels = builder.Range(0, builder.Squeeze(classes), 1)
     is_background = builder.Equal(labels, int(options["background_class"]))
@@ -38,35 +38,35 @@ def efficient_nms(builder: Builder, node: NodeProto) -> list[str]:
     # Padded, so that there are enough to fill the outputs.
     pairs = builder.Mul(anchors, classes)
     flat = builder.Pad(builder.reshaped(scores, batch, pairs), [0, 0, 0, most], _NEVER)
-    ranked, places = builder.add("TopK", [flat, builder.Max(builder.Min(pairs, [_MOST_CANDIDATES]), [most])], 2).output
+    ranked, places = builder.add("TopK", [flat, builder.Max(builder.Min(pairs, [_MOST_CANDIDATES]), [most])], 2).outputs
     places = builder.Min(places, builder.Sub(pairs, [1]))
     anchor, label = builder.Div(places, classes), builder.Mod(places, classes)
     boxes = _boxes(builder, node, anchor, label, is_centred=bool(options.get("box_coding")))
     is_of_class = builder.Equal(builder.Unsqueeze(label, [1]), builder.Unsqueeze(labels, [1]))
     kept = _survivors(builder, boxes, ranked, is_of_class, least, options)
     # TopK keeps the order of equal values, which is here that of the scores.
-    is_valid, order = builder.add("TopK", [kept, [most]], 2).output
-    count = builder.Cast(builder.ReduceSum(is_valid, [1]), to=TensorProto.INT32)
-    is_valid = builder.Cast(is_valid, to=TensorProto.BOOL)
+    is_valid, order = builder.add("TopK", [kept, [most]], 2).outputs
+    count = builder.Cast(builder.ReduceSum(is_valid, [1]), to=ir.DataType.INT32)
+    is_valid = builder.Cast(is_valid, to=ir.DataType.BOOL)
     ranked = builder.Sigmoid(ranked) if options.get("score_activation") else ranked
     rows = [
         (builder.Unsqueeze(is_valid, [2]), _rows(builder, boxes, order), 0.0),
         (is_valid, builder.GatherElements(ranked, order, axis=1), 0.0),
-        (is_valid, builder.Cast(builder.GatherElements(label, order, axis=1), to=TensorProto.INT32), np.int32(0)),
+        (is_valid, builder.Cast(builder.GatherElements(label, order, axis=1), to=ir.DataType.INT32), np.int32(0)),
     ]
     results = [builder.add("Where", operands) for operands in rows]
     for result in results:
-        result.metadata_props.add(key=models.COUNTED_BY, value=count)
-    return [count, *(result.output[0] for result in results)]
+        result.metadata_props[COUNTED_BY] = str(count.name)
+    return [count, *(result.outputs[0] for result in results)]
 
 
-def _rows(builder: Builder, table: str, indices: str) -> str:
+def _rows(builder: Builder, table: ir.Value, indices: ir.Value) -> ir.Value:
     return builder.GatherND(table, builder.Unsqueeze(indices, [2]), batch_dims=1)
 
 
-def _boxes(builder: Builder, node: NodeProto, anchor: str, label: str, *, is_centred: bool) -> str:
-    """The corners of each candidate. A box is shared by all classes, or there is one for each."""
-    given = node.input[0]
+def _boxes(builder: Builder, node: ir.Node, anchor: ir.Value, label: ir.Value, *, is_centred: bool) -> ir.Value:
+    """Gives the corners of each candidate. A box is shared by all classes, or there is one for each."""
+    given = node.inputs[0]
     batch, count = builder.size(given, 0), builder.size(given, 1)
     each = builder.Div(builder.Size(given), builder.Mul(builder.Mul(batch, count), [4]))
     place = builder.Add(builder.Mul(anchor, each), builder.Mod(label, each))
@@ -76,10 +76,10 @@ def _boxes(builder: Builder, node: NodeProto, anchor: str, label: str, *, is_cen
         2,
         axis=2,
         num_outputs=2,
-    ).output
-    if node.input[2:]:
-        priors = _rows(builder, builder.Expand(node.input[2], builder.Concat(batch, [1, 1], axis=0)), anchor)
-        start, end = builder.add("Split", [priors], 2, axis=2, num_outputs=2).output
+    ).outputs
+    if node.inputs[2:]:
+        priors = _rows(builder, builder.Expand(node.inputs[2], builder.Concat(batch, [1, 1], axis=0)), anchor)
+        start, end = builder.add("Split", [priors], 2, axis=2, num_outputs=2).outputs
         if is_centred:
             first, second = builder.Add(builder.Mul(first, end), start), builder.Mul(builder.Exp(second), end)
         else:
@@ -91,16 +91,16 @@ def _boxes(builder: Builder, node: NodeProto, anchor: str, label: str, *, is_cen
 
 
 def _survivors(
-    builder: Builder, boxes: str, ranked: str, is_of_class: str, least: float, options: dict[str, Any]
-) -> str:
-    """1 for each candidate that is kept, else 0."""
+    builder: Builder, boxes: ir.Value, ranked: ir.Value, is_of_class: ir.Value, least: float, options: dict[str, Any]
+) -> ir.Value:
+    """Gives 1 for each candidate that is kept, and 0 for the others."""
     scores = builder.Unsqueeze(ranked, [1])
     scores = scores if options.get("class_agnostic") else builder.Where(is_of_class, scores, _NEVER)
     # The plugin's thresholds include their own value, and ONNX's do not.
     overlap, score = (
         np.nextafter(np.float32(value), np.float32(-np.inf)) for value in (options["iou_threshold"], least)
     )
-    operands = (builder.Cast(tensor, to=TensorProto.FLOAT) for tensor in (boxes, scores))
+    operands = (builder.Cast(tensor, to=ir.DataType.FLOAT) for tensor in (boxes, scores))
     chosen = builder.NonMaxSuppression(
         *operands, [int(options["max_output_boxes"])], np.maximum(overlap, np.float32(0)), score
     )

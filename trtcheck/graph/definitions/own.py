@@ -1,93 +1,64 @@
 """The definitions that a user gives for plugins: an ONNX file, or a Python function."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import onnx.compose
 import onnx.inliner
-from onnx import ModelProto, NodeProto, helper
+import onnx_ir as ir
 
-from trtcheck.core import DTYPES, LoadError, TensorSpec
+from trtcheck.core import LoadError
 from trtcheck.graph import model as models
-from trtcheck.graph.definitions.builder import Builder, Definition
+from trtcheck.graph import protobuf
+from trtcheck.graph.builder import Builder
+from trtcheck.graph.values import PYTHON, opset_of, real_inputs
 
 
-def in_python(function: str) -> Definition:
+@dataclass(frozen=True)
+class InPython:
     """The node stays, and the graph is run in parts around it."""
 
-    def define(builder: Builder, node: NodeProto) -> Sequence[str]:
-        node.domain = models.PYTHON
-        node.metadata_props.add(key=models.PYTHON, value=function)
-        builder.nodes.append(node)
-        return list(node.output)
+    function: str
 
-    return define
+    def __call__(self, builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        node.domain, node.metadata_props[PYTHON] = PYTHON, self.function
+        return []
 
 
-def read_body(name: str, path: Path) -> ModelProto:
+class InOnnx:
     """The file's function of that name, or its only one. A file with neither is the definition as a whole."""
-    model = models.read(path, may_be_bare=True)
-    named = [function for function in model.functions if function.name == name]
-    if not named and model.graph.output:
-        model = models.load(path)
-        graph = model.graph
-        constants = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer]
-        inputs, outputs = ([value.name for value in values] for values in (models.real_inputs(graph), graph.output))
-        named = [helper.make_function("user", name, inputs, outputs, [*constants, *graph.node], model.opset_import)]
-        model.functions.extend(named)
-    if len(named := named or list(model.functions)) != 1:
-        raise LoadError(f"{path}: has no function {name!r}. Give it that name.")
-    function = named[0]
-    call = helper.make_node(function.name, [], [], domain=function.domain)
-    imports = [*function.opset_import, helper.make_opsetid(function.domain, 1)]
-    return helper.make_model(
-        helper.make_graph([call], str(path), [], []), functions=model.functions, opset_imports=imports
-    )
 
+    def __init__(self, name: str, path: Path) -> None:
+        self._path, self._model, self._function = path, models.read(path, may_be_bare=True), None
+        functions = list(self._model.functions.values())
+        named = [function for function in functions if function.name == name]
+        if not named and self._model.graph.outputs:
+            self._model = models.load(path)
+        elif len(named or functions) == 1:
+            (self._function,) = named or functions
+            self._model.opset_imports.update({**self._function.opset_imports, self._function.domain: 1})
+        else:
+            raise LoadError(f"{path}: has no function {name!r}. Give it that name.")
+        self.opset = opset_of(self._model)
 
-def in_onnx(body: ModelProto) -> Definition:
-    def define(builder: Builder, node: NodeProto) -> Sequence[str]:
-        model, path = models.copy_of(body), Path(body.graph.name)
-        call = model.graph.node[0]
-        function = next(entry for entry in model.functions if (entry.domain, entry.name) == (call.domain, call.op_type))
-        if len(node.input) > len(function.input) or len(node.output) > len(function.output):
+    def __call__(self, builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
+        takes = len(real_inputs(self._model) if self._function is None else self._function.inputs)
+        gives = len((self._model.graph if self._function is None else self._function).outputs)
+        if len(node.inputs) > takes or len(node.outputs) > gives:
             raise LoadError(
-                f"{path} takes {len(function.input)} tensors and gives {len(function.output)}, but {node.op_type} "
-                f"takes {len(node.input)} and gives {len(node.output)}. Correct the definition."
+                f"{self._path} takes {takes} tensors and gives {gives}, but {node.op_type} "
+                f"takes {len(node.inputs)} and gives {len(node.outputs)}. Correct the definition."
             )
-        call.input[:] = [f"in{slot}" for slot in range(len(node.input))]
-        call.output[:] = [f"out{slot}" for slot in range(len(node.output))]
-        call.attribute.extend(node.attribute)
-        specs = map(builder.specs.get, node.input)
-        model.graph.input.extend(map(_declared, call.input, specs))
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in call.output)
-        model = at_opset(onnx.inliner.inline_local_functions(model), builder.opset, path)
-        graph = onnx.compose.add_prefix_graph(model.graph, builder.new_name(""))
-        builder.nodes += [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer]
-        builder.nodes += [
-            helper.make_node("Identity", [name], [value.name])
-            for name, value in zip(node.input, graph.input, strict=False)
-        ]
-        builder.nodes += graph.node
-        return [value.name for value in graph.output]
+        model = self._model.clone() if self._function is None else self._inlined(self._function, node)
+        return builder.splice(protobuf.at_opset(model, opset_of(builder.model), self._path).graph, node.inputs)
 
-    return define
-
-
-def _declared(name: str, spec: TensorSpec | None) -> onnx.ValueInfoProto:
-    if not spec or spec.dtype not in DTYPES:
-        return onnx.ValueInfoProto(name=name)
-    shape = spec.shape and [size if size >= 0 else None for size in spec.shape]
-    return helper.make_tensor_value_info(name, DTYPES[spec.dtype].onnx, shape)
-
-
-def at_opset(model: ModelProto, opset: int, path: Path) -> ModelProto:
-    if not 0 < models.opset_of(model) < opset:
-        return model
-    try:
-        model = onnx.version_converter.convert_version(model, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise LoadError(f"{path}: cannot be brought to opset {opset} ({error}). Export it at that opset.") from None
-    model.ir_version = models.NEWEST_IR
-    return model
+    def _inlined(self, function: ir.Function, node: ir.Node) -> ir.Model:
+        """Gives the function's steps for the node's attributes."""
+        operands = (value or ir.Value() for value in node.inputs)
+        inputs = [ir.val(f"in{slot}", type=value.type, shape=value.shape) for slot, value in enumerate(operands)]
+        outputs = [ir.Value(name=f"out{slot}") for slot in range(len(node.outputs))]
+        call = ir.Node(function.domain, function.name, inputs, node.attributes, outputs=outputs)
+        graph = ir.Graph(inputs, outputs, nodes=[call], opset_imports=self._model.opset_imports)
+        model = ir.Model(graph, ir_version=protobuf.NEWEST_IR, functions=list(self._model.functions.values()))
+        return protobuf.rewritten(model, onnx.inliner.inline_local_functions)

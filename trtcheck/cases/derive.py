@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from trtcheck.cases import formula
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.space import CONFIGURED, NAMED, Dim, Feed, Sizes, Space
 from trtcheck.core import CORNERS, DTYPES
-from trtcheck.inputs import formula
-from trtcheck.inputs.corners import odd_sizes
-from trtcheck.inputs.space import CONFIGURED, NAMED, Dim, Feed, Sizes, Space
 
 DERIVED = "the graph needs it"
 Equations = Sequence[tuple[str, str]]

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+import onnx_ir as ir
 
-from trtcheck.core import Array, InputFact, Mask, TensorSpec, fact_from_name, is_named
-from trtcheck.graph.flow import CASTS, Flow, unchanged
+from trtcheck.core import Array, InputFact, Mask, fact_from_name, is_named
+from trtcheck.graph.flow import CASTS, Flow, scalar, unchanged
+from trtcheck.graph.inputs.uses import Input
+from trtcheck.graph.values import Operand, is_bool, is_float
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv,
@@ -26,60 +28,64 @@ _HIDES, _SURELY_HIDES = 20.0, 1000.0
 ADDITIVE = Mask(keep=0, pad=-1e4)
 
 
-def mask_fact(flow: Flow, spec: TensorSpec) -> InputFact | None:
-    named, is_float = fact_from_name(spec), flow.is_float(spec.name)
-    named = named if named and named.mask else None
-    if len(spec.shape or ()) < 2 and not named:
+def mask_fact(given: Input) -> InputFact | None:
+    by_name = fact_from_name(given.spec)
+    named = by_name and by_name.mask
+    if given.rank < 2 and not named:
         return None
-    scores, factors = _effects(flow, spec.name)
-    says_mask = is_named(spec.name, "masks?")
+    scores, factors = _effects(given.flow, given.value)
+    says_mask = is_named(given.name, "masks?")
     for at_0, at_1 in scores:
-        if abs(at_0 - at_1) >= (_SURELY_HIDES if is_float and not says_mask else _HIDES) and max(at_0, at_1) < _HIDES:
+        if (
+            abs(at_0 - at_1) >= (_SURELY_HIDES if given.is_float and not says_mask else _HIDES)
+            and max(at_0, at_1) < _HIDES
+        ):
             return InputFact("masks a Softmax", "mask", mask=Mask.with_padding(int(at_1 < at_0)))
-        if is_float and says_mask and (at_0, at_1) == (0, 1):
+        if given.is_float and says_mask and (at_0, at_1) == (0, 1):
             return InputFact("is added to a Softmax's scores", "mask", mask=ADDITIVE)
     zeroing = {int(at_1 == 0) for at_0, at_1 in factors if (at_0 == 0) != (at_1 == 0)}
-    averages = {"Mul", "ReduceSum"} <= {node.op_type for node, _ in flow.uses(spec.name)}
-    averages = averages and not is_float and spec.dtype != "uint8"
-    if len(zeroing) == 1 and says_mask and not named and set((spec.shape or ())[1:-1]) - {1}:
+    averages = {"Mul", "ReduceSum"} <= {node.op_type for node, _ in given.flow.uses(given.value)}
+    averages = averages and not given.is_float and given.spec.dtype != "uint8"
+    if len(zeroing) == 1 and says_mask and not named and set((given.shape or ())[1:-1]) - {1}:
         return InputFact("zeroes data", values=(0, 1))
     if len(zeroing) == 1 and (says_mask or averages):
         return InputFact("weights a mean" if averages else "zeroes padding", "mask", mask=Mask.with_padding(*zeroing))
-    if not named and not is_float and (averages or _switches_a_softmax(flow, spec.name)):
+    if not named and not given.is_float and (averages or _switches_a_softmax(given.flow, given.value)):
         return InputFact("weights a mean" if averages else "switches a Softmax", "mask", mask=Mask(is_sure=False))
     return None
 
 
-def _effects(flow: Flow, name: str) -> tuple[list[Array], list[Array]]:
-    """What the input's 0 and 1 add to the scores of each Softmax, and what they multiply data by."""
-    known, scores, factors = {name: np.array([0.0, 1.0])}, [], []
+def _effects(flow: Flow, mask: ir.Value) -> tuple[list[Array], list[Array]]:
+    """Gives what the input's 0 and 1 add to the scores of each Softmax, and what they multiply data by."""
+    known: dict[Operand, Array] = {mask: np.array([0.0, 1.0])}
+    scores, factors = [], []
 
-    def value(tensor: str) -> Any:
-        return known[tensor] if tensor in known else flow.scalar(tensor)
+    def value(tensor: Operand) -> Any:
+        return known[tensor] if tensor in known else scalar(tensor)
 
     for node in flow.nodes:
-        slots = [slot for slot, tensor in enumerate(node.input) if tensor in known]
+        slots = [slot for slot, tensor in enumerate(node.inputs) if tensor in known]
         if not slots:
             continue
-        own, operands = known[node.input[slots[0]]], list(map(value, node.input[:3]))
-        meets_data = any(tensor in flow.data and tensor not in known for tensor in node.input)
+        own, operands = known[node.inputs[slots[0]]], list(map(value, node.inputs[:3]))
+        meets_data = any(tensor in flow.data and tensor not in known for tensor in node.inputs)
         if node.op_type in ("Softmax", "LogSoftmax"):
             scores.append(own)
         elif node.op_type == "Attention" and 3 in slots:  # In ONNX's and in ONNX Runtime's, true takes part.
-            given = known[node.input[3]]
-            scores.append(given if flow.is_float(node.input[3]) else np.where(given, 0, -np.inf))
+            given = known[node.inputs[3]]
+            scores.append(given if is_float(node.inputs[3]) else np.where(given, 0, -np.inf))
         elif node.op_type == "Mul" and meets_data:
             factors.append(own)
         elif node.op_type == "Where" and slots == [0] and meets_data and 0 in operands[1:]:
             factors.append(np.where(own, *(float(operand is None) for operand in operands[1:])))
-        elif (result := _result(flow, node, slots[0], operands, own)) is not None:
-            known.update(dict.fromkeys(node.output, np.asarray(result, float)))
+        elif (result := _result(node, slots[0], operands, own)) is not None:
+            known.update(dict.fromkeys(node.outputs, np.asarray(result, float)))
     return scores, factors
 
 
-def _result(flow: Flow, node: NodeProto, slot: int, operands: list[Any], own: Array) -> Any:
+def _result(node: ir.Node, slot: int, operands: list[Any], own: Array) -> Any:
     """An operand that is not known, such as the scores or a causal mask, counts as having no effect."""
-    if node.op_type in CASTS and slot == 0 and flow.is_bool(node.output[0]):
+    if node.op_type in CASTS and slot == 0 and is_bool(node.outputs[0]):
         return own != 0
     if unchanged(node, slot) or (slot == 0 and node.op_type in _KEEPS):
         return own
@@ -90,19 +96,21 @@ def _result(flow: Flow, node: NodeProto, slot: int, operands: list[Any], own: Ar
             return {"Not": np.logical_not, "Neg": np.negative, "Log": np.log}[node.op_type](own)
         if node.op_type in _ARITHMETIC and len(operands) == 2 and all(operand is not None for operand in operands):
             return _ARITHMETIC[node.op_type](*operands)
-    return own if node.op_type in _JOINS else -own if (node.op_type, slot) == ("Sub", 1) else None
+    if (node.op_type, slot) == ("Sub", 1):
+        return -own
+    return own if node.op_type in _JOINS else None
 
 
-def _switches_a_softmax(flow: Flow, name: str) -> bool:
-    def switches(node: NodeProto, slot: int) -> bool:
+def _switches_a_softmax(flow: Flow, mask: ir.Value) -> bool:
+    def switches(node: ir.Node, slot: int) -> bool:
         if node.op_type == "Sub":
-            return slot == 1 and flow.scalar(node.input[0]) == 1
+            return slot == 1 and scalar(node.inputs[0]) == 1
         return (node.op_type, slot) in (("Where", 0), ("Not", 0), ("And", 0), ("And", 1))
 
-    uses = flow.uses(name)
-    equals = {flow.scalar(node.input[1 - slot]) for node, slot in uses if node.op_type == "Equal"}
+    uses = flow.uses(mask)
+    equals = {scalar(node.inputs[1 - slot]) for node, slot in uses if node.op_type == "Equal"}
     if not equals <= {0, 1}:  # They are labels.
         return False
-    results = (node.output[0] for node, slot in uses if node.op_type == "Equal" or switches(node, slot))
+    results = (node.outputs[0] for node, slot in uses if node.op_type == "Equal" or switches(node, slot))
     switched = flow.downstream(results)
-    return any(node.op_type in ("Softmax", "Attention") and set(node.input) & switched for node in flow.nodes)
+    return any(node.op_type in ("Softmax", "Attention") and set(node.inputs) & switched for node in flow.nodes)

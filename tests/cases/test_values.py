@@ -7,11 +7,11 @@ from hypothesis import given
 from tests import models
 from tests.opsets import needs_opset
 from tests.plans import bounds
+from trtcheck.cases import corners, strategies
+from trtcheck.cases.values import make_inputs
 from trtcheck.cli.demo import models as demo
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import ConfigError
-from trtcheck.inputs import corners, strategies
-from trtcheck.inputs.values import make_inputs
 
 TABLE = {"table": weights(0, 30, 4)}
 SIZES = {"b": (1, 2, 4), "s": (1, 8, 20), "past": (0, 4, 12), "total": (1, 12, 32)}

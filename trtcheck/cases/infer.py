@@ -4,12 +4,12 @@ import graphlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+from trtcheck.cases import formula
+from trtcheck.cases.feeds import Reach, fact_for, feed_for
+from trtcheck.cases.space import CONFIGURED, NAMED, RANGED, Dim, Space, in_order
 from trtcheck.config.settings import DimRule, Target
 from trtcheck.core import ConfigError, InputFact, LoadError, Profile, Signature, suggest
 from trtcheck.core.files import FORMULA_LENGTH
-from trtcheck.inputs import formula
-from trtcheck.inputs.feeds import Reach, fact_for, feed_for
-from trtcheck.inputs.space import CONFIGURED, NAMED, RANGED, Dim, Space, in_order
 from trtcheck.references.source import Ranges
 
 

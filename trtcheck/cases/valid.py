@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtcheck.cases import corners
+from trtcheck.cases.derive import with_broadcasts
+from trtcheck.cases.feeds import Reach, like_samples, masks_of
+from trtcheck.cases.infer import infer_space, within
+from trtcheck.cases.learn import LearnedSpace, learn
+from trtcheck.cases.space import CONFIGURED, Feed, Sizes, Space, spell
+from trtcheck.cases.values import distributions, make_inputs
 from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Case, LoadError, Profile, RunError, Tensors
 from trtcheck.core.arrays import is_finite
-from trtcheck.inputs import corners
-from trtcheck.inputs.derive import with_broadcasts
-from trtcheck.inputs.feeds import Reach, like_samples, masks_of
-from trtcheck.inputs.infer import infer_space, within
-from trtcheck.inputs.learn import LearnedSpace, learn
-from trtcheck.inputs.space import CONFIGURED, Feed, Sizes, Space, spell
-from trtcheck.inputs.values import distributions, make_inputs
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.source import Outline, ReferenceSource

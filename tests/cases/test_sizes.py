@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 
 from tests.plans import bounds
+from trtcheck.cases import strategies
+from trtcheck.cases.values import make_inputs
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.core import sizes_of
-from trtcheck.inputs import strategies
-from trtcheck.inputs.values import make_inputs
 from trtcheck.references.onnx import OnnxReference
 
 CACHE = "(float[{}] past, float[{}] new, float[{}] bias) => (float[t] y) {{ all = Concat <axis = 0> (past, new)  y = Add(all, bias) }}"

@@ -7,6 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from trtcheck.cases import formula, values
+from trtcheck.cases.space import CONFIGURED, Dim, Feed
 from trtcheck.config.settings import InputRule, Target
 from trtcheck.core import (
     DTYPES,
@@ -19,8 +21,6 @@ from trtcheck.core import (
     suggest,
 )
 from trtcheck.core.facts import GUESSED, Extent, guess
-from trtcheck.inputs import formula, values
-from trtcheck.inputs.space import CONFIGURED, Dim, Feed
 
 Shapes = Mapping[str, tuple[int | str, ...]]
 Reach = Literal["extreme", "wide", "ordinary"]

@@ -177,7 +177,7 @@ class SampleReader:
             is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
             return list(filter(None, tensors.split(stored))) if is_joined else [stored]
         if suffix == ".json":
-            from trtcheck.inputs.polygraphy import read_inputs
+            from trtcheck.cases.polygraphy import read_inputs
 
             files.require_size(path, files.JSON_BYTES)
             return read_inputs(path)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import CORNERS, Case
-from trtcheck.inputs.space import Dim, Sizes, Space
 
 TILES = (8, 16, 32, 64, 128)
 

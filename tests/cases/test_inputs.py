@@ -6,11 +6,11 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
+from trtcheck.cases import corners, polygraphy, strategies
+from trtcheck.cases.values import make_inputs
 from trtcheck.cli.demo import models as demo
 from trtcheck.cli.demo.models import make_model
 from trtcheck.core import ConfigError, tensors
-from trtcheck.inputs import corners, polygraphy, strategies
-from trtcheck.inputs.values import make_inputs
 
 
 def test_corners(load):

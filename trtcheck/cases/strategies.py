@@ -10,9 +10,9 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis import strategies as st
 
+from trtcheck.cases.corners import TILES
+from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import Case
-from trtcheck.inputs.corners import TILES
-from trtcheck.inputs.space import Dim, Sizes, Space
 
 _BASE = 64
 

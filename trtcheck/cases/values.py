@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from trtcheck.cases.space import Feed, Space, show_number, spell
 from trtcheck.core import DTYPES, WIDE_INTEGERS, Array, Case, ConfigError, Shape
 from trtcheck.core.extensions import import_code
-from trtcheck.inputs.space import Feed, Space, show_number, spell
 
 # Past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1

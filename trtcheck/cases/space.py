@@ -10,9 +10,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trtcheck.cases import formula
 from trtcheck.core import DTYPES, Case, Mask, Shape
 from trtcheck.core.facts import Range
-from trtcheck.inputs import formula
 
 Sizes = dict[str, int]
 CONFIGURED, NAMED = "configured", "named so in the ONNX"

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from trtcheck.cases import derive
+from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import CORNERS
-from trtcheck.inputs import derive
-from trtcheck.inputs.space import Dim, Sizes, Space
 
 LEARNED = "the reference rejects other sizes"
 _STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 64, 128)
