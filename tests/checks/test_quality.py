@@ -153,7 +153,7 @@ def test_labels_may_lie_beside_the_inputs_in_an_archive(plan, check, configure, 
         "def hits(outputs, expected, sample): return outputs['y'].argmax(1) == sample['label']"
     )
     configure("samples = 's.npz'\nmetrics = { 'mine.py:hits' = 0.8 }")
-    assert "mine.py:hits 0.75 (" in check("quality").message and check("accuracy").outcome == "passed"
+    assert "mine.py:hits is 0.75 on 8 rows (" in check("quality").message and check("accuracy").outcome == "passed"
 
 
 @pytest.mark.parametrize(

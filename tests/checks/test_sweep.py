@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import models
-from tests.inputs.test_sizes import CACHE, CACHE_PROFILE
+from tests.cases.test_sizes import CACHE, CACHE_PROFILE
 from tests.plans import bounds
 from trtcheck.cases.space import Dim, Space
 from trtcheck.checks import sweep

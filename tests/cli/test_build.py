@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from tests import models
@@ -202,7 +203,8 @@ def test_layers_that_were_held_in_float32_stay_so(logged, built):
     done = built()
     graph = onnx.load(done.target.settings.build_from).graph
     assert "Not honoured: --layerPrecisions=gone:fp32" in done.text
-    assert [node.output[0] for node in graph.node if node.op_type == "Tanh"] == ["b~float32"]
+    (tanh,) = (node for node in ir.from_proto(graph) if node.op_type == "Tanh")
+    assert tanh.outputs[0].dtype == ir.DataType.FLOAT and tanh.inputs[0].producer().attributes["to"].value == 1
 
 
 def test_a_node_that_is_not_there_is_an_error(logged, cli):

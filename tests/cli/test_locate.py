@@ -89,7 +89,7 @@ def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):
     source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights(1, 4, 4), "w1"))
     done = cli("locate", candidate(source, attention(True, range(30))))
     assert "has 1 of 21 nodes:\n  MatMul, which makes 't14'" in done.text
-    assert "no weight there that equals 'w1'" in done.text
+    assert "no weight there that equals the reference's 'w1'" in done.text
 
 
 def keys_and_values(key="wk", value="wv", keys="kt = Transpose <perm = [1,2,0]> (k)", last="Sub(o, q)"):
@@ -110,7 +110,9 @@ def test_locate_blames_the_product_whose_weight_was_swapped_or_copied(candidate,
     text = cli("locate", candidate(keys_and_values(key, value), keys_and_values(**steps))).text
     wrong = [name for name, weight in (("k", key), ("v", value)) if weight != f"w{name}"]
     listed = text.partition("nodes:\n")[2]
-    assert any(f"MatMul, which makes '{name}'" in listed and f"equals 'w{name}'" in listed for name in wrong), text
+    assert any(
+        f"MatMul, which makes '{name}'" in listed and f"equals the reference's 'w{name}'" in listed for name in wrong
+    ), text
 
 
 def test_locate_blames_the_node_whose_operands_were_swapped(candidate, cli):

@@ -95,7 +95,7 @@ def test_an_index_that_the_cuda_provider_lets_pass_makes_no_input_valid(plan, co
     (engines / "cuda.py").write_text(LAX)
     configure("plugins = ['cuda.py']")
     result = check("accuracy")
-    assert (result.outcome, list(result.counts)) == ("passed", ["ok"]) and "CUDA" in result.reference
+    assert (result.outcome, list(result.counts)) == ("passed", ["ok"]) and "CUDA" in result.reference, result.message
 
 
 @pytest.mark.parametrize(

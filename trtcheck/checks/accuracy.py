@@ -29,7 +29,7 @@ class Accuracy(BaseCheck):
         if target.reference and target.reference.is_file() and target.engine.samefile(target.reference):
             both = f"{nearby(target.engine)} is both the engine and the reference"
             raise Unchecked(both, f"Name the original as `onnx` under {target.where()}.")
-        passed = _try_samples_alone(run) if setup.obstacle and target.settings.samples else _search(run)
+        passed = _try_samples_alone(run) if setup.why_unusable and target.settings.samples else _search(run)
         if setup.is_noisy:
             widest = _hold_medians(run, passed)
         else:
@@ -41,7 +41,7 @@ class Accuracy(BaseCheck):
 
 def _search(run: CheckRun) -> list[Call]:
     setup = run.setup
-    if setup.refusals and not setup.obstacle:
+    if setup.refusals and not setup.why_unusable:
         raise no_inputs(
             f"the profile's {' and '.join(setup.refusals)} cannot run",
             *(f"{which:<8} {_sizes(run, which)}   {reason}" for which, reason in setup.refusals.items()),
@@ -62,7 +62,7 @@ def _try_samples_alone(run: CheckRun) -> list[Call]:
     run.session.restart()
     calls = [require_taken(run.call(case)) for case in run.session.samples(run.profile.index)]
     run.require_a_check()
-    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup.obstacle[-1]}")
+    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup.why_unusable[-1]}")
     return [call for call in calls if call.status == "ok"]
 
 
@@ -76,9 +76,9 @@ def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
     Samples have a median of their own. Gives each output's tolerance.
     """
     medians: dict[str, list[Score]] = {}
-    for standing in ("sample", "ordinary"):
+    for category in ("sample", "ordinary"):
         for name in run.signature.outputs:
-            calls = [call for call in passed if call.standing == standing and name in call.verdict.scores]
+            calls = [call for call in passed if call.category == category and name in call.verdict.scores]
             if not calls:
                 continue
             calls.sort(key=lambda call: call.verdict.scores[name].relative.error)
@@ -97,9 +97,9 @@ def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
 def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
     """A small ordinary case is cheap and typical, and with seed 0 the same in every run. Extreme values come last."""
     odd = tuple(corners.odd_sizes(run.setup.space).items())
-    samples = [call.case for call in passed if call.standing == "sample"]
+    samples = [call.case for call in passed if call.category == "sample"]
     ranked = sorted(
-        passed, key=lambda call: (call.case.sizes != odd, call.standing == "extreme", bool(call.case.values))
+        passed, key=lambda call: (call.case.sizes != odd, call.category == "extreme", bool(call.case.values))
     )
     first = replace(ranked[0].case, seed=0)
     return list(dict.fromkeys([first, *samples[:2], *(call.case for call in ranked)]))

@@ -214,7 +214,7 @@ class CheckRun:
 
     def space(self) -> Space:
         """Gives the profile's valid inputs. The check ends if the reference runs none that can be made."""
-        if (why := self.setup.obstacle) and self.target.settings.samples:
+        if (why := self.setup.why_unusable) and self.target.settings.samples:
             raise Lacking("No valid input can be generated.", *why)
         if why:
             raise no_inputs("no valid input can be generated", *why)

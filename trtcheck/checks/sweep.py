@@ -38,7 +38,7 @@ class Sweep:
             return
         sizes = self._space.resolve(dict(call.case.sizes))
         for name, tried in self._tried.items():
-            if call.status == "ok" and call.standing == "ordinary":
+            if call.status == "ok" and call.category == "ordinary":
                 tried.add(sizes[name])
             elif self._run.description.has_cache:
                 self._compiled[name, sizes[name]] = dict(call.case.sizes)

@@ -49,6 +49,6 @@ def _show(target: Target, worker: Worker) -> None:
         setup = session.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))
         refusals = (f"its {which} cannot run: {why}" for which, why in setup.refusals.items())
-        for line in (*(setup.obstacle or refusals), *setup.notes, *setup.not_checked):
+        for line in (*(setup.why_unusable or refusals), *setup.notes, *setup.not_checked):
             say(f"    {line}")
     say(f"  precision  {session.pairing.precision}")

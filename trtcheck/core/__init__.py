@@ -1,6 +1,6 @@
 """The values and helpers that three or more packages share. It imports none of those packages."""
 
-from trtcheck.core.calls import FATAL, HEADLINES, Call, Case, Finding, Score, Standing, Verdict, first_failure
+from trtcheck.core.calls import FATAL, HEADLINES, Call, Case, Category, Finding, Score, Verdict, first_failure
 from trtcheck.core.dtypes import DTYPES, WIDE_INTEGERS, Array, Tensors
 from trtcheck.core.errors import ConfigError, InputError, LoadError, RecordError, RunError, TrtcheckError, suggest
 from trtcheck.core.facts import InputFact, Mask, OutputFact, Ranking, TrueIs, fact_from_name, is_named

@@ -9,7 +9,7 @@ from typing import Literal
 from trtcheck.core.dtypes import Tensors
 from trtcheck.core.specs import Shape
 
-Standing = Literal["sample", "ordinary", "extreme"]
+Category = Literal["sample", "ordinary", "extreme"]
 """How much is excused. A user's sample always counts, and so do ordinary values that give a finite result.
 Extreme values count only if the reference stands up to the engine's rounding on them."""
 
@@ -27,7 +27,7 @@ class Case:
     sample: str | None = None
     """A file that holds the inputs, in place of all the above."""
     sample_index: int = 0
-    standing: Standing | None = None
+    category: Category | None = None
     """Of stored inputs that are not a user's sample."""
     cold: bool = False
     """A context that it opens compiles its own kernels, and shares no runtime cache."""
@@ -37,7 +37,7 @@ class Case:
 
     @property
     def is_users_sample(self) -> bool:
-        return bool(self.sample) and not self.standing
+        return bool(self.sample) and not self.category
 
     def resized(self, sizes: Mapping[str, int]) -> Case:
         return replace(self, sizes=tuple(sizes.items()), label="")
@@ -144,7 +144,7 @@ class Call:
     """The inputs, for people to read."""
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     """Of the outputs."""
-    standing: Standing = "ordinary"
+    category: Category = "ordinary"
 
     @property
     def status(self) -> Status:

@@ -191,7 +191,7 @@ _MAP_ROWS, _MAP_COLUMNS = 16, 48
 
 def _for_other_tools(inputs: list[Tensors], expected: list[Tensors], paddings: list[Padding]) -> dict[str, bytes]:
     """Polygraphy compares every place, and has neither bfloat16 nor fp8."""
-    if any(padding.true_is or padding.blind for padding in paddings):
+    if any(padding.true_is or padding.undefined for padding in paddings):
         places = [
             {name: padding.places(name, value.shape) for name, value in call.items()}
             for padding, call in zip(paddings, expected, strict=True)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from trtcheck.core import Case, ConfigError, InputError, RecordError, Standing, nearby, sizes_of, tensors, tightest
+from trtcheck.core import Case, Category, ConfigError, InputError, RecordError, nearby, sizes_of, tensors, tightest
 from trtcheck.failures.failure import Replay
 from trtcheck.failures.tries import as_cold
 from trtcheck.session.session import Session
@@ -14,7 +14,7 @@ from trtcheck.store.bundles import MANIFEST, WARM_CACHE, Bundle
 from trtcheck.store.goldens import StoredCase
 
 # A call that failed has counted once, and nothing may excuse it now.
-_STANDINGS: dict[str, Standing] = {"ok": "ordinary", "failed": "sample"}
+_CATEGORIES: dict[str, Category] = {"ok": "ordinary", "failed": "sample"}
 
 
 def cases_of(session: Session, folder: Path, bundle: Bundle) -> list[Case]:
@@ -27,8 +27,8 @@ def cases_of(session: Session, folder: Path, bundle: Bundle) -> list[Case]:
     cases = []
     for index, call in enumerate(bundle.calls):
         is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
-        standing = "extreme" if is_unchecked else _STANDINGS.get(call.status, "extreme")
-        case = Case(call.profile, sample=str(path), sample_index=index, standing=standing, label=folder.name)
+        category = "extreme" if is_unchecked else _CATEGORIES.get(call.status, "extreme")
+        case = Case(call.profile, sample=str(path), sample_index=index, category=category, label=folder.name)
         same = [profile for profile in profiles if dict(profile.bounds) == bundle.profiles[call.profile]]
         same.sort(key=lambda profile: profile.index != call.profile)
         try:

@@ -90,7 +90,7 @@ class _Shrinker:
     def _hints(self) -> list[str]:
         """A case keeps its extreme values only if ordinary ones pass. Its other range may well be the usual one."""
         call, target = self._best[0], self._session.target
-        if call.standing != "extreme" or self._cut_short or OTHER_RANGE in dict(call.case.values).values():
+        if call.category != "extreme" or self._cut_short or OTHER_RANGE in dict(call.case.values).values():
             return []
         space = self._session.space(call.case.profile)
         names = extreme_inputs(space, call.case)

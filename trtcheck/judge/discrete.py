@@ -37,7 +37,7 @@ def compare_integers(output: Output, *, probing: bool, places: Array | bool = Tr
 def compare_whole(output: Output, *, probing: bool) -> Finding | None:
     """Whole numbers are exact in floats too. Extreme values may go beyond what the engine's floats count to."""
     expected, places = output.expected, np.zeros(output.expected.shape, bool)
-    for axis, indices in output.usual.whole if output.reruns.standing != "extreme" else ():
+    for axis, indices in output.usual.whole if output.reruns.category != "extreme" else ():
         if axis < 0:
             places[...] = True
         elif indices.max() < expected.shape[axis]:

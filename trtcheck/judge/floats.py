@@ -103,7 +103,7 @@ def compare_floats(output: Output, *, probing: bool, thorough: bool) -> tuple[Fi
         distance = explain.gaps(output.comparable(output.actual), output.truth)
         # The factor is mostly room for luck, so an error explained by rounding takes only half of it.
         is_explained = error[L2] <= max(floor.pooled()[L2], floor.own()[L2]) / 2 or floor.is_all_ties()
-        kind = "coarse" if is_explained or output.reruns.standing == "extreme" else "value"
+        kind = "coarse" if is_explained or output.reruns.category == "extreme" else "value"
         finding = output.wrong(summary, np.asarray(distance >= cap / math.sqrt(actual.size)), distance, kind)
     return finding, output.score(error[L2], min(allowed[L2], cap), allowed[PEAK])
 

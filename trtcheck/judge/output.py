@@ -49,7 +49,7 @@ class Output:
 
     @functools.cached_property
     def ruler(self) -> Ruler:
-        return Ruler.of(self.truth, self.usual.faint_axes, self.fact.fills, small=bool(self.usual.small))
+        return Ruler.of(self.truth, self.usual.small_axes, self.fact.fills, small=bool(self.usual.small))
 
     @functools.cached_property
     def scale(self) -> float:
@@ -98,7 +98,7 @@ class Output:
         """The fast reference has had faults of its own, so no failure rests on it."""
         if not (exact := self.reruns.exact):
             return self
-        usual = replace(self.usual, faint_axes=None)
+        usual = replace(self.usual, small_axes=None)
         return replace(self, expected=exact[self.name], usual=usual)
 
     def comparable(self, other: Array) -> Array:

@@ -13,14 +13,14 @@ from trtcheck.core import Array, Mask, OutputFact, Shape, Tensors, TrueIs, dtype
 
 
 class Padding:
-    """Of one call. `blind` has the places that the reference has found. The `pooled` outputs have no tokens."""
+    """Of one call. `undefined` has the places that the reference has found. The `pooled` outputs have no tokens."""
 
     def __init__(
-        self, masks: Mapping[str, Mask], inputs: Tensors, blind: Tensors | None = None, pooled: Collection[str] = ()
+        self, masks: Mapping[str, Mask], inputs: Tensors, undefined: Tensors | None = None, pooled: Collection[str] = ()
     ) -> None:
         self._pooled = pooled
         self._left: list[Array] = []
-        self.blind = blind or {}
+        self.undefined = undefined or {}
         self.true_is: dict[str, TrueIs] = {}
         """Of the masks that are padded on the left. A record keeps it, since the graph may not be at hand later."""
         for name in sorted(masks.keys() & inputs.keys()):
@@ -35,7 +35,7 @@ class Padding:
 
     def blanked(self, outputs: Tensors, like: Tensors | None = None) -> Tensors:
         """Floats become zero there. An index, for which zero is no blank, becomes what it is in `like`."""
-        if not self._left and not self.blind:
+        if not self._left and not self.undefined:
             return outputs
         blanked = dict(outputs)
         for name, value in outputs.items():
@@ -55,7 +55,9 @@ class Padding:
                     places = places | np.expand_dims(laid_out.transpose(np.argsort(chosen)), others)
             if places.any():
                 break
-        return places | self.blind[name] if name in self.blind and self.blind[name].shape == shape else places
+        return (
+            places | self.undefined[name] if name in self.undefined and self.undefined[name].shape == shape else places
+        )
 
 
 def other_padding(masks: Mapping[str, Mask], inputs: Tensors) -> tuple[dict[str, Array], Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from trtcheck.core import Array
 from trtcheck.core.arrays import norms
 
-_FAINT = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.
+_SMALL_RATIO = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
 _SHORTEST_SLICE = 4
 _NOWHERE = np.zeros((), bool)
@@ -57,16 +57,16 @@ class Ruler:
         l2, peak = norms(expected)
         is_small = _NOWHERE
         if small and 0 < l2 < math.inf:
-            is_small = np.asarray(np.abs(expected) < l2 / math.sqrt(expected.size) / _FAINT) & ~filled
+            is_small = np.asarray(np.abs(expected) < l2 / math.sqrt(expected.size) / _SMALL_RATIO) & ~filled
         slices, sizes = [], [np.array([l2, peak, math.sqrt(values.size), norms(expected[is_small])[0]])]
         for axis, length in enumerate(expected.shape if 0 < l2 < math.inf else ()):
             is_wanted = axes is None or axis in axes
             if is_wanted and 1 < length <= _LONGEST_AXIS and expected.size >= _SHORTEST_SLICE * length:
                 along = _slice_norms(np.asarray(expected, np.float32), axis, peak)
-                faint = np.flatnonzero((along > 0) & (along * _FAINT < l2 / math.sqrt(length)))
-                if faint.size:
-                    slices.append((axis, faint))
-                    sizes.append(along[faint])
+                indices = np.flatnonzero((along > 0) & (along * _SMALL_RATIO < l2 / math.sqrt(length)))
+                if indices.size:
+                    slices.append((axis, indices))
+                    sizes.append(along[indices])
         return cls(expected, np.concatenate(sizes), tuple(slices), filled, values, is_small)
 
     @property
@@ -91,21 +91,21 @@ class Ruler:
         other = self.without_fills(other)
         at_small = norms(other[self.small], self.expected[self.small])[0]
         parts = [np.array([*norms(other, self.expected), at_fills, at_small])]
-        for axis, faint in self.slices:
+        for axis, indices in self.slices:
             with np.errstate(all="ignore"):
-                got, wanted = (np.asarray(array.take(faint, axis), np.float32) for array in (other, self.expected))
+                got, wanted = (np.asarray(array.take(indices, axis), np.float32) for array in (other, self.expected))
                 parts.append(_slice_norms(np.subtract(got, wanted, out=got), axis, math.inf))
         return np.asarray(np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf))
 
-    def per_element(self, whole: float, faint: float) -> Array:
-        """The measure of a difference that is `whole` at every element, or `faint` in the small parts."""
+    def per_element(self, whole: float, in_parts: float) -> Array:
+        """The measure of a difference that is `whole` at every element, or `in_parts` in the small parts."""
         shape, count = self.expected.shape, self.expected.size
-        parts = [np.full(len(indices), faint * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
-        at_small = faint * math.sqrt(np.count_nonzero(self.small))
+        parts = [np.full(len(indices), in_parts * math.sqrt(count / shape[axis])) for axis, indices in self.slices]
+        at_small = in_parts * math.sqrt(np.count_nonzero(self.small))
         return np.concatenate([[whole * math.sqrt(count), whole, 0, at_small], *parts])
 
-    def weights(self, l2: float, peak: float, faint: float) -> Array:
-        return np.array([l2, peak, l2, *[faint] * (len(self.size) - SMALL)])
+    def weights(self, l2: float, peak: float, in_parts: float) -> Array:
+        return np.array([l2, peak, l2, *[in_parts] * (len(self.size) - SMALL)])
 
     def part(self, component: int) -> tuple[str, Array]:
         """Where a component of the measure is taken: in words, and as places that can be broadcast."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtcheck.core import QUANTIZED, ROUNDOFF, Array, EnginePrecision, OutputFact, Standing, Tensors
+from trtcheck.core import QUANTIZED, ROUNDOFF, Array, Category, EnginePrecision, OutputFact, Tensors
 from trtcheck.core.arrays import THREADS, is_equal
 from trtcheck.judge.explain import gaps
 from trtcheck.judge.padding import Padding
@@ -51,7 +51,7 @@ class Variants:
         """With rounding errors `gain` times as large."""
         return None
 
-    def blind_places(self, inputs: Tensors) -> Tensors | None:
+    def undefined_places(self, inputs: Tensors) -> Tensors | None:
         """By output, true where it depends on a query that has nothing to attend to."""
         return None
 
@@ -83,7 +83,7 @@ class Usual:
     rms: float = 0.0
     mean: float = 0.0
     spread: float = 0.0
-    faint_axes: frozenset[int] | None = None
+    small_axes: frozenset[int] | None = None
     whole: tuple[tuple[int, Array], ...] = field(default=(), compare=False)
     """Axes, each with the indices at which the output holds whole numbers. An axis of -1 stands for all of it."""
     is_recorded: bool = False
@@ -139,7 +139,7 @@ def pool(runs: Sequence[tuple[Array, Array | None]], variants: Variants, fact: O
         rms=statistics.median([ruler.rms for ruler, _ in pairs if ruler.rms] or [0.0]),
         mean=statistics.fmean(means),
         spread=math.sqrt(variance),
-        faint_axes=frozenset(axis for ruler, _ in pairs for axis, _ in ruler.slices),
+        small_axes=frozenset(axis for ruler, _ in pairs for axis, _ in ruler.slices),
         whole=_whole([ruler.expected for ruler, _ in pairs]),
     )
 
@@ -171,15 +171,15 @@ class Reruns:
         self,
         variants: Variants,
         inputs: Tensors,
-        standing: Standing,
+        category: Category,
         padding: Padding,
         medians: Collection[str] = (),
     ) -> None:
         """The case stands for the median of the outputs in `medians`."""
-        self.variants, self._inputs, self.standing, self.padding = variants, inputs, standing, padding
+        self.variants, self._inputs, self.category, self.padding = variants, inputs, category, padding
         self.medians = medians
         # Where a case counts come what may, an overflow must not widen its tolerance.
-        self._overflow = standing == "extreme"
+        self._overflow = category == "extreme"
         self._draws: list[Tensors | None] = []
         self._probes: dict[int, Tensors | None] = {}
         self.probe_errors: dict[tuple[str, int], Array] = {}

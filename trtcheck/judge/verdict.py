@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Finding, Mask, OutputFact, Standing, Tensors, Verdict, dtypes
+from trtcheck.core import Category, Finding, Mask, OutputFact, Tensors, Verdict, dtypes
 from trtcheck.core.arrays import is_finite, norms
 from trtcheck.judge.floats import Floor
 from trtcheck.judge.metrics import OutputGroup, metric_named
@@ -18,7 +18,7 @@ from trtcheck.judge.padding import Padding, valid_rows
 from trtcheck.judge.ruler import L2
 from trtcheck.judge.tolerance import L2_FACTOR, VACUOUS, Reruns, Usual, Variants, default_cap
 
-_ALL_BLIND = "every output depends on a query that has nothing to attend to"
+_ALL_UNDEFINED = "every output depends on a query that has nothing to attend to"
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Judge:
     against: str = "reference"
     """What messages call the expected outputs."""
     masks: Mapping[str, Mask] = field(default_factory=dict)
-    has_blind_queries: bool = False
+    has_empty_rows: bool = False
     """Ordinary cases have them. Their rounding would widen the tolerance, so they are looked for in every case."""
     replaced: Variants | None = None
-    """The reference's, in a judge that goes by the table. They still give the blind places."""
+    """The reference's, in a judge that goes by the table. They still give the undefined places."""
 
     @property
     def cap(self) -> float:
@@ -50,23 +50,23 @@ class Judge:
     def reruns(
         self,
         inputs: Tensors,
-        standing: Standing = "ordinary",
+        category: Category = "ordinary",
         *,
         seen: Tensors | None = None,
         medians: Collection[str] = (),
     ) -> Reruns:
-        """A NaN in the outputs that were `seen` may come from a blind query."""
+        """A NaN in the outputs that were `seen` may come from an empty row of attention."""
         padding = self._padding(inputs)
-        if self.has_blind_queries or (seen and not is_finite(padding.blanked(seen))):
+        if self.has_empty_rows or (seen and not is_finite(padding.blanked(seen))):
             padding = self.all_padding(inputs)
-        return Reruns(self.variants, inputs, standing, padding, medians)
+        return Reruns(self.variants, inputs, category, padding, medians)
 
     def compare(
         self,
         actual: Tensors,
         expected: Tensors,
         inputs: Tensors,
-        standing: Standing = "ordinary",
+        category: Category = "ordinary",
         *,
         thorough: bool = False,
         medians: Collection[str] = (),
@@ -75,28 +75,30 @@ class Judge:
         actual, expected = (valid_rows(outputs, self.facts) for outputs in (actual, expected))
 
         def outside(padding: Padding) -> Verdict:
-            if padding.blind and all(padding.places(name, value.shape).all() for name, value in expected.items()):
-                if standing != "sample":
-                    return Verdict(unchecked="out of range", reason=_ALL_BLIND)
+            if padding.undefined and all(padding.places(name, value.shape).all() for name, value in expected.items()):
+                if category != "sample":
+                    return Verdict(unchecked="out of range", reason=_ALL_UNDEFINED)
                 padding = self._padding(inputs)
-            reruns = Reruns(self.variants, inputs, standing, padding, medians)
+            reruns = Reruns(self.variants, inputs, category, padding, medians)
             got, wanted = padding.blanked(actual, like=expected), padding.blanked(expected)
             return self.compare_with(reruns, got, wanted, thorough=thorough)
 
-        if self.has_blind_queries:
+        if self.has_empty_rows:
             return outside(self.all_padding(inputs))
         verdict = outside(self._padding(inputs))
         if verdict.status == "ok" or (not verdict.findings and is_finite(expected)):
             return verdict
         padding = self.all_padding(inputs)
-        return outside(padding) if padding.blind else verdict
+        return outside(padding) if padding.undefined else verdict
 
     def all_padding(self, inputs: Tensors) -> Padding:
         """It takes further runs of the reference, which most models are spared until a case fails."""
-        return self._padding(inputs, (self.replaced or self.variants).blind_places(inputs))
+        return self._padding(inputs, (self.replaced or self.variants).undefined_places(inputs))
 
-    def _padding(self, inputs: Tensors, blind: Tensors | None = None) -> Padding:
-        return Padding(self.masks, inputs, blind, [name for name, fact in self.facts.items() if not fact.has_tokens])
+    def _padding(self, inputs: Tensors, undefined: Tensors | None = None) -> Padding:
+        return Padding(
+            self.masks, inputs, undefined, [name for name, fact in self.facts.items() if not fact.has_tokens]
+        )
 
     def compare_with(self, reruns: Reruns, actual: Tensors, expected: Tensors, *, thorough: bool = False) -> Verdict:
         """For several verdicts on one case, which then share the further runs of the reference."""
@@ -122,7 +124,7 @@ class Judge:
             verdict.findings += part.findings
             verdict.scores |= part.scores
         for finding in [finding for finding in verdict.findings if finding.kind == "coarse"]:
-            if reruns.standing == "extreme":  # No engine is asked to be of use there.
+            if reruns.category == "extreme":  # No engine is asked to be of use there.
                 verdict.findings.remove(finding)
                 verdict.unchecked, verdict.reason = "out of range", f"{finding.tensor!r}: {_rounding(reruns)} swamps it"
         return verdict
@@ -148,7 +150,7 @@ def _rounding(reruns: Reruns) -> str:
 def _why_it_does_not_count(output: Output) -> str | None:
     """The reference alone settles that. A sample always counts, and so does an ordinary case that is finite."""
     reruns, expected = output.reruns, output.expected
-    if reruns.standing == "sample":
+    if reruns.category == "sample":
         return None
     if not output.has_finite_reference and not output.against_exact().has_finite_reference:
         return f"the {output.against} is not finite"
@@ -156,7 +158,7 @@ def _why_it_does_not_count(output: Output) -> str | None:
     is_wide = output.fact.converted and expected.dtype.kind == "i" and expected.itemsize >= 4
     if is_wide and np.isin(expected, (np.iinfo(expected.dtype).min, np.iinfo(expected.dtype).max)).any():
         return f"an integer overflows in the {output.against}"
-    if reruns.standing != "extreme" or not reruns.rounded:
+    if reruns.category != "extreme" or not reruns.rounded:
         return None
     if _overflows(output, reruns.rounded):
         return f"{_rounding(reruns)} overflows"

@@ -45,7 +45,7 @@ _SUSPECT = 4
 # The rounded graphs have thousands of small nodes. On a GPU a run takes up to four seconds beside another process.
 # So each runs on one core, if that takes less than this for the plain graph.
 _QUICK_SECONDS = 0.1
-_BLIND_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
+_EMPTY_ROW_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
 
@@ -158,7 +158,7 @@ class _Rewrites(Variants):
         controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
         return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
 
-    def blind_places(self, inputs: Tensors) -> Tensors | None:
+    def undefined_places(self, inputs: Tensors) -> Tensors | None:
         if not self._source.has_masked_softmax:
             return None
         # Values of zero would hide what weight they get.
@@ -168,8 +168,8 @@ class _Rewrites(Variants):
         fixed = [name for name, fact in self._source.output_facts.items() if not fact.random]
         runs: list[Tensors] = []
         places = {}
-        for weight in _BLIND_WEIGHTS:
-            if not (outputs := self._run("blind", {**inputs, **nudged}, {empty_rows.WEIGHT: weight})):
+        for weight in _EMPTY_ROW_WEIGHTS:
+            if not (outputs := self._run("empty-row", {**inputs, **nudged}, {empty_rows.WEIGHT: weight})):
                 return None
             runs.append(outputs)
             places = {name: where for name in fixed if (where := _differing([run[name] for run in runs])).any()}
@@ -201,7 +201,7 @@ class _Rewrites(Variants):
         if kind not in self._sessions:
             self._sessions[kind] = None
             with self._noting_trouble(kind):
-                provider = ort.CPU if kind in ("exact", "blind") else self._provider
+                provider = ort.CPU if kind in ("exact", "empty-row") else self._provider
                 self._sessions[kind] = Sessions(
                     functools.partial(self._open, kind, threads=int(self.is_quick)), provider
                 )
@@ -229,7 +229,7 @@ class _Rewrites(Variants):
         model.graph.outputs.extend(values[name] for name in self._scores)
         if kind != "exact":
             model = protobuf.at_opset(model, _OLDEST_OPSET, source.path)
-        if kind == "blind":
+        if kind == "empty-row":
             empty_rows.weigh_empty_rows(model, source.masks)
         elif kind != "exact":
             model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)

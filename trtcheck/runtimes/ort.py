@@ -137,6 +137,8 @@ def _options(optimize: bool) -> Any:
     # Sessions, TensorRT's compiler and other workers share the cores. A spinning pool is then up to ten times slower.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fused int8 kernels can saturate.
+    # As a Slice, a Gather of a range would take indices that are out of bounds.
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "GatherToSliceFusion")
     options.enable_mem_pattern = False  # It keeps a plan for every shape it has seen.
     # Reuse trusts the dimensions' names. In 1.30 planning it is also quadratic: 50 s for a probe of 12,000 nodes.
     options.enable_mem_reuse = False

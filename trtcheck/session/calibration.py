@@ -32,9 +32,9 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
         if not valid.over_budget(case):
             inputs = make_inputs(space, case)
             reruns = judge.reruns(inputs)
-            is_suspect = reruns.exact and not judge.has_blind_queries and not (runs and is_finite(reruns.exact))
-            if is_suspect and judge.all_padding(inputs).blind:
-                judge = replace(judge, has_blind_queries=True)
+            is_suspect = reruns.exact and not judge.has_empty_rows and not (runs and is_finite(reruns.exact))
+            if is_suspect and judge.all_padding(inputs).undefined:
+                judge = replace(judge, has_empty_rows=True)
                 reruns = judge.reruns(inputs)
             if reruns.exact:
                 runs.append((reruns.exact, reruns.rounded))

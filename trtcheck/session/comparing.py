@@ -54,7 +54,7 @@ def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> 
     judge = runner.judge(call.case.profile)
     # A piece of a graph has other outputs than the one whose median its case had.
     medians = list(call.expected) if call.case.median_of and runner.target.is_piece else [call.case.median_of]
-    return judge.compare(call.outputs, call.expected, call.inputs, call.standing, thorough=thorough, medians=medians)
+    return judge.compare(call.outputs, call.expected, call.inputs, call.category, thorough=thorough, medians=medians)
 
 
 def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
@@ -65,7 +65,7 @@ def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdic
         measured = against_reference(runner, call)
         if not measured.findings or not against_reference(runner, replace(call, outputs=twin)).findings:
             return measured
-    return table.compare(call.outputs, twin, call.inputs, call.standing)
+    return table.compare(call.outputs, twin, call.inputs, call.category)
 
 
 def identical(first: Tensors, second: Tensors) -> bool:

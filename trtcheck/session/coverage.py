@@ -48,7 +48,7 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
             break
         call = runner.prepare(case)
         shapes.append(tuple(sizes_of(profile.signature, call.inputs).values()))
-        reruns = judge.reruns(call.inputs, call.standing, seen=call.expected, medians=names)
+        reruns = judge.reruns(call.inputs, call.category, seen=call.expected, medians=names)
         expected = reruns.padding.blanked(call.expected)
         for name, value in expected.items():
             if name in doubtful and value.size and (value.any() or not dtypes.is_float(value)):

@@ -28,7 +28,7 @@ def hint_for(runner: Runner, case: Case) -> str:
     is_assumed = not runner.decision.sign and not runner.target.is_candidate
     if is_assumed and _overflows(_at(judge, reference, "fp16"), failing):
         return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
-    if runner.precision.floats == "fp16" and failing.standing != "extreme" and _overflows(judge, failing):
+    if runner.precision.floats == "fp16" and failing.category != "extreme" and _overflows(judge, failing):
         advice = "" if runner.target.settings.samples else " If such an input cannot occur, give its real `range`."
         return (
             "The model overflows FP16 on this input: rounded to FP16, the reference gives the same. "
@@ -57,7 +57,7 @@ def _is_like_noise(call: Call) -> bool:
 
 def _overflows(judge: Judge, call: Call) -> bool:
     """Whether the wrong outputs are what the reference gives once it overflows."""
-    lost, kept = (judge.reruns(call.inputs, standing, seen=call.outputs) for standing in ("extreme", "ordinary"))
+    lost, kept = (judge.reruns(call.inputs, category, seen=call.outputs) for category in ("extreme", "ordinary"))
     outputs = kept.padding.blanked(call.outputs, like=call.expected)
 
     def is_alike(name: str) -> bool:

@@ -17,13 +17,13 @@ from trtcheck.core import (
     Array,
     Call,
     Case,
+    Category,
     ConfigError,
     InputError,
     PlanFacts,
     Profile,
     RunError,
     Signature,
-    Standing,
     Tensors,
     TrtcheckError,
     Verdict,
@@ -123,7 +123,7 @@ class Runner(LoadedEngine):
 
     def inputs(self, case: Case) -> dict[str, Array]:
         if case.sample:
-            if case.standing:
+            if case.category:
                 return self.samples(case.sample)[case.sample_index]
             return self.own_samples(case.sample)[case.sample_index].inputs
         return make_inputs(self.space(case.profile), case)
@@ -141,7 +141,7 @@ class Runner(LoadedEngine):
         if not case.sample and (reason := self.valid_inputs(case.profile).over_budget(case)):
             return Call(case).not_run("over budget", reason)
         inputs = self.inputs(case)
-        call = Call(case, inputs, description=self._describe(case, inputs), standing=self._standing(case))
+        call = Call(case, inputs, description=self._describe(case, inputs), category=self._category(case))
         if reason := self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs)):
             return call.not_run("rejected", reason)
         return call
@@ -261,9 +261,9 @@ class Runner(LoadedEngine):
     def _prepare(self, case: Case) -> Call:
         return self.with_expected(self.prepare_inputs(case))
 
-    def _standing(self, case: Case) -> Standing:
+    def _category(self, case: Case) -> Category:
         if case.sample:
-            return case.standing or "sample"
+            return case.category or "sample"
         return "extreme" if extreme_inputs(self.space(case.profile), case) else "ordinary"
 
     def _describe(self, case: Case, inputs: Tensors) -> str:

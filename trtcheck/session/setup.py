@@ -32,7 +32,7 @@ class Setup(LearnedSpace):
     data_dependent: tuple[str, ...]
     notes: tuple[str, ...]
     not_checked: tuple[str, ...]
-    obstacle: tuple[str, ...]
+    why_unusable: tuple[str, ...]
     """Why no valid input can be generated, and which setting would help."""
 
 
@@ -56,7 +56,7 @@ def set_up(runner: Runner, profile: int) -> Setup:
         data_dependent=tuple(name for name, fact in judge.facts.items() if fact.data_dependent and not fact.random),
         notes=tuple(notes),
         not_checked=tuple(not_checked),
-        obstacle=() if valid.is_usable else obstacle(runner, valid),
+        why_unusable=() if valid.is_usable else why_unusable(runner, valid),
     )
 
 
@@ -76,7 +76,7 @@ def reference_signature(runner: Runner, profile: int) -> Signature | None:
     return Signature(declared.inputs, outputs)
 
 
-def obstacle(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
+def why_unusable(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
     """The lines of a failure. Values are to blame if zeros or ones in their place get through."""
     space, reference, target = valid.space, runner.reference, runner.target
     assert reference

@@ -133,7 +133,7 @@ def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | Non
 
 def _cases(run: CheckRun, inputs: str, stored: StoredProfile, profile: int) -> Iterator[Case]:
     for index, entry in enumerate(stored.cases):
-        case = Case(profile, sample=inputs, sample_index=index, standing="ordinary", label=f"golden: {entry.label}")
+        case = Case(profile, sample=inputs, sample_index=index, category="ordinary", label=f"golden: {entry.label}")
         try:
             yield run.session.named_sample(entry.sample, profile, run.path.parent) if entry.sample else case
         except RecordError as error:

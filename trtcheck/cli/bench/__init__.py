@@ -81,7 +81,7 @@ def _target(path: Path, args: argparse.Namespace) -> Target:
 
 def cases_for(session: Session, shapes: dict[str, Shape], index: int | None) -> list[Case]:
     profiles = session.description.profiles if index is None else (pick_profile(session.description.profiles, index),)
-    if why := session.setup(profiles[0].index).obstacle:
+    if why := session.setup(profiles[0].index).why_unusable:
         raise RunError("no valid input can be generated", *why)
     if not shapes:
         return [case for profile in profiles for case in corners.bounds(session.space(profile.index), 0)]

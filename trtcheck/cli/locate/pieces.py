@@ -133,7 +133,7 @@ class Cutter:
             settings = replace(settings, build_from=str(source))
         target = Target(whole.target.name, engine, reference, settings, folder=folder, is_piece=True)
         return target, [
-            replace(case, sample=str(stored), sample_index=index, standing=case.standing or "sample", label="")
+            replace(case, sample=str(stored), sample_index=index, category=case.category or "sample", label="")
             for index, case in enumerate(self._cases)
         ]
 
