@@ -116,7 +116,7 @@ def _conclude(run: CheckRun, found: Sensitivity) -> None:
 
 
 def _reasons(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
-    """Each thing that keeps the engine unchecked, with what gets it checked."""
+    """Gives each thing that keeps the engine unchecked, with what gets it checked."""
     target, limit = run.target, run.target.settings.max_tolerance
     for name, feed in run.setup.space.feeds.items():
         if feed.reason == GUESSED:

@@ -73,7 +73,7 @@ class Batch(Experiment):
         run.require_a_check()
 
     def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
-        """The first case's rows, moved by one place; then its even rows among the second case's odd ones.
+        """Runs the first case's rows moved by one place, and then its even rows among the second case's odd ones.
 
         A failure gives the first call and the varied one. As cases, those two lead to the same variation again.
         """
@@ -111,7 +111,7 @@ class Batch(Experiment):
 
 
 def _batch(space: Space) -> int | str | None:
-    """The size that most inputs have on their first axis; a dynamic one before a fixed one."""
+    """Gives the size that most inputs have on their first axis; a dynamic one before a fixed one."""
     firsts = Counter(size for feed in space.feeds.values() if (size := _rows(space, feed)) is not None)
     return max(firsts, key=lambda size: (isinstance(size, str), firsts[size]), default=None)
 
@@ -131,7 +131,7 @@ def _replaced(
 def _unaffected(
     reference: ReferenceSource, variation: _Variation, inputs: Tensors, before: Tensors, rows: int
 ) -> set[str]:
-    """The outputs whose rows the variation leaves as they were in the reference."""
+    """Gives the outputs whose rows the variation leaves as they were in the reference."""
     try:
         after = reference.run(inputs)
     except RunError:

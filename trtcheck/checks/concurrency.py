@@ -63,7 +63,7 @@ class Concurrency(Experiment):
 
 
 def _together(runner: Runner, serial: list[Call], contexts: dict[int, Context]) -> list[Call]:
-    """The serial calls, with each that has a context made again while the others run."""
+    """Gives the serial calls, with each that has a context made again while the others run."""
     described = "; ".join(serial[index].description for index in contexts)
     announce(Stage("running several contexts at once", _ROUNDS, described))
     start = threading.Barrier(len(contexts))
@@ -83,7 +83,7 @@ def _together(runner: Runner, serial: list[Call], contexts: dict[int, Context]) 
 
 
 def _repeat(runner: Runner, start: threading.Barrier, context: Context, serial: Call) -> list[Call]:
-    """The calls that differ from the serial one, or else the last."""
+    """Gives the calls that differ from the serial one, or else the last."""
     odd = []
     for _ in range(_ROUNDS):
         with contextlib.suppress(threading.BrokenBarrierError):

@@ -26,7 +26,7 @@ class CudaGraph(Experiment):
         run.require_a_check()
 
     def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
-        """Capture the first case, and replay with the values of each."""
+        """Captures the first case, and replays it with the values of each."""
         prepared = [runner.prepare(case) for case in cases]
         if refused := next((call for call in prepared if not call.reached_engine), None):
             return [call.with_verdict(refused.verdict) for call in prepared]

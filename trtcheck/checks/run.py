@@ -214,7 +214,8 @@ class CheckRun:
 
     def space(self) -> Space:
         """Gives the profile's valid inputs. The check ends if the reference runs none that can be made."""
-        if (why := self.setup.why_unusable) and self.target.settings.samples:
+        why = self.setup.why_unusable
+        if why and self.target.settings.samples:
             raise Lacking("No valid input can be generated.", *why)
         if why:
             raise no_inputs("no valid input can be generated", *why)
@@ -272,10 +273,9 @@ class CheckRun:
         failure.circumstance = failure.circumstance or self.check.circumstance
         failure.remarks = [*failure.remarks, cache_remark(session, failure)]
         failure.hints = [*self._how_to_accept(failure.call), *failure.hints]
-        lines = [
-            *failure.lines(self.profile.index),
-            *([self.compared_files] if target.reference and not failure.stored else []),
-        ]
+        lines = list(failure.lines(self.profile.index))
+        if target.reference and not failure.stored:
+            lines.append(self.compared_files)
         name = bundles.folder_name(result.subject, result.check)
         folder = self.options.folders.failures / name
         try:

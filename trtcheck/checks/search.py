@@ -18,9 +18,7 @@ from trtcheck.session.session import LONGEST_HISTORY
 
 def require_taken(call: Call) -> Call:
     if call.case.sample and call.status == "rejected":
-        raise ConfigError(
-            f"{call.case.sample}: the reference rejects this sample: {call.verdict.reason} Correct or remove it."
-        )
+        raise ConfigError(f"{call.case.sample}: this sample is rejected: {call.verdict.reason} Correct or remove it.")
     return call
 
 
@@ -71,7 +69,8 @@ class Search:
         generated = self._try_generated(cases, run.examples)
         if self._sweep and run.has_checked_enough:
             self._sweep.run(self._try)
-        generated += self._try_generated(cases, math.inf) if run.is_open_ended else 0
+        if run.is_open_ended:
+            generated += self._try_generated(cases, math.inf)
         if run.deadline is not None:
             run.result.notes.append(f"In its share of the time budget: every corner and {generated} generated cases.")
 
@@ -119,14 +118,16 @@ class Lengths:
     def __init__(self, run: CheckRun) -> None:
         self._run, self._space = run, run.space()
         self._shapes: dict[str, dict[object, set[Shape]]] = {name: {} for name in run.setup.data_dependent}
-        """By output and by the sizes of the inputs."""
+        """They go by output, and then by the sizes of the inputs."""
 
     def note(self, call: Call) -> None:
-        for name in self._shapes.keys() & call.shapes.keys() if call.status == "ok" and not call.case.sample else ():
+        if call.status != "ok" or call.case.sample:
+            return
+        for name in self._shapes.keys() & call.shapes.keys():
             self._shapes[name].setdefault(call.case.sizes, set()).add(call.shapes[name])
 
     def steer(self, attempt: Callable[[Case], Call]) -> None:
-        """Shift the float inputs until each has been empty, single and at its largest."""
+        """Shifts the float inputs until each has been empty, single and at its largest."""
         for name in self._shapes:
 
             def is_empty(case: Case, offset: float, name: str = name) -> bool | None:
@@ -154,7 +155,7 @@ class Lengths:
             result.notes.append(f"{name!r} had {len(lengths)} lengths from {min(lengths)} to {max(lengths)}: {small}.")
 
     def _lengths(self, name: str) -> set[int]:
-        """Along the axes that have differed between two calls with the same sizes."""
+        """They are counted along the axes that have differed between two calls with the same sizes."""
         groups = self._shapes[name].values()
         columns = (enumerate(zip(*shapes, strict=False)) for shapes in groups)
         axes = {axis for column in columns for axis, sizes in column if len(set(sizes)) > 1}

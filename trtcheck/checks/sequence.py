@@ -33,25 +33,26 @@ class SequenceCheck(BaseCheck):
         try_last_failure(run)
         others = _others(run)
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.
-            first = helper.submit(_walks, run, space, others, 0) if run.examples else None
+            first = helper.submit(_walks, run, space, others, 0)
             for number, script in enumerate(_scripts(run, others)):
                 if number and run.is_overdue:
                     run.result.not_checked.append("further sequences: the time budget is spent")
                     break
                 _follow(run, script)
-        later = (_walks(run, space, others, batch) for batch in itertools.count(1)) if run.is_open_ended else ()
-        _explore(run, itertools.chain([first.result()] if first else [], later))
+        _explore(run, first.result())
+        batches = itertools.count(1)
+        while run.is_open_ended and not run.is_overdue:
+            _explore(run, _walks(run, space, others, next(batches)))
         run.require_a_check()
 
 
-def _explore(run: CheckRun, batches: Iterable[list[list[Case]]]) -> None:
-    for walks in batches:
-        if run.is_overdue:
-            break
-        for walk in walks:
-            run.session.restart()
-            for case in itertools.takewhile(lambda _: not run.is_overdue, walk):
-                run.call(case)
+def _explore(run: CheckRun, walks: Iterable[list[Case]]) -> None:
+    for walk in walks:
+        run.session.restart()
+        for case in walk:
+            if run.is_overdue:
+                return
+            run.call(case)
 
 
 def _follow(run: CheckRun, script: list[Case]) -> None:
@@ -67,7 +68,7 @@ def _follow(run: CheckRun, script: list[Case]) -> None:
 
 
 def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
-    """Small to large, large to small and back, through other profiles, and on cold contexts."""
+    """They go from small to large, from large to small and back, through other profiles, and on cold contexts."""
     space, seeds = run.space(), itertools.count(run.seed)
 
     def at(which: str, space: Space = space) -> Case:
@@ -94,14 +95,16 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
 
 
 def _others(run: CheckRun) -> list[Space]:
-    """The two neighbours, and one that goes by the seed. With all of them, the work would grow with their square."""
+    """Gives the two neighbours, and one that goes by the seed. With all of them, the work would grow with their square."""
     own, count = run.profile.index, len(run.description.profiles)
     steps = (1, -1, 2 + run.seed % max(count - 3, 1))
     return [run.session.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
 
 def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> list[list[Case]]:
-    """The calls of each context. They are drawn before any is made, which leaves the shrinking to `fail`."""
+    """Gives the calls of each context. They are drawn before any is made, so Hypothesis never shrinks them."""
+    if not (run.examples or batch):
+        return []
     seed, contexts = strategies.derive_seed(run.seed, batch), max(2, run.examples // _STEPS)
     # Engines specialize on their first call, so each context starts on another shape.
     edges, drawn = corners.openers(space, seed), strategies.draw_cases(space, contexts, seed)
@@ -139,7 +142,7 @@ def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> 
 
         @property
         def sizes(self) -> Sizes:
-            """Of the last call on the check's own profile."""
+            """They are those of the last call on the check's own profile."""
             return next(dict(case.sizes) for case in reversed(self.cases) if case.profile == space.profile)
 
     settings = strategies.generation(contexts, stateful_step_count=_STEPS)

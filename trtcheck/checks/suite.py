@@ -42,11 +42,9 @@ class Suite:
             session.settle()
         session.restart()
         run = CheckRun(session, check, profile, self.options)
-        run.deadline, run.progress, run.gates = (
-            deadline,
-            progress or run.progress,
-            functools.partial(self._all_gates, run),
-        )
+        run.deadline = deadline
+        run.progress = progress or run.progress
+        run.gates = functools.partial(self._all_gates, run)
         with run.cleanup:
             self._conclude(run)
         result = run.result
@@ -85,8 +83,9 @@ class Suite:
                 result.is_unchecked = True
         except Failed as failure:
             is_compared = check.needs_reference and run.target.original and not run.target.is_broken
-            is_unnamed = is_compared and run.compared_files not in failure.args
-            result.fail(*failure.args, *[run.compared_files] if is_unnamed else ())
+            if is_compared and run.compared_files not in failure.args:
+                failure.args += (run.compared_files,)
+            result.fail(*failure.args)
             result.is_unchecked = isinstance(failure, Unchecked)
         except TrtcheckError as error:
             run.is_misconfigured = isinstance(error, ConfigError)

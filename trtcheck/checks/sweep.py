@@ -79,7 +79,7 @@ class Sweep:
         return self._space.case(sizes, derive_seed(self._run.seed, dim.name, size)) if sizes else None
 
     def _carry_on(self, before: Progress, levels: int) -> dict[str, tuple[int, ...]]:
-        """Store what the next run needs. Gives the sizes that this very engine has had in all runs."""
+        """Stores what the next run needs, and gives the sizes that this very engine has had in all runs."""
         run, seed = self._run, self._run.options.seed
         engine = f"{run.session.engine_digest} {run.description.runtime} {run.profile.key}"
         earlier = before.tried if before.engine == engine else {}
@@ -108,7 +108,7 @@ _BANDS = 4
 
 
 def swept(space: Space) -> list[Dim]:
-    """The free dimensions, and the sums of several, which reach sizes that no one of them does."""
+    """Gives the free dimensions, and the sums of several, which reach sizes that no one of them does."""
     least, most = (space.resolve({dim.name: getattr(dim, end) for dim in space.free}) for end in ("min", "max"))
     sums = [
         dim.narrowed(max(dim.min, least[dim.name]), min(dim.max, most[dim.name]), 1, dim.reason)
@@ -119,12 +119,12 @@ def swept(space: Space) -> list[Dim]:
 
 
 def depth(dim: Dim) -> int:
-    """The level that completes it."""
+    """Gives the level that completes it."""
     return (dim.count - 1).bit_length()
 
 
 def level(dim: Dim, number: int, turn: int) -> list[int]:
-    """The sizes that halve the gaps which the levels before it have left.
+    """Gives the sizes that halve the gaps which the levels before it have left.
 
     After any level, the sizes so far are every nth one. Where they start goes by `turn`, so n turns in a row give all.
     """
@@ -136,7 +136,7 @@ def level(dim: Dim, number: int, turn: int) -> list[int]:
 
 
 def with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
-    """Above 1, at which a wrong axis would broadcast. None if no shape has that size."""
+    """The others stay above 1, at which a wrong axis would broadcast. Gives None if no shape has that size."""
     pinned = space.with_dims(dim.limited_to([size], dim.reason))
     sizes = pinned.fit({other.name: other.snap(1, 1) if other.min < 2 else other.min for other in pinned.free})
     return sizes if pinned.admits(sizes) else None
@@ -178,10 +178,10 @@ _KEPT_SEEDS = 100
 @dataclass(frozen=True)
 class Progress:
     engine: str = ""
-    """The digest of the engine that `tried` is about, with its runtime."""
+    """This is the digest of the engine that `tried` is about, with its runtime."""
     tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
     levels: dict[str, int] = field(default_factory=dict)
-    """By seed, how many levels there was time for."""
+    """It says for each seed how many levels there was time for."""
 
 
 def new_seed(cache: Path, folders: Sequence[Path]) -> int:

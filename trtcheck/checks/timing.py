@@ -35,8 +35,9 @@ class TimingCheck(BaseCheck):
     def run(self, run: CheckRun) -> None:
         result = run.result
         recording = run.options.update_timings and not run.target.is_candidate
-        origin = [namesakes.claim(run, functools.partial(passes_golden, run))] if recording else []
-        busy = run.session.other_work() if recording else None
+        origin = busy = None
+        if recording:
+            origin, busy = namesakes.claim(run, functools.partial(passes_golden, run)), run.session.other_work()
         result.speed.engine_bytes = run.target.engine.stat().st_size
         result.speed.device_memory_bytes = run.description.device_memory[result.profile]
         measured: dict[Case, Measurement] = {}
@@ -56,9 +57,9 @@ class TimingCheck(BaseCheck):
         if busy:
             result.environment[DISTURBANCE] = busy
         _look_around(run, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
-        if recording:
+        if origin:
             _record(run)
-            run.writes += origin
+            run.writes.append(origin)
         else:
             _gate(run, measured)
 
@@ -74,7 +75,7 @@ def _measure(run: CheckRun, case: Case, effort: Effort) -> Measurement | None:
 
 
 def _look_around(run: CheckRun, measurements: Iterable[Measurement], quiet_seconds: float) -> None:
-    """Put what NVML sees besides the engine, if anything, in the result's environment."""
+    """Puts what NVML sees besides the engine, if anything, in the result's environment."""
     known = run.result.environment.get(DISTURBANCE)
     throttling = next((entry.throttling for entry in measurements if entry.throttling), None)
     if disturbance := known or throttling or run.session.other_work(quiet_seconds):
@@ -107,7 +108,7 @@ def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
 
 
 def _baselines(run: CheckRun) -> tuple[dict[Key, Timing], Sequence[Layer]]:
-    """Those of the timings that were measured, and the profile's layers."""
+    """Gives those of the timings that were measured, and the profile's layers."""
     root, gpu, result = run.options.folders.golden, run.description.environment["gpu"], run.result
     baseline = baselines.read(root, run.target.name, gpu)
     recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}

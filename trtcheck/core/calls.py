@@ -10,7 +10,7 @@ from trtcheck.core.dtypes import Tensors
 from trtcheck.core.specs import Shape
 
 Category = Literal["sample", "ordinary", "extreme"]
-"""How much is excused. A user's sample always counts, and so do ordinary values that give a finite result.
+"""It says how much is excused. A user's sample always counts, and so do ordinary values that give a finite result.
 Extreme values count only if the reference stands up to the engine's rounding on them."""
 
 
@@ -18,21 +18,21 @@ Extreme values count only if the reference stands up to the engine's rounding on
 class Case:
     profile: int
     sizes: tuple[tuple[str, int], ...] = ()
-    """Of the dimensions that do not follow from others."""
+    """They are those of the dimensions that do not follow from others."""
     values: tuple[tuple[str, str], ...] = ()
-    """The distribution of each input that does not have its ordinary one."""
+    """It names the distribution of each input that does not have its ordinary one."""
     seed: int = 0
     offset: float = 0.0
-    """Added to float inputs, to steer the size of a data-dependent output."""
+    """It is added to float inputs, to steer the size of a data-dependent output."""
     sample: str | None = None
-    """A file that holds the inputs, in place of all the above."""
+    """This file holds the inputs, in place of all the above."""
     sample_index: int = 0
     category: Category | None = None
-    """Of stored inputs that are not a user's sample."""
+    """Only stored inputs that are not a user's sample have one."""
     cold: bool = False
     """A context that it opens compiles its own kernels, and shares no runtime cache."""
     median_of: str = ""
-    """The output of a quantized engine whose median error this case has."""
+    """The case has the median error of this output of a quantized engine."""
     label: str = field(default="", compare=False)
 
     @property
@@ -87,19 +87,19 @@ class Score:
     """How far a float output was from the reference, and how far it could have been."""
 
     error: float
-    """Relative, in the L2 norm, as is `allowed`."""
+    """It is relative and in the L2 norm, as is `allowed`."""
     allowed: float
     allowed_peak: float
-    """The largest difference that one element could have had."""
+    """One element could have been off by this much."""
     unit: float = field(default=1.0, compare=False)
-    """The output's size over how much it varies. Files have the figures by its size, which needs no other case."""
+    """This is the output's size over how much it varies. Files have the figures by its size, which needs no other case."""
 
     spread: float = field(default=0.0, compare=False)
     """This is how much one element varies."""
 
     @property
     def relative(self) -> Score:
-        """To how much the output varies, as people are shown it."""
+        """Gives it relative to how much the output varies, as people are shown it."""
         return Score(self.error * self.unit, self.allowed * self.unit, self.allowed_peak)
 
     @property
@@ -114,16 +114,16 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     unchecked: Status | None = None
     reason: str = ""
-    """Why the case is neither a pass nor a failure."""
+    """It says why the case is neither a pass nor a failure."""
     scores: dict[str, Score] = field(default_factory=dict)
     true_errors: dict[str, float] = field(default_factory=dict)
-    """When `scores` are against a golden: each output's error against the reference, or the least it can be."""
+    """Where `scores` are against a golden, it has each output's error against the reference, or the least it can be."""
     figures: dict[str, list[float]] = field(default_factory=dict)
-    """By each of the `metrics`, what a sample has given."""
+    """It has what a sample has given for each of the `metrics`."""
 
     @classmethod
     def wrong(cls, output: str, why: str) -> Verdict:
-        """A failure of the output with this name."""
+        """Gives a failure of the output with this name."""
         return cls([Finding("value", str(output), str(why))])
 
     @property
@@ -136,14 +136,14 @@ class Call:
     case: Case
     inputs: Tensors = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
-    """Empty until the engine has run, and if it gave none."""
+    """It is empty until the engine has run, and if it gave none."""
     expected: Tensors = field(default_factory=dict)
-    """What the outputs are compared with: the reference's, a golden's or another call's."""
+    """The outputs are compared with these: the reference's, a golden's or another call's."""
     verdict: Verdict = field(default_factory=Verdict)
     description: str = ""
-    """The inputs, for people to read."""
+    """It describes the inputs, for people to read."""
     shapes: Mapping[str, Shape] = field(default_factory=dict)
-    """Of the outputs."""
+    """They are those of the outputs."""
     category: Category = "ordinary"
 
     @property
@@ -156,7 +156,7 @@ class Call:
 
     @property
     def is_too_coarse(self) -> bool:
-        """Whether it fails only by errors that rounding explains."""
+        """Tells whether it fails only by errors that rounding explains."""
         return self.failed and all(finding.kind == "coarse" for finding in self.verdict.findings)
 
     @property
@@ -170,14 +170,14 @@ class Call:
         return self.with_verdict(Verdict(unchecked=status, reason=reason))
 
     def judged(self, verdict: Verdict, expected: Tensors) -> Call:
-        """Add the verdict on its values. A memory fault comes first, and explains the wrong values that it causes."""
+        """Adds the verdict on its values. A memory fault comes first, and explains the wrong values that it causes."""
         faults = self.verdict.findings
         blamed = {finding.tensor for finding in faults}
         findings = [*faults, *(finding for finding in verdict.findings if finding.tensor not in blamed)]
         return replace(self, expected=expected, verdict=replace(verdict, findings=findings))
 
     def lightened(self) -> Call:
-        """As it leaves the worker: only a failure takes its tensors along, for its bundle."""
+        """Gives it as it leaves the worker. Only a failure takes its tensors along, for its bundle."""
         return self if self.failed else replace(self, inputs={}, outputs={}, expected={})
 
 

@@ -21,10 +21,10 @@ class Figure:
     low: float
     high: float
     least: float
-    """That passes."""
+    """This is the lowest value that passes."""
     count: int
     worst: tuple[tuple[str, float], ...] = ()
-    """Samples, with their own figures."""
+    """These samples have the lowest figures of their own."""
 
     def __str__(self) -> str:
         interval = f" (95% interval {self.low:.5g} to {self.high:.5g})" if self.count > 1 else ""
@@ -37,7 +37,7 @@ class Figure:
         return self.low < self.least or self.count < 2
 
     def has_fallen_from(self, old: "Figure") -> bool:
-        """By more than chance, and by enough to matter."""
+        """Tells whether it has done so by more than chance, and by enough to matter."""
         is_sure = self.value < old.low and self.high < old.value
         return is_sure and old.value - self.value > _NOTABLE * abs(old.value - old.least)
 
@@ -47,7 +47,7 @@ _GROWTH, _NEGLIGIBLE = 4.0, 1e-5
 
 
 def has_grown(old_error: float, new_error: float) -> bool:
-    """Whether it is several times larger, and more than float32's own noise."""
+    """Tells whether it is several times larger, and more than float32's own noise."""
     return new_error > max(_GROWTH * old_error, _NEGLIGIBLE)
 
 
@@ -56,7 +56,7 @@ class Trial:
     sizes: dict[str, int]
     status: str
     used: float = 0.0
-    """The largest share of its tolerance that an output took."""
+    """No output took a larger share of its tolerance."""
 
 
 @dataclass(frozen=True)
@@ -134,22 +134,22 @@ class Result:
     check: str
     outcome: Outcome = "passed"
     headline: str = ""
-    """Of a failure: what is wrong, in one line."""
+    """It says in one line what is wrong."""
     details: list[str] = field(default_factory=list, compare=False)
-    """The lines under the headline. They are stored only as part of `message`."""
+    """These lines go under the headline. They are stored only as part of `message`."""
     message: str = ""
     runtime: str = ""
     reference: str = ""
     precision: str = ""
-    """With where it came from."""
+    """It also says where that came from."""
     precision_name: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     bounds: str = ""
     seconds: float = 0.0
     counts: dict[str, int] = field(default_factory=dict)
-    """Cases by status."""
+    """It counts the cases by status."""
     worst: dict[str, Score] = field(default_factory=dict)
-    """By output, the case with the largest error."""
+    """It has each output's score in the case with the largest error."""
     is_compared: bool = False
     """Values were compared with a reference or a golden."""
     is_unchecked: bool = False
@@ -175,7 +175,7 @@ class Result:
 
     @property
     def is_own(self) -> bool:
-        """Of a user's test that takes our fixtures. Its `check` is the test's id."""
+        """Tells whether it is that of a user's test which takes our fixtures. Then its `check` is the test's id."""
         return "::" in self.check
 
     @property
@@ -208,11 +208,11 @@ class Report:
     interrupted: bool
     results: list[Result]
     problems: list[str] = field(default_factory=list)
-    """What failed the run besides its results."""
+    """These have failed the run, besides its results."""
 
 
 def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Result]]:
-    """Each engine and profile with its results by check; those with a failure first."""
+    """Gives each engine and profile with its results by check; those with a failure first."""
     rows: dict[tuple[str, int], dict[str, Result]] = {}
     for result in results:
         row = rows.setdefault((result.engine, result.profile), {})

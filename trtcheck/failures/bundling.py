@@ -106,7 +106,9 @@ def bundle_files(
             commands.append(command("python", bundles.REPRO, *_loading_flags(target.settings, spelt)))
     if bundles.POLYGRAPHY_INPUTS in files and len({call.case.profile for call in calls}) == 1:
         commands.append(_polygraphy_command(session, failure, peak, spelt))
-    lines = [printable(with_relative_paths(text)), "", *([_PRIVATE, ""] if bundle.names_samples else [])]
+    lines = [printable(with_relative_paths(text)), ""]
+    if bundle.names_samples:
+        lines += [_PRIVATE, ""]
     lines += ["In this folder:", *(f"  {one_line(line)}" for line in commands), ""]
     files[bundles.README] = "\n".join(lines).encode()
     texts = (Blob(name, storage.sha256(files[name])) for name in (bundles.README, bundles.REPRO) if name in files)

@@ -94,7 +94,7 @@ class _Shrinker:
             return []
         space = self._session.space(call.case.profile)
         names = extreme_inputs(space, call.case)
-        where = target.where("inputs", *names[:1] if len(names) == 1 else ())
+        where = target.where("inputs", *names) if len(names) == 1 else target.where("inputs")
         keys = "`true_is`" if all(space.feeds[name].kind == "mask" for name in names) else "`range` or `distributions`"
         return [
             f"It was seen only with extreme values in {', '.join(map(repr, names))}; ordinary ones pass at this shape. "
@@ -118,7 +118,7 @@ class _Shrinker:
         return time.monotonic() < self._deadline
 
     def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
-        """Replay on a fresh context, and keep the sequence if it fails. `always` grants one try out of time."""
+        """Replays on a fresh context, and keeps the sequence if it fails. `always` grants one try out of time."""
         if tuple(cases) in self._tried:
             return False
         self._tried.add(tuple(cases))
@@ -152,8 +152,8 @@ class _Shrinker:
                 continue
             case = self._cases[index]
             space = self._session.space(case.profile)
-            if not self._replace(index, replace(case, values=(), offset=0.0)):
-                for choice in case.values if len(case.values) > 1 else ():
+            if not self._replace(index, replace(case, values=(), offset=0.0)) and len(case.values) > 1:
+                for choice in case.values:
                     now = self._at(index)
                     self._replace(index, replace(now, values=tuple(v for v in now.values if v != choice)))
             if not self._replace(index, self._at(index).resized(space.corner("min"))):
@@ -165,7 +165,7 @@ class _Shrinker:
         return self._cases[min(index, len(self._best) - 1)]
 
     def _lower(self, index: int, dim: Dim) -> None:
-        """The smallest few sizes first, since a fault may go by parity; then bisection."""
+        """Tries the smallest few sizes first, since a fault may go by parity, and then bisects."""
 
         def position() -> int:
             return dim.index(dict(self._at(index).sizes).get(dim.name, dim.min))

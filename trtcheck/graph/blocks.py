@@ -44,7 +44,8 @@ class Blocks:
             if block := _block_of(_module_of(node)) or before:
                 self._blocks[name] = block
                 by_tensor |= dict.fromkeys(node.outputs, block)
-                self._products += [block] if node.op_type in PRODUCTS else []
+                if node.op_type in PRODUCTS:
+                    self._products.append(block)
 
     def layers(self, profiled: Iterable[ProfiledLayer], corner: str) -> list[Layer]:
         layers = [self._layer(layer, corner) for layer in profiled]

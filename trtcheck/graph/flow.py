@@ -125,7 +125,8 @@ class Flow:
         def results(value: ir.Value) -> Iterator[Operand]:
             yield from self._crosses_to.get(value, ())
             for node, slot in value.uses():
-                yield from node.outputs if passes(node, slot) else ()
+                if passes(node, slot):
+                    yield from node.outputs
 
         return _closure(sources, results)
 

@@ -9,7 +9,7 @@ import numpy as np
 from trtcheck.cases import corners
 from trtcheck.cases.valid import ValidInputs
 from trtcheck.cases.values import make_inputs
-from trtcheck.core import OutputFact, RunError, Shape, Tensors, dtypes, tensors
+from trtcheck.core import OutputFact, RunError, Tensors, dtypes, tensors
 from trtcheck.core.arrays import is_equal, is_finite
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import pool
@@ -20,9 +20,9 @@ _FEW_ELEMENTS = 256
 
 
 def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> Judge:
-    """On fixed cases, so that a verdict does not depend on the seed or on the cases before it."""
+    """It uses fixed cases, so that a verdict does not depend on the seed or on the cases before it."""
     runs: list[tuple[Tensors, Tensors | None]] = []
-    shapes: list[dict[str, Shape]] = []
+    odd: list[Tensors] = []
     space, judge = valid.space, _with_pooled_outputs(judge, valid, reference)
     for seed in range(8):
         sizes = (sum(exact[name].size for exact, _ in runs) for name in reference.signature.outputs)
@@ -38,10 +38,13 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
                 reruns = judge.reruns(inputs)
             if reruns.exact:
                 runs.append((reruns.exact, reruns.rounded))
-                shapes += [{name: value.shape for name, value in reruns.exact.items()}] if seed else []
-    facts = dict(judge.facts) if reference.has_graph else _with_varying_sizes(judge.facts, shapes)
+            if reruns.exact and seed:
+                odd.append(reruns.exact)
+    facts = dict(judge.facts) if reference.has_graph else _with_varying_sizes(judge.facts, odd)
+    if not runs:
+        return replace(judge, facts=facts)
     usual = {}
-    for name, value in runs[0][0].items() if runs else ():
+    for name, value in runs[0][0].items():
         if dtypes.is_float(value):
             pairs = [(exact[name], rounded[name] if rounded else None) for exact, rounded in runs]
             usual[name] = pool(pairs, judge.variants, facts.get(name, OutputFact()))
@@ -69,9 +72,7 @@ def _with_pooled_outputs(judge: Judge, valid: ValidInputs, reference: ReferenceS
     return judge
 
 
-def _with_varying_sizes(
-    facts: Mapping[str, OutputFact], shapes: Sequence[Mapping[str, Shape]]
-) -> dict[str, OutputFact]:
+def _with_varying_sizes(facts: Mapping[str, OutputFact], results: Sequence[Tensors]) -> dict[str, OutputFact]:
     """With no graph to tell, a shape depends on the data if it has differed between inputs of one shape."""
-    varying = (name for name in facts if len({call[name] for call in shapes}) > 1)
+    varying = (name for name in facts if len({outputs[name].shape for outputs in results}) > 1)
     return {**facts, **{name: OutputFact(selected=True, data_dependent=True) for name in varying}}

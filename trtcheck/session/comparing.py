@@ -29,10 +29,10 @@ def trial(runner: Runner, case: Case, assess: Assessment | None, fresh: bool, up
     return (assess(runner, call) if call.outputs else call).lightened()
 
 
-def assess_values(runner: Runner, call: Call) -> Call:
-    """Against the reference. With none, against a fresh context, which must also agree with itself."""
+def assess_values(runner: Runner, call: Call, *, thorough: bool = False) -> Call:
+    """Compares with the reference. With none, it compares with a fresh context, which must agree with itself too."""
     if runner.reference:
-        verdict = against_reference(runner, call)
+        verdict = against_reference(runner, call, thorough=thorough)
         # Only a tolerance that can be this wide hides a leak.
         if verdict.status == "ok" and runner.judge(call.case.profile).cap > CAP:
             verdict.findings += leaks(runner, call)
@@ -50,7 +50,7 @@ def assess_values(runner: Runner, call: Call) -> Call:
 
 
 def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
-    """For a call that `Runner.prepare` gave the reference's outputs."""
+    """The call has the reference's outputs from `Runner.prepare`."""
     judge = runner.judge(call.case.profile)
     # A piece of a graph has other outputs than the one whose median its case had.
     medians = list(call.expected) if call.case.median_of and runner.target.is_piece else [call.case.median_of]
@@ -58,7 +58,7 @@ def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> 
 
 
 def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdict:
-    """Whether a prepared call and another run of the engine on the same inputs agree, up to rounding."""
+    """Tells whether a prepared call and another run of the engine on the same inputs agree, up to rounding."""
     table = runner.uncalibrated_judge.by_table(against, _usual_sizes(runner, call.case, twin))
     if runner.reference and not identical(call.outputs, twin):
         # The measured tolerance is sharper than the table, and knows of ties. It decides unless both are wrong.
@@ -73,7 +73,7 @@ def identical(first: Tensors, second: Tensors) -> bool:
 
 
 def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, Usual]:
-    """The largest that each output has been, which one element that cancels to nothing cannot tell."""
+    """Gives the largest that each output has been, which one element that cancels to nothing cannot tell."""
     seen = runner.usual_sizes.setdefault(case.profile, {})
     for name, value in outputs.items():
         level = norms(value)[0] / math.sqrt(value.size) if dtypes.is_float(value) and value.size else 0.0
@@ -102,8 +102,10 @@ def leaks(runner: Runner, call: Call) -> list[Finding]:
 
     other = {**call.inputs, **changed}
     first, second = run(other, call.inputs), run(call.inputs, other)
+    if not (first.outputs and second.outputs):
+        return []
     findings, allowed = [], L2_FACTOR * ROUNDOFF[judge.variants.precision.floats]
-    for name, value in first.expected.items() if first.outputs and second.outputs else ():
+    for name, value in first.expected.items():
         sides = (value, second.expected[name], first.outputs[name], second.outputs[name])
         is_fit = value.shape[:1] == (len(padded),) and len({side.shape for side in sides}) == 1
         if not is_fit or not dtypes.is_float(value) or judge.rules[name].ignore:

@@ -18,15 +18,17 @@ from trtcheck.session.runner import Runner
 from trtcheck.session.stages import announce
 
 _TRIES = 3
+_SECONDS = 5.0
+_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     detects: dict[str, float]
-    """By output, the least relative error that fails. Infinite if there is none."""
+    """It has each output's least relative error that fails, which is infinite if there is none."""
     never_varied: list[str]
     missed: list[str]
-    """Those of the profile's opt and max at which no case has passed."""
+    """It names the profile's opt and max, if no case has passed there."""
 
 
 def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float]) -> Sensitivity:
@@ -83,10 +85,6 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
     return Sensitivity(detects, sorted(unvaried) if was_repeated else [], missed)
 
 
-_SECONDS = 5.0
-_SHOWN = 4
-
-
 def unexercised(runner: Runner, passed: Sequence[Case]) -> list[str]:
     reference, space = runner.reference, runner.valid_inputs(passed[0].profile).space
     assert reference
@@ -95,14 +93,15 @@ def unexercised(runner: Runner, passed: Sequence[Case]) -> list[str]:
     with contextlib.suppress(TimeoutError, LoadError, RunError):
         branches = reference.untaken_branches(map(runner.inputs, _in_time(passed, time.monotonic() + _SECONDS)))
         lines += [f"{name} was never taken" for name in branches[:_SHOWN]]
-        lines += [f"{len(branches) - _SHOWN} more branches were never taken"] if branches[_SHOWN:] else []
+        if branches[_SHOWN:]:
+            lines.append(f"{len(branches) - _SHOWN} more branches were never taken")
     # With one input, that is an output that never varies.
     feeds = [feed for feed in space.feeds.values() if feed.kind != "shape" and len(space.feeds) > 1]
-    influence, idle = _Influence(runner, reference, space, passed), []
+    influence = _Influence(runner, reference, space, passed)
     with contextlib.suppress(TimeoutError):
-        for feed in feeds:
-            idle += [feed.name] if influence.is_idle(feed) else []
-    return lines + [f"the input {name!r} never changed an output" for name in idle]
+        for feed in filter(influence.is_idle, feeds):
+            lines.append(f"the input {feed.name!r} never changed an output")
+    return lines
 
 
 def _in_time(cases: Sequence[Case], deadline: float) -> Iterator[Case]:
@@ -123,7 +122,7 @@ class _Influence:
         self._outputs: dict[Case, Tensors] = {}
 
     def is_idle(self, feed: Feed) -> bool:
-        """Whether it has been changed, alone, and no output has followed."""
+        """Tells whether it has been changed, alone, and no output has followed."""
         was_changed = False
         for number, case in enumerate(_in_time(self._cases, self._deadline)):
             inputs = self._runner.inputs(case)

@@ -56,7 +56,7 @@ def _is_like_noise(call: Call) -> bool:
 
 
 def _overflows(judge: Judge, call: Call) -> bool:
-    """Whether the wrong outputs are what the reference gives once it overflows."""
+    """Tells whether the wrong outputs are what the reference gives once it overflows."""
     lost, kept = (judge.reruns(call.inputs, category, seen=call.outputs) for category in ("extreme", "ordinary"))
     outputs = kept.padding.blanked(call.outputs, like=call.expected)
 

@@ -122,7 +122,7 @@ class LoadedEngine(Closing):
 
     @property
     def is_to_be_observed(self) -> bool:
-        """Whether only running it can tell its precision."""
+        """Tells whether only running it can tell its precision."""
         return self.target.behaviour is None and self.evidence.decision("fp16").is_guess
 
     @functools.cached_property

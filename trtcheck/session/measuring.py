@@ -34,12 +34,12 @@ _FEW_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Effort:
     warm_up_ms: float = 50.0
-    """The least that the warm-up lasts, in the engine's own time."""
+    """The warm-up lasts at least this long, in the engine's own time."""
     iterations: int | None = None
-    """By default 100, or down to 20 where that would take over a quarter of a second."""
+    """By default there are 100, or down to 20 where that would take over a quarter of a second."""
     methods: tuple[str, ...] = ("queued", "graph")
     by_layer: bool = False
-    """Afterwards, a pass with the profiler on."""
+    """A pass with the profiler on follows."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Measurement:
 
 
 def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
-    """The timings, or else the call that cannot be run or that damages memory."""
+    """Gives the timings, or else the call that cannot be run or that damages memory."""
     gpu, call = runner.runtime.gpu, runner.prepare_inputs(case)
     if not call.reached_engine:
         return call.lightened()
@@ -113,7 +113,7 @@ def call_text(signature: Signature, inputs: Tensors) -> str:
 
 
 def _unexpected_float32(runner: Runner, layers: Sequence[Layer]) -> str | None:
-    """A remark, if the plan shows that an engine which should have a reduced precision mostly lacks it."""
+    """Gives a remark, if the plan shows that an engine which should have a reduced precision mostly lacks it."""
     precision, facts = runner.precision, runner.runtime.facts
     if precision.name not in (*HALVES, *QUANTIZED) or not facts:
         return None
@@ -142,9 +142,10 @@ _MOST_WARM_UP_MS = 3000.0
 
 
 def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
-    """Whether three batches in a row came to agree, and the time of a call."""
+    """Tells whether three batches in a row came to agree, and gives the time of a call."""
     medians: list[float] = []
     spent, start = 0.0, time.monotonic()
+    most_ms = _MOST_WARM_UP_MS / 10 if watch.method == "blocking" else _MOST_WARM_UP_MS
     while True:
         samples = watch.batch()
         medians.append(statistics.median(samples))
@@ -152,7 +153,5 @@ def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
         spent = max(spent + sum(samples), (time.monotonic() - start) * 1e3)
         last = medians[-3:]
         steady = len(last) == 3 and max(last) - min(last) <= max(_STEADY * min(last), 0.001)
-        if (steady and spent >= least_ms) or (
-            len(last) == 3 and spent >= max(least_ms, _MOST_WARM_UP_MS / (10 if watch.method == "blocking" else 1))
-        ):
+        if len(last) == 3 and spent >= least_ms and (steady or spent >= most_ms):
             return steady, medians[-1]

@@ -51,7 +51,7 @@ class Description:
     signature: Signature
     profiles: tuple[Profile, ...]
     environment: Mapping[str, str]
-    """The versions of the libraries, and the GPU."""
+    """It has the versions of the libraries, and the GPU."""
     has_cache: bool = False
     """Its contexts can be warm or cold."""
     plan: PlanFacts | None = None
@@ -71,9 +71,9 @@ class Runner(LoadedEngine):
         if gpu := self.runtime.gpu:
             keep_pools_in(gpu.pinned)
         self.usual_sizes: dict[int, dict[str, Usual]] = {}
-        """By profile, how large each output has been."""
+        """It says for each profile how large each output has been."""
         self.ongoing: Iterator[Any] | None = None
-        """Work that goes on from one request to the next."""
+        """This work goes on from one request to the next."""
         self._context: Context | None = None
         self._spares: dict[Cache, Context] = {}
         self._helper = futures.ThreadPoolExecutor(1)
@@ -129,7 +129,7 @@ class Runner(LoadedEngine):
         return make_inputs(self.space(case.profile), case)
 
     def prepare(self, case: Case) -> Call:
-        """With its inputs and the reference's outputs, or with the verdict that it cannot be run."""
+        """Gives the call with its inputs and the reference's outputs, or with the reason why it cannot be run."""
         announce(stages.REFERENCE)
         if ahead := self._ahead.pop(case, None):
             return ahead.result()
@@ -137,7 +137,7 @@ class Runner(LoadedEngine):
         return self._prepare(case)
 
     def prepare_inputs(self, case: Case) -> Call:
-        """The same without the reference."""
+        """Does the same without the reference."""
         if not case.sample and (reason := self.valid_inputs(case.profile).over_budget(case)):
             return Call(case).not_run("over budget", reason)
         inputs = self.inputs(case)
@@ -155,7 +155,7 @@ class Runner(LoadedEngine):
             return call.not_run("rejected", str(error))
 
     def look_ahead(self, case: Case) -> None:
-        """Start on the next case's reference, which then runs beside this case's engine."""
+        """Starts on the next case's reference, which then runs beside this case's engine."""
         if self.reference and self.reference.has_graph and not case.sample:
             self.valid_inputs(case.profile)
             self._ahead[case] = self._helper.submit(self._prepare, case)

@@ -216,7 +216,7 @@ class Session:
         """Frees the engine. It is loaded again if it is needed."""
         self.worker.release(self.target.engine)
 
-    def _ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+    def _ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **_: P.kwargs) -> R:
         """After a crash of the reference it asks again, with the reference on the CPU."""
         target, of_the_reference = self.target, (stages.LOADING_REFERENCE, stages.REFERENCE)
         try:

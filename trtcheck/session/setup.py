@@ -33,7 +33,7 @@ class Setup(LearnedSpace):
     notes: tuple[str, ...]
     not_checked: tuple[str, ...]
     why_unusable: tuple[str, ...]
-    """Why no valid input can be generated, and which setting would help."""
+    """It says why no valid input can be generated, and which setting would help."""
 
 
 def set_up(runner: Runner, profile: int) -> Setup:
@@ -77,7 +77,7 @@ def reference_signature(runner: Runner, profile: int) -> Signature | None:
 
 
 def why_unusable(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
-    """The lines of a failure. Values are to blame if zeros or ones in their place get through."""
+    """Gives the lines of a failure. Values are to blame if zeros or ones in their place get through."""
     space, reference, target = valid.space, runner.reference, runner.target
     assert reference
     inputs = runner.inputs(space.case(space.corner("opt")))
@@ -95,7 +95,7 @@ def why_unusable(runner: Runner, valid: LearnedSpace) -> tuple[str, ...]:
     blamed = next((group for group in groups for value in (0, 1) if group and not refusal(group, value)), None)
     varying = [dim.name for dim in space.free if dim.count > 1]
     if blamed:
-        where = target.where("inputs", *blamed[:1] if len(blamed) == 1 else ())
+        where = target.where("inputs", *blamed) if len(blamed) == 1 else target.where("inputs")
         advice = f"It takes other values in {', '.join(map(repr, blamed))}. Set `range` or `values` under {where}."
         is_length = blamed[0] in integers and inputs[blamed[0]].ndim <= 1 and not refusal(blamed, 1)
         advice += ' If it holds lengths, set kind = "length".' if is_length else ""

@@ -17,7 +17,7 @@ class Stage:
 
     doing: str
     calls: float | None = None
-    """How many times the limit on one call it may take. None for work that is not under test."""
+    """It may take this many times the limit on one call. Work that is not under test has None."""
     call: str = ""
     patience: float = 1800.0
 
@@ -50,7 +50,7 @@ class StatusPage:
         self._page[: len(data) + 1] = data + b"\0"
 
     def read(self) -> tuple[int, Stage]:
-        """A serial number and the stage. A page that is being written reads as a new stage."""
+        """Gives a serial number and the stage. A page that is being written reads as a new stage."""
         with contextlib.suppress(ValueError, TypeError):
             serial, *fields = json.loads(self._page[:].partition(b"\0")[0])
             return serial, Stage(*fields)
@@ -81,7 +81,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory", re.IGNORECASE)  # In th
 
 
 def refusal(error: TrtcheckError, gpu: Device | None) -> Finding:
-    """The finding for a call that failed, unless the worker cannot go on after it."""
+    """Gives the finding for a call that failed, unless the worker cannot go on after it."""
     if isinstance(error, DeviceMemoryError) or _OUT_OF_MEMORY.search(str(error)):
         raise Fatal("out_of_memory", error.summary)
     if gpu:

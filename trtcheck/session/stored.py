@@ -14,7 +14,7 @@ from trtcheck.judge.ruler import PEAK, Ruler
 from trtcheck.judge.tolerance import L2_FACTOR, PEAK_FACTOR, Reruns, Usual
 from trtcheck.judge.verdict import Judge
 from trtcheck.session import private
-from trtcheck.session.comparing import against_reference, agreement
+from trtcheck.session.comparing import against_reference, assess_values
 from trtcheck.session.runner import Runner
 from trtcheck.store.goldens import StoredCase
 
@@ -26,11 +26,11 @@ class Recording:
     cases: list[StoredCase] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     failure: list[Call] = field(default_factory=list)
-    """In place of all the above: the calls up to one that is wrong."""
+    """If a call is wrong, this has all up to that one, and the rest is empty."""
 
 
 def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
-    """Of one profile's cases, those that pass and fit in `budget` bytes."""
+    """Records those of one profile's cases that pass and fit in `budget` bytes."""
     recording, history, kept = Recording(), [], []
     runner.restart()
     for case in cases:
@@ -38,8 +38,11 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
         if not case.sample and runner.space(case.profile).input_bytes(case) > budget:
             recording.left_out.append(f"{label} (over the size budget)")
             continue
-        call = _checked_call(runner, case)
-        history += [call.lightened()] if call.reached_engine else []
+        call = runner.call(runner.prepare(case))
+        if call.outputs:
+            call = replace(assess_values(runner, call, thorough=True), expected={})
+        if call.reached_engine:
+            history.append(call.lightened())
         if call.failed:
             return Recording(failure=history)
         sample = private.name_of(runner.target, call)
@@ -60,23 +63,12 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     return recording
 
 
-def _checked_call(runner: Runner, case: Case) -> Call:
-    call = runner.call(runner.prepare(case))
-    if not call.outputs:
-        return call
-    if runner.reference:
-        return call.judged(against_reference(runner, call, thorough=True), {})
-    with runner.new_context(case, cache="twins") as context:
-        fresh = runner.call(call, context)
-    return call.judged(agreement(runner, call, fresh.outputs, "fresh context") if fresh.outputs else fresh.verdict, {})
-
-
 def _jump(recorded: Array, roundoff: float) -> float:
     return tolerance.jump_size(norms(recorded)[1], roundoff) if dtypes.is_float(recorded) else 0
 
 
 def _unstable(judge: Judge, reruns: Reruns, call: Call) -> dict[str, int]:
-    """What near-ties could change, for a later run that has no reference to ask."""
+    """Gives what near-ties could change, for a later run that has no reference to ask."""
     unstable = {}
     for name, value in reruns.padding.blanked(call.outputs).items():
         if not (fact := judge.facts.get(name)):

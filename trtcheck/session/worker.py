@@ -77,7 +77,7 @@ class Process(Closing):
 
     @property
     def is_as_if_new(self) -> bool:
-        """Whether it has inherited just what one that started now would."""
+        """Tells whether it has inherited just what one that started now would."""
         return self.popen.poll() is None and self._surroundings == _surroundings()
 
     @property
@@ -124,7 +124,7 @@ class Worker(Closing):
         self._code = code or self._code
 
     def release(self, subject: Path) -> None:
-        """Close the resource now, so that a crash in doing so is not put down to the next one."""
+        """Closes the resource now, so that a crash in doing so is not put down to the next one."""
         if self._process:
             self.request(subject, tuple)
 

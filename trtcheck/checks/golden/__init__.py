@@ -74,7 +74,7 @@ def passes_golden(run: CheckRun) -> bool:
 
 
 def _passes(run: CheckRun, old: tuple[Golden, dict[str, bytes]] | None) -> bool:
-    """On every profile. It leaves no trace in the run."""
+    """Tries every profile, and leaves no trace in the run."""
     if not old:
         return False
     scratch = CheckRun(run.session, GoldenCheck(), run.profile.index, run.options)
@@ -107,9 +107,10 @@ def _compare(run: CheckRun, golden: Golden, files: Mapping[str, bytes], profile:
         raise Lacking("The golden has no cases for this profile. Record again with --trt-update-golden.")
     digest = run.session.reference_digest
     what = "ONNX file" if run.target.original == run.target.onnx else "reference"
-    changed = bool(digest and golden.onnx_sha256 and digest != golden.onnx_sha256)
-    remark = f"The {what} {run.target.original} has changed since the golden was recorded." if changed else ""
-    run.result.notes += [remark] if changed else []
+    remark = ""
+    if digest and golden.onnx_sha256 and digest != golden.onnx_sha256:
+        remark = f"The {what} {run.target.original} has changed since the golden was recorded."
+        run.result.notes.append(remark)
     if not run.result.precision:
         run.result.precision, run.result.precision_name = f"{golden.precision} (recorded)", golden.precision
     was = ", ".join(golden.environment[key] for key in ("tensorrt", "gpu", "candidate") if key in golden.environment)
@@ -125,7 +126,7 @@ def _compare(run: CheckRun, golden: Golden, files: Mapping[str, bytes], profile:
 
 
 def _heir(stored: StoredProfile, profiles: tuple[Profile, ...]) -> Profile | None:
-    """The profile that takes all that the recorded one took: the same one if it is there."""
+    """Gives the profile that takes all that the recorded one took: the same one if it is there."""
     ends = [{name: getattr(old, end) for name, old in stored.bounds.items()} for end in ("min", "max")]
     heirs = [profile for profile in profiles if not any(map(profile.refusal, ends))]
     return min(heirs, key=lambda profile: dict(profile.bounds) != stored.bounds, default=None)

@@ -17,7 +17,7 @@ from trtcheck.store.writes import Write
 
 
 def claim(run: CheckRun, passes_golden: Callable[[], bool]) -> Write:
-    """What marks the folder as this engine's. It ends the check if the folder is another model's."""
+    """Gives what marks the folder as this engine's. It ends the check if the folder is another model's."""
     target, home = run.target, _home(run)
     new = Origin(
         relative(target.engine, home),
@@ -38,7 +38,7 @@ def claim(run: CheckRun, passes_golden: Callable[[], bool]) -> Write:
 
 
 def remark(run: CheckRun, golden: Golden) -> str:
-    """For a failure against what another file has recorded."""
+    """Says so if another file has recorded the golden."""
     with contextlib.suppress(RecordError):
         if (old := _origin(run, golden)) and (other := _elsewhere(run, old)):
             return f"The golden is that of {nearby(other)}."
@@ -67,6 +67,6 @@ def _elsewhere(run: CheckRun, origin: Origin) -> Path | None:
 
 
 def _is_same_model(old: Origin, new: Origin) -> bool:
-    """Moved, or rebuilt."""
+    """Tells whether it was only moved or rebuilt."""
     is_rebuilt = bool(new.onnx_sha256) and (old.onnx_sha256, old.precision) == (new.onnx_sha256, new.precision)
     return is_rebuilt or old.engine_sha256 == new.engine_sha256

@@ -72,7 +72,7 @@ def make_golden(run: CheckRun) -> tuple[Golden, dict[str, bytes]]:
 
 
 def same_subject(old: Golden, new: Golden) -> bool:
-    """Whether they differ at most in the outputs' last bits, which some engines do from run to run."""
+    """Tells whether they differ at most in the outputs' last bits, which some engines do from run to run."""
 
     def bare(golden: Golden) -> object:
         profiles = [
@@ -97,7 +97,7 @@ def note_left_out(run: CheckRun, profile: StoredProfile) -> None:
 
 
 def _cases(run: CheckRun, profile: int) -> list[Case]:
-    """The most telling first, since the budget cuts from the end. No seed of the run goes in."""
+    """The most telling come first, since the budget cuts from the end. No seed of the run goes in."""
     space = run.session.space(profile)
     fixed, first = corners.corners(space, 0), len(corners.bounds(space, 0))
     odd = corners.odd_sizes(space)

@@ -13,6 +13,7 @@ import numpy as np
 from trtcheck.checks.quality.padded import as_padded_batch
 from trtcheck.checks.quality.tasks import TaskMetric, figure_of
 from trtcheck.checks.run import BaseCheck, CheckRun
+from trtcheck.checks.search import require_taken
 from trtcheck.config.settings import Target
 from trtcheck.core import (
     Call,
@@ -59,14 +60,10 @@ class Quality(BaseCheck):
     def run(self, run: CheckRun) -> None:
         measured = {key: _Measured(run, key) for key in run.target.settings.metrics}
         for case in run.session.samples(run.profile.index, by_path=True):
-            call = run.session.call(case, self.assess)
+            call = require_taken(run.session.call(case, self.assess))
             run.count(call)
             if call.failed:
                 raise Failure([call])
-            if call.status == "rejected":
-                raise ConfigError(
-                    f"{case.sample}: this sample is rejected: {call.verdict.reason} Correct or remove it."
-                )
             for key, values in call.verdict.figures.items():
                 measured[key].add(case.label, values)
         if not run.result.counts:
@@ -82,7 +79,7 @@ class Quality(BaseCheck):
 
 
 def _shown(key: str) -> str:
-    """The same on every machine."""
+    """Gives a name that is the same on every machine."""
     return Path(key).name if is_function(key) else key
 
 
@@ -126,7 +123,8 @@ def _judge(run: CheckRun) -> None:
     recorded, figures = _recorded(run), run.result.quality
 
     def lines(figure: Figure) -> Iterator[str]:
-        yield f"{figure}{f'; the golden has {old.value:.5g}' if (old := recorded.get(figure.metric)) else ''}"
+        old = recorded.get(figure.metric)
+        yield f"{figure}; the golden has {old.value:.5g}" if old else str(figure)
         if figure.worst:
             yield f"worst    {', '.join(f'{sample} {value:.4g}' for sample, value in figure.worst[:3])}"
 
@@ -146,12 +144,14 @@ def _recorded(run: CheckRun) -> dict[str, Figure]:
         golden = goldens.read_manifest(run.options.folders.golden, run.target.name)
     except RecordError:  # `golden` reports that.
         return {}
-    same = (stored for stored in (golden.profiles if golden else ()) if stored.bounds == dict(run.profile.bounds))
+    if not golden:
+        return {}
+    same = (stored for stored in golden.profiles if stored.bounds == dict(run.profile.bounds))
     return {figure.metric: figure for stored in same for figure in stored.quality}
 
 
 def _measured(runner: Runner, call: Call) -> Call:
-    """In the worker. A sample also runs in a padded batch, and gets the worse of its two figures."""
+    """A sample also runs in a padded batch, and gets the worse of its two figures."""
     call = _figures(runner, call)
     padded = None if call.failed else as_padded_batch(runner, call)
     if not padded:

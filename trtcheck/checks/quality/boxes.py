@@ -12,7 +12,7 @@ _PLAUSIBLE = _CONFIDENT / 2
 
 
 def agreement(actual: Tensors, expected: Tensors, names: Sequence[str]) -> list[float]:
-    """For each image with any such detection."""
+    """Gives a figure for each image that has any such detection."""
     tables = (name for name in names if expected[name].ndim in (2, 3) and expected[name].shape[-1] in (4, 6))
     ranked = sorted(tables, key=lambda name: ("box" not in name.lower(), expected[name].shape[-1]))
     if not (name := next((name for name in ranked if dtypes.is_float(expected[name])), None)):
@@ -49,7 +49,7 @@ def _decoded(actual: Tensors, expected: Tensors, name: str) -> Sequence[Tensors]
 
 
 def _detections(outputs: Tensors, name: str, *, is_centred: bool) -> Iterator[Array]:
-    """By image, rows of two corners, a score and a class. Outputs with as many rows have the last two."""
+    """Gives each image's rows of two corners, a score and a class. Outputs with as many rows have the last two."""
     table = outputs[name].astype(np.float64)
     others = [value for key, value in outputs.items() if key != name]
     if table.shape[-1] == 4:

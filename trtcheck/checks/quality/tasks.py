@@ -28,8 +28,9 @@ def _decided(actual: Array, expected: Array) -> tuple[Array, Array]:
 
 
 def _top(count: int, actual: Array, expected: Array, axis: int | None) -> Array:
-    """The share of places at which the reference's best class is among the engine's best."""
-    axis = (-1 if expected.ndim <= 3 else 1) if axis is None else axis
+    """Gives the share of places at which the reference's best class is among the engine's best."""
+    if axis is None:
+        axis = -1 if expected.ndim <= 3 else 1
     if not dtypes.is_float(expected):
         hits = actual == expected if count == 1 else (actual[..., :count] == expected[..., :1]).any(-1)
     elif count == 1 and expected.shape[axis] == 1:
@@ -44,7 +45,7 @@ def _top(count: int, actual: Array, expected: Array, axis: int | None) -> Array:
 
 
 def _numbers(actual: Array, expected: Array) -> tuple[Array, Array]:
-    """By row. An infinity or a NaN that both have, such as a masked class, is left out."""
+    """Gives both as flat rows. An infinity or a NaN that both have, such as a masked class, is left out."""
     got, wanted = _flat(actual), _flat(expected)
     is_shared = ~np.isfinite(wanted) & np.isclose(got, wanted, equal_nan=True)
     return np.where(is_shared, 0, got), np.where(is_shared, 0, wanted)
@@ -58,15 +59,16 @@ def _cosine(actual: Array, expected: Array, axis: int | None) -> Array:
 
 
 def _psnr(actual: Array, expected: Array, axis: int | None) -> Array:
-    """In dB. The peak is the span of the reference's values."""
+    """It is in dB. The peak is the span of the reference's values."""
     got, wanted = _numbers(actual, expected)
-    peaks = np.where(spans := np.ptp(wanted, axis=1), spans, np.maximum(np.abs(wanted[:, 0]), 1))
+    spans = np.ptp(wanted, axis=1)
+    peaks = np.where(spans, spans, np.maximum(np.abs(wanted[:, 0]), 1))
     errors = np.sqrt(np.square(got - wanted).mean(1)) / peaks
     return np.asarray(-20 * np.log10(np.maximum(errors, 10 ** (-_HIGHEST_PSNR / 20))))
 
 
 def _mask_iou(actual: Array, expected: Array, axis: int | None) -> Array:
-    """The mean over the classes that either side has. Of two classes, only the foreground counts."""
+    """Gives the mean over the classes that either side has. Of two classes, only the foreground counts."""
     axis = 1 if axis is None and expected.ndim >= 4 else axis
     if dtypes.is_float(expected):
         has_classes = axis is not None and expected.shape[axis] > 1
@@ -79,7 +81,8 @@ def _mask_iou(actual: Array, expected: Array, axis: int | None) -> Array:
         overlaps = [
             ((got == label) & (wanted == label)).sum() / ((got == label) | (wanted == label)).sum() for label in labels
         ]
-        figures += [np.mean(overlaps)] if overlaps else []
+        if overlaps:
+            figures.append(np.mean(overlaps))
     return np.array(figures)
 
 
@@ -96,11 +99,11 @@ class TaskMetric:
     kind: str
     output: str | None
     count: int = 0
-    """The k of top-k."""
+    """This is the k of top-k."""
 
     @classmethod
     def named(cls, name: str, outputs: Collection[str]) -> "TaskMetric":
-        """As `top5`, or `top5(logits)`. A decision is by default asked of the first output that is named like one."""
+        """Reads `top5` or `top5(logits)`. By default a decision is asked of the first output that is named like one."""
         if not (match := _NAME.fullmatch(name)):
             hint = suggest(name, ["top1", "top5", *_BY_OUTPUT, "boxes"])
             raise ConfigError(f'there is no such metric. {hint} Or name a function, as "mine.py:score".')

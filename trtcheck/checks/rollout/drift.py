@@ -22,7 +22,7 @@ _STANDARD_ERRORS, _ENOUGH_STEPS = 4, 16
 
 
 def _outputs(judge: Judge, inputs: Tensors, actual: Tensors, expected: Tensors) -> dict[str, Output]:
-    """Those that are compared place by place."""
+    """Gives those that are compared place by place."""
     reruns = judge.reruns(inputs)
     outputs = (judge.output(name, reruns, actual, expected) for name in expected if name in actual)
     fitting = (output for output in outputs if output.actual.shape == output.expected.shape and output.expected.size)
@@ -116,7 +116,7 @@ class Leak:
                     self._floors[name].append(norms(error, gain * wanted)[0] / size)
 
     def worst(self, roundoff: float) -> tuple[str, float, float] | None:
-        """The output whose mean gain is furthest out, that gain, and what was allowed."""
+        """Gives the output whose mean gain is furthest out, that gain, and what was allowed."""
         found = []
         for name, gains in self._gains.items():
             if len(gains) >= _ENOUGH_STEPS and (floors := self._floors[name]):

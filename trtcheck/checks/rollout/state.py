@@ -11,7 +11,7 @@ _STATEFUL = {"past", "present", "prev", "previous", "state", "states", "cache", 
 
 
 def pairs_of(state: Mapping[str, str], signature: Signature, where: str) -> dict[str, str]:
-    """By input. A `*` stands for the same text on both sides."""
+    """Gives the output that feeds each input. A `*` stands for the same text on both sides."""
     pairs: dict[str, str] = {}
     for pattern, source in state.items():
         matches = (re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)", 1), name) for name in signature.inputs)

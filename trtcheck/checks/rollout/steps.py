@@ -21,7 +21,7 @@ _FLOOR_STEPS = 8
 class Course:
     profile: int
     state: Mapping[str, str]
-    """By input, the output that feeds it."""
+    """It has the output that feeds each input."""
     seed: int
     length: int
 
@@ -35,7 +35,7 @@ class Step:
     """All have gone on from the engine's state."""
     leak: tuple[str, float, float] | None = None
     end: str = ""
-    """Why there is no next step."""
+    """It says why there is no next step."""
 
 
 def steps_of(course: Course, runner: Runner) -> Iterator[Step]:
@@ -85,7 +85,7 @@ class _Rollout:
             case, number = following, number + 1
 
     def _initial(self, case: Case) -> dict[str, Array]:
-        """Zeros, as programs start, unless the input's values are known or no other input would move it."""
+        """It is zeros, as in a program, unless the input's values are known or no other input would move it."""
         feeds, given = self._runner.space(case.profile).feeds, self._runner.inputs(case)
         is_driven = len(self._course.state) < len(feeds)
         free = [name for name, feed in feeds.items() if feed.kind == "values" and not (feed.range or feed.values)]
@@ -133,7 +133,7 @@ class _Rollout:
         return [truth, outputs, variants.probe(probed, salt=salt, gain=1)]
 
     def _following(self, case: Case, state: Tensors, number: int) -> Case | None:
-        """On the same profile if it takes the state. Otherwise on another, as a decoder goes on after its prefill."""
+        """It stays on a profile that takes the state, and otherwise moves on, as a decoder does after its prefill."""
         engine, shapes = self._runner, {name: value.shape for name, value in state.items()}
         profiles = sorted(engine.runtime.profiles, key=lambda profile: profile.index != case.profile)
         spaces = (engine.space(profile.index) for profile in profiles if not profile.refusal(shapes))
@@ -152,7 +152,7 @@ def first_case(space: Space, state: Collection[str], seed: int) -> Case:
 
 
 def next_case(space: Space, shapes: Mapping[str, Shape], seed: int) -> Case | None:
-    """For state of these shapes, with as few new tokens as possible. None if the profile does not take it."""
+    """Gives the case with the fewest new tokens for state of these shapes, or None if the profile has none."""
     held: Sizes = {}
     for name, shape in shapes.items():
         sizes = map(space.leader, space.feeds[name].sizes)
@@ -163,7 +163,7 @@ def next_case(space: Space, shapes: Mapping[str, Shape], seed: int) -> Case | No
 
 
 def counting_on(space: Space, state: Collection[str], inputs: Mapping[str, Array], step: int) -> dict[str, Array]:
-    """The positions that no growing cache tells, as beside one of a fixed size."""
+    """Gives the positions that no growing cache tells, as beside one of a fixed size."""
     moved = {}
     for name, feed in space.feeds.items():
         if feed.kind == "positions" and name not in state and not _cache_dims(space, state):
@@ -184,7 +184,7 @@ def _case(space: Space, sizes: Sizes, seed: int) -> Case:
 
 
 def _cache_dims(space: Space, state: Collection[str]) -> set[str]:
-    """Those that the state has and no other input does. An empty cache of a prefill profile is one too."""
+    """Gives those that the state has and no other input does. An empty cache of a prefill profile is one too."""
 
     def dims_of(names: Collection[str]) -> set[str]:
         sizes = (space.leader(size) for name in names for size in space.feeds[name].sizes)

@@ -90,7 +90,8 @@ def _result(node: ir.Node, slot: int, operands: list[Any], own: Array) -> Any:
     if unchanged(node, slot) or (slot == 0 and node.op_type in _KEEPS):
         return own
     if node.op_type == "Where":
-        return own if slot else np.where(own, *(0 if operand is None else operand for operand in operands[1:]))
+        sides = (0 if operand is None else operand for operand in operands[1:])
+        return own if slot else np.where(own, *sides)
     with np.errstate(all="ignore"):
         if node.op_type in ("Not", "Neg", "Log"):
             return {"Not": np.logical_not, "Neg": np.negative, "Log": np.log}[node.op_type](own)
