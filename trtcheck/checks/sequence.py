@@ -95,7 +95,7 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
 
 
 def _others(run: CheckRun) -> list[Space]:
-    """Gives the two neighbours, and one that goes by the seed. With all of them, the work would grow with their square."""
+    """Gives the two neighbours, and one that goes by the seed. With all, the work would grow with their square."""
     own, count = run.profile.index, len(run.description.profiles)
     steps = (1, -1, 2 + run.seed % max(count - 3, 1))
     return [run.session.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]

@@ -92,7 +92,7 @@ class Score:
     allowed_peak: float
     """One element could have been off by this much."""
     unit: float = field(default=1.0, compare=False)
-    """This is the output's size over how much it varies. Files have the figures by its size, which needs no other case."""
+    """This is the output's size over how much it varies. Files go by its size, which needs no other case."""
 
     spread: float = field(default=0.0, compare=False)
     """This is how much one element varies."""

@@ -41,15 +41,12 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
             if reruns.exact and seed:
                 odd.append(reruns.exact)
     facts = dict(judge.facts) if reference.has_graph else _with_varying_sizes(judge.facts, odd)
-    if not runs:
-        return replace(judge, facts=facts)
     usual = {}
-    for name, value in runs[0][0].items():
-        if dtypes.is_float(value):
-            pairs = [(exact[name], rounded[name] if rounded else None) for exact, rounded in runs]
-            usual[name] = pool(pairs, judge.variants, facts.get(name, OutputFact()))
-            if usual[name].whole and not reference.has_graph:  # Whole numbers show that the model makes choices.
-                facts[name] = replace(facts[name], selected=True)
+    for name in {name for exact, _ in runs[:1] for name, value in exact.items() if dtypes.is_float(value)}:
+        pairs = [(exact[name], rounded[name] if rounded else None) for exact, rounded in runs]
+        usual[name] = pool(pairs, judge.variants, facts.get(name, OutputFact()))
+        if usual[name].whole and not reference.has_graph:  # Whole numbers show that the model makes choices.
+            facts[name] = replace(facts[name], selected=True)
     return replace(judge, facts=facts, usual=usual)
 
 

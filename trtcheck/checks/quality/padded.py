@@ -9,7 +9,7 @@ from trtcheck.session.runner import Runner
 
 
 def as_padded_batch(runner: Runner, call: Call) -> Call | None:
-    """Gives the call on that batch, with its outputs cut back to the sample's. None if the engine takes no such batch."""
+    """Gives the call on that batch with its outputs cut back to the sample's, or None if there is no such batch."""
     space = runner.space(call.case.profile)
     masks = runner.uncalibrated_judge.masks
     mask = next((space.feeds[name] for name in masks if len(space.feeds[name].sizes) == 2), None)
