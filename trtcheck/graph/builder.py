@@ -40,7 +40,8 @@ class Builder:
         like = next((value for value in peers if isinstance(value, ir.Value)), None)
         inputs = [self._operand(operand, like) for operand in operands]
         outputs = [ir.Value(name=self.new_name()) for _ in range(results)]
-        return ir.node(operator, inputs, attributes, outputs=outputs, name=outputs[0].name, graph=self.graph)
+        settings = ir.convenience.convert_attributes(attributes)
+        return ir.Node("", operator, inputs, settings, outputs=outputs, name=outputs[0].name, graph=self.graph)
 
     def _operand(self, operand: Any, like: Operand) -> Operand:
         if operand is None or isinstance(operand, ir.Value):
@@ -57,7 +58,7 @@ class Builder:
         """Adds an initializer with a tensor, an array, a list or a number. Equal numbers share one."""
         key = (type(content), content if np.isscalar(content) else object())
         if key not in self._scalars:
-            tensor = content if isinstance(content, ir.TensorProtocol) else ir.Tensor(np.asarray(content))
+            tensor = content if hasattr(content, "numpy") else ir.Tensor(np.asarray(content))
             self._scalars[key] = ir.val(self.new_name(), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
             self.model.graph.register_initializer(self._scalars[key])
         return self._scalars[key]

@@ -1,6 +1,7 @@
 """Composite operators as the steps that they are made of, so that those can be rounded too."""
 
 import contextlib
+import functools
 from typing import Any
 
 import onnx
@@ -43,6 +44,8 @@ def expand(flow: Flow, formats: Formats) -> bool:
         own = formats.of(node).own
         if own not in HALVES or result_of(node) not in flow.floats or node.op_type in _ONE_STEP or node.domain:
             continue
+        if node.op_type not in BODIES and not _has_function(node.op_type, opset_of(flow.model)):
+            continue
         body, float32 = _body(node, flow, own)
         if body is None:
             continue
@@ -57,9 +60,15 @@ def expand(flow: Flow, formats: Formats) -> bool:
     return len(formats.nodes) > known
 
 
+@functools.cache
+def _has_function(operator: str, opset: int) -> bool:
+    schema: Any = onnx.defs.has(operator, opset) and onnx.defs.get_schema(operator, opset)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
 def _body(node: ir.Node, flow: Flow, precision: str) -> tuple[ir.Graph | None, set[ir.Value]]:
     """Gives a graph from the node's inputs to its outputs, and those of its tensors that stay in float32."""
-    opset, call = opset_of(flow.model), ir.to_proto(node)
+    opset, call = opset_of(flow.model), ir.serde.serialize_node(node)
     call.input[:] = [name and f"in{slot}" for slot, name in enumerate(call.input)]
     call.output[:] = [name and f"out{slot}" for slot, name in enumerate(call.output)]
     if node.op_type in BODIES and (steps := BODIES[node.op_type](node, opset)):
@@ -71,18 +80,16 @@ def _body(node: ir.Node, flow: Flow, precision: str) -> tuple[ir.Graph | None, s
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     with contextlib.suppress(onnx.checker.ValidationError, onnx.defs.SchemaError, RuntimeError, KeyError):
         schema: Any = onnx.defs.get_schema(node.op_type, opset)
-        if not (schema.has_function or schema.has_context_dependent_function):
-            return None, set()
         later = max(opset, _FIRST_BODIES)
         is_same_later = onnx.defs.get_schema(node.op_type, later).since_version == schema.since_version
         alone = _alone(node, call, flow, later if schema.has_function and is_same_later else opset, precision)
         inlined = onnx.inliner.inline_selected_functions(alone, [("", node.op_type)], inline_schema_functions=True)
-        model = ir.from_proto(onnx.shape_inference.infer_shapes(inlined))
+        model = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(inlined))
         if [step.op_type for step in model.graph] != [node.op_type]:
             for step in model.graph:
                 _for_older_opsets(step)
                 if not subgraphs(step):
-                    onnx.checker.check_node(ir.to_proto(step), context)
+                    onnx.checker.check_node(ir.serde.serialize_node(step), context)
             wide = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
             float32 = {result_of(step) for step in model.graph if result_of(step).dtype in wide}
             widen(model)

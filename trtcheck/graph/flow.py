@@ -177,10 +177,10 @@ class Flow:
             result = result_of(node)
             return by_value(node, slot) and (is_float(result) or dtype_of(result) not in DTYPES)
 
-        operands = {value for node in self.nodes for value in node.inputs}
+        operands = {value for node in self.nodes for value in node.inputs if is_float(value)}
         weights = (value for value in operands if (tensor := constant_of(value)) is not None and tensor.size > 1)
         made = self.results_of(*RANDOM, "DequantizeLinear", "MatMulInteger")
-        return self.downstream([*filter(is_float, (*self.inputs, *weights)), *made], gives_floats)
+        return self.downstream([*filter(is_float, self.inputs), *weights, *made], gives_floats)
 
 
 def _closure(start: Iterable[Operand], neighbours: Callable[[ir.Value], Iterable[Operand]]) -> set[ir.Value]:
