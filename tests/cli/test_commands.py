@@ -59,9 +59,7 @@ def test_init_writes_what_was_inferred_and_never_overwrites(plan, cli, check, en
     before = check("accuracy")
     assert cli("init", engines).code == 0
     text = (engines / "trtcheck.toml").read_text(encoding="utf-8")
-    assert (
-        "# inputs.input_ids = { range = [0, 99] }" in text and '# inputs.attention_mask = { true_is = "keep" }' in text
-    )
+    assert "# inputs.input_ids = {range = [0, 99]}" in text and '# inputs.attention_mask = {true_is = "keep"}' in text
     again = cli("init", engines)
     assert again.code == 4 and (engines / "trtcheck.toml").read_text(encoding="utf-8") == text
     (engines / "trtcheck.toml").write_text(re.sub(r"(?m)^# ", "", text), encoding="utf-8")

@@ -1,11 +1,10 @@
 """From folders and their configuration to the list of engines to check."""
 
-import itertools
 import mimetypes
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -26,32 +25,14 @@ To check an ONNX file as a candidate against its original, put this in {CONFIG_N
 
 @dataclass(frozen=True)
 class _Scope:
-    """A configuration, and the folder that it is for."""
+    """Holds a configuration, the folder `home` that it is for, and the engine folder in which that lies."""
 
     config: Config
     home: Path
     folder: Path
-    """The engine folder in which that lies."""
 
-    @property
-    def is_top(self) -> bool:
-        return self.home == self.folder
-
-
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    scope: _Scope
-    settings: Settings
-    table: str | None = None
-
-
-@dataclass
-class _Contents:
-    scopes: dict[Path, _Scope] = field(default_factory=dict)
-    """By the file of their configuration."""
-    plans: dict[Path, _Scope] = field(default_factory=dict)
-    models: dict[Path, None] = field(default_factory=dict)
+    def target(self, engine: Path, settings: Settings, table: str = "") -> Target:
+        return Target(table, engine, settings=settings, config=self.config.path, folder=self.folder, table=table)
 
 
 def absolute(path: str | Path) -> Path:
@@ -62,122 +43,126 @@ def absolute(path: str | Path) -> Path:
 def discover(
     folders: Sequence[Path], config_file: Path | None = None, *, deep: bool = True, untrusted: bool = False
 ) -> list[Target]:
-    shared, contents = read_config(absolute(config_file)) if config_file else None, _Contents()
-    empty = [folder for folder in map(absolute, folders) if not _search(folder, shared, contents, deep=deep)]
-    entries = _entries(contents)
-    if empty or not entries:
+    shared = read_config(absolute(config_file)) if config_file else None
+    found: dict[Path, _Scope] = {}
+    empty = []
+    for folder in map(absolute, folders):
+        contents = _search(folder, shared, deep=deep)
+        if not contents:
+            empty.append(folder)
+        for path, scope in contents.items():
+            found.setdefault(path, scope)
+    named = _by_name(found)
+    models = matching.Models(filter(_is_model, found))
+    if empty or not named:
         raise ConfigError(
-            f"No engines in {', '.join(map(str, empty if entries else folders))}: no file ends in "
-            f"{', '.join(PLAN_SUFFIXES)}.{_CANDIDATE_HINT if contents.models and not entries else ''}"
+            f"No engines in {', '.join(map(str, empty if named else folders))}: no file ends in "
+            f"{', '.join(PLAN_SUFFIXES)}.{_CANDIDATE_HINT if models.paths and not named else ''}"
         )
-    models = matching.Models(contents.models)
-    targets = (_as_told(_target(name, entries[name], models)) for name in sorted(entries))
-    return [replace(target, is_untrusted=untrusted) for target in targets]
+    targets = (
+        replace(target, name=name, table=target.table or name, is_untrusted=untrusted)
+        for name, target in sorted(named.items())
+    )
+    return [_as_told(_with_onnx(target, models)) for target in targets]
 
 
 def targets_at(path: Path, config_file: Path | None = None, *, untrusted: bool = False) -> list[Target]:
-    """The engines in a folder; or one file, with its settings if a trtcheck.toml above it has any."""
+    """Gives the engines in a folder, or else the one file, with its settings if a trtcheck.toml above it has any."""
     path = absolute(path)
     if os.path.isdir(path):  # noqa: PTH112
         return discover([path], config_file, untrusted=untrusted)
     if not os.path.exists(path):  # noqa: PTH110
         raise ConfigError(f"{path} {files.missing(path)}")
     home = next((folder for folder in path.parents[:3] if (folder / CONFIG_NAME).exists()), None)
-    known: list[Target] = []
-    if home or config_file or path.suffix.lower() in PLAN_SUFFIXES:
-        known = discover([home or path.parent], config_file, deep=bool(home), untrusted=untrusted)
-    itself = path if path.suffix.lower() == ".onnx" else None
-    return [target for target in known if target.engine == path][:1] or [
-        Target(path.stem, path, itself, folder=path.parent)
-    ]
+    if home or config_file or _is_plan(path):
+        for target in discover([home or path.parent], config_file, deep=bool(home), untrusted=untrusted):
+            if target.engine == path:
+                return [target]
+    return [Target(path.stem, path, path if _is_model(path) else None, folder=path.parent)]
 
 
-def _search(folder: Path, shared: Config | None, contents: _Contents, *, deep: bool) -> bool:
-    """Adds what the folder holds, and says whether that is anything."""
+def _search(folder: Path, shared: Config | None, *, deep: bool) -> dict[Path, _Scope]:
+    """Gives the plans, the ONNX files and the configurations that have tables, each with the scope that it is in."""
     if not os.path.isdir(folder):  # noqa: PTH112
         is_file = os.path.exists(folder)  # noqa: PTH110
         problem = "is a file. Pass the folder that holds it." if is_file else files.missing(folder)
         raise ConfigError(f"The engine folder {folder} {problem}")
-    paths, scopes = list(files.walk(folder, deep=deep)), {folder: _Scope(shared or Config(), folder, folder)}
-
-    def nearest(path: Path) -> _Scope:
-        return next(scopes[parent] for parent in path.parents if parent in scopes)
-
-    if shared and shared.path:
-        contents.scopes.setdefault(shared.path, scopes[folder])
-    # A folder's files come before those of its subfolders.
-    for path in (path for path in paths if path.name == CONFIG_NAME and not shared):
-        scope = contents.scopes.get(path) or _Scope(read_config(path, nearest(path).config), path.parent, folder)
-        scopes[path.parent] = contents.scopes[path] = scope
-    plans = [path for path in paths if path.suffix.lower() in PLAN_SUFFIXES or _may_hide_engines(path)]
-    models = [path for path in paths if path.suffix.lower() == ".onnx"]
-    contents.plans = {path: nearest(path) for path in plans} | contents.plans
-    contents.models |= dict.fromkeys(models)
-    return bool(plans or models or any(scope.config.engines for scope in scopes.values()))
+    scopes = {folder: _Scope(shared or Config(), folder, folder)}
+    found = {shared.path: scopes[folder]} if shared and shared.path and shared.engines else {}
+    # The configurations go first, and those of a folder before those of its subfolders.
+    for path in sorted(files.walk(folder, deep=deep), key=lambda path: path.name != CONFIG_NAME):
+        scope = next(scopes[parent] for parent in path.parents if parent in scopes)
+        if path.name == CONFIG_NAME and not shared:
+            scope = scopes[path.parent] = _Scope(read_config(path, scope.config.inherited), path.parent, folder)
+            if scope.config.engines:
+                found[path] = scope
+        elif _is_plan(path) or _is_model(path):
+            found[path] = scope
+    return found
 
 
-def _may_hide_engines(path: Path) -> bool:
-    """A link that leads nowhere may be to a folder, unless its name is a file's. It fails as an engine would."""
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _is_plan(path: Path) -> bool:
+    """A link that leads nowhere may be to a folder of plans, unless its name is a file's. It fails as a plan would."""
+    if path.suffix.lower() in PLAN_SUFFIXES:
+        return True
     if not files.is_dangling(path):
         return False
-    return not ({*_OTHER_SUFFIXES, *mimetypes.MimeTypes().types_map[True]} & set(map(str.lower, path.suffixes)))
+    return {*_OTHER_SUFFIXES, *mimetypes.MimeTypes().types_map[True]}.isdisjoint(map(str.lower, path.suffixes))
 
 
-def _entries(contents: _Contents) -> dict[str, _Entry]:
+def _by_name(found: dict[Path, _Scope]) -> dict[str, Target]:
     """The tables at the top of an engine folder keep their names. All others give way where two would clash."""
-    tables = [
-        _Entry(Path(settings.engine or ""), scope, settings, name)
-        for scope in contents.scopes.values()
-        for name, settings in scope.config.engines.items()
-    ]
-    chosen: dict[str, _Entry] = {}
-    for entry in (entry for entry in tables if entry.scope.is_top and entry.settings.engine):
-        if (first := chosen.setdefault(str(entry.table), entry)) is not entry:
-            raise ConfigError(
-                f"{entry.scope.config.path}: {first.scope.config.path} has an engine {entry.table!r} too. Rename one."
-            )
-    below = [entry for entry in tables if entry.settings.engine and not entry.scope.is_top]
-    claimed = {entry.path for entry in tables}
-    found = [
-        _Entry(path, scope, scope.config.defaults) for path, scope in contents.plans.items() if path not in claimed
-    ]
-    spellings = [in_folder(str(entry.table), entry.scope.home) for entry in below]
-    spellings += of_files([entry.path for entry in found])
-    chosen |= zip(distinct(spellings, chosen), [*below, *found], strict=True)
-    unplaced = (entry for entry in tables if not entry.settings.engine)
-    for scope, entries in itertools.groupby(unplaced, lambda entry: entry.scope):
-        local = _local_names(scope, chosen)
-        for entry in entries:
-            name = _owner(entry, chosen, local)
-            chosen[name] = replace(entry, path=chosen[name].path)
-    return chosen
+    scopes = [scope for path, scope in found.items() if path == scope.config.path]
+    named: dict[str, Target] = {}
+    others = []
+    spellings = []
+    for scope in scopes:
+        for table, settings in scope.config.engines.items():
+            if not settings.engine:
+                continue
+            target = scope.target(Path(settings.engine), settings, table)
+            if scope.home != scope.folder:
+                others.append(target)
+                spellings.append(in_folder(table, scope.home))
+            elif named.setdefault(table, target) is not target:
+                raise ConfigError(f"{target.config}: {named[table].config} has an engine {table!r} too. Rename one.")
+    claimed = {target.engine for target in (*named.values(), *others)}
+    plans = [path for path in found if _is_plan(path) and path not in claimed]
+    others += [found[path].target(path, found[path].config.defaults) for path in plans]
+    named |= zip(_distinct(spellings + _of_files(plans), named), others, strict=True)
+    for scope in scopes:
+        _apply_tables(scope, named)
+    return named
 
 
-def _local_names(scope: _Scope, chosen: dict[str, _Entry]) -> dict[str, str]:
-    """The engines below a configuration, by the names that a run on its own folder would give them."""
-    taken = [name for name, settings in scope.config.engines.items() if settings.engine]
-    inside = [
-        name
-        for name, entry in chosen.items()
-        if entry.path.is_relative_to(scope.home) and not (entry.settings.engine and entry.scope is scope)
-    ]
-    spellings = of_files([chosen[name].path for name in inside])
-    return dict(zip(distinct(spellings, taken), inside, strict=True))
-
-
-def _owner(table: _Entry, chosen: dict[str, _Entry], local: dict[str, str]) -> str:
-    """The engine that a table with no `engine` key is for."""
-    wanted = str(table.table)
-    name = local.get(wanted) or (wanted if wanted in (chosen if table.scope.is_top else local.values()) else None)
-    where = f"{table.scope.config.path}: {table_name('engines', wanted)}"
-    if not name:
-        known = chosen if table.scope.is_top else local
-        raise ConfigError(f"{where} matches no engine. {suggest(wanted, known)} Or give the table an `engine` key.")
-    if chosen[name].table is not None:
-        raise ConfigError(
-            f"{where} is for {chosen[name].path}, as a table in {chosen[name].scope.config.path} is. Keep one."
-        )
-    return name
+def _apply_tables(scope: _Scope, named: dict[str, Target]) -> None:
+    """Gives each table that has no `engine` key to the engine of its name."""
+    config = scope.config
+    tables = {table: settings for table, settings in config.engines.items() if not settings.engine}
+    if not tables:
+        return
+    inside = {
+        name: target.engine
+        for name, target in named.items()
+        if target.engine.is_relative_to(scope.home) and not (target.settings.engine and target.config == config.path)
+    }
+    # A table may go by the name that a run on its own folder would give the engine.
+    local = dict(zip(_distinct(_of_files(inside.values()), config.engines.keys() - tables), inside, strict=True))
+    is_top = scope.home == scope.folder
+    for table, settings in tables.items():
+        name = local.get(table, table)
+        where = f"{config.path}: {table_name('engines', table)}"
+        if name not in (named if is_top else inside):
+            hint = suggest(table, named if is_top else local)
+            raise ConfigError(f"{where} matches no engine. {hint} Or give the table an `engine` key.")
+        owner = named[name]
+        if owner.table:
+            raise ConfigError(f"{where} is for {owner.engine}, as a table in {owner.config} is. Keep one.")
+        named[name] = scope.target(owner.engine, settings, table)
 
 
 def _as_told(target: Target) -> Target:
@@ -190,27 +175,26 @@ def _as_told(target: Target) -> Target:
     return replace(bare, reference=Path(told) if isinstance(told, str) else None, ambiguous=False)
 
 
-def _target(name: str, entry: _Entry, models: matching.Models) -> Target:
-    engine, config = entry.path, entry.scope.config
-    table = entry.table or name
-    target = Target(name, engine, settings=entry.settings, config=config.path, folder=entry.scope.folder, table=table)
-    if entry.settings.onnx:
-        return replace(target, reference=Path(entry.settings.onnx))
+def _with_onnx(target: Target, models: matching.Models) -> Target:
+    if target.settings.onnx:
+        return replace(target, reference=Path(target.settings.onnx))
+    engine = target.engine
     found, is_guess = models.matches(engine)
     if len(found) == 1:
         return replace(target, reference=found[0], is_guess=is_guess)
-    fix = f"Set `onnx` under [{table_name('engines', table)}] in {config.path or CONFIG_NAME}."
     if found:
-        problem = f"{engine} fits several ONNX files: {', '.join(map(str, found))}. {fix}"
+        problem = f"fits several ONNX files: {', '.join(map(str, found))}"
     else:
+        problem = "has no ONNX file of its name"
         beside = [model.name for model in models.paths if model.parent == engine.parent and model != engine]
-        close = get_close_matches(engine.stem, beside, 1)
-        problem = f"{engine} has no ONNX file of its name{f' (is it {close[0]}?)' if close else ''}. {fix}"
-    return replace(target, no_reference=problem, ambiguous=bool(found))
+        if close := get_close_matches(engine.stem, beside):
+            problem += f" (is it {close[0]}?)"
+    fix = f"Set `onnx` under [{table_name('engines', target.table)}] in {target.config or CONFIG_NAME}."
+    return replace(target, no_reference=f"{engine} {problem}. {fix}", ambiguous=bool(found))
 
 
 Spellings = list[str]
-"""A name, then the same with ever more folders before it."""
+"""It has a name, and then the same with ever more folders before it."""
 
 
 def in_folder(name: str, folder: Path) -> Spellings:
@@ -218,27 +202,29 @@ def in_folder(name: str, folder: Path) -> Spellings:
     return [".".join((*folders[depth:], name)) for depth in range(len(folders), -1, -1)]
 
 
-def of_files(paths: Sequence[Path]) -> list[Spellings]:
-    """The file's stem, so that a name outlives a move. The suffix is there only to tell two apart."""
-    namesakes, found = Counter(path.with_suffix("") for path in paths), []
+def _of_files(paths: Collection[Path]) -> list[Spellings]:
+    """A name is the file's stem, so that it outlives a move. The suffix is there only to tell two apart."""
+    namesakes = Counter(path.with_suffix("") for path in paths)
+    found = []
     for path in paths:
-        stem, folder = path.stem, path.parent
+        suffix = path.suffix if namesakes[path.with_suffix("")] > 1 else ""
         if is_triton(path):
-            stem, folder = f"{folder.parent.name}_v{folder.name}", folder.parent.parent
-        found.append(in_folder(stem + path.suffix * (namesakes[path.with_suffix("")] > 1), folder))
+            model = path.parent.parent
+            found.append(in_folder(f"{model.name}_v{path.parent.name}{suffix}", model.parent))
+        else:
+            found.append(in_folder(path.stem + suffix, path.parent))
     return found
 
 
-def distinct(spellings: Sequence[Spellings], taken: Collection[str]) -> list[str]:
-    """The shortest of each that no other has."""
-    options = [list(names) for names in spellings]
+def _distinct(options: list[Spellings], taken: Collection[str]) -> list[str]:
+    """Gives the shortest spelling of each that no other has. It uses up the shorter ones."""
     while True:
-        uses = Counter(name.casefold() for name in [*taken, *(names[0] for names in options)])
+        shortest = [names[0] for names in options]
+        uses = Counter(map(str.casefold, [*taken, *shortest]))
         clashing = [names for names in options if uses[names[0].casefold()] > 1]
         if not clashing:
-            return [names[0] for names in options]
-        if all(len(names) == 1 for names in clashing):
+            return shortest
+        if not (extensible := [names for names in clashing if len(names) > 1]):
             raise ConfigError(f"Two engines would be named {clashing[0][0]!r}. Name one in {CONFIG_NAME}.")
-        for names in clashing:
-            if len(names) > 1:
-                names.pop(0)
+        for names in extensible:
+            del names[0]

@@ -1,12 +1,12 @@
-"""Settings as TOML text. One key goes on one line, so that a line can be commented out."""
+"""Writing settings as TOML. Every run loads this module for `relative`, so tomlkit is imported only on use."""
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trtcheck.config.settings import Settings, quoted, table_name
+from trtcheck.config.settings import Settings, table_name
 from trtcheck.core import ConfigError
 
 
@@ -17,42 +17,44 @@ def relative(path: str | Path, folder: Path) -> str:
         return Path(path).as_posix()
 
 
-def _changed(record: Any) -> dict[str, Any]:
-    """The fields that differ from their defaults."""
-    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {field.name: value for field, value in values.items() if value != field.default and value != {}}
+def _item(value: Any, levels: int = 0) -> Any:
+    """Gives the value for tomlkit, without fields that have their defaults. Tables below `levels` go inline."""
+    import tomlkit
 
-
-def _inline(value: Any) -> str:
     if dataclasses.is_dataclass(value):
-        value = _changed(value)
+        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+        value = {key: entry for key, entry in vars(value).items() if entry not in (defaults[key], {})}
     if isinstance(value, dict):
-        return f"{{ {', '.join(line(item, key) for key, item in value.items())} }}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_inline, value))}]"
-    return quoted(value) if isinstance(value, str) else str(value).lower()
+        entries = {key: _item(entry, levels - 1) for key, entry in value.items()}
+        if levels > 0:
+            return entries
+        item: Any = tomlkit.inline_table()
+        item.update(entries)
+    elif isinstance(value, list | tuple):
+        item = tomlkit.array()
+        item.extend(map(_item, value))
+    else:
+        item = tomlkit.item(value)
+    return item
 
 
 def line(value: Any, *keys: str) -> str:
-    return f"{table_name(*keys)} = {_inline(value)}"
+    """Gives one setting on one line, so that it can be commented out."""
+    return f"{table_name(*keys)} = {_item(value).as_string()}"
+
+
+def table(name: str, settings: Settings) -> list[str]:
+    """Gives the lines of an engine's table, with `engine` first."""
+    import tomlkit
+
+    entries = {"engine": settings.engine, **_item(settings, levels=2)}
+    return tomlkit.dumps({"engines": {name: entries}}).rstrip().split("\n")
 
 
 def encoded(lines: Iterable[str]) -> bytes:
-    """TOML is UTF-8, and has no way to spell a file's name that is not."""
-    text = "".join(f"{entry}\n" for entry in lines)
+    """Gives the file's bytes. TOML is UTF-8, and has no way to spell a file's name that is not."""
     try:
-        return text.encode()
+        return b"".join(f"{entry}\n".encode() for entry in lines)
     except UnicodeEncodeError as error:
-        entry = text[text.rfind("\n", 0, error.start) + 1 :].partition("\n")[0]
+        entry = error.object.rstrip()
         raise ConfigError(f"TOML cannot hold {entry}, since that name is not UTF-8. Rename the file.") from None
-
-
-def table(name: str, settings: Settings) -> Iterator[str]:
-    yield f"[{table_name('engines', name)}]"
-    for key, value in sorted(_changed(settings).items(), key=lambda item: item[0] not in ("engine", "onnx")):
-        if isinstance(value, dict):
-            yield from (line(rule, key, tensor) for tensor, rule in value.items())
-        elif key != "build":
-            yield line(value, key)
-    if build := _changed(settings.build):
-        yield from ("", f"[{table_name('engines', name, 'build')}]", *(line(build[key], key) for key in build))

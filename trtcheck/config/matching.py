@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from trtcheck.core.precision import name_parts
 
@@ -19,7 +19,7 @@ Name = tuple[str, ...]
 
 
 def _stems(stem: str) -> list[Name]:
-    """The name, then the name with one tag after the other taken off its end."""
+    """Gives the name, and then the name with one tag after the other taken off its end."""
     stems = [name_parts(_SPLIT_TAG.sub(lambda match: re.sub(r"[\W_]", "", match[0]), stem))]
     while len(stems[-1]) > 1 and any(tag.fullmatch(stems[-1][-1]) for tag in (_BUILD_TAG, _DOUBTFUL_TAG)):
         stems.append(stems[-1][:-1])
@@ -32,18 +32,17 @@ def _is_doubtful(stem: str, other: str) -> bool:
     return not re.search(r"\.onnx_", stem, re.IGNORECASE) and any(map(_DOUBTFUL_TAG.fullmatch, tags))
 
 
-def _place(model: Path) -> Path:
-    """Triton keeps a model that has external data as `model.onnx/model.onnx`."""
-    return model.parent if model.parent.suffix.lower() == ".onnx" and model.name.lower() == "model.onnx" else model
+def _is_generic(path: Path) -> bool:
+    """Tells whether the file is called `model`, apart from tags."""
+    return _stems(path.stem)[-1] == ("model",)
 
 
 def _served_as(path: Path) -> Path | None:
-    """The model's folder, in Triton's `<model>/<version>/model.plan`."""
-    return path.parent.parent if path.parent.name.isdigit() and _stems(path.stem)[-1] == ("model",) else None
+    """Gives the model's folder, in Triton's `<model>/<version>/model.plan`."""
+    return path.parent.parent if path.parent.name.isdigit() and _is_generic(path) else None
 
 
-@dataclass(frozen=True)
-class _Model:
+class _Model(NamedTuple):
     path: Path
     name: str
     folder: Path
@@ -54,24 +53,28 @@ _Index = dict[Name, list[_Model]]
 
 
 class Models:
-    """The ONNX files of a run, by the names that engines look for."""
+    """Holds the ONNX files of a run, by the names that engines look for."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(paths)
         self._by_file: _Index = {}
         self._by_folder: _Index = {}
         for path in self.paths:
-            place = _place(path)
+            # Triton keeps a model that has external data as `model.onnx/model.onnx`.
+            is_nested = path.parent.suffix.lower() == ".onnx" and path.name.lower() == "model.onnx"
+            place = path.parent if is_nested else path
             model = _Model(path, place.stem, place.parent, _served_as(place))
             # A file `net_fp16.onnx` is not `net`'s. The folder `net_onnx` serves the same model as `net_trt`.
             self._by_file.setdefault(_stems(model.name)[0], []).append(model)
             if folder := model.served_as:
                 stems = _stems(folder.name)
-                for stem in stems[:1] if folder.name == model.name else stems:
-                    self._by_folder.setdefault(stem, []).append(replace(model, name=folder.name))
+                if folder.name == model.name:
+                    del stems[1:]
+                for stem in stems:
+                    self._by_folder.setdefault(stem, []).append(model._replace(name=folder.name))
 
     def matches(self, engine: Path) -> tuple[list[Path], bool]:
-        """The best-fitting files, and whether that is a guess. More than one means that the names do not decide."""
+        """Gives the files that fit best, and whether that is a guess. With several, the names do not decide."""
         for own, index, counts in self._searches(engine):
             for stem in _stems(own):
                 if found := [model for model in index.get(stem, ()) if model.path != engine and counts(model)]:
@@ -79,14 +82,14 @@ class Models:
         return [], False
 
     def _searches(self, engine: Path) -> Iterator[tuple[str, _Index, Callable[[_Model], bool]]]:
-        """The nearest first: a name, where to look it up, and which of the files there count."""
+        """Gives a name, where to look it up, and which of the files there count. The nearest come first."""
         yield engine.stem, self._by_file, lambda model: model.folder == engine.parent
         if home := _served_as(engine):
             yield engine.stem, self._by_file, lambda model: model.served_as == home
             yield home.name, self._by_folder, lambda model: True
             yield home.name, self._by_file, lambda model: model.folder in (home, home.parent)
             yield home.name, self._by_file, lambda model: model.name.lower() != "model"
-        elif _stems(engine.stem)[-1] == ("model",):
+        elif _is_generic(engine):
             # Every project has a model.onnx, so only the nearest folders count.
             near = (engine.parent.parent, engine.parent / "onnx", engine.parent.parent / "onnx")
             yield engine.stem, self._by_file, lambda model: model.folder in near

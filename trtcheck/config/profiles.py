@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from trtcheck.config.settings import ShapeRange
 from trtcheck.core import Bounds, ConfigError, Profile, Signature, TensorSpec, show_shape, suggest
 
-_BATCH, _SEQUENCE, _IMAGE, _SIZE = (1, 2, 4), (1, 16, 64), (32, 64, 128), (1, 4, 8)
+# Each is a min, an opt and a max.
+_BATCH = 1, 2, 4
+_SEQUENCE = 1, 16, 64
+_IMAGE = 32, 64, 128
+_SIZE = 1, 4, 8
 
 
 def ranges(bounds: Sequence[Mapping[str, Bounds]]) -> tuple[dict[str, ShapeRange], ...]:
@@ -16,19 +20,15 @@ def ranges(bounds: Sequence[Mapping[str, Bounds]]) -> tuple[dict[str, ShapeRange
 def declared_profiles(
     signature: Signature, declared: Sequence[Mapping[str, ShapeRange]], where: str
 ) -> tuple[tuple[Profile, ...], bool]:
-    """The profiles from the configuration or else one of modest sizes, and whether it is that one."""
-    if not declared:
-        named: dict[str, tuple[int, int, int]] = {}
-        bounds = {name: _assumed(spec, named, where) for name, spec in signature.inputs.items()}
-        return (Profile(0, bounds, signature),), any(entry.min != entry.max for entry in bounds.values())
+    """Gives the declared profiles or else one of modest sizes, and whether any size was assumed."""
     profiles = []
-    for index, given in enumerate(declared):
+    for index, given in enumerate(declared or [_modest(signature)]):
         for name in given:
             if name not in signature.inputs:
                 raise ConfigError(f"{where}: there is no input {name!r}. {suggest(name, signature.inputs)}")
         bounds = {name: _declared(spec, given.get(name), where) for name, spec in signature.inputs.items()}
         profiles.append(Profile(index, bounds, signature))
-    return tuple(profiles), False
+    return tuple(profiles), not declared and any(entry.min != entry.max for entry in bounds.values())
 
 
 def _declared(spec: TensorSpec, given: ShapeRange | None, where: str) -> Bounds:
@@ -51,18 +51,21 @@ def _declared(spec: TensorSpec, given: ShapeRange | None, where: str) -> Bounds:
     return bounds
 
 
-def _assumed(spec: TensorSpec, named: dict[str, tuple[int, int, int]], where: str) -> Bounds:
-    if spec.shape is None:
-        return _declared(spec, None, where)
-    if spec.is_shape:
-        axes = [_SIZE] * math.prod(spec.shape)
-    else:
-        axes = []
-        for axis, size in enumerate(spec.shape):
-            is_image = len(spec.shape) == 4 and axis >= 2 and spec.shape[2:] == (-1, -1)
-            usual = _BATCH if axis == 0 else _IMAGE if is_image else _SEQUENCE
-            if size >= 0:
-                axes.append((size, size, size))
-            else:
-                axes.append(named.setdefault(spec.dim_name(axis), usual) if spec.dim_name(axis) else usual)
-    return Bounds(*(tuple(sizes[corner] for sizes in axes) for corner in range(3)))
+def _modest(signature: Signature) -> dict[str, ShapeRange]:
+    """Gives bounds for each input whose rank is known. Axes of one name get the same."""
+    profile = {}
+    named: dict[object, tuple[int, ...]] = {}
+    for name, spec in signature.inputs.items():
+        if spec.shape is None:
+            continue
+        if spec.is_shape:
+            axes: list[tuple[int, ...]] = [_SIZE] * math.prod(spec.shape)
+        else:
+            axes = [(size,) * 3 for size in spec.shape]
+            for axis, size in enumerate(spec.shape):
+                if size < 0:
+                    usual = _IMAGE if axis >= 2 and spec.shape[2:] == (-1, -1) else _SEQUENCE
+                    axes[axis] = named.setdefault(spec.dim_name(axis) or (name, axis), usual if axis else _BATCH)
+        low, opt, high = (tuple(sizes[corner] for sizes in axes) for corner in range(3))
+        profile[name] = ShapeRange(low, high, opt)
+    return profile

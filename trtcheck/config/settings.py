@@ -1,15 +1,14 @@
 """The settings of trtcheck.toml, as values. Each field's annotation is also its validation."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from trtcheck.core import ConfigError, TrueIs, nearby
 from trtcheck.core.extensions import is_function
-from trtcheck.core.schema import Strings, at_least
+from trtcheck.core.schema import Amount, AtLeast, Count, Strings
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 Specialization = Literal["lazy", "eager", "none"]
@@ -19,7 +18,7 @@ PLAN_SUFFIXES = (".engine", ".plan", ".trt", ".eng", ".trtmodel")
 
 
 def file_of(text: str | Path) -> str:
-    """Of a setting that names a file or a function: the file, or the module."""
+    """Gives the file or the module of a setting that names a file or a function."""
     return str(text).rpartition(":")[0] if is_function(text) else str(text)
 
 
@@ -29,7 +28,7 @@ def is_code(text: str | Path) -> bool:
 
 
 def is_command_line(text: str) -> bool:
-    """And not the name of a file."""
+    """Tells a trtexec command from the name of a file."""
     return bool(re.search(r"(^|\s)--\w", text))
 
 
@@ -55,19 +54,19 @@ class InputRule:
 
 @dataclass(frozen=True)
 class DimRule:
-    multiple_of: int | None = field(default=None, metadata=at_least(1))
-    min: int | None = field(default=None, metadata=at_least(0))
-    max: int | None = field(default=None, metadata=at_least(0))
+    multiple_of: Annotated[int, AtLeast(1)] | None = None
+    min: Count | None = None
+    max: Count | None = None
 
 
 @dataclass(frozen=True)
 class OutputRule:
     compare: str = "ordered"
-    """The name of a metric."""
+    """It names a metric."""
     axis: int | None = None
-    atol: float | None = field(default=None, metadata=at_least(0))
-    rtol: float | None = field(default=None, metadata=at_least(0))
-    spread: float | None = field(default=None, metadata=at_least(0))
+    atol: Amount | None = None
+    rtol: Amount | None = None
+    spread: Amount | None = None
     ignore: bool = False
     non_finite: bool = False
     partly_written: bool = False
@@ -87,10 +86,10 @@ class ShapeRange:
 
 @dataclass(frozen=True)
 class Build:
-    """How `trtcheck build` makes the engine."""
+    """Says how `trtcheck build` makes the engine."""
 
     trtexec: str | None = None
-    """A log, a script, or the command line itself."""
+    """It is a log, a script, or the command line itself."""
     convert: Literal["autocast", "quantize"] | None = None
     keep_float32: Strings = ()
     command: tuple[str, ...] = ()
@@ -98,25 +97,25 @@ class Build:
 
 @dataclass(frozen=True)
 class Defaults:
-    """What `[defaults]` can set for every engine."""
+    """Holds what `[defaults]` can set for every engine."""
 
-    examples: int = field(default=50, metadata=at_least(0))
+    examples: Count = 50
     precision: Precision | None = None
     plugins: Strings = ()
     allow_host_code: bool = False
     kernel_specialization: Specialization | None = None
     reference_device: Literal["auto", "cpu"] = "auto"
-    memory_budget_mb: float = field(default=4096, metadata=at_least(0))
-    golden_budget_mb: float = field(default=8, metadata=at_least(0))
-    timing_threshold: float = field(default=0.05, metadata=at_least(0))
+    memory_budget_mb: Amount = 4096
+    golden_budget_mb: Amount = 8
+    timing_threshold: Amount = 0.05
     copy_samples: bool = False
     independent_rows: bool | None = None
-    max_tolerance: float | None = field(default=None, metadata=at_least(0))
+    max_tolerance: Amount | None = None
 
 
 @dataclass(frozen=True)
 class Settings(Defaults):
-    """One `[engines.NAME]` table."""
+    """Holds one `[engines.NAME]` table."""
 
     engine: str | None = None
     onnx: str | None = None
@@ -128,7 +127,7 @@ class Settings(Defaults):
     preprocess: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
-    steps: int = field(default=200, metadata=at_least(2))
+    steps: Annotated[int, AtLeast(2)] = 200
     adjust: str | None = None
     profiles: tuple[dict[str, ShapeRange], ...] = ()
     inputs: dict[str, InputRule] = field(default_factory=dict)
@@ -137,22 +136,23 @@ class Settings(Defaults):
 
     @property
     def ignored(self) -> set[str]:
-        """The outputs that are not compared."""
+        """Gives the outputs that are not compared."""
         return {name for name, rule in self.outputs.items() if rule.ignore}
 
     @property
     def companions(self) -> list[str]:
-        """The functions and files that it names besides models, plugins and samples."""
+        """Gives the functions and files that it names besides models, plugins and samples."""
         named = (self.reference, self.adjust, self.preprocess, *self.operators.values())
         return [*(text for text in named if text and isinstance(text, str)), *filter(is_function, self.metrics)]
 
     def with_paths(self, moved: Callable[[str], str]) -> "Settings":
-        """With every file and module but the samples put through `moved`."""
+        """Gives a copy with every file and module but the samples put through `moved`."""
 
         def place(text: Any) -> Any:
             if not (text and isinstance(text, str)):
                 return text
-            return moved(file := file_of(text)) + text.removeprefix(file)
+            file = file_of(text)
+            return moved(file) + text.removeprefix(file)
 
         keys = ("engine", "onnx", "reference", "build_from", "adjust", "preprocess")
         log = self.build.trtexec
@@ -168,7 +168,7 @@ class Settings(Defaults):
 
 @dataclass(frozen=True)
 class Target:
-    """An engine to check. Paths are absolute, those in `settings` too."""
+    """Describes an engine to check. Paths are absolute, those in `settings` too."""
 
     name: str
     engine: Path
@@ -176,22 +176,22 @@ class Target:
     settings: Settings = field(default_factory=Settings)
     config: Path | None = None
     folder: Path = Path()
-    """The engine folder in which it was found."""
+    """It was found in this engine folder."""
     no_reference: str = ""
-    """Why there is no reference, and how to name one."""
+    """It says why there is no reference, and how to name one."""
     ambiguous: bool = False
     is_broken: bool = False
     """Its `reference` cannot be loaded."""
     is_guess: bool = False
     """The reference's name leaves doubt that it is this engine's."""
     graph: Path | None = None
-    """An ONNX file that is not the reference, and still tells the signature and the valid inputs."""
+    """This ONNX file is not the reference, and still tells the signature and the valid inputs."""
     is_untrusted: bool = False
     """No code that its configuration names may run."""
     table: str = ""
-    """Its table in `config`. In a subfolder's file, that name may be shorter than the engine's."""
+    """This is its table in `config`. In a subfolder's file, that name may be shorter than the engine's."""
     behaviour: str | None = field(default=None, compare=False)
-    """The half precision that its float32 outputs fit, or "" for none. None until it has been run."""
+    """Its float32 outputs fit this half precision, or none if it is "". It is None until the engine has run."""
     is_piece: bool = False
     """It was cut from a larger graph, so only stored inputs make sense for it."""
 
@@ -201,34 +201,34 @@ class Target:
 
     @property
     def pinned(self) -> Path:
-        """Where the bundles lie that every run tries."""
+        """Gives the folder of the bundles that every run tries."""
         return self.folder / "pinned"
 
     @property
     def onnx(self) -> Path | None:
-        """Whether or not it can be run, and whether or not it is the reference."""
+        """Gives its ONNX file, even one that cannot be run or is not the reference."""
         return self.reference if self.reference and is_onnx(self.reference) else self.graph
 
     @property
     def sources(self) -> list[Path]:
-        """The ONNX files whose nodes it may have."""
+        """Gives the ONNX files whose nodes it may have."""
         return [Path(path) for path in dict.fromkeys((self.onnx, self.settings.build_from)) if path]
 
     @property
     def original(self) -> Path | None:
-        """What it is held against, if only for its signature."""
+        """Gives what it is held against, if only for its signature."""
         return self.reference or self.graph
 
     @property
     def paths(self) -> list[str]:
-        """Every file, function and module that it is run or checked with, but the samples."""
+        """Gives every file and module that it is run or checked with, but the samples."""
         settings = self.settings
         named = (self.engine, self.reference, *self.sources, *settings.plugins, *settings.companions)
         return list(dict.fromkeys(file_of(text) for text in named if text))
 
     @property
     def code(self) -> list[str]:
-        """What its configuration has run on this machine, for people to read."""
+        """Lists the code that its configuration runs, for people to read."""
         settings = self.settings
         functions = filter(is_code, (self.reference or "", *settings.companions))
         named = [*settings.plugins, *dict.fromkeys(map(file_of, functions))]
@@ -255,22 +255,21 @@ class Target:
         return replace(self, reference=None, no_reference=why, graph=graph, is_guess=False)
 
     def where(self, *keys: str) -> str:
-        """The place of a setting, for a message."""
+        """Gives the place of a setting, for a message."""
         return f"{self.config or CONFIG_NAME}: {table_name('engines', self.table or self.name, *keys)}"
 
 
 def code_lines(targets: Iterable[Target]) -> list[str]:
-    """To show before any of it runs."""
+    """Gives the lines that name each configuration's code before any of it runs."""
     trusted = (target for target in targets if not target.is_untrusted)
     lines = (f"{nearby(target.config)} runs {code}" for target in trusted if target.config for code in target.code)
     return list(dict.fromkeys(lines))
 
 
 def table_name(*keys: str) -> str:
-    """Dotted keys as TOML spells them."""
-    return ".".join(key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else quoted(key) for key in keys)
+    """Gives the keys as one dotted key of TOML."""
+    if all(re.fullmatch(r"[A-Za-z0-9_-]+", key) for key in keys):
+        return ".".join(keys)
+    import tomlkit  # It takes 30 ms to import, and most runs quote no key.
 
-
-def quoted(text: str) -> str:
-    """As a TOML string. JSON's escapes are all TOML's too, but JSON leaves DEL as it is."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return tomlkit.key(keys).as_string()

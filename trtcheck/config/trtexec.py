@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -23,7 +23,7 @@ _FLAG = re.compile(r"--\w+(=.*)?")
 _LOWER = ("fp16", "bf16", "int8")
 _NAME_THE_LOG = "Name the whole log as trtexec wrote it, or write out the command."
 _BY_VARIABLE = 1
-"""The likeness of a path whose name only a variable makes fit. Such a command stays a candidate beside better ones."""
+"""A path has this likeness if only a variable makes it fit. Its command stays a candidate beside better ones."""
 _SHAPES = {f"--{corner}Shapes": corner for corner in CORNERS}
 # A variable in one of these leaves no doubt about the engine.
 _PATHS = ("--onnx", "--saveEngine", "--timingCacheFile", "--export")
@@ -31,13 +31,15 @@ _PATHS = ("--onnx", "--saveEngine", "--timingCacheFile", "--export")
 
 @dataclass(frozen=True)
 class Command:
-    words: tuple[str, ...]
-    """Those after the program."""
-    origin: str
-    folder: Path
-    """From which its paths are looked for."""
+    """Holds one call of trtexec. With no words, it stands for an engine that has none."""
+
+    words: tuple[str, ...] = ()
+    """These follow the program."""
+    origin: str = ""
+    folder: Path = Path()
+    """Its paths are looked for from here."""
     ending: str = ""
-    """The last that its log says of it."""
+    """This is the last that its log says of it."""
 
     def __contains__(self, flag: str) -> bool:
         return bool(self.values(flag))
@@ -54,7 +56,7 @@ class Command:
         return [value for flag, value in self.flags if flag in flags]
 
     def pairs(self, flag: str, text: str) -> dict[str, str]:
-        """Of `name:value,name:value`. A name may have colons, and single quotes around it."""
+        """Reads `name:value,name:value`. A name may have colons, and single quotes around it."""
         parts = [entry.rpartition(":") for entry in text.split(",") if entry]
         if not all(name for name, _, _ in parts):
             raise self.unreadable(flag, text)
@@ -65,7 +67,7 @@ class Command:
 
     @property
     def precisions(self) -> frozenset[str]:
-        """What it lets TensorRT 10 lower a float32 graph to. FP8 and INT4 come only from Q/DQ nodes."""
+        """Gives what it lets TensorRT 10 lower a float32 graph to. FP8 and INT4 come only from Q/DQ nodes."""
         names = {name for name in _LOWER if f"--{name}" in self or "--best" in self}
         if set(self.values("--useDLACore")) - {"-1"} and "int8" not in names:  # A DLA has no float32.
             names.add("fp16")
@@ -85,8 +87,8 @@ class Command:
                 index = text
             elif flag in _SHAPES:
                 given.setdefault(index, {})[_SHAPES[flag]] = self._shapes(flag, text, inputs)
-        for text in () if given else self.values("--shapes"):
-            given[index] = {"opt": self._shapes("--shapes", text, inputs)}
+        if not given and "--shapes" in self:
+            given[index] = {"opt": self._shapes("--shapes", self.values("--shapes")[-1], inputs)}
         return tuple(_ranges(given[index]) for index in sorted(given, key=lambda index: (len(index), index)))
 
     def _shapes(self, flag: str, text: str, inputs: Sequence[str]) -> dict[str, Shape]:
@@ -98,30 +100,28 @@ class Command:
         return shapes
 
 
-def matching(pattern: str, names: Sequence[str]) -> list[str]:
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
     """A star stands for anything, and no other character is special."""
     expression = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
     return [name for name in names if expression.fullmatch(name)]
 
 
 def _ranges(corners: dict[str, dict[str, Shape]]) -> dict[str, ShapeRange]:
-    """As trtexec fills in the corners that are left out."""
-    ranges = {}
-    for name in dict.fromkeys(name for shapes in corners.values() for name in shapes):
-        own = {corner: shapes[name] for corner, shapes in corners.items() if name in shapes}
-        opt = next(own[corner] for corner in ("opt", "max", "min") if corner in own)
-        ranges[name] = ShapeRange(min=own.get("min", opt), opt=opt, max=own.get("max", opt))
-    return ranges
+    """Fills in the corners that are left out, as trtexec does."""
+    low, opt, high = (corners.get(corner, {}) for corner in CORNERS)
+    usual = low | high | opt
+    return {name: ShapeRange(low.get(name, shape), high.get(name, shape), shape) for name, shape in usual.items()}
 
 
 def command_of(target: Target, shared: Path | None = None) -> Command | None:
     """`shared` is a file for all engines, so a command in it must name this one."""
-    told, where = target.settings.build.trtexec, target.where("build", "trtexec")
+    told = target.settings.build.trtexec
+    origin = where = target.where("build", "trtexec")
+    path = Path(told) if told else shared
     if told and is_command_line(told):
         text = f"trtexec {told}" if told.lstrip().startswith("--") else told
-        origin = where
         commands = _commands(text, origin, target.config.parent if target.config else target.folder)
-    elif path := Path(told) if told else shared:
+    elif path:
         files.require_content(path)
         origin = nearby(path)
         commands = _commands_in(path.read_bytes(), origin, path.parent)
@@ -202,7 +202,8 @@ def _check_precision(command: Command, output: str) -> None:
 
 def _candidates(commands: Sequence[Command], target: Target, origin: str) -> list[Command]:
     """Gives the commands that may have built the engine, by what they save or else by what they read."""
-    graph, is_its_own = Path(target.settings.build_from or target.onnx or ""), bool(target.settings.build.trtexec)
+    graph = Path(target.settings.build_from or target.onnx or "")
+    is_its_own = target.settings.build.trtexec
     if not (commands := [command for command in commands if "--loadEngine" not in command]):
         raise ConfigError(f"{origin} has no trtexec command that builds an engine. Name the build's log or script.")
 
@@ -234,16 +235,11 @@ def _likeness(command: Command, flag: str, path: Path) -> int:
     for theirs, ours in zip(reversed(as_path(command.values(flag)[0]).parts), reversed(path.parts), strict=False):
         if theirs == ours:
             score += 2
-        elif fnmatch.fnmatchcase(ours, _as_pattern(theirs)):
+        elif fnmatch.fnmatchcase(ours, scripts.VARIABLE.sub("*", theirs)):
             score = score or _BY_VARIABLE
         else:
             break
     return score
-
-
-@functools.cache
-def _as_pattern(text: str) -> str:
-    return scripts.VARIABLE.sub("*", text)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Parsed TOML or JSON into dataclasses, with an error that names the key that is wrong.
+"""Turns parsed TOML or JSON into dataclasses, with an error that names the key that is wrong.
 
 pydantic does the work. It is imported on first use, since a worker never parses anything.
 """
@@ -28,7 +28,8 @@ _NOUNS = {
 class SchemaError(Exception):
     def __init__(self, keys: tuple[str, ...], problem: str) -> None:
         super().__init__(f"{'.'.join(keys) or 'the top level'} {problem}")
-        self.keys, self.problem = keys, problem
+        self.keys = keys
+        self.problem = problem
 
 
 class _OneOrMany:
@@ -36,18 +37,27 @@ class _OneOrMany:
         from pydantic_core import core_schema
 
         def as_tuple(value: object) -> object:
-            return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
+            if isinstance(value, str):
+                return (value,)
+            return tuple(value) if isinstance(value, list) else value
 
         return core_schema.no_info_before_validator_function(as_tuple, handler(kind))
 
 
+@dataclasses.dataclass(frozen=True)
+class AtLeast:
+    """Annotates a number that must be finite, and no less than this."""
+
+    lowest: int
+
+    def __get_pydantic_core_schema__(self, kind: Any, handler: Any) -> Any:
+        return handler(kind) | {"ge": self.lowest, "allow_inf_nan": False}
+
+
+Count = Annotated[int, AtLeast(0)]
+Amount = Annotated[float, AtLeast(0)]
 Strings = Annotated[tuple[str, ...], _OneOrMany()]
-"""A list of strings, or one string by itself."""
-
-
-def at_least(lowest: int) -> dict[str, float]:
-    """The metadata of a field that holds a finite number."""
-    return {"ge": lowest, "allow_inf_nan": False}
+"""A file may give a list of strings, or one string by itself."""
 
 
 def parse(kind: type[T], value: Any, *keys: str, strict: bool = False) -> T:
@@ -77,7 +87,9 @@ def _adapter(kind: Any) -> Any:
 
 
 def _explain(root: Any, error: Mapping[str, Any]) -> tuple[list[str], str]:
-    code, value, place = error["type"], error["input"], error["loc"][1:]
+    code = error["type"]
+    value = error["input"]
+    place = error["loc"][1:]
     is_about_a_key = code in ("missing", "unexpected_keyword_argument")
     keys, kind = _follow(root, place[:-1] if is_about_a_key else place)
     if code in ("missing", "too_long") and get_origin(kind) is tuple:
@@ -94,7 +106,7 @@ def _explain(root: Any, error: Mapping[str, Any]) -> tuple[list[str], str]:
 
 
 def _follow(kind: Any, place: Sequence[Any]) -> tuple[list[str], Any]:
-    """The keys in pydantic's place of an error, which also has indices and members of unions, and the type there."""
+    """Gives the keys in pydantic's place of an error, without its indices and union members, and the type there."""
     keys = []
     for step in place:
         arguments = get_args(kind)
