@@ -5,7 +5,7 @@ import pytest
 
 from tests.narrowing import narrowed
 from tests.plans import double_plan
-from trtcheck.cli.build.making import Maker
+from trtcheck.cli.build import making
 from trtcheck.cli.demo.models import make_model, weights
 
 
@@ -46,7 +46,7 @@ def test_locate_says_when_cutting_hides_the_fault(failing, cli, monkeypatch):
     def faulty(_, path, profiles):
         return double_plan(onnx.load(path), profiles, fault=fault)
 
-    monkeypatch.setattr(Maker, "plan_of_piece", faulty)
+    monkeypatch.setattr(making, "by_builder", faulty)
     done = cli("locate", failing(model=model, fault=fault))
     assert "has 2 of 4 nodes" in done.text and "Cutting further hides the fault" in done.text
 

@@ -3,18 +3,18 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from trtcheck.cases.samples import find_samples
-from trtcheck.cli.build.making import Maker
+from trtcheck.cli.build import making
+from trtcheck.cli.build.recipe import Recipe
 from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.config import emit
 from trtcheck.config.discover import absolute
 from trtcheck.config.profiles import ranges
-from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Precision, Settings, Target
+from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Target
 from trtcheck.core import Closing, ConfigError, files, nearby
 from trtcheck.core.precision import DEFAULT
 from trtcheck.graph import model as models
@@ -53,69 +53,62 @@ def _is_our_config(path: Path) -> bool:
 class NewFolder(Closing):
     def __init__(self, old: Path, new: Path, targets: Sequence[Target]) -> None:
         """Nothing of an earlier build stays. Every engine is listed at once, so one that is never built fails a run."""
-        self._old, self._new, self._folder = old, new, ListedFolder(new, _is_our_config)
-        self._tables = {target.name: self._moved(target, target.settings) for target in targets}
+        self._old = old
+        self._new = new
+        self._folder = ListedFolder(new, _is_our_config)
+        self._listed = {target.name: target for target in targets}
         self._taken = {self._plan_path(target) for target in targets if not target.is_candidate}
-        """The places that no copy may take, or take again."""
+        """No copy may take these places, or take them again."""
         self._code_folders: set[Path] = set()
         self._patterns = {Path(text) for target in targets for text in target.settings.samples}
         self._folder.clear()
         self._write_config()
         if targets[0].pinned.is_dir():
-            self._copy({path: path for path in files.walk(targets[0].pinned) if path.suffix != ".py"})
+            for path in files.walk(targets[0].pinned):
+                if path.suffix != ".py":
+                    self._copy(path)
 
     def close(self) -> None:
         self._write_config()
 
     def carry_over(self, target: Target) -> None:
-        self._list(target, target.settings)
-        graphs = [*target.sources, *([target.engine] if target.is_candidate else [])]
-        for graph in graphs:
-            self._copy(_with_weights(graph))
-
+        self._listed[target.name] = target
+        for graph in target.sources:
+            self._copy_graph(graph)
+        if target.is_candidate:
+            self._copy_graph(target.engine)
         home = target.config.parent if target.config else self._old
-        scripts = [absolute(home / word) for word in target.settings.build.command]
+        scripts = (absolute(home / word) for word in target.settings.build.command)
         named = [*map(Path, target.paths), *scripts, target.engine.parent.parent / "config.pbtxt"]
         paths = [path for path in named if path.is_relative_to(self._old) and os.path.isfile(path)]  # noqa: PTH113
         for folder in {path.parent for path in paths if path.suffix == ".py"} - self._code_folders:
             paths += _files_for_code(folder, self._patterns)
             self._code_folders.add(folder)
-        self._copy({path: path for path in (*paths, *find_samples(target)[0])})
+        for path in (*paths, *find_samples(target)[0]):
+            self._copy(path)
 
-    def build(self, maker: Maker) -> None:
-        target, recipe = maker.target, maker.recipe
-        if cache := recipe.calibration_cache:  # Where the trtexec command is going to look for it.
-            self._write({self._plan_path(target).with_name(cache.name): cache})
+    def build(self, recipe: Recipe) -> None:
+        target = recipe.target
+        if cache := recipe.calibration_cache:  # The trtexec command is going to look for it there.
+            self._write(self._plan_path(target).with_name(cache.name), cache)
         with files.temporary_folder() as scratch:
-            typed = maker.typed(scratch / f"{storage.safe_name(target.name)}{CONVERTED}")
+            typed = making.typed(recipe, scratch / f"{storage.safe_name(target.name)}{CONVERTED}")
             if typed.parent == scratch:
-                self._write({self._new / path.name: path for path in models.model_files(typed)})
+                for path in models.model_files(typed):
+                    self._write(self._new / path.name, path)
                 typed = self._new / typed.name
+        target = target.with_settings(profiles=ranges(recipe.profiles))
         # What the user's command makes of a precision that nobody has named is not known.
-        is_unknown = recipe.precision.name == DEFAULT or (recipe.precision.is_guess and target.settings.build.command)
-        settings = replace(
-            target.settings,
-            profiles=ranges([profile.bounds for profile in recipe.profiles]),
-            precision=target.settings.precision if is_unknown else cast(Precision, recipe.precision.name),
-        )
+        if recipe.precision.name != DEFAULT and not (recipe.precision.is_guess and target.settings.build.command):
+            target = target.with_settings(precision=recipe.precision.name)
         if target.is_candidate:
-            self._list(replace(target, engine=typed), settings)
+            self._listed[target.name] = replace(target, engine=typed)
             return
-        self._write({self._plan_path(target): self._with_prefix(target, maker.plan(typed))})
-        self._copy(_with_weights(typed))  # A trtexec command may have named it.
-        self._list(target, replace(settings, build_from=None if typed == target.onnx else str(typed)))
+        self._write(self._plan_path(target), _prefix(target) + making.plan(recipe, typed))
+        self._copy_graph(typed)  # A trtexec command may have named it.
+        self._listed[target.name] = target.with_settings(build_from=None if typed == target.onnx else str(typed))
 
-    def _with_prefix(self, target: Target, plan: bytes) -> bytes:
-        """Ultralytics needs what it has put before the old plan. The user's command writes its own."""
-        if target.settings.build.command or not target.engine.is_file():
-            return plan
-        with target.engine.open("rb") as file:
-            return file.read(files.plan_prefix(target.engine)[0]) + plan
-
-    def _list(self, target: Target, settings: Settings) -> None:
-        self._tables[target.name] = self._moved(target, settings)
-
-    def _place(self, path: Path) -> Path:
+    def _place(self, path: str | Path) -> Path:
         """Files in the old folder come along. Those outside it stay where they are."""
         path = absolute(path)
         return self._new / path.relative_to(self._old) if path.is_relative_to(self._old) else path
@@ -125,44 +118,53 @@ class NewFolder(Closing):
             return self._place(target.engine)
         return self._new / f"{storage.safe_name(target.name)}{target.engine.suffix}"
 
-    def _write(self, contents: Mapping[Path, bytes | Path]) -> None:
-        self._folder.write({str(path.relative_to(self._new)): content for path, content in contents.items()})
-        self._taken.update(contents)
+    def _write(self, place: Path, content: bytes | Path) -> None:
+        self._folder.write({str(place.relative_to(self._new)): content})
+        self._taken.add(place)
 
-    def _copy(self, sources: Mapping[Path, Path]) -> None:
-        """`sources` has the files to read, by their paths in the old folder."""
-        inside = (path for path in sources if absolute(path).is_relative_to(self._old))
-        self._write({self._place(path): sources[path] for path in inside if self._place(path) not in self._taken})
+    def _copy(self, path: Path, content: Path | None = None) -> None:
+        if absolute(path).is_relative_to(self._old) and self._place(path) not in self._taken:
+            self._write(self._place(path), content or path)
 
-    def _moved(self, target: Target, settings: Settings) -> Settings:
-        def moved(text: str | Path) -> str:
-            if not Path(text).is_absolute():
-                return str(text)  # A module, or a library on the system's path.
-            return emit.relative(self._place(Path(text)), self._new)
-
-        inside = Path(glob.escape(str(self._old)))
-        return replace(
-            settings.with_paths(moved),
-            engine=emit.relative(self._plan_path(target), self._new),
-            onnx=moved(target.onnx) if target.onnx else None,
-            samples=tuple(
-                emit.relative(text, inside) if Path(text).is_relative_to(inside) else text for text in settings.samples
-            ),
-        )
+    def _copy_graph(self, graph: Path) -> None:
+        """Weights lie beside their ONNX file in the copy, although they may have been beside a link's target."""
+        place, *weights = models.model_files(graph)
+        self._copy(graph)
+        for file in weights:
+            self._copy(graph.parent / file.relative_to(place.parent), file)
 
     def _write_config(self) -> None:
-        tables = ("\n".join(emit.table(name, settings)) for name, settings in self._tables.items())
-        self._write({self._new / CONFIG_NAME: emit.encoded([MARK, *(f"\n{table}" for table in tables)])})
+        def moved(text: str | Path) -> str:
+            if not Path(text).is_absolute():
+                return str(text)  # It is a module, or a library on the system's path.
+            return emit.relative(self._place(text), self._new)
+
+        inside = Path(glob.escape(str(self._old)))
+        lines = [MARK]
+        for name, target in self._listed.items():
+            patterns = target.settings.samples
+            settings = replace(
+                target.settings.with_paths(moved),
+                engine=emit.relative(self._plan_path(target), self._new),
+                onnx=moved(target.onnx) if target.onnx else None,
+                samples=tuple(
+                    emit.relative(text, inside) if Path(text).is_relative_to(inside) else text for text in patterns
+                ),
+            )
+            lines += ["", *emit.table(name, settings)]
+        self._write(self._new / CONFIG_NAME, emit.encoded(lines))
 
 
-def _with_weights(graph: Path) -> dict[Path, Path]:
-    """Weights lie beside their ONNX file in the copy, although they may have been beside a link's target."""
-    place, *data = models.model_files(graph)
-    return {graph: graph} | {graph.parent / file.relative_to(place.parent): file for file in data}
+def _prefix(target: Target) -> bytes:
+    """Gives what Ultralytics has put before the old plan, which it needs. The user's command writes its own."""
+    if target.settings.build.command or not target.engine.is_file():
+        return b""
+    with target.engine.open("rb") as file:
+        return file.read(files.plan_prefix(target.engine)[0])
 
 
 def _files_for_code(folder: Path, patterns: Collection[Path]) -> Iterator[Path]:
-    """All that code in this folder may import or read. Of a subfolder with samples, only those come along."""
+    """Gives all that code in this folder may import or read. Of a subfolder with samples, only those come along."""
     for path in files.walk(folder):
         top = Path(glob.escape(str(folder / path.relative_to(folder).parts[0])))
         is_data = path.suffix != ".py" and any(pattern.is_relative_to(top) for pattern in patterns)

@@ -1,79 +1,132 @@
 """Converting a float32 ONNX file with NVIDIA's Model Optimizer, which pins its own onnx and so lives apart."""
 
 import importlib.util
-import os
+import itertools
+import math
 import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trtcheck.cases import corners
+from trtcheck.cases.samples import find_samples
 from trtcheck.cli.build.recipe import Recipe
+from trtcheck.cli.build.wanted import Source
 from trtcheck.cli.programs import run_program
-from trtcheck.core import ConfigError, LoadError, Tensors, files, nearby
+from trtcheck.config.profiles import ranges
+from trtcheck.core import DTYPES, ConfigError, LoadError, Tensors, counted, files, nearby
 from trtcheck.core.text import command
 from trtcheck.graph import model as models
 from trtcheck.graph import retype
 from trtcheck.graph.values import name_of
+from trtcheck.runtimes.tensorrt.library import is_shared_library
+from trtcheck.session.session import Session
 
 _HOME = Path(".modelopt")
 _PYTHON = _HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 _LOG_LINES = 6
-_OLDEST = (0, 43)  # The first whose AutoCast reads a folder of inputs.
+_OLDEST = (0, 43)  # This is the first whose AutoCast reads a folder of inputs.
 _REQUIREMENT = f"nvidia-modelopt[onnx]>={_OLDEST[0]}.{_OLDEST[1]}"
 _RUNTIMES_OWN = "SimplifiedLayerNormalization"  # ONNX Runtime has it outside its own domain.
+_MOST_CALLS = 512
+_MOST_CALLS_FOR_AUTOCAST = 16  # It keeps every tensor of every call, and looks only for large values.
+_MOST_BYTES = 1 << 30
 
 
-def interpreter(given: Path | None, why: str) -> Path:
-    if given or importlib.util.find_spec("modelopt"):
-        return given or Path(sys.executable)
-    raise ConfigError(
-        f"{why}, so NVIDIA's Model Optimizer has to convert it. Install that in an environment of its own:",
-        command("python", "-m", "venv", _HOME),
-        command(_PYTHON, "-m", "pip", "install", _REQUIREMENT),
-        f"Then run this again with {command('--modelopt-python', _PYTHON)}",
-    )
+def calibration(recipe: Recipe) -> str:
+    """Says what it calibrates on. Left to itself, it would take random inputs."""
+    if recipe.calibration_cache:
+        return nearby(recipe.calibration_cache)
+    if recipe.target.settings.samples:
+        return "your samples"
+    return "the golden's inputs" if recipe.old.golden else "generated inputs"
 
 
-def stackable(calls: Sequence[Tensors]) -> list[Tensors]:
-    """The quantizer takes one array for each input, so only the most common shapes can calibrate it."""
-    shapes = [tuple(value.shape for value in call.values()) for call in calls]
-    commonest = Counter(shapes).most_common(1)[0][0]
-    return [call for call, shape in zip(calls, shapes, strict=True) if shape == commonest]
-
-
-def convert(python: Path, recipe: Recipe, calls: Sequence[Tensors], plugins: Sequence[str], out: Path) -> None:
-    """`calls` calibrate it, unless the recipe has a cache."""
+def convert(recipe: Recipe, out: Path, why: str) -> None:
+    if not (recipe.modelopt_python or importlib.util.find_spec("modelopt")):
+        raise ConfigError(
+            f"{why}, so NVIDIA's Model Optimizer has to convert it. Install that in an environment of its own:",
+            command("python", "-m", "venv", _HOME),
+            _install(_PYTHON),
+            f"Then run this again with {command('--modelopt-python', _PYTHON)}",
+        )
+    python = recipe.modelopt_python or Path(sys.executable)
+    if not (calls := _calls(recipe)):
+        raise ConfigError(f"There is no valid input to calibrate on. Set `samples` under {recipe.target.where()}.")
     with files.temporary_folder() as scratch:
         # It writes beside its input, goes by nodes' names, and follows no link to external data.
         model = models.load(recipe.source.path)
         _require_able(python, model, recipe, scratch)
         for node in model.graph:
             node.name = name_of(node)
-        is_quantized = recipe.precision.quantized and not recipe.source.quantized
         # The quantizer cuts each input's data along its first axis, which a scalar lacks.
-        scalars = [name for name, value in calls[0].items() if is_quantized and not value.ndim]
+        scalars = [name for name, value in calls[0].items() if recipe.lacks_quantizers and not value.ndim]
         retype.reshape_inputs(model, scalars, (1,))
-        models.save(model, given := scratch / "source.onnx")
+        models.save(model, scratch / "source.onnx")
         del model
-        (folder := scratch / "out").mkdir()
-        words = ["--onnx_path", given.name, "--output_path", os.fspath(folder / out.name)]
-        words += ["--trt_plugins", *plugins] if plugins else []
+        result = scratch / "out" / out.name
+        result.parent.mkdir()
+        words = (_quantize if recipe.lacks_quantizers else _autocast)(recipe, calls, scratch)
+        words += ["--onnx_path", "source.onnx", "--output_path", str(result)]
+        if plugins := list(filter(is_shared_library, recipe.target.settings.plugins)):
+            words += ["--trt_plugins", *plugins]
         if recipe.keep_float32:
             words += ["--nodes_to_exclude", *(f"^{re.escape(name)}$" for name in recipe.keep_float32)]
-        _run(python, [*(_quantize if is_quantized else _autocast)(recipe, calls, scratch), *words], scratch, recipe)
+        _run(python, words, scratch, recipe)
         if scalars:
-            retype.reshape_inputs(model := models.read(folder / out.name), scalars, ())
-            ir.save(model, folder / out.name, format="protobuf")
+            model = models.read(result)
+            retype.reshape_inputs(model, scalars, ())
+            ir.save(model, result, format="protobuf")
         out.parent.mkdir(parents=True, exist_ok=True)
-        for path in models.model_files(folder / out.name):
+        for path in models.model_files(result):
             shutil.move(path, out.with_name(path.name))
+    _confirm(recipe, Source(out))
+
+
+def _install(python: Path) -> str:
+    return command(python, "-m", "pip", "install", _REQUIREMENT)
+
+
+def _calls(recipe: Recipe) -> list[Tensors]:
+    target = recipe.target
+    source = recipe.source
+    most = _MOST_CALLS if recipe.precision.quantized else _MOST_CALLS_FOR_AUTOCAST
+    if not target.settings.samples:
+        dtypes = {name: DTYPES[spec.dtype].numpy for name, spec in source.signature.inputs.items()}
+        stored = (values for _, values in recipe.old.cases("inputs") if values.keys() == dtypes.keys())
+        if calls := _first(({name: values[name].astype(dtypes[name]) for name in dtypes} for values in stored), most):
+            return calls
+    # The old plan may not load, so the ONNX file stands in for it.
+    stand_in = replace(target, engine=source.path, reference=source.path, is_guess=False)
+    session = Session(
+        stand_in.with_settings(profiles=ranges(recipe.profiles), reference_device="cpu"), recipe.old.worker
+    )
+    if target.settings.samples:
+        paths = find_samples(target)[0]
+        spread = paths[:: math.ceil(len(paths) / most)]
+        return _first((call for path in spread for call in session.sample_inputs(path)), most)
+    space = session.space(0)
+    cases = [*(space.case(space.corner("opt"), seed) for seed in range(1, 5)), *corners.bounds(space, 0)]
+    return _first((call.inputs for call in map(session.prepare, cases) if call.reached_engine), most)
+
+
+def _first(calls: Iterable[Tensors], most: int) -> list[Tensors]:
+    taken: list[Tensors] = []
+    total = 0
+    for call in itertools.islice(calls, most):
+        total += sum(value.nbytes for value in call.values())
+        if taken and total > _MOST_BYTES:
+            break
+        taken.append(call)
+    return taken
 
 
 def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -> None:
@@ -87,10 +140,11 @@ def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -
     if not found:
         return
     if (int(found[2]), int(found[3])) < _OLDEST:
-        install = command(python, "-m", "pip", "install", _REQUIREMENT)
-        raise ConfigError(f"{nearby(python)} has Model Optimizer {found[1]}, which is too old. Upgrade it: {install}")
-    nodes = [node for node in model.graph.all_nodes() if node.domain != "com.microsoft"]
-    plugins = sorted({node.op_type for node in nodes if not onnx.defs.has(node.op_type)} - {_RUNTIMES_OWN})
+        raise ConfigError(
+            f"{nearby(python)} has Model Optimizer {found[1]}, which is too old. Upgrade it: {_install(python)}"
+        )
+    operators = {node.op_type for node in model.graph.all_nodes() if node.domain != "com.microsoft"}
+    plugins = sorted(itertools.filterfalse(onnx.defs.has, operators - {_RUNTIMES_OWN}))
     if plugins and done.returncode:
         raise ConfigError(
             f"{nearby(recipe.source.path)}: Model Optimizer needs TensorRT and a GPU to run {', '.join(plugins)}, "
@@ -101,32 +155,32 @@ def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -
 
 
 def _autocast(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[str]:
-    (folder := scratch / "calibration").mkdir()
+    (scratch / "calibration").mkdir()
     for number, call in enumerate(calls):
-        _save(call, folder / f"{number}.npz")
-    half = str(recipe.precision.half)
-    return [
-        "modelopt.onnx.autocast",
-        "--low_precision_type",
-        half,
-        "--keep_io_types",
-        "--calibration_data",
-        folder.name,
-    ]
+        _save(call, scratch / f"calibration/{number}.npz")
+    types = ["--low_precision_type", str(recipe.precision.half), "--keep_io_types"]
+    return ["modelopt.onnx.autocast", *types, "--calibration_data", "calibration"]
 
 
 def _quantize(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[str]:
-    precision = recipe.precision
-    words = ["modelopt.onnx.quantization", "--quantize_mode", str(precision.quantized), "--calibration_eps", "cpu"]
-    words += ["--high_precision_dtype", precision.half or "fp32"]
-    words += ["--use_external_data_format"] if (scratch / "source.onnx_data").exists() else []
-    shapes = (f"{name}:{'x'.join(map(str, value.shape or [1]))}" for name, value in calls[0].items())
+    """The quantizer takes one array for each input, so only the calls of the commonest shapes calibrate it."""
+    by_shapes = defaultdict(list)
+    for call in calls:
+        by_shapes[tuple(value.shape for value in call.values())].append(call)
+    used = max(by_shapes.values(), key=len)
+    words = ["modelopt.onnx.quantization", "--quantize_mode", recipe.precision.name, "--calibration_eps", "cpu"]
+    words += ["--high_precision_dtype", recipe.precision.half or "fp32"]
+    if (scratch / "source.onnx_data").exists():
+        words.append("--use_external_data_format")
+    shapes = (f"{name}:{'x'.join(map(str, value.shape or [1]))}" for name, value in used[0].items())
     words += ["--calibration_shapes", ",".join(shapes)]
     if recipe.calibration_cache:
-        return [*words, "--calibration_cache_path", os.fspath(recipe.calibration_cache)]
-    _save(
-        {name: np.concatenate([np.atleast_1d(call[name]) for call in calls]) for name in calls[0]}, scratch / "all.npz"
-    )
+        return [*words, "--calibration_cache_path", str(recipe.calibration_cache)]
+    if len(used) < len(calls) and recipe.target.settings.samples:
+        recipe.notes.append(
+            f"Only {len(used)} of {counted(len(calls), 'sample')} share a shape and calibrate it. Pad the rest."
+        )
+    _save({name: np.concatenate([np.atleast_1d(call[name]) for call in used]) for name in used[0]}, scratch / "all.npz")
     return [*words, "--calibration_data_path", "all.npz"]
 
 
@@ -147,13 +201,24 @@ def _run(python: Path, words: Sequence[str], folder: Path, recipe: Recipe) -> No
     except OSError as error:
         raise ConfigError(f"{python}: cannot be run ({error.strerror}). Correct --modelopt-python.") from None
     if re.search(r"No module named '(modelopt|onnx\w*)", done.stdout):
-        install = command(python, "-m", "pip", "install", _REQUIREMENT)
-        raise ConfigError(f"{nearby(python)} has no Model Optimizer for ONNX. Install it: {install}")
+        raise ConfigError(f"{nearby(python)} has no Model Optimizer for ONNX. Install it: {_install(python)}")
     if done.returncode:
-        cache = recipe.calibration_cache
-        advice = f"{nearby(cache)} may be of another export. Set `samples`, and leave out --calib." if cache else ""
+        advice = "Convert it yourself, and name the result as `build_from`."
+        if recipe.calibration_cache:
+            advice = f"{calibration(recipe)} may be of another export. Set `samples`, and leave out --calib."
         raise LoadError(
-            f"{nearby(recipe.source.path)}: Model Optimizer could not make it {recipe.precision}. "
-            + (advice or "Convert it yourself, and name the result as `build_from`."),
+            f"{nearby(recipe.source.path)}: Model Optimizer could not make it {recipe.precision}. {advice}",
             *(f"log: {line[:300]}" for line in done.stdout.strip().splitlines()[-_LOG_LINES:]),
         )
+
+
+def _confirm(recipe: Recipe, converted: Source) -> None:
+    """Model Optimizer succeeds although it has changed nothing."""
+    name = nearby(recipe.source.path)
+    if recipe.lacks_quantizers and not converted.quantized:
+        raise ConfigError(
+            f"Model Optimizer found nothing in {name} to make {recipe.precision.quantized}. "
+            f"Set another `precision` under {recipe.target.where()}."
+        )
+    if recipe.lacks_half and not converted.half:
+        recipe.refuse(str(recipe.precision.half), "", f"Model Optimizer left {name} in float32")

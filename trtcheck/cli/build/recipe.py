@@ -1,275 +1,329 @@
 """The settings that an engine was shipped with, each with where it came from."""
 
-from dataclasses import dataclass, field, replace
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from trtcheck.cli.build.old import OldEngine
-from trtcheck.cli.build.wanted import Source, Wanted, wanted_for
+from trtcheck.cli.build.wanted import FILES_TYPES, Source, Wanted, wanted_for
 from trtcheck.config import trtexec
-from trtcheck.config.profiles import declared_profiles
+from trtcheck.config.profiles import declared_profiles, ranges
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
-from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, Profile, counted, dtypes, nearby, suggest
+from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, counted, dtypes, nearby, suggest
+from trtcheck.core.specs import show_bounds
+from trtcheck.core.text import command as command_line
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of
+from trtcheck.judge.signs import CONFIGURATION
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 
-CONFIGURATION = "the configuration"
+OR = " or "
+"""It stands between the layouts that a tensor may have."""
 _PLUGINS = ("--plugins", "--staticPlugins", "--dynamicPlugins")
 _PER_LAYER = ("--layerPrecisions", "--layerOutputTypes")
 _FORMATS = ("--inputIOFormats", "--outputIOFormats")
 _LOWERING = ("--fp16", "--bf16", "--int8", "--best")
-_READ_ELSEWHERE = {
+_READ = {
     *("--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile"),
     *(*_LOWERING, "--fp8", "--int4", "--stronglyTyped", "--precisionConstraints"),
     *("--calib", "--calibProfile", "--minShapesCalib", "--optShapesCalib", "--maxShapesCalib"),
-    *(*_PLUGINS, *_PER_LAYER, *_FORMATS),
+    *(*_PLUGINS, *_PER_LAYER, *_FORMATS, *trtexec_flags.SETTERS),
 }
-_WHY_NOT = {"--timingCacheFile": "a timing cache does not outlive its version of TensorRT"}
 _EDGE_TYPES = ("float32", "float16", "bfloat16")
+_SHOWN_NODES = 4
 
 
-@dataclass(kw_only=True)
+class Setting(NamedTuple):
+    value: str
+    origin: str
+
+
 class Recipe:
-    source: Source
-    precision: Wanted
-    profiles: tuple[Profile, ...] = ()
-    flags: dict[str, str] = field(default_factory=dict)
-    """Those of trtexec that set the builder."""
-    dtypes: dict[str, str] = field(default_factory=dict)
-    """Of the inputs and outputs that had another than the ONNX file gives them."""
-    layouts: dict[str, list[str]] = field(default_factory=dict)
-    keep_float32: list[str] = field(default_factory=list)
-    calibration_cache: Path | None = None
-    settings: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """For people to read: by name, the value and its origin."""
-    notes: list[str] = field(default_factory=list)
+    """Holds all that is needed to build one engine again."""
+
+    def __init__(self, target: Target, command: Command, old: OldEngine, modelopt_python: Path | None) -> None:
+        self.target = target
+        self.old = old
+        self.modelopt_python = modelopt_python
+        self.notes: list[str] = []
+        self.refused: set[str] = set()
+        """A note says that each of these flags is not honoured."""
+        self.flags: dict[str, Setting] = {}
+        """These flags of trtexec set the builder."""
+        self.dtypes: dict[str, Setting] = {}
+        """These inputs and outputs had another type than the ONNX file gives them."""
+        self.layouts: dict[str, Setting] = {}
+        # `making.explain` sets these two, since they depend on the installed TensorRT.
+        self.builder = ""
+        self.conversion: Setting | None = None
+        self._command = command
+        self._choose_source()
+        self._choose_profiles()
+        self._read_old_engine()
+        self._read_flags()
+        self._read_formats()
+        self.calibration_cache = None
+        if self.lacks_quantizers:
+            for text in command.values("--calib"):
+                self.calibration_cache = _found(text, command, target)
+                if not self.calibration_cache:
+                    self.refuse("--calib", text, "that file is not here")
+        self._choose_kept_nodes()
+        for plugin in target.settings.plugins:
+            if Path(plugin).parent.name and not Path(plugin).exists():
+                self.notes.append(
+                    f"The plugin {plugin} is not here. Put it beside the engine, or name it in `plugins`."
+                )
+
+    @property
+    def lacks_half(self) -> bool:
+        """One half-precision node in the source does not stand for a flag or for `convert`."""
+        source = self.source
+        is_float32 = not source.half or (self._is_half_asked_for and source.has_only_float32_products)
+        return bool(self.precision.half and is_float32 and not source.is_converted)
+
+    @property
+    def lacks_quantizers(self) -> bool:
+        return bool(self.precision.quantized and not self.source.quantized)
+
+    @property
+    def builder_flags(self) -> dict[str, str]:
+        flags = {flag: setting.value for flag, setting in self.flags.items()}
+        if self.precision.float32 == "fp32":
+            flags["--noTF32"] = ""
+        return flags
 
     def refuse(self, flag: str, value: str, why: str) -> None:
+        self.refused.add(flag)
         self.notes.append(f"Not honoured: {trtexec_flags.spelt(flag, value)}, since {why}.")
 
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """Gives the name, the value and the origin of each setting that is honoured."""
+        yield "source", nearby(self.source.path), self._source_origin
+        yield "precision", str(self.precision), self.precision.origin
+        for index, bounds in enumerate(self.profiles):
+            yield f"profile {index}", show_bounds(bounds), self.profiles_origin
+        for prefix, settings in (("type of ", self.dtypes), ("", self.flags), ("layout of ", self.layouts)):
+            yield from ((prefix + name, *settings[name]) for name in settings if prefix + name not in self.refused)
+        if self.keep_float32:
+            shown = ", ".join(self.keep_float32[:_SHOWN_NODES])
+            if more := self.keep_float32[_SHOWN_NODES:]:
+                shown += f" and {len(more)} more"
+            yield "in float32", shown, self._kept_origin
+        logged = {trtexec.as_path(text).name for text in self._command.values(*_PLUGINS)}
+        for plugin in map(Path, self.target.settings.plugins):
+            yield f"plugin {nearby(plugin)}", "", self._command.origin if plugin.name in logged else CONFIGURATION
+        if words := self.target.settings.build.command:
+            yield "command", command_line(*words), CONFIGURATION
+        if self.builder:
+            yield "builder", self.builder, "what is installed"
+        if self.conversion:
+            yield "conversion", *self.conversion
 
-def with_its_command(target: Target, shared: Path | None = None) -> tuple[Target, Command | None]:
+    def _choose_source(self) -> None:
+        """Chooses the ONNX file and the precision, which depend on each other."""
+        target = self.target
+        path, self._source_origin = self._named_source()
+        source = Source(path)
+        wanted = wanted_for(target, source, self._command, self.old)
+        is_outdated = (
+            not wanted.fits(source)
+            or wanted.quantized != source.quantized
+            or (source.quantized and target.settings.build.keep_float32)
+        )
+        if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
+            self._source_origin = f"the reference, since {path.name} was converted with other settings"
+            source = Source(target.onnx)
+            wanted = wanted_for(target, source, self._command, self.old)
+        self._is_half_asked_for = wanted.half in self._command.precisions or target.settings.build.convert
+        if not wanted.fits(source):
+            names = {source.half or wanted.half, source.quantized or wanted.quantized, wanted.float32}
+            own = Wanted(names, FILES_TYPES)
+            self.refuse(f"{wanted} from {wanted.origin}", "", f"{nearby(source.path)} is {own} already")
+            wanted = own
+        if wanted.is_guess and not target.settings.build.command:
+            self.notes.append(
+                f"The precision is a guess: {wanted}, from {wanted.origin}. "
+                f"If the old engine had another, set `precision` under {target.where()}."
+            )
+        self.source = source
+        self.precision = wanted
+
+    def _named_source(self) -> tuple[Path, str]:
+        target = self.target
+        command = self._command
+        if target.is_candidate:
+            return target.engine, CONFIGURATION
+        if target.settings.build_from:
+            return Path(target.settings.build_from), CONFIGURATION
+        for text in command.values("--onnx"):
+            if "$" in text or (target.onnx and trtexec.as_path(text).name == target.onnx.name):
+                break
+            if path := _found(text, command, target):
+                return path, command.origin
+            self.notes.append(
+                f"{command.origin} built it from {text}, which is not here. If it differs, name it as `build_from`."
+            )
+        if not target.onnx:
+            unnamed = f"There is no ONNX file to build it from. Set `onnx` or `build_from` under {target.where()}."
+            raise ConfigError(target.no_reference if target.settings.reference is None else unnamed)
+        return target.onnx, CONFIGURATION if target.settings.onnx else "the file's name"
+
+    def _choose_profiles(self) -> None:
+        target = self.target
+        signature = self.source.signature
+        where = target.where("profiles")
+        if given := target.settings.profiles:
+            self.profiles_origin = CONFIGURATION
+        elif given := self._command.profiles(list(signature.inputs)):
+            self.profiles_origin = where = self._command.origin
+        else:
+            given = ranges([profile.bounds for profile in self.old.profiles])
+            self.profiles_origin = self.old.origin if given else "the ONNX"
+        profiles, is_assumed = declared_profiles(signature, given, where)
+        self.profiles = [profile.bounds for profile in profiles]
+        if is_assumed and target.settings.build.command:
+            self.profiles = []
+        elif is_assumed and not target.is_candidate:
+            raise ConfigError(
+                f"{where} is not set, there is no golden, and the old plan does not load. "
+                "Set it, name the build's log as `build.trtexec`, or pass the folder of the goldens as --golden-dir."
+            )
+
+    def _read_old_engine(self) -> None:
+        old = self.old
+        for name, dtype in old.dtypes.items():
+            self._set_dtype(name, dtype, old.origin)
+        if old.facts:
+            self.flags = {flag: Setting(value, old.facts_origin) for flag, value in old.facts.flags.items()}
+            self.layouts = {name: Setting(layout, old.facts_origin) for name, layout in old.facts.layouts.items()}
+
+    def _set_dtype(self, name: str, dtype: str, origin: str) -> bool:
+        """Tells whether it can have that one. A cast needs no scale only between floats, or between wide integers."""
+        signature = self.source.signature
+        spec = signature.outputs.get(name) or signature.inputs.get(name)
+        if not spec or spec.dtype == dtype:
+            return True
+        is_castable = any({spec.dtype, dtype}.issubset(kinds) for kinds in (_EDGE_TYPES, WIDE_INTEGERS))
+        if is_castable:
+            self.dtypes[name] = Setting(dtype, origin)
+        return is_castable
+
+    def _read_flags(self) -> None:
+        command = self._command
+        precision = self.precision
+        # A few flags with no --onnx are for an engine that trtexec never built.
+        if "--onnx" in command and not self.target.settings.build.command:
+            self.flags |= {flag: Setting(value, "trtexec's default") for flag, value in trtexec_flags.DEFAULTS.items()}
+        for flag, value in command.flags:
+            if why := self._why_not(flag, value):
+                self.refuse(flag, value, why)
+            elif flag in trtexec_flags.SETTERS:
+                self.flags[flag] = Setting(value, command.origin)
+        # With Q/DQ nodes of any type, --int8 only allows what the file has.
+        honoured = {precision.half, "int8" if self.source.quantized else precision.quantized}
+        for name in sorted(command.precisions - honoured):
+            self.refuse(f"--{name}", "", f"the precision is {precision}, from {precision.origin}")
+
+    def _why_not(self, flag: str, value: str) -> str | None:
+        if (flag, value) == ("--sparsity", "force"):
+            return "it would prune the weights; prune the ONNX file, and use --sparsity=enable"
+        if flag in _PER_LAYER and not _is_constrained(self._command):
+            return "it has no effect without --precisionConstraints"
+        if flag in ("--fp8", "--int4") and not self.precision.quantized:
+            return "it has no effect without Q/DQ nodes"
+        if flag in _LOWERING and "--stronglyTyped" in self._command:
+            return "it has no effect with --stronglyTyped"
+        if flag == "--timingCacheFile":
+            return "a timing cache does not outlive its version of TensorRT"
+        if flag in _READ or trtexec_flags.is_of_the_run(flag):
+            return None
+        return "trtcheck cannot set it; your own `build.command` can"
+
+    def _read_formats(self) -> None:
+        """One entry stands for all tensors. TensorRT 11's entries have no type."""
+        command = self._command
+        signature = self.source.signature
+        for flag, names in zip(_FORMATS, (signature.inputs, signature.outputs), strict=True):
+            for text in command.values(flag):
+                entries = text.split(",")
+                if len(entries) not in (1, len(names)):
+                    raise ConfigError(
+                        f"{command.origin}: {flag} has {len(entries)} entries for {counted(len(names), 'tensor')} in "
+                        f"{nearby(self.source.path)}. Name the file that it was built from as `build_from`."
+                    )
+                for name, entry in zip(names, itertools.cycle(entries)):
+                    kind, _, formats = entry.rpartition(":")
+                    layouts = [trtexec_flags.LAYOUT_NAMES.get(word, word.upper()) for word in formats.split("+")]
+                    row = dtypes.find("precision", kind) or DTYPES.get(kind)
+                    if kind and not (row and self._set_dtype(name, row.name, command.origin)):
+                        self.refuse(flag, entry, f"{name!r} cannot be cast to {kind} without a scale")
+                    elif set(layouts).difference(LAYOUTS):
+                        self.refuse(flag, entry, f"trtcheck cannot pass {name!r} in that layout")
+                    elif layouts != ["LINEAR"]:
+                        self.layouts[name] = Setting(OR.join(layouts), command.origin)
+
+    def _choose_kept_nodes(self) -> None:
+        target = self.target
+        nodes = self.source.nodes
+        by_origin: dict[str, set[str]] = defaultdict(set)
+        for pattern in target.settings.build.keep_float32:
+            found = trtexec.matching(pattern, nodes)
+            by_origin[CONFIGURATION].update(found)
+            # A converter fuses some nodes of the original into one.
+            if not (found or (target.onnx and trtexec.matching(pattern, map(name_of, models.read(target.onnx).graph)))):
+                raise ConfigError(
+                    f"{target.where('build', 'keep_float32')}: {nearby(self.source.path)} has no node {pattern!r}. "
+                    f"{suggest(pattern, nodes)}"
+                )
+        for flag, text in self._command.flags:
+            if flag in _PER_LAYER and _is_constrained(self._command):
+                by_origin[self._command.origin] |= self._float32_layers(flag, text)
+        kept = set().union(*by_origin.values())
+        is_lowered = self.precision.half or self.precision.quantized
+        self.keep_float32 = [name for name in nodes if is_lowered and name in kept]
+        self._kept_origin = " and ".join(by_origin)
+
+    def _float32_layers(self, flag: str, text: str) -> set[str]:
+        """A name overrides a pattern, and a pattern the bare star."""
+        types = self._command.pairs(flag, text)
+        chosen: dict[str, str] = {}
+        for pattern in sorted(types, key=lambda pattern: (pattern != "*", "*" not in pattern)):
+            kind = types[pattern]
+            names = trtexec.matching(pattern, self.source.nodes)
+            chosen |= dict.fromkeys(names, kind)
+            if not names:
+                self.refuse(flag, f"{pattern}:{kind}", "no ONNX node has that name")
+            elif not set(kind.split("+")) <= {"fp32", self.precision.half, self.precision.quantized}:
+                self.refuse(flag, f"{pattern}:{kind}", "only float32 can be set for a node")
+        return {name for name, kind in chosen.items() if "fp32" in kind}
+
+
+def with_its_command(target: Target, shared: Path | None) -> tuple[Target, Command]:
     """The command and its plugins become settings, so that the new folder has them and --untrusted sees them."""
-    if not (command := trtexec.command_of(target, None if target.is_candidate else shared)):
-        return target, None
-    build = replace(target.settings.build, trtexec=command.line)
+    command = trtexec.command_of(target, None if target.is_candidate else shared)
+    if not command:
+        return target, Command()
+    target = target.with_settings(build=replace(target.settings.build, trtexec=command.line))
     if target.is_candidate:  # Nothing builds it, but the new folder will not have the log.
-        return replace(target, settings=replace(target.settings, build=build)), None
-    settings, known = target.settings, {Path(plugin).name for plugin in target.settings.plugins}
-    named = [text for text in command.values(*_PLUGINS) if trtexec.as_path(text).name not in known]
-    plugins = (*settings.plugins, *(str(_found(text, command, target) or text) for text in named))
-    return replace(target, settings=replace(settings, plugins=plugins, build=build)), command
+        return target, Command()
+    known = {Path(plugin).name for plugin in target.settings.plugins}
+    named = (text for text in command.values(*_PLUGINS) if trtexec.as_path(text).name not in known)
+    added = (str(_found(text, command, target) or text) for text in named)
+    return target.with_settings(plugins=(*target.settings.plugins, *added)), command
 
 
 def _found(text: str, command: Command, target: Target) -> Path | None:
     """The command may have run in another folder, or on another machine."""
-    path, folders = trtexec.as_path(text), (command.folder, target.engine.parent, target.folder)
-    places = (folder / part for part in (path, path.name) for folder in folders)
-    return next((place for place in places if place.is_file()), None)
-
-
-def recipe_for(target: Target, command: Command | None, old: OldEngine) -> Recipe:
-    path, origin, notes = _source_of(target, command)
-    wanted = wanted_for(target, source := Source(path), command, old)
-    is_outdated = (
-        not wanted.fits(source)
-        or wanted.quantized != source.quantized
-        or (source.quantized and target.settings.build.keep_float32)
-    )
-    if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
-        path, origin = target.onnx, f"the reference, since {path.name} was converted with other settings"
-        wanted = wanted_for(target, source := Source(path), command, old)
-    if not wanted.fits(source):
-        own = wanted.within(source)
-        notes.append(f"Not honoured: {wanted} from {wanted.origin}, since {nearby(path)} is {own} already.")
-        wanted = own
-    recipe = Recipe(source=source, precision=wanted, notes=notes)
-    recipe.settings = {"source": (nearby(path), origin), "precision": (str(recipe.precision), recipe.precision.origin)}
-    if recipe.precision.is_guess and not target.settings.build.command:
-        recipe.notes.append(
-            f"The precision is a guess: {recipe.precision}, from {recipe.precision.origin}. "
-            f"If the old engine had another, set `precision` under {target.where()}."
-        )
-    _add_profiles(recipe, target, command, old)
-    _add_what_the_plan_reveals(recipe, old)
-    if command:
-        _add_defaults(recipe, command, target)
-        _add_flags(recipe, command)
-        _add_formats(recipe, command)
-        _add_calibration(recipe, command, target)
-    _add_kept_nodes(recipe, target, command)
-    if recipe.precision.float32 == "fp32":
-        recipe.flags["--noTF32"] = ""
-    for plugin in target.settings.plugins:
-        if Path(plugin).parent.name and not Path(plugin).exists():
-            recipe.notes.append(f"The plugin {plugin} is not here. Put it beside the engine, or name it in `plugins`.")
-        is_logged = command and any(
-            trtexec.as_path(text).name == Path(plugin).name for text in command.values(*_PLUGINS)
-        )
-        recipe.settings[f"plugin {nearby(Path(plugin))}"] = (
-            "",
-            command.origin if command and is_logged else CONFIGURATION,
-        )
-    return recipe
-
-
-def _source_of(target: Target, command: Command | None) -> tuple[Path, str, list[str]]:
-    if target.is_candidate or target.settings.build_from:
-        return target.engine if target.is_candidate else Path(str(target.settings.build_from)), CONFIGURATION, []
-    notes = []
-    for text in command.values("--onnx") if command else ():
-        assert command
-        if "$" in text or (target.onnx and trtexec.as_path(text).name == target.onnx.name):
-            break
-        if path := _found(text, command, target):
-            return path, command.origin, []
-        notes.append(
-            f"{command.origin} built it from {text}, which is not here. If it differs, name it as `build_from`."
-        )
-    if not target.onnx:
-        unnamed = f"There is no ONNX file to build it from. Set `onnx` or `build_from` under {target.where()}."
-        raise ConfigError(target.no_reference if target.settings.reference is None else unnamed)
-    return target.onnx, CONFIGURATION if target.settings.onnx else "the file's name", notes
-
-
-def _add_profiles(recipe: Recipe, target: Target, command: Command | None, old: OldEngine) -> None:
-    signature, where = recipe.source.signature, target.where("profiles")
-    given, origin = target.settings.profiles, CONFIGURATION
-    if not given and command:
-        given, origin = command.profiles(list(signature.inputs)), command.origin
-        where = origin if given else where
-    if not given:
-        given, origin = old.profiles, old.origin if old.profiles else "the ONNX"
-    recipe.profiles, assumed = declared_profiles(signature, given, where)
-    if assumed and target.settings.build.command:
-        recipe.profiles = ()
-    elif assumed and not target.is_candidate:
-        raise ConfigError(
-            f"{where} is not set, there is no golden, and the old plan does not load. "
-            "Set it, name the build's log as `build.trtexec`, or pass the folder of the goldens as --golden-dir."
-        )
-    recipe.settings |= {f"profile {profile.index}": (profile.key, origin) for profile in recipe.profiles}
-
-
-def _add_what_the_plan_reveals(recipe: Recipe, old: OldEngine) -> None:
-    for name, dtype in old.dtypes.items():
-        _set_dtype(recipe, name, dtype, old.origin)
-    facts, origin = old.facts
-    if facts:
-        recipe.flags |= facts.flags
-        recipe.settings |= {flag: (value, origin) for flag, value in facts.flags.items()}
-        recipe.layouts |= {name: [layout] for name, layout in facts.layouts.items()}
-        recipe.settings |= {f"layout of {name}": (layout, origin) for name, layout in facts.layouts.items()}
-
-
-def _set_dtype(recipe: Recipe, name: str, dtype: str, origin: str) -> bool:
-    """Whether it can have that one. A cast needs no scale only between floats, or between wide integers."""
-    specs = {**recipe.source.signature.inputs, **recipe.source.signature.outputs}
-    if name not in specs or specs[name].dtype == dtype:
-        return True
-    if not any({specs[name].dtype, dtype} <= set(kinds) for kinds in (_EDGE_TYPES, WIDE_INTEGERS)):
-        return False
-    recipe.dtypes[name], recipe.settings[f"type of {name}"] = dtype, (dtype, origin)
-    return True
-
-
-def _add_defaults(recipe: Recipe, command: Command, target: Target) -> None:
-    """A few flags by themselves are for an engine that trtexec never built."""
-    if "--onnx" in command and not target.settings.build.command:
-        for flag, value in trtexec_flags.DEFAULTS.items():
-            recipe.flags[flag], recipe.settings[flag] = value, (value, "trtexec's default")
-
-
-def _add_flags(recipe: Recipe, command: Command) -> None:
-    for flag, value in command.flags:
-        if (flag, value) == ("--sparsity", "force"):
-            recipe.refuse(flag, value, "it would prune the weights; prune the ONNX file, and use --sparsity=enable")
-        elif flag in _PER_LAYER and not _is_constrained(command):
-            recipe.refuse(flag, value, "it has no effect without --precisionConstraints")
-        elif flag in ("--fp8", "--int4") and not recipe.source.quantized and not recipe.precision.quantized:
-            recipe.refuse(flag, value, "it has no effect without Q/DQ nodes")
-        elif flag in _LOWERING and "--stronglyTyped" in command:
-            recipe.refuse(flag, value, "it has no effect with --stronglyTyped")
-        elif flag in trtexec_flags.SETTERS:
-            recipe.flags[flag], recipe.settings[flag] = value, (value, command.origin)
-        elif flag not in _READ_ELSEWHERE and not trtexec_flags.is_of_the_run(flag):
-            recipe.refuse(flag, value, _WHY_NOT.get(flag, "trtcheck cannot set it; your own `build.command` can"))
-    had = {recipe.precision.half, recipe.precision.quantized, "int8" if recipe.source.quantized else None}
-    for name in sorted(command.precisions - had):
-        recipe.refuse(f"--{name}", "", f"the precision is {recipe.precision}, from {recipe.precision.origin}")
-
-
-def _add_formats(recipe: Recipe, command: Command) -> None:
-    """One entry stands for all. TensorRT 11's have no type."""
-    signature = recipe.source.signature
-    for flag, names in zip(_FORMATS, (signature.inputs, signature.outputs), strict=True):
-        for text in command.values(flag):
-            entries = text.split(",")
-            if len(entries) not in (1, len(names)):
-                raise ConfigError(
-                    f"{command.origin}: {flag} has {len(entries)} entries for {counted(len(names), 'tensor')} in "
-                    f"{nearby(recipe.source.path)}. Name the file that it was built from as `build_from`."
-                )
-            for name, entry in zip(names, entries * len(names), strict=False):
-                kind, _, formats = entry.rpartition(":")
-                layouts = [trtexec_flags.LAYOUT_NAMES.get(word, word.upper()) for word in formats.split("+")]
-                row = dtypes.find("precision", kind) or DTYPES.get(kind)
-                if kind and not (row and _set_dtype(recipe, name, row.name, command.origin)):
-                    recipe.refuse(flag, entry, f"{name!r} cannot be cast to {kind} without a scale")
-                elif not set(layouts) <= LAYOUTS.keys():
-                    recipe.refuse(flag, entry, f"trtcheck cannot pass {name!r} in that layout")
-                elif layouts != ["LINEAR"]:
-                    recipe.layouts[name] = layouts
-                    recipe.settings[f"layout of {name}"] = (" or ".join(layouts), command.origin)
-
-
-def _add_calibration(recipe: Recipe, command: Command, target: Target) -> None:
-    for text in command.values("--calib") if recipe.precision.quantized and not recipe.source.quantized else ():
-        recipe.calibration_cache = _found(text, command, target)
-        if not recipe.calibration_cache:
-            recipe.refuse("--calib", text, "that file is not here")
-
-
-def _add_kept_nodes(recipe: Recipe, target: Target, command: Command | None) -> None:
-    nodes, kept, origins = recipe.source.nodes, set(), []
-    for pattern in target.settings.build.keep_float32:
-        kept |= set(found := trtexec.matching(pattern, nodes))
-        origins.append(CONFIGURATION)
-        # A converter fuses some nodes of the original into one.
-        if not found and not (target.onnx and trtexec.matching(pattern, _nodes_of(target.onnx))):
-            raise ConfigError(
-                f"{target.where('build', 'keep_float32')}: {nearby(recipe.source.path)} has no node {pattern!r}. "
-                f"{suggest(pattern, nodes)}"
-            )
-    if command and _is_constrained(command):
-        for flag in _PER_LAYER:
-            for text in command.values(flag):
-                kept |= _float32_layers(recipe, flag, command.pairs(flag, text))
-                origins.append(command.origin)
-    if kept and (recipe.precision.half or recipe.precision.quantized):
-        recipe.keep_float32 = [name for name in nodes if name in kept]
-        shown = ", ".join(recipe.keep_float32[:4]) + (f" and {len(kept) - 4} more" if len(kept) > 4 else "")
-        recipe.settings["in float32"] = (shown, " and ".join(dict.fromkeys(origins)))
+    path = trtexec.as_path(text)
+    folders = (command.folder, target.engine.parent, target.folder)
+    return next(filter(Path.is_file, (folder / part for part in (path, path.name) for folder in folders)), None)
 
 
 def _is_constrained(command: Command) -> bool:
-    return bool({"obey", "prefer"}.intersection(command.values("--precisionConstraints")))
-
-
-def _float32_layers(recipe: Recipe, flag: str, types: dict[str, str]) -> set[str]:
-    """A name overrides a pattern, and a pattern the bare star."""
-    chosen: dict[str, str] = {}
-    for pattern, kind in sorted(types.items(), key=lambda pair: (pair[0] != "*", "*" not in pair[0])):
-        names = trtexec.matching(pattern, recipe.source.nodes)
-        chosen |= dict.fromkeys(names, kind)
-        if not names:
-            recipe.refuse(flag, f"{pattern}:{kind}", "no ONNX node has that name")
-        elif not set(kind.split("+")) <= {"fp32", recipe.precision.half, recipe.precision.quantized}:
-            recipe.refuse(flag, f"{pattern}:{kind}", "only float32 can be set for a node")
-    return {name for name, kind in chosen.items() if "fp32" in kind}
-
-
-def _nodes_of(path: Path) -> list[str]:
-    return list(map(name_of, models.read(path).graph))
+    return not {"obey", "prefer"}.isdisjoint(command.values("--precisionConstraints"))

@@ -1,8 +1,9 @@
 """Finding a few nodes which, kept in float32, make a half-precision engine pass."""
 
+import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcheck.cases import corners
-from trtcheck.cli.build.making import Maker
+from trtcheck.cli.build import making
+from trtcheck.cli.build.recipe import Recipe
 from trtcheck.cli.build.wanted import CONVERTED
+from trtcheck.cli.common import say
 from trtcheck.config import emit
 from trtcheck.config.settings import CONFIG_NAME, Build, Target, table_name
 from trtcheck.core import Case, RunError, counted, nearby
@@ -40,11 +43,12 @@ class Overflow:
 
 
 class Cure:
-    def __init__(
-        self, whole: Session, maker: Maker, cases: Sequence[Case], scratch: Path, say: Callable[[str], None]
-    ) -> None:
-        self._whole, self.maker, self._cases, self._scratch, self._say = whole, maker, list(cases), scratch, say
-        self._path = maker.recipe.source.path
+    def __init__(self, whole: Session, recipe: Recipe, cases: Sequence[Case], scratch: Path) -> None:
+        self._whole = whole
+        self.recipe = recipe
+        self._cases = list(cases)
+        self._scratch = scratch
+        self._path = recipe.source.path
         self._model = protobuf.with_types(models.load(self._path))
         flow = Flow(self._model)
         self._floats = flow.data.intersection(flow.floats)
@@ -53,7 +57,7 @@ class Cure:
         profile = cases[-1].profile
         self.others = [*whole.samples(profile), *corners.corners(whole.space(profile), 0)]
         """These cases have to pass too."""
-        self._base: Maker | None = None
+        self._base: Recipe | None = None
         self._tries = 0
 
     def overflow(self) -> Overflow | None:
@@ -61,7 +65,8 @@ class Cure:
         makers = {
             str(value.name): node for node in self._model.graph for value in node.outputs if value in self._floats
         }
-        widen(wide := self._model.clone())
+        wide = self._model.clone()
+        widen(wide)
         session = ort.Inference(
             cut.exposing(wide, list(makers), "peaks"), self._path, optimize=False, names=list(makers)
         )
@@ -94,7 +99,8 @@ class Cure:
         for _ in range(_ROUNDS):
             if not (failed := self._failure(kept, self.others)):
                 return [name for name in every if name in kept]
-            self._cases += [failed] if failed not in self._cases else []
+            if failed not in self._cases:
+                self._cases.append(failed)
             for pool in dict.fromkeys((tuple(name for name in every if name in likely), tuple(every))):
                 rest = [name for name in pool if name not in kept]
                 if rest and not self._failure([*kept, *rest]):
@@ -117,28 +123,30 @@ class Cure:
     def _failure(self, kept: Sequence[str], others: Sequence[Case] = ()) -> Case | None:
         """Builds it with these nodes in float32, and gives the first case that fails."""
         self._tries += 1
-        self._base = self._base or self.maker.converted(self._scratch / f"cure{CONVERTED}", by_types=True)
-        maker, target = self._base.keeping(kept), self._whole.target
+        self._base = self._base or making.converted(self.recipe, self._scratch / f"cure{CONVERTED}", by_types=True)
+        recipe = copy.copy(self._base)
+        recipe.keep_float32 = [*recipe.keep_float32, *kept]
+        target = self._whole.target
         # A new name each time, since the worker goes by it to tell whether it has this engine loaded.
-        typed = maker.typed(self._scratch / f"cure-{self._tries}.onnx")
+        typed = making.typed(recipe, self._scratch / f"cure-{self._tries}.onnx")
         engine = typed if target.is_candidate else self._scratch / f"cure-{self._tries}.engine"
         if not target.is_candidate:
-            engine.write_bytes(maker.plan(typed))
-        settings = replace(maker.target.settings, build_from=str(typed))
+            engine.write_bytes(making.plan(recipe, typed))
+        settings = replace(recipe.target.settings, build_from=str(typed))
         session = Session(replace(target, engine=engine, settings=settings), self._whole.worker)
         failed = next((case for case in self._cases if session.call(case, assess_values).status != "ok"), None)
         failed = failed or next((case for case in others if session.call(case, assess_values).failed), None)
-        self._say(f"try {self._tries}: {counted(len(kept), 'node')} in float32: {'fails' if failed else 'passes'}")
+        say(f"try {self._tries}: {counted(len(kept), 'node')} in float32: {'fails' if failed else 'passes'}")
         for path in self._scratch.glob(f"cure-{self._tries - 1}.*"):
             path.unlink()
         return failed
 
 
-def how_to_apply(names: Sequence[str], owner: Target, maker: Maker, modelopt_python: Path | None) -> Iterator[str]:
+def how_to_apply(names: Sequence[str], owner: Target, recipe: Recipe) -> Iterator[str]:
     """`owner` is the engine as its folder's configuration has it."""
     build, header = owner.settings.build, f"[{table_name('engines', owner.table or owner.name, 'build')}]"
     lines = [emit.line([*dict.fromkeys((*build.keep_float32, *names))], "keep_float32")] if names else []
-    if not (maker.recipe.source.half or build.convert):
+    if not (recipe.source.half or build.convert):
         lines.append(emit.line("autocast", "convert"))
     config = nearby(owner.config or owner.folder / CONFIG_NAME)
     if build == Build():
@@ -147,5 +155,6 @@ def how_to_apply(names: Sequence[str], owner: Target, maker: Maker, modelopt_pyt
         yield from (f"In {config}, set this under {header}:", "", *lines, "")
     folders = (owner.folder.with_name(f"{owner.folder.name}-{number}") for number in itertools.count(2))
     words: list[str | Path] = ["--out", next(folder for folder in folders if not folder.exists())]
-    words += ["--modelopt-python", modelopt_python] if modelopt_python else []
+    if recipe.modelopt_python:
+        words += ["--modelopt-python", recipe.modelopt_python]
     yield f"Then: {command('trtcheck', 'build', owner.folder, *words)}"
