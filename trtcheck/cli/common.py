@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""What several commands share: their arguments, the engines that those name, and printing."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from trtcheck.config.discover import absolute
+from trtcheck.config.discover import absolute, targets_at
 from trtcheck.config.settings import Target, code_lines
 from trtcheck.core import ConfigError, one_line, printable
 from trtcheck.core.files import from_home
@@ -22,7 +22,8 @@ def say(*lines: str) -> None:
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 < value < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is not over 0")
         return value
 
@@ -50,8 +51,9 @@ def add_untrusted(parser: argparse.ArgumentParser) -> None:
 
 
 def program(text: str) -> Path:
-    """A path, or a name on the PATH. A link stays one, since a virtual environment's Python is such a link."""
-    if not (found := shutil.which(text if text.startswith(".") else from_home(text))):
+    """Takes a path, or a name on the PATH. A link stays one, since a virtual environment's Python is such a link."""
+    found = shutil.which(text if text.startswith(".") else from_home(text))
+    if not found:
         raise argparse.ArgumentTypeError(f"{text} is no program. Pass the `python` file of that environment")
     return absolute(found)
 
@@ -65,6 +67,13 @@ def add_modelopt(parser: argparse.ArgumentParser) -> None:
 def name_code(targets: Iterable[Target]) -> None:
     for line in code_lines(targets):
         say(one_line(line))
+
+
+def targets(path: Path, args: argparse.Namespace) -> list[Target]:
+    """Gives the engines at a path, and names the code that they will run."""
+    found = targets_at(path, args.config, untrusted=args.untrusted)
+    name_code(found)
+    return found
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:

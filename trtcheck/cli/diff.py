@@ -47,8 +47,9 @@ def _read(path: Path) -> Report:
 
 
 def run(args: argparse.Namespace) -> int:
-    old, new = _read(args.old), _read(args.new)
-    found, surroundings = changes.changes(old, new, args.threshold, registry()), changes.environment_changes(old, new)
+    old, new = map(_read, (args.old, args.new))
+    found = changes.changes(old, new, args.threshold, registry())
+    surroundings = changes.environment_changes(old, new)
     say(*(surroundings or ["The environment is the same."]), "", table(changes.HEAD, [change.row for change in found]))
     for change in found:
         for text in (*change.regressions, *change.remarks):

@@ -1,8 +1,8 @@
 """trtcheck doctor"""
 
 import argparse
+import contextlib
 import platform
-from collections.abc import Callable
 from importlib import metadata
 
 from trtcheck.cli.common import say
@@ -21,11 +21,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def _installed(*packages: str) -> list[str]:
     found = []
     for package in packages:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(f"{package} {metadata.version(package)}")
-        except metadata.PackageNotFoundError:
-            continue
     return found
+
+
+def _tensorrt() -> str:
+    return library().version
 
 
 def _gpu() -> str:
@@ -49,17 +51,9 @@ def run(args: argparse.Namespace) -> int:
     libraries = _installed(
         "pytest", "hypothesis", "pytest-xdist", "numpy", "onnx", "polygraphy", "cuda-bindings", "torch"
     )
-    say(
-        f"{'trtcheck':<10} {__version__}, on Python {platform.python_version()}",
-        f"{'libraries':<10} {', '.join(libraries)}",
-    )
-    probes: dict[str, Callable[[], str]] = {
-        "TensorRT": lambda: library().version,
-        "GPU": _gpu,
-        "reference": _reference,
-    }
+    say(f"trtcheck   {__version__}, on Python {platform.python_version()}", f"libraries  {', '.join(libraries)}")
     unusable = set()
-    for name, probe in probes.items():
+    for name, probe in (("TensorRT", _tensorrt), ("GPU", _gpu), ("reference", _reference)):
         try:
             say(f"{name:<10} {probe()}")
         except LoadError as error:
@@ -73,10 +67,6 @@ def run(args: argparse.Namespace) -> int:
             )
     if "reference" in unusable:
         say("Nothing can be checked against an ONNX file here.")
-    else:
-        say(
-            "Only ONNX candidates can be checked here."
-            if unusable
-            else "Plans and ONNX candidates can be checked here."
-        )
-    return int("reference" in unusable)
+        return 1
+    say("Only ONNX candidates can be checked here." if unusable else "Plans and ONNX candidates can be checked here.")
+    return 0

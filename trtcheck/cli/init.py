@@ -10,7 +10,7 @@ from trtcheck.cli import common
 from trtcheck.cli.common import say
 from trtcheck.config import emit
 from trtcheck.config.discover import absolute, discover
-from trtcheck.config.settings import CONFIG_NAME, DimRule, InputRule, Settings, Target
+from trtcheck.config.settings import CONFIG_NAME, DimRule, Settings, Target
 from trtcheck.core import ConfigError, TrtcheckError, nearby, one_line
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
@@ -37,10 +37,10 @@ def run(args: argparse.Namespace) -> int:
     # A subfolder's own file goes on describing its engines, so no code that it names is run.
     targets = discover([folder], untrusted=args.untrusted)
     with Worker() as worker:
-        tables = ["\n".join(_table(target, folder, worker)) for target in targets if not target.config]
+        lines = [line for target in targets if not target.config for line in _table(target, folder, worker)]
     for config in dict.fromkeys(target.config for target in targets if target.config):
         say(f"The engines of {nearby(config)} are left to that file.")
-    Folder(folder).write({CONFIG_NAME: emit.encoded([_HEAD, *(f"\n{table}" for table in tables)])})
+    Folder(folder).write({CONFIG_NAME: emit.encoded([_HEAD, *lines])})
     say(f"Wrote {nearby(path)}.")
     return 0
 
@@ -54,6 +54,7 @@ def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
         say(f"{target.name}: nothing could be inferred. {error}")
         inferred = ["## Nothing could be inferred: run `trtcheck inspect` for the reason."]
     onnx = emit.relative(target.onnx, folder) if target.onnx else None
+    yield ""
     yield from emit.table(target.name, Settings(engine=emit.relative(target.engine, folder), onnx=onnx))
     if target.is_guess:
         say(f"{target.name}: its `onnx` is a guess from the names. Check it.")
@@ -64,13 +65,11 @@ def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
 
 
 def _inferred(session: Session) -> Iterator[str]:
-    space, precision = session.space(0), session.pairing.precision
+    space = session.space(0)
+    precision = session.pairing.precision
     yield f"# {emit.line(precision.name, 'precision')}  ## {precision.source}"
     yield "## The plan's profiles, for `trtcheck build` once the plan no longer loads."
-    profiles = [
-        {name: vars(bounds) for name, bounds in profile.bounds.items()} for profile in session.description.profiles
-    ]
-    yield emit.line(profiles, "profiles")
+    yield emit.line([profile.bounds for profile in session.description.profiles], "profiles")
     if pairs := suggested(session.description.signature):
         yield "## By their names, these outputs feed the next call. With `state`, `rollout` checks that."
         yield from (f"# {emit.line(output, 'state', name)}" for name, output in pairs.items())
@@ -83,16 +82,19 @@ def _inferred(session: Session) -> Iterator[str]:
             yield f"# {emit.line(rule, 'dims', dim.name)}"
     for feed in space.feeds.values():
         yield f"## {one_line(str(feed))}"
-        if (inferred := _rule_for(feed)) != InputRule():
-            yield f"# {emit.line(inferred, 'inputs', feed.name)}"
+        if keys := _rule_for(feed):
+            yield f"# {emit.line(keys, 'inputs', feed.name)}"
 
 
-def _rule_for(feed: Feed) -> InputRule:
+def _rule_for(feed: Feed) -> dict[str, object]:
     if feed.kind == "mask":
-        is_added = feed.mask.pad < 0
-        return InputRule(kind="mask") if is_added else InputRule(true_is="padding" if feed.mask.pad else "keep")
+        if feed.mask.pad < 0:  # It is added to the scores.
+            return {"kind": "mask"}
+        return {"true_is": "padding" if feed.mask.pad else "keep"}
     if feed.kind == "length":
-        return InputRule(length_of=feed.limit) if isinstance(feed.limit, str) else InputRule()
+        return {"length_of": feed.limit} if isinstance(feed.limit, str) else {}
     if feed.area:
-        return InputRule()
-    return InputRule(values=feed.values) if feed.values else InputRule(range=feed.range)
+        return {}
+    if feed.values:
+        return {"values": feed.values}
+    return {"range": feed.range} if feed.range else {}

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from trtcheck.cli import common
 from trtcheck.cli.common import say
-from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target
 from trtcheck.core import TrtcheckError, nearby
 from trtcheck.session.session import Session
@@ -19,10 +18,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    failed, targets = False, targets_at(args.path, args.config, untrusted=args.untrusted)
-    common.name_code(targets)
+    failed = False
     with Worker(args.timeout) as worker:
-        for target in targets:
+        for target in common.targets(args.path, args):
             say(f"{target.name}: {nearby(target.engine)}")
             try:
                 _show(common.with_loading(target, args), worker)
@@ -34,17 +32,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(target: Target, worker: Worker) -> None:
     session = Session(target, worker)
-    signature, target = session.description.signature, session.settle()
+    description = session.description
+    target = session.settle()
     say(
-        f"  runtime    {session.description.runtime}",
+        f"  runtime    {description.runtime}",
         f"  reference  {nearby(target.reference) if target.reference else target.no_reference}",
     )
     if target.is_guess:
         say(f"             {target.guess_note}")
-    for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+    for side, specs in (("input", description.signature.inputs), ("output", description.signature.outputs)):
         for name, spec in specs.items():
             say(f"  {side:<10} {name} {spec}{', a shape tensor' if spec.is_shape else ''}")
-    for profile in session.description.profiles:
+    for profile in description.profiles:
         say(f"  profile {profile.index}", *(f"    {name} {bounds}" for name, bounds in profile.bounds.items()))
         setup = session.setup(profile.index)
         say(*(f"    inferred: {line}" for line in setup.space.describe()))

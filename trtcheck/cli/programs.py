@@ -15,7 +15,7 @@ _WATCHER = f"trap '' TERM; read line; kill -TERM 0; sleep {_GRACE_SECONDS}; kill
 
 
 def run_program(words: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[Any]:
-    """As `subprocess.run` with no input. Whatever the program has started ends with it."""
+    """Does as `subprocess.run` with no input. Whatever the program has started ends with it."""
     if sys.platform == "win32":
         return subprocess.run(words, stdin=subprocess.DEVNULL, **options)
     watcher = subprocess.Popen(["/bin/sh", "-c", _WATCHER], stdin=subprocess.PIPE, preexec_fn=os.setpgrp)

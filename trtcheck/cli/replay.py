@@ -95,7 +95,8 @@ def run(args: argparse.Namespace) -> int:
     bundle = bundles.read(args.bundle)
     check = check_of(bundle, args.bundle)
     if args.pin is not None:
-        return _pin(args.bundle, bundle, args.pin)
+        _pin(args.bundle, bundle, args.pin)
+        return 0
     target = target_of(bundle, args)
     if check.needs_reference and not check.plain_calls and not target.reference:
         raise ConfigError(f"{args.bundle}: {check.name} needs the reference {bundle.onnx_path}. Pass --reference FILE.")
@@ -137,7 +138,7 @@ def _still_fails(again: CheckRun, bundle: Bundle, cases: list[Case]) -> bool:
     return False
 
 
-def _pin(folder: Path, bundle: Bundle, engine_folder: str) -> int:
+def _pin(folder: Path, bundle: Bundle, engine_folder: str) -> None:
     home = absolute(engine_folder or bundle.engine_folder)
     if not home.is_dir():
         raise ConfigError(f"The engine folder {home} is not here. Pass it as --pin DIR.")
@@ -150,4 +151,3 @@ def _pin(folder: Path, bundle: Bundle, engine_folder: str) -> int:
     kept = {blob.file: blob.read(folder) for blob in (bundle.inputs, bundle.outputs, bundle.expected)}
     bundles.write(destination.parent, name, {**kept, bundles.MANIFEST: bundles.encode(bundle, destination)})
     say(f"Pinned as {nearby(destination)}. Every run on that folder now tries it; delete it to stop.")
-    return 0

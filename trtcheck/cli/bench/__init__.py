@@ -1,20 +1,28 @@
-"""trtcheck bench"""
+"""trtcheck bench, and its timing of one engine. `two` has the comparison of two."""
 
 import argparse
 import re
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from trtcheck.cases import corners
 from trtcheck.cases.space import spell
 from trtcheck.cli import common
-from trtcheck.cli.bench import one, two
-from trtcheck.config.discover import targets_at
+from trtcheck.cli.bench import two
+from trtcheck.cli.common import say
 from trtcheck.config.settings import Target
-from trtcheck.core import Case, ConfigError, RunError, Shape, show_shape, tightest
+from trtcheck.core import Call, Case, ConfigError, Layer, RunError, Shape, show_shape, tightest
 from trtcheck.core.specs import pick_profile
+from trtcheck.core.text import size
+from trtcheck.report.terminal import table
+from trtcheck.session.measuring import Effort
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import benches
+
+_FIGURES = ("median", "mean", "min", "max", "p99", "enqueue")
+_LONGEST_NAME = 70
 
 
 def _shape(text: str) -> tuple[str, Shape]:
@@ -68,29 +76,90 @@ def run(args: argparse.Namespace) -> int:
         session = Session(targets[-1], worker)
         session.settle(observe=False)
         cases = cases_for(session, dict(args.shape), args.profile)
-        return two.run(targets[0], session, cases, args) if args.new else one.run(session, cases, args)
+        return two.run(targets[0], session, cases, args) if args.new else _time_one(session, cases, args)
 
 
 def _target(path: Path, args: argparse.Namespace) -> Target:
     if path.is_dir():
         raise ConfigError(f"{path} is a folder. Pass one engine, or run `pytest --engine-dir=DIR -k timing`.")
-    (target,) = targets_at(path, args.config, untrusted=args.untrusted)
-    common.name_code([target])
+    (target,) = common.targets(path, args)
     return common.with_loading(target, args)
 
 
 def cases_for(session: Session, shapes: dict[str, Shape], index: int | None) -> list[Case]:
-    profiles = session.description.profiles if index is None else (pick_profile(session.description.profiles, index),)
+    profiles = session.description.profiles
+    if index is not None:
+        profiles = (pick_profile(profiles, index),)
     if why := session.setup(profiles[0].index).why_unusable:
         raise RunError("no valid input can be generated", *why)
     if not shapes:
         return [case for profile in profiles for case in corners.bounds(session.space(profile.index), 0)]
     space = session.space(tightest(profiles, shapes).index)
-    pairs = (zip(space.feeds[name].sizes, shape, strict=True) for name, shape in shapes.items())
-    wanted = {dim: length for pair in pairs for dim, length in pair if isinstance(dim, str)}
+    wanted = {dim: length for name in shapes for dim, length in zip(space.feeds[name].sizes, shapes[name], strict=True)}
     sizes = space.corner("opt", **{dim.name: wanted[dim.name] for dim in space.free if dim.name in wanted})
     for name, shape in shapes.items():
         if spell(space.feeds[name].sizes, space.resolve(sizes)) != shape:
             rules = "; ".join(map(str, space.dims.values()))
             raise ConfigError(f"{name} cannot be {show_shape(shape)} here. Valid sizes: {rules}.")
     return [space.case(sizes, 0, "given")]
+
+
+def _time_one(session: Session, cases: Sequence[Case], args: argparse.Namespace) -> int:
+    target = session.target
+    description = session.description
+    methods = {None: ("queued", "graph"), True: ("graph",), False: ("queued",)}[args.cuda_graph]
+    effort = Effort(args.warm_up, args.iterations, methods, by_layer=args.layers)
+    specs = {**description.signature.inputs, **description.signature.outputs}
+    remarks = [session.other_work()]
+    rows = []
+    entries = []
+    by_layer = []
+    for case in cases:
+        found = session.measure(case, effort)
+        if isinstance(found, Call):
+            findings = found.verdict.findings
+            reason = f"{findings[0].headline}: {findings[0].summary}" if findings else found.verdict.reason
+            raise RunError(f"{target.engine}: {case.label} cannot be timed: {reason}")
+        if not found.timings:
+            raise RunError(f"{target.engine}: cannot be captured: {found.not_captured} Leave out --cuda-graph.")
+        title = f"p{case.profile} {case.label}"
+        for timing in found.timings:
+            entry = benches.BenchTiming(
+                **vars(timing),
+                mean=statistics.fmean(timing.samples),
+                min=min(timing.samples),
+                max=max(timing.samples),
+                device_memory_bytes=description.device_memory[case.profile],
+                tensors={name: benches.BenchTensor(shape, specs[name].dtype) for name, shape in found.shapes.items()},
+                layers=found.layers if timing is found.timings[0] else (),
+            )
+            entries.append(entry)
+            rows.append([title, entry.call, entry.method, *(f"{getattr(entry, name):.4f}" for name in _FIGURES)])
+        remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
+        remarks.append(found.float32_remark)
+        if found.layers:
+            by_layer += ["", f"{title}, by the profiler:", _layer_table(found.layers, case.label)]
+        elif args.layers:
+            remarks.append("it reports no layers")
+    engine_bytes = target.engine.stat().st_size
+    say(
+        f"{target.name}, {size(engine_bytes)}, on {description.runtime}. Times in ms.",
+        table(["case", "inputs", "method", *_FIGURES], rows).rstrip(),
+        *by_layer,
+        *(f"Note: {remark}" for remark in dict.fromkeys(remarks) if remark),
+    )
+    if args.json:
+        args.json(
+            benches.FORMAT.encode(benches.Bench(target.name, dict(description.environment), engine_bytes, entries))
+        )
+    return 0
+
+
+def _layer_table(layers: Sequence[Layer], corner: str) -> str:
+    total = sum(layer.milliseconds[corner] for layer in layers) or 1.0
+    rows = []
+    for layer in layers:
+        ms = layer.milliseconds[corner]
+        name = layer.name[:_LONGEST_NAME]
+        rows.append([f"{ms:.4f}", f"{ms / total:.1%}", layer.precision or "-", layer.block or "-", name])
+    return table(["ms", "share", "precision", "block", "layer"], rows).rstrip()

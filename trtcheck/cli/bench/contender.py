@@ -5,8 +5,7 @@ import statistics
 from pathlib import Path
 
 from trtcheck.config.settings import Target
-from trtcheck.core import DTYPES, Array, Closing, ProfiledLayer, RunError, sizes_of, tensors, tightest
-from trtcheck.runtimes.protocols import Context, Runtime, Stopwatch
+from trtcheck.core import DTYPES, Closing, ProfiledLayer, RunError, sizes_of, tensors, tightest
 from trtcheck.session import stages
 from trtcheck.session.loaded import load_runtime
 from trtcheck.session.measuring import warm_up
@@ -17,31 +16,32 @@ _COPIES_BYTES = 512 << 20
 
 
 class Contender(Closing):
-    """One of the two engines. Only plain values and bytes pass in and out."""
+    """Holds one of the two engines. Only plain values and bytes pass in and out."""
 
     def __init__(self, target: Target) -> None:
         self.runtime = load_runtime(target)
-        self._open, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
-        self._inputs: dict[str, Array] = {}
-        self._profile = self._rounds = 0
-        self._copies: list[Runtime] = []
+        self._open = contextlib.ExitStack()
+        self._watching = contextlib.ExitStack()
+        self._engines = [self.runtime]
+        """The engine is followed by its copies."""
 
     def describe(self) -> tuple[str, dict[str, str], str | None]:
-        """Its runtime, its environment, and its GPU."""
+        """Gives its runtime, its environment, and its GPU."""
         runtime = self.runtime
         return runtime.runtime, dict(runtime.environment), runtime.gpu.uuid if runtime.gpu else None
 
     def take(self, inputs: bytes, profile_key: str) -> None:
-        """It runs them on the profile with those bounds, or else on the tightest."""
+        """Takes the next calls' inputs, for the profile with those bounds or else for the tightest."""
         self._start_over()
-        given, signature = tensors.decode(inputs, Path()), self.runtime.signature
+        signature = self.runtime.signature
+        given = tensors.decode(inputs, Path())
         signature.check_names(given)
         self._inputs = {name: given[name].astype(DTYPES[spec.dtype].numpy) for name, spec in signature.inputs.items()}
         profiles = [profile for profile in self.runtime.profiles if profile.key == profile_key] or self.runtime.profiles
         self._profile = tightest(profiles, sizes_of(signature, self._inputs)).index
 
     def renew(self) -> None:
-        """A new context, on another copy of the engine.
+        """Makes a new context, on another copy of the engine.
 
         Where a small engine's weights lie in memory moves its time by up to 1% on an H200, for as long as it is
         loaded. The copies stay, so that each lies elsewhere. Large weights lie all over, and need no copies.
@@ -49,20 +49,20 @@ class Contender(Closing):
         self._watching.close()
         self._open.close()
         announce(stages.CREATING)
-        facts, self._rounds = self.runtime.facts, self._rounds + 1
-        if facts and self._rounds > 1 and (len(self._copies) + 2) * facts.file_bytes <= _COPIES_BYTES:
-            self._copies.append(self.runtime.loaded_again())
-        engines = [self.runtime, *self._copies]
-        engine = engines[(self._rounds - 1) % len(engines)]
+        facts = self.runtime.facts
+        if facts and self._rounds and (len(self._engines) + 1) * facts.file_bytes <= _COPIES_BYTES:
+            self._engines.append(self.runtime.loaded_again())
+        engine = self._engines[self._rounds % len(self._engines)]
+        self._rounds += 1
         context = engine.context(self._profile, settled=True, cache="shared" if engine is self.runtime else "copy")
-        self._context: Context = self._open.enter_context(context)
+        self._context = self._open.enter_context(context)
 
     def begin(self, graph: bool, warm_up_ms: float) -> bool:
-        """False if it cannot be captured."""
+        """Starts a stopwatch, and gives False if the call cannot be captured."""
         self._watching.close()
         announce(_TIMING)
         try:
-            self._watch: Stopwatch = self._watching.enter_context(self._context.stopwatch(self._inputs, graph=graph))
+            self._watch = self._watching.enter_context(self._context.stopwatch(self._inputs, graph=graph))
         except RunError as error:
             stages.refusal(error, self.runtime.gpu)
             if graph:
@@ -73,7 +73,7 @@ class Contender(Closing):
         return True
 
     def turn(self) -> tuple[float, str]:
-        """The median milliseconds of a few calls, and the method."""
+        """Gives the median milliseconds of a few calls, and the method."""
         announce(_TIMING)
         with self.runtime.gpu.current() if self.runtime.gpu else contextlib.nullcontext():
             return statistics.median(self._watch.batch()), self._watch.method
@@ -90,6 +90,6 @@ class Contender(Closing):
     def _start_over(self) -> None:
         self._watching.close()
         self._open.close()
-        while self._copies:
-            self._copies.pop().close()
+        while len(self._engines) > 1:
+            self._engines.pop().close()
         self._rounds = 0

@@ -5,9 +5,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtcheck.cli.bench.contender import Contender
 from trtcheck.config.settings import Target
@@ -18,13 +17,18 @@ from trtcheck.session.worker import Worker
 from trtcheck.store.benches import PairTiming
 
 CONFIDENCE = 0.99
-FEWEST_ROUNDS = 8
-"""That can give such an interval."""
+_FEWEST_ROUNDS = 8  # Fewer give no interval of that confidence.
+_MOST_ROUNDS = 32
+_MOST_SECONDS = 30
+_LONG_ROUND_SECONDS = 0.5
+# The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
+# cancel that.
+_HOST_THRESHOLD = 0.2
+_SIDES = _OLD, _NEW = 0, 1
 
 
-@dataclass(frozen=True)
-class Ratio:
-    """The new time over the old."""
+class Ratio(NamedTuple):
+    """Holds the new time over the old, with its interval."""
 
     value: float
     low: float
@@ -32,8 +36,9 @@ class Ratio:
 
     @classmethod
     def of(cls, ratios: Sequence[float]) -> "Ratio":
-        """The median, with the sign test's interval. It assumes no distribution, so a disturbed round does no harm."""
-        ranked, count = sorted(ratios), len(ratios)
+        """Gives the median with the sign test's interval, which a disturbed round does not harm."""
+        ranked = sorted(ratios)
+        count = len(ratios)
         outside = 0
         while 2 * sum(math.comb(count, below) for below in range(outside + 2)) <= (1 - CONFIDENCE) * 2**count:
             outside += 1
@@ -41,9 +46,7 @@ class Ratio:
 
     def verdict(self, threshold: float) -> str:
         """The median tells on which side of the threshold it lies, and the interval must bear that out."""
-        low, value, high = (
-            math.log(max(ratio, 1e-9)) / math.log1p(threshold) for ratio in (self.low, self.value, self.high)
-        )
+        value, low, high = (math.log(max(ratio, 1e-9)) / math.log1p(threshold) for ratio in self)
         if value > 1 and low > 1 / 2:
             return "slower"
         if value < -1 and high < -1 / 2:
@@ -51,15 +54,7 @@ class Ratio:
         return "same" if abs(value) <= 1 and low >= -2 and high <= 2 else "unsure"
 
 
-# The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
-# cancel that.
-_HOST_THRESHOLD = 0.2
-_MOST_ROUNDS, _MOST_SECONDS, _LONG_TURN = 32, 30.0, 0.25
-_OLD, _NEW = 0, 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
+class Task(NamedTuple):
     corner: str
     call: str
     profile: str
@@ -96,46 +91,46 @@ class Pair(Closing):
             raise type(error)(f"{target.engine}: {error.summary}", *error.details) from None
 
     def _both(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
-        return list(self._threads.map(lambda side: self._ask(side, function, *arguments), (_OLD, _NEW)))
+        return list(self._threads.map(lambda side: self._ask(side, function, *arguments), _SIDES))
 
     def take(self, task: Task) -> None:
         self._both(Contender.take, task.inputs, task.profile)
 
     def measure(self, task: Task, graphs: Sequence[bool], *, warm_up_ms: float, threshold: float) -> list[PairTiming]:
-        """On the task that was taken. Rounds go on while a verdict is open. Each has new contexts and copies."""
-        rounds: dict[bool, list[tuple[float, float]]] = {graph: [] for graph in graphs}
-        methods: dict[bool, str] = {}
-        found: dict[bool, PairTiming] = {}
-        start, pending = time.monotonic(), list(graphs)
+        """Times the task that was taken, in rounds, while a verdict is open. Each has new contexts and copies."""
+        start = time.monotonic()
+        pending: dict[bool, list[tuple[float, ...]]] = {graph: [] for graph in graphs}
+        found = {}
         for number in range(1, _MOST_ROUNDS + 1):
             self._both(Contender.renew)
-            for graph in list(pending):
-                if not all(
-                    self._ask(side, Contender.begin, graph, warm_up_ms * (number == 1)) for side in (_OLD, _NEW)
-                ):
-                    pending.remove(graph)
+            for graph, rounds in list(pending.items()):
+                if not all(self._ask(side, Contender.begin, graph, warm_up_ms) for side in _SIDES):
+                    del pending[graph]
                     continue
-                times, methods[graph] = self._round(first=number % 2)
-                rounds[graph].append(times)
-                if number % FEWEST_ROUNDS == 0:
-                    found[graph] = _timing(task, methods[graph], rounds[graph], threshold)
+                times, method = self._round(first=number % 2)
+                rounds.append(times)
+                if number % _FEWEST_ROUNDS == 0:
+                    found[graph] = _timing(task, method, rounds, threshold)
                     if found[graph].verdict != "unsure" or time.monotonic() - start > _MOST_SECONDS:
-                        pending.remove(graph)
+                        del pending[graph]
             if not pending:
                 break
+            warm_up_ms = 0
         return list(found.values())
 
-    def _round(self, first: int) -> tuple[tuple[float, float], str]:
-        """One, the other twice, and the first again, so that a steady drift cancels."""
-        times: tuple[list[float], list[float]] = [], []
-        methods, start = set(), time.monotonic()
-        for side in (first, 1 - first, 1 - first, first):
-            if all(times) and len(times[first]) == len(times[1 - first]) and time.monotonic() - start > 2 * _LONG_TURN:
+    def _round(self, first: int) -> tuple[tuple[float, ...], str]:
+        """Times one, the other twice, and the first again, so that a drift cancels. Slow ones get one turn each."""
+        start = time.monotonic()
+        times: tuple[list[float], ...] = [], []
+        methods = []
+        for leader in (first, 1 - first):
+            for side in (leader, 1 - leader):
+                milliseconds, method = self._ask(side, Contender.turn)
+                times[side].append(milliseconds)
+                methods.append(method)
+            if time.monotonic() - start > _LONG_ROUND_SECONDS:
                 break
-            milliseconds, method = self._ask(side, Contender.turn)
-            times[side].append(milliseconds)
-            methods.add(method)
-        return (statistics.fmean(times[_OLD]), statistics.fmean(times[_NEW])), min(methods)  # "blocking" comes first.
+        return tuple(map(statistics.fmean, times)), min(methods)  # "blocking" comes first.
 
     def parts(self, corner: str) -> list[slowdown.Part]:
         old, new = (
@@ -145,9 +140,10 @@ class Pair(Closing):
         return slowdown.parts(old, new, corner)
 
 
-def _timing(task: Task, method: str, rounds: Sequence[tuple[float, float]], threshold: float) -> PairTiming:
+def _timing(task: Task, method: str, rounds: Sequence[tuple[float, ...]], threshold: float) -> PairTiming:
     ratio = Ratio.of([new / max(old, 1e-9) for old, new in rounds])
-    threshold = max(threshold, _HOST_THRESHOLD) if method in ("blocking", "cpu") else threshold
+    if method in ("blocking", "cpu"):
+        threshold = max(threshold, _HOST_THRESHOLD)
     return PairTiming(
         corner=task.corner,
         call=task.call,

@@ -21,16 +21,14 @@ def run(old: Target, session: Session, cases: Sequence[Case], args: argparse.Nam
     new = session.target
     tasks = [task_for(session, case) for case in cases]
     session.worker.close()  # Its reference would take memory on the GPU.
-    timings: list[PairTiming] = []
-    remarks: list[str] = []
+    timings = []
+    remarks = []
     with Pair(old, new, old_python=args.old_python, timeout=args.timeout) as pair:
-        say(
-            *(
-                one_line(f"{side}: {nearby(target.engine)} on {runtime}")
-                for side, target, runtime in zip(("old", "new"), (old, new), pair.runtimes, strict=True)
-            )
-        )
-        graphs = [False] if not pair.has_gpu else [False, True] if args.cuda_graph is None else [args.cuda_graph]
+        for side, target, runtime in zip(("old", "new"), (old, new), pair.runtimes, strict=True):
+            say(one_line(f"{side}: {nearby(target.engine)} on {runtime}"))
+        graphs = [False, True] if args.cuda_graph is None else [args.cuda_graph]
+        if not pair.has_gpu:
+            graphs = [False]
         for task in tasks:
             try:
                 pair.take(task)
@@ -46,42 +44,36 @@ def run(old: Target, session: Session, cases: Sequence[Case], args: argparse.Nam
             f"No shape could be timed on both {nearby(old.engine)} and {nearby(new.engine)}.",
             *remarks or ["Leave out --cuda-graph."],
         )
-    say(_table(timings), *map(one_line, remarks), _conclusion(timings))
+    verdicts = [timing.verdict for timing in timings]
+    say(_table(timings), *map(one_line, remarks), _conclusion(verdicts))
     if args.json:
         before, after = pair.environments
         args.json(PAIR_FORMAT.encode(BenchPair(old.name, new.name, before, after, timings)))
-    return int(any(timing.verdict == "slower" for timing in timings))
+    return int("slower" in verdicts)
 
 
 def task_for(session: Session, case: Case) -> Task:
     if not (call := session.prepare(case, expected=False)).reached_engine:
         raise RunError(f"{session.target.engine}: {case.label} cannot be timed: {call.verdict.reason}")
-    return Task(
-        corner=case.label,
-        call=call_text(session.description.signature, call.inputs),
-        profile=session.description.profiles[case.profile].key,
-        inputs=tensors.encode(call.inputs),
-    )
+    description = session.description
+    text = call_text(description.signature, call.inputs)
+    return Task(case.label, text, description.profiles[case.profile].key, tensors.encode(call.inputs))
 
 
 def _table(timings: Sequence[PairTiming]) -> str:
     head = ["case", "inputs", "method", "old ms", "new ms", "new/old", f"{CONFIDENCE:.0%} interval", "verdict"]
-    rows = (
-        (
-            *(timing.corner, timing.call, timing.method),
-            *(f"{statistics.median(times):.4f}" for times in (timing.old, timing.new)),
-            *(f"{timing.ratio:.3f}", f"{timing.low:.3f} to {timing.high:.3f}", timing.verdict),
-        )
-        for timing in timings
-    )
+    rows = []
+    for timing in timings:
+        medians = (f"{statistics.median(times):.4f}" for times in (timing.old, timing.new))
+        ratios = f"{timing.ratio:.3f}", f"{timing.low:.3f} to {timing.high:.3f}"
+        rows.append([timing.corner, timing.call, timing.method, *medians, *ratios, timing.verdict])
     return table(head, rows).rstrip()
 
 
-def _conclusion(timings: Sequence[PairTiming]) -> str:
-    slower, unsure = (sum(timing.verdict == verdict for timing in timings) for verdict in ("slower", "unsure"))
-    every = counted(len(timings), "measurement")
-    if slower:
+def _conclusion(verdicts: Sequence[str]) -> str:
+    every = counted(len(verdicts), "measurement")
+    if slower := verdicts.count("slower"):
         return f"Slower in {slower} of {every}."
-    if unsure:
+    if unsure := verdicts.count("unsure"):
         return f"No slowdown is sure, but in {unsure} of {every} the interval is too wide to rule one out."
     return "No slower."

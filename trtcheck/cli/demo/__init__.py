@@ -1,9 +1,7 @@
 """trtcheck demo"""
 
 import argparse
-import contextlib
 import sys
-import tempfile
 from pathlib import Path
 
 from trtcheck.cli.common import say
@@ -12,7 +10,7 @@ from trtcheck.cli.programs import run_program
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Settings
-from trtcheck.core import Bounds, ConfigError, LoadError
+from trtcheck.core import Bounds, ConfigError, LoadError, files
 from trtcheck.core.text import command
 from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.tensorrt.builder import build_plan
@@ -33,10 +31,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out and is_occupied(args.out):
         raise ConfigError(f"{args.out} is not an empty folder. Pass a new one.")
-    with contextlib.ExitStack() as stack:
-        home = args.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtcheck-demo-")))
+    with files.temporary_folder() as scratch:
+        home = args.out or scratch
         try:
-            say(f"Building engines with {library().version} for {open_gpu(None).name}.")
+            say(f"Building engines with {library().version} for {open_gpu().name}.")
             as_plans = True
         except LoadError as error:
             say(str(error), "So the models run as candidates: ONNX Runtime takes the engine's place, on the CPU.")

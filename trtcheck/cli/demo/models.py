@@ -25,8 +25,11 @@ def make_model(graph: str, opset: int = 17, **constants: Any) -> ModelProto:
 
 
 def weights(seed: int, *shape: int, fan_in: int | None = None) -> Array:
-    """Scaled to keep activations near 1. RandomState's stream is frozen, so they never change."""
-    fan_in = fan_in or (shape[0] if len(shape) == 2 else math.prod(shape[1:]) if shape[1:] else 16)
+    """Gives weights that keep activations near 1. RandomState's stream is frozen, so they never change."""
+    if not fan_in and len(shape) < 2:
+        fan_in = 16
+    elif not fan_in:
+        fan_in = shape[0] if len(shape) == 2 else math.prod(shape[1:])
     return (np.random.RandomState(seed).standard_normal(shape) * math.sqrt(2 / fan_in)).astype(np.float32)
 
 
@@ -40,7 +43,7 @@ def in_float16(message: ModelProto) -> ModelProto:
 
 
 def classifier(damage: float = 0.0) -> ModelProto:
-    """A small convolutional network. `damage` is added to the filter of one channel."""
+    """Gives a small convolutional network. `damage` is added to the filter of one channel."""
     second = weights(2, 16, 8, 3, 3)
     second[5] += damage
     return make_model(
@@ -61,7 +64,7 @@ def classifier(damage: float = 0.0) -> ModelProto:
 
 
 def encoder() -> ModelProto:
-    """One layer of attention over tokens, with a mask."""
+    """Gives one layer of attention over tokens, with a mask."""
     return make_model(
         """(int64[batch,sequence] input_ids, int64[batch,sequence] attention_mask)
             => (float[batch,sequence,16] hidden) {
@@ -92,7 +95,7 @@ def encoder() -> ModelProto:
 
 
 def detector() -> ModelProto:
-    """As many boxes as there are scores over a threshold: sometimes none."""
+    """Gives a model that finds as many boxes as there are scores over a threshold, and sometimes none."""
     return make_model(
         """(float[anchors,8] features) => (float[found,4] boxes) {
             logits = ReduceMean <axes = [1], keepdims = 0> (features)
