@@ -67,7 +67,7 @@ def built(cli, tmp_path):
     return run
 
 
-def test_a_log_gives_the_builder_its_settings_and_the_next_rebuild_too(logged, built, run_pytest, engines):
+def test_a_log_gives_the_builder_its_settings_and_the_next_rebuild_too(logged, built, outcomes, engines):
     logged(
         f"--fp16 {SHAPES} --builderOptimizationLevel=5 --memPoolSize=workspace:2G,tacticSharedMem:48K --sparsity=enable "
         "--hardwareCompatibilityLevel=ampere+ --outputIOFormats=fp16:chw --useCudaGraph --saveEngine=/w/m.engine"
@@ -84,7 +84,7 @@ def test_a_log_gives_the_builder_its_settings_and_the_next_rebuild_too(logged, b
     assert "fp16 from engines/build.log" in done.text and "See the notes" not in done.text
     assert done.target.settings.precision == "fp16" and snapshot(engines) == before
     assert built(source="new", out="newer").header == done.header
-    assert run_pytest("-k", "accuracy or signature", folder="newer").code == 0
+    assert outcomes("newer", "signature", "accuracy") == {"signature": "passed", "accuracy": "passed"}
 
 
 def test_a_dry_run_shows_each_setting_with_its_origin_and_needs_no_tensorrt(logged, cli, tmp_path, monkeypatch, worker):
@@ -141,20 +141,19 @@ def test_model_optimizer_is_calibrated_on_the_golden(plan, check, configure, bui
     assert "calibrated on the golden's inputs" in done.text and (kinds["w"], kinds["v"]) == (1, 10)
 
 
-def test_the_golden_keeps_what_the_plan_reveals(logged, built, run_pytest, engines, configure, tmp_path):
+def test_the_golden_keeps_what_the_plan_reveals(logged, built, outcomes, engines, configure):
     model = make_model("(float[n,3,4,4] x) => (float[n,3,4,4] y) { y = Relu(x) }")
     flags = "--fp16 --shapes=x:2x3x4x4 --refit --profilingVerbosity=detailed --inputIOFormats=fp16:hwc8"
     logged(flags, model)
     first = built()
-    recording = run_pytest("-k", "golden", "--trt-update-golden", folder="new")
-    assert recording.code == 0, recording.text
+    assert outcomes("new", "golden", update_golden=True) == {"golden": "passed"}
     (engines / "m.engine").write_bytes(b"of an older TensorRT")
     configure("")
     second = built(out="newer")
     assert second.header["formats"] == first.header["formats"] == {"x": "HWC8", "y": "LINEAR"}
     assert first.header["built"].pop("avg_timing_iterations") == 8  # No plan reveals it.
     assert second.header["built"] == first.header["built"] and "REFIT" in second.header["built"]["flags"]
-    assert run_pytest("-k", "golden", "--trt-strict", folder="newer").code == 0
+    assert outcomes("newer", "golden", strict=True) == {"golden": "passed"}
 
 
 @pytest.mark.parametrize(
@@ -194,6 +193,16 @@ def test_a_run_takes_the_precision_from_the_command(plan, configure, check):
     plan("m", models.dense(), models.ROWS)
     configure("build.trtexec = '--fp16'")
     assert check("accuracy").precision == "fp16 (from the trtexec command)"
+
+
+@pytest.mark.parametrize("engine", ["m.engine", "candidate.onnx"])
+def test_a_rebuilt_folder_needs_no_log(engines, configure, cli, outcomes, engine):
+    for name in ("m.onnx", "candidate.onnx"):
+        onnx.save(models.dense(), engines / name)
+    (engines / "build.log").write_text(LOG.format("PASSED", "--shapes=x:4x8"))
+    configure(f"engine = '{engine}'\nonnx = 'm.onnx'\nbuild.trtexec = 'build.log'")
+    assert cli("build", "engines", "--out", "new").code == 0
+    assert outcomes("new", "accuracy") == {"accuracy": "passed"}
 
 
 def test_layers_that_were_held_in_float32_stay_so(logged, built):

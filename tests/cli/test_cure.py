@@ -47,21 +47,29 @@ def shipped(engines, cli, tmp_path):
 
 
 @pytest.fixture
-def follow(cli, run_pytest, engines):
+def follow(cli, check, outcomes, run_pytest, engines):
     """Does what a red run and each later command say. Gives what `locate` has printed."""
 
-    def run(*options):
-        red = run_pytest("-k", "accuracy")
-        assert red.code == 1, red.text
-        located = cli(*shlex.split(re.search(r"locate: +trtcheck (.*)", red.text)[1]), *options)
+    def run(*options, by_pytest=False):
+        if by_pytest:
+            red = run_pytest("-k", "accuracy")
+            assert red.code == 1, red.text
+            message = red.text
+        else:
+            message = check("accuracy", seed=1, examples=4).message
+        located = cli(*shlex.split(re.search(r"locate: +trtcheck (.*)", message)[1]), *options)
         setting = re.search(r"Add this to (.*):\n\n((?:.+\n)+)", located.text)
         assert setting, located.text
         with (engines.parent / setting[1]).open("a") as file:
             file.write(setting[2])
         built = cli(*shlex.split(re.search("Then: trtcheck (.*)", located.text)[1]))
         assert built.code == 0, built.text
-        green = run_pytest(*shlex.split(re.search("Next: pytest (.*)", built.text)[1]), "-rs", folder=None)
-        assert green.code == 0, green.text
+        if by_pytest:
+            green = run_pytest(*shlex.split(re.search("Next: pytest (.*)", built.text)[1]), "-rs", folder=None)
+            assert green.code == 0, green.text
+        else:
+            found = outcomes(re.search("Next: pytest --engine-dir=(.*)", built.text)[1], examples=50)
+            assert found["accuracy"] == "passed" and "failed" not in found.values(), found
         return located.text
 
     return run
@@ -70,7 +78,7 @@ def follow(cli, run_pytest, engines):
 @pytest.mark.contract
 def test_an_overflow_is_cured(shipped, follow, tmp_path):
     shipped(normalizing())
-    text = follow()
+    text = follow(by_pytest=True)
     assert "first tensor to leave float16's range is 'squares'" in text and text.count("\ntry ") == 1
     (target,) = discover([tmp_path / "engines-2"])
     assert target.settings.build.keep_float32 == ("squares", "mean", "root")
@@ -81,7 +89,8 @@ def test_an_overflow_is_cured(shipped, follow, tmp_path):
 @pytest.mark.modelopt
 def test_an_overflow_of_a_float32_file_is_cured_through_model_optimizer(shipped, follow, modelopt):
     shipped(normalizing(), typed=False)
-    assert 'keep_float32 = ["squares", "mean", "root"]\nconvert = "autocast"' in follow("--modelopt-python", modelopt)
+    text = follow("--modelopt-python", modelopt, by_pytest=True)
+    assert 'keep_float32 = ["squares", "mean", "root"]\nconvert = "autocast"' in text
 
 
 def test_without_model_optimizer_the_setting_is_still_printed(shipped, check, cli, tmp_path):

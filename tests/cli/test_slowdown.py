@@ -1,24 +1,36 @@
 """What got slower: times by layer, and two engines in turns. The double's clock is simulated."""
 
+import contextlib
 import json
 import os
 import random
 import re
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
 from tests import models
+from trtcheck.checks import registry
 from trtcheck.cli.bench.pair import Ratio
 from trtcheck.cli.demo import models as demo
 from trtcheck.cli.demo.models import make_model
-from trtcheck.core import ProfiledLayer
+from trtcheck.core import ProfiledLayer, Report
 from trtcheck.graph.blocks import Blocks
+from trtcheck.plugin.reporter import write_report
+from trtcheck.report.overview import Overview
+from trtcheck.session.worker import Worker
 from trtcheck.store.benches import PAIR_FORMAT
 
 NODES = [f"/net/blocks/blocks.{block}/{node}" for block in range(4) for node in ("fc/MatMul", "act/Tanh")]
 UNLIKE = {"detailed": False, "unlike": True}  # No kernel runs once in each block.
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_neighbours(monkeypatch):
+    monkeypatch.setattr("trtcheck.checks.timing._QUIET_AFTER_REPEATS", (0, 0))
 
 
 def blocks():
@@ -65,15 +77,17 @@ def engine(*, slow=None, detailed=True, fused=False, start=0, dtype="Half", unli
         (UNLIKE, UNLIKE, "from net.blocks.2 to net.blocks.3   1.000 -> 4.000 ms, most in __myl_Tanh5"),
     ],
 )
-def test_timing_and_diff_name_the_block_that_got_slower(plan, run_pytest, cli, tmp_path, before, after, first):
+def test_timing_and_diff_name_the_block_that_got_slower(plan, check, cli, tmp_path, before, after, first):
     plan("m", blocks(), {"x": models.bounds([4, 8])}, **engine(**before))
-    assert run_pytest("-k", "timing", "--trt-update-timings").code == 0
-    (tmp_path / "report").rename(tmp_path / "before")
+    recorded = check("timing", update_timings=True)
     plan("m", blocks(), {"x": models.bounds([4, 8])}, **engine(slow=2, **after))
-    (tmp_path / "conftest.py").write_text("from trtcheck.checks import timing\ntiming._QUIET_AFTER_REPEATS = (0, 0)\n")
-    (message,) = run_pytest("-k", "timing").failures().values()
+    slower = check("timing")
+    assert (recorded.outcome, slower.outcome) == ("passed", "failed")
+    for folder, result in (("before", recorded), ("report", slower)):
+        report = Report("0", "2026-01-01T00:00:00+00:00", 1, False, [result])
+        write_report(Overview(report, registry()), tmp_path / folder)
     done = cli("diff", "before", "report", "--html", "diff.html")
-    assert done.code == 1 and all(f"100%  {first}" in text for text in (message, done.text))
+    assert done.code == 1 and all(f"100%  {first}" in text for text in (slower.message, done.text))
     for page in ("diff.html", "report/report.html"):
         chart = (tmp_path / page).read_text().partition("Time by part")[2]
         assert re.search('class="name"[^>]*>(.*?)<', chart)[1] == first.partition("   ")[0]
@@ -130,16 +144,36 @@ def test_the_dynamo_exporters_blocks_come_from_its_metadata(tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "outcome"), [(1.3, "inconclusive"), (2, "failed")])
-def test_the_gate_fails_a_data_dependent_engine_that_takes_far_longer(plan, check, monkeypatch, factor, outcome):
-    monkeypatch.setattr("trtcheck.checks.timing._QUIET_AFTER_REPEATS", (0, 0))
+def test_the_gate_fails_a_data_dependent_engine_that_takes_far_longer(plan, check, factor, outcome):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 20")
     assert check("timing", update_timings=True).outcome == "passed"
     plan("m", demo.detector(), models.ANCHORS, fault=f"milliseconds = {20 * factor}")
     assert check("timing").outcome == outcome
 
 
+@pytest.fixture(scope="module")
+def second_worker():
+    with Worker() as worker:
+        yield worker
+
+
+def lent(worker):
+    """Gives a worker that only frees its engine when it is closed, since starting another takes a second."""
+    return SimpleNamespace(request=worker.request, admit=worker.admit, close=lambda: worker.release(Path()))
+
+
 @pytest.fixture
-def pair(plan, cli, tmp_path):
+def pair(plan, cli, tmp_path, monkeypatch, worker, second_worker):
+    def old_or_new(timeout, **options):
+        if options.get("python"):
+            return Worker(timeout, **options)
+        return lent(second_worker if options else worker)
+
+    for each in (worker, second_worker):  # A worker ends with the thread that has started it, so this one must.
+        each.request(tmp_path, tuple)
+    monkeypatch.setattr("trtcheck.cli.bench.Worker", lambda timeout: contextlib.nullcontext(lent(worker)))
+    monkeypatch.setattr("trtcheck.cli.bench.pair.Worker", old_or_new)
+
     def run(old, new, *words, model=None, profile=models.ROWS, old_profile=None, **header):
         first = plan("old", model or models.doubler(), old_profile or profile, fault=old, **header)
         second = plan("new", model or models.doubler(), profile, fault=new)

@@ -295,15 +295,16 @@ def named_log(request, engines, plan, configure):
 
 
 @pytest.mark.parametrize(("text", "cause"), [(None, "does not exist"), ("trtexec --onnx=m.onnx $P", "stands for")])
-def test_a_run_needs_the_log_unless_the_precision_is_set(named_log, run_pytest, text, cause):
+def test_a_run_needs_the_log_unless_the_precision_is_set(named_log, check, text, cause):
     named_log(text)
-    done = run_pytest("-k", "accuracy")
-    assert done.code != 0 and "build.log" in done.text and cause in done.text and "set `precision`" in done.text
+    result = check("accuracy")
+    assert result.outcome == "failed" and re.search(f"build.log.*{cause}.*set `precision`", result.message)
     named_log(text, "precision = 'fp16'")
-    assert run_pytest("-k", "accuracy").code == 0
+    assert check("accuracy").outcome == "passed"
 
 
-def test_a_rebuilt_folder_needs_no_log(named_log, cli, run_pytest):
-    named_log(f"{PASSED}--onnx=m.onnx --shapes=x:4x8")
-    assert cli("build", "engines", "--out", "new").code == 0
-    assert run_pytest("-k", "accuracy", folder="new").code == 0
+def test_pytest_is_red_without_the_log(plan, configure, run_pytest):
+    plan("m", models.dense(), models.ROWS)
+    configure("build.trtexec = 'build.log'")
+    done = run_pytest("-k", "accuracy")
+    assert done.code != 0 and re.search("build.log.*does not exist.*set `precision`", done.text)
