@@ -4,13 +4,13 @@ import contextlib
 
 import torch
 
-from trtcheck.runtimes.device.cuda import CudaDevice
+from trtcheck.runtimes.device.interface import Device
 from trtcheck.runtimes.device.with_torch import TorchDevice
 
 
 class HostTorchDevice(TorchDevice):
     place = torch.device("cpu")
-    new_stream, callers_stream = CudaDevice.new_stream, CudaDevice.callers_stream
+    new_stream, callers_stream = Device.new_stream, Device.callers_stream
 
     def _on(self, stream):
         return contextlib.nullcontext()

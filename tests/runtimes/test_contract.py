@@ -16,6 +16,7 @@ from trtcheck import Engine, TrtcheckError
 from trtcheck.cli.demo.models import make_model
 from trtcheck.core import DTYPES
 from trtcheck.core.dtypes import from_torch
+from trtcheck.runtimes.device.driver import Event
 from trtcheck.runtimes.tensorrt import memory
 
 pytestmark = [pytest.mark.contract, pytest.mark.usefixtures("back_end")]
@@ -176,7 +177,7 @@ def test_a_call_waits_for_the_work_that_makes_its_input(engine, context, is_name
 def test_a_call_in_flight_is_waited_for(engine, context, step):
     gpu, inputs = engine.gpu, {"x": GpuArray(rows(8), engine.gpu)}
     with gpu.current():
-        stream, ended = gpu.new_stream(), gpu.new_event()
+        stream, ended = gpu.new_stream(), Event()
         for earlier in (stream, None):  # A first call on a stream allocates, which may wait for the whole GPU.
             context.enqueue(inputs, stream=earlier).wait()
         gpu.delay(stream, LONG)
@@ -294,7 +295,7 @@ def test_vectorized_layouts(plan, layout, edge):
     model = make_model(f"({tensor} x) => ({tensor} y) {{ {body} }}", one=1.0, zero=np.int8(0))
     value = (np.arange(np.prod(shape)) % modulus).reshape(shape).astype(dtype)
     with Engine(plan("m", model, formats={edge: layout})) as engine:
-        assert engine._plan.handle.get_tensor_format(edge, 0).name == layout
+        assert engine.handle.get_tensor_format(edge, 0).name == layout
         context = engine.context()
         for given in (value, GpuArray(value, engine.gpu)):
             assert_identical(context.run({"x": given})["y"], -value)
@@ -369,7 +370,7 @@ def test_a_failed_capture_spoils_nothing(plan):
 def test_the_delay_holds_a_stream_for_its_cycles(engine):
     gpu = engine.gpu
     with gpu.current():
-        stream, events = gpu.new_stream(), [gpu.new_event(timing=True) for _ in range(3)]
+        stream, events = gpu.new_stream(), [Event(timing=True) for _ in range(3)]
         for event, cycles in zip(events, (LONG // 10, LONG // 20, LONG // 10), strict=True):
             gpu.delay(stream, cycles)
             event.record(stream)

@@ -12,12 +12,12 @@ from cuda.bindings import driver
 from tests import models
 from trtcheck import Engine, TrtcheckError
 from trtcheck.runtimes import ort
-from trtcheck.runtimes.device.cuda import CudaDevice
+from trtcheck.runtimes.device.interface import Device
 
 
 @pytest.fixture
 def gpu():
-    device = CudaDevice(0)
+    device = Device(0)
     with device.current():
         yield device
     device.release_cache()
@@ -44,6 +44,17 @@ def test_idle_blocks_make_room_and_pinned_memory_is_not_needed(gpu, monkeypatch)
     assert gpu.pinned(held.size).size == held.size
     with pytest.raises(RuntimeError, match="out of memory"):
         gpu.allocate(8 << 20, stream)
+
+
+def test_cuda_bindings_are_imported_only_for_a_plan():
+    script = """
+import sys
+import trtcheck.plugin.engines, trtcheck.references.opaque, trtcheck.runtimes.candidate
+assert "cuda.bindings" not in sys.modules
+sys.modules["cuda.bindings"] = None
+trtcheck.runtimes.device.open_gpu()"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "LoadError: Running a plan needs cuda-bindings" in done.stderr
 
 
 def test_what_needs_torch_says_so(plan, monkeypatch):
@@ -108,7 +119,7 @@ def test_a_references_weights_are_uploaded_all_or_none_and_leave_with_it(monkeyp
 def test_tensorrt_frees_its_memory_while_its_gpu_is_current(plan):
     engine, statuses = Engine(plan("m", models.doubler(), models.ROWS)), []
     context = engine.context()
-    for owner in (context._native, engine._plan):
+    for owner in (context._native, engine):
         weakref.finalize(owner.handle, lambda: statuses.append(driver.cuCtxGetDevice()[0]))
     engine.close()
     assert statuses == [driver.CUresult.CUDA_SUCCESS] * 2

@@ -50,4 +50,4 @@ def test_weights_are_streamed_only_if_they_do_not_fit(plan, room, budget):
     path = plan("m", models.doubler(), models.ROWS, built={"flags": ["WEIGHT_STREAMING"]}, room_for_weights=room)
     with Engine(path) as engine:
         assert engine.context().run({"x": np.ones((1, 8), np.float32)})["y"].tolist() == [[2] * 8]
-        assert engine._plan.handle.weight_streaming_budget_v2 == budget
+        assert engine.handle.weight_streaming_budget_v2 == budget

@@ -17,10 +17,10 @@ class DType:
     tensorrt: str
     onnx: int
     torch: str
-    """NumPy's name too."""
+    """NumPy has the same name for it."""
     safetensors: str
     precision: str | None = None
-    """For a float, the compute precision that goes by it."""
+    """A float has the compute precision that goes by it."""
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -34,14 +34,16 @@ class DType:
 
     @property
     def limits(self) -> tuple[Any, Any]:
-        """The lowest and the highest finite value."""
+        """Gives the lowest and the highest finite value."""
         if self.is_float:
             import ml_dtypes
 
-            return -float(ml_dtypes.finfo(self.numpy).max), float(ml_dtypes.finfo(self.numpy).max)
+            largest = float(ml_dtypes.finfo(self.numpy).max)
+            return -largest, largest
         if self.name == "bool":
             return 0, 1
-        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+        info = np.iinfo(self.numpy)
+        return info.min, info.max
 
 
 DTYPES = {
@@ -60,11 +62,11 @@ DTYPES = {
 }
 SUPPORTED = ", ".join(DTYPES)
 WIDE_INTEGERS = ("int32", "int64")
-"""The types of indices, lengths and sizes."""
+"""These are the types of indices, lengths and sizes."""
 
 
 def find(column: str, value: object) -> DType | None:
-    """The row whose `column` holds `value`."""
+    """Gives the row whose `column` holds `value`."""
     return next((row for row in DTYPES.values() if getattr(row, column) == value), None)
 
 
@@ -81,11 +83,11 @@ def name_of(array: Array) -> str:
 
 def is_float(array: Array) -> bool:
     row = of(array.dtype)
-    return row.is_float if row else bool(array.dtype.kind == "f")
+    return row.is_float if row else array.dtype.kind == "f"
 
 
 def dense(array: Any) -> Array:
-    """C-contiguous, and unlike `np.ascontiguousarray` still a scalar if it was one."""
+    """Gives it C-contiguous. Unlike `np.ascontiguousarray`, this leaves a scalar a scalar."""
     return np.asarray(array, order="C")
 
 
@@ -102,6 +104,7 @@ def from_torch(tensor: Any) -> Array:
     import torch
 
     tensor = tensor.detach().cpu()
-    if not (row := find("torch", str(tensor.dtype).removeprefix("torch."))):
+    row = find("torch", str(tensor.dtype).removeprefix("torch."))
+    if not row:
         return np.asarray(tensor)
     return np.asarray(tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))).view(row.numpy)

@@ -26,7 +26,7 @@ _LIBRARY = re.compile(rf"^<|^{re.escape(str(Path(__file__).parents[1]))}\W|\Wtor
 
 
 class _Siblings:
-    """An import hook that gives a user's file the modules beside it, although another folder has their namesakes."""
+    """This import hook gives a user's file the modules beside it, although another folder has their namesakes."""
 
     def __init__(self) -> None:
         self._specs: Mapping[str, ModuleSpec] = {}
@@ -51,7 +51,7 @@ _SIBLINGS = _Siblings()
 
 @functools.cache
 def _modules_in(folder: str) -> dict[str, ModuleSpec]:
-    """None of them may hide a library."""
+    """Leaves out those that would hide a library."""
     sys.path.append(folder)  # For packages with no __init__.py, and for the processes that the code starts.
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
     names = {module.name for module in pkgutil.iter_modules([folder])} - {*sys.stdlib_module_names, "__main__"}
@@ -60,7 +60,7 @@ def _modules_in(folder: str) -> dict[str, ModuleSpec]:
 
 
 def import_code(name: str) -> ModuleType:
-    """A module by its name, or by the path of its file. Call it before each use, since a function may import too."""
+    """Imports a module by its name or its path. Call it before each use, since a function may import too."""
     if not name.endswith(".py"):
         return importlib.import_module(name)
     _SIBLINGS.use(str(Path(name).parent))
@@ -77,12 +77,12 @@ def _import_file(path: str) -> ModuleType:
 
 
 def is_function(text: str | Path) -> bool:
-    """As `file.py:name` or `package.module:name`."""
+    """Tells whether it has the form `file.py:name` or `package.module:name`."""
     return bool(re.fullmatch(r"(.*\.py|[\w.]+):\w+", str(text), re.DOTALL))
 
 
 def named(text: str) -> Any:
-    """What `file.py:name` or `module:name` stands for."""
+    """Gives what `file.py:name` or `module:name` stands for."""
     module, _, name = text.rpartition(":")
     if module.endswith(".py") and not Path(module).is_file():
         raise LoadError(f"{module}: {files.missing(Path(module))}")
@@ -95,7 +95,7 @@ def named(text: str) -> Any:
 
 @contextmanager
 def hidden(module: str) -> Iterator[None]:
-    """Make importing a module fail, unless it is imported already."""
+    """Makes importing a module fail, unless it is imported already."""
     is_new = module not in sys.modules
     sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     try:
@@ -110,10 +110,10 @@ def installed(group: str, built_in: Collection[str]) -> dict[str, metadata.Entry
     for entry in sorted(metadata.entry_points(group=group), key=lambda entry: entry.name):
         if not entry.name.isidentifier():
             raise _unusable(entry, "its name may have only letters, digits and underscores")
-        if entry.name in built_in or entry.name in found:
-            raise _unusable(
-                entry, f"{_package(found[entry.name]) if entry.name in found else 'trtcheck'} has that name"
-            )
+        if entry.name in built_in:
+            raise _unusable(entry, "trtcheck has that name")
+        if entry.name in found:
+            raise _unusable(entry, f"{_package(found[entry.name])} has that name")
         found[entry.name] = entry
     return found
 
@@ -142,7 +142,7 @@ def _unusable(entry: metadata.EntryPoint, cause: str) -> ConfigError:
 
 @contextmanager
 def blaming(extension: str, kind: type[TrtcheckError] = TrtcheckError) -> Iterator[None]:
-    """Put an exception down to the user's code, and not to the engine or to trtcheck."""
+    """Puts an exception down to the user's code, and not to the engine or to trtcheck."""
     try:
         yield
     except (TrtcheckError, Fatal, KeyboardInterrupt, MemoryError):

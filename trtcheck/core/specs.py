@@ -5,23 +5,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from trtcheck.core.dtypes import DTYPES, Array, name_of
 from trtcheck.core.errors import InputError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanFacts:
-    """It does not reveal its optimization level or its memory pools, and seldom its precision."""
+    """A plan reveals these. It does not reveal its optimization level or its memory pools, and seldom its precision."""
 
     file_bytes: int
     weight_bytes: int | None = None
-    """From TensorRT 10.14."""
+    """TensorRT tells it from 10.14."""
     flags: dict[str, str] = field(default_factory=dict)
-    """Those of trtexec that it must have had, with their values."""
+    """It must have been built with these flags of trtexec."""
     layouts: dict[str, str] = field(default_factory=dict)
-    """Of the inputs and outputs that are not linear."""
+    """These inputs and outputs are not linear."""
     aux_streams: int = 0
     tactic_sources: int = 0
-    """As TensorRT's mask. Its defaults differ between versions, so a rebuild leaves this and the streams alone."""
+    """It is TensorRT's mask. Its defaults differ between versions, so a rebuild leaves this and the streams alone."""
 
 
 Shape = tuple[int, ...]
@@ -37,14 +40,25 @@ class TensorSpec:
     name: str
     dtype: str
     shape: Shape | None
-    """-1 marks a dynamic size. None when an ONNX file does not give the rank."""
+    """-1 marks a dynamic size. It is None when an ONNX file does not give the rank."""
     dim_names: tuple[str, ...] = ()
-    """The name of each axis, or "" where it has none."""
+    """An axis with no name has ""."""
     is_shape: bool = False
-    """An input whose values decide shapes, so that a profile bounds its values."""
+    """This input's values decide shapes, so a profile bounds its values."""
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return DTYPES[self.dtype].numpy
 
     def dim_name(self, axis: int) -> str:
         return self.dim_names[axis] if axis < len(self.dim_names) else ""
+
+    def as_array(self, value: Any, *, cast: bool) -> Array:
+        """Gives the value in this tensor's dtype. Without `cast`, it must have that already."""
+        array = np.asarray(value)
+        if array.dtype != self.numpy and not cast:
+            raise self.wrong_dtype(name_of(array))
+        return array.astype(self.numpy, copy=False)
 
     def wrong_dtype(self, given: str) -> InputError:
         return InputError(
@@ -74,7 +88,7 @@ class Signature:
 
 
 def sizes_of(signature: Signature, tensors: Mapping[str, Any]) -> dict[str, Shape]:
-    """What a profile bounds: each input's shape, or its values if it is a shape tensor."""
+    """Gives what a profile bounds: each input's shape, or its values if it is a shape tensor."""
     return {
         name: tuple(tensor.reshape(-1).tolist() if signature.inputs[name].is_shape else tensor.shape)
         for name, tensor in tensors.items()
@@ -83,7 +97,7 @@ def sizes_of(signature: Signature, tensors: Mapping[str, Any]) -> dict[str, Shap
 
 @dataclass(frozen=True)
 class Bounds:
-    """The limits of one input: of its shape, or of its values if it is a shape tensor."""
+    """These limit one input's shape, or its values if it is a shape tensor."""
 
     min: Shape
     opt: Shape
@@ -106,21 +120,21 @@ def show_bounds(bounds: Mapping[str, Bounds]) -> str:
 
 @dataclass(frozen=True)
 class Profile:
-    """An optimization profile. `bounds` has an entry for every input."""
+    """This is an optimization profile. `bounds` has an entry for every input."""
 
     index: int
     bounds: Mapping[str, Bounds]
     signature: Signature = field(repr=False, compare=False)
     space: object = field(default=None, repr=False, compare=False)
-    """On the profile that a fixture gives: its valid inputs, for `trtcheck.inputs`."""
+    """The profile that a fixture gives has its valid inputs here, for `trtcheck.inputs`."""
 
     @property
     def key(self) -> str:
-        """The bounds as text, which stays the same when profiles are reordered."""
+        """Gives the bounds as text, which stays the same when profiles are reordered."""
         return show_bounds(self.bounds)
 
     def refusal(self, sizes: Mapping[str, Sequence[int]]) -> str | None:
-        """Why these shapes (for shape tensors, values) are outside the profile, if they are."""
+        """Says why these shapes (for shape tensors, values) are outside the profile, if they are."""
         for name, given in sizes.items():
             if name not in self.bounds:
                 raise InputError(f"There is no input {name!r}. {suggest(name, self.bounds)}")
@@ -139,20 +153,19 @@ class Profile:
 
 
 def tightest(profiles: Sequence[Profile], sizes: Mapping[str, Sequence[int]]) -> Profile:
-    """Of the profiles that admit `sizes`, the one that admits the fewest other shapes."""
-    refusals = [profile.refusal(sizes) for profile in profiles]
-    fitting = [profile for profile, refusal in zip(profiles, refusals, strict=True) if not refusal]
+    """Gives the profile that admits `sizes` and the fewest other shapes."""
+    fitting = [profile for profile in profiles if not profile.refusal(sizes)]
     if not fitting:
         raise InputError(
-            f"No profile takes these inputs: {'; '.join(filter(None, refusals))}. "
+            f"No profile takes these inputs: {'; '.join(str(profile.refusal(sizes)) for profile in profiles)}. "
             "Correct their shapes, or rebuild the engine with a wider profile."
         )
+    return min(fitting, key=_volume)
 
-    def volume(profile: Profile) -> int:
-        spans = (zip(bounds.min, bounds.max, strict=True) for bounds in profile.bounds.values())
-        return math.prod(high - low + 1 for span in spans for low, high in span)
 
-    return min(fitting, key=volume)
+def _volume(profile: Profile) -> int:
+    limits = profile.bounds.values()
+    return math.prod(high - low + 1 for each in limits for low, high in zip(each.min, each.max, strict=True))
 
 
 def pick_profile(profiles: Sequence[Profile], profile: int | Profile) -> Profile:

@@ -21,23 +21,23 @@ def encode(tensors: Tensors) -> bytes:
 
 
 def decode(data: bytes, source: Path) -> dict[str, Array]:
-    """By way of raw bytes, since safetensors' NumPy loader has no fp8."""
+    """Goes by way of raw bytes, since safetensors' NumPy loader has no fp8."""
     try:
         entries = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
         raise RecordError(f"{source}: this is no whole safetensors file ({error}). Restore it.") from None
     tensors = {}
-    for name, entry in sorted(entries, key=lambda pair: pair[0]):
+    for name, entry in sorted(entries):
         row = dtypes.find("safetensors", entry["dtype"])
-        if not row and entry["dtype"] not in _OTHER_TYPES:
+        dtype = row.numpy if row else _OTHER_TYPES.get(entry["dtype"])
+        if dtype is None:
             raise RecordError(f"{source}: {name!r} is {entry['dtype']}. Save it as one of {dtypes.SUPPORTED}.")
-        dtype = row.numpy if row else np.dtype(_OTHER_TYPES[entry["dtype"]])
         tensors[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
     return tensors
 
 
 def join(calls: Sequence[Tensors]) -> dict[str, Array]:
-    """The tensors of several calls, named `<call>/<tensor>`."""
+    """Gives the tensors of several calls, named `<call>/<tensor>`."""
     return {f"{index}/{name}": value for index, call in enumerate(calls) for name, value in call.items()}
 
 

@@ -17,6 +17,7 @@ from trtcheck.core import (
     Array,
     ConfigError,
     EnginePrecision,
+    InputFact,
     LoadError,
     RunError,
     Shape,
@@ -39,9 +40,8 @@ from trtcheck.judge.tolerance import Variants
 from trtcheck.references.sessions import Sessions
 from trtcheck.references.source import Outline, ReferenceSource
 from trtcheck.runtimes import cuda_provider, ort
-from trtcheck.runtimes.spliced import open_session
 
-_SUSPECT = 4
+_SUSPECT = 4  # A rounded run that is this many times further off than it should be may be wrong.
 # The rounded graphs have thousands of small nodes. On a GPU a run takes up to four seconds beside another process.
 # So each runs on one core, if that takes less than this for the plain graph.
 _QUICK_SECONDS = 0.1
@@ -51,8 +51,9 @@ _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
 def _open_plain(model: ir.Model, path: Path, provider: str) -> ort.Inference:
     if provider == ort.CUDA:
-        guard_indices(model := model.clone())
-    return open_session(model, path, provider=provider)
+        model = model.clone()
+        guard_indices(model)
+    return ort.open_session(model, path, provider=provider)
 
 
 def _load(path: Path, operators: Mapping[str, str]) -> Flow:
@@ -73,6 +74,7 @@ def read_outline(path: Path, operators: Mapping[str, str]) -> Outline:
 
 class OnnxReference(ReferenceSource):
     has_graph = True
+    input_facts: Mapping[str, InputFact]
 
     def __init__(self, path: Path, settings: Settings) -> None:
         super().__init__(path)
@@ -107,10 +109,11 @@ class OnnxReference(ReferenceSource):
         return equations(self.model, shapes)
 
     def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
-        names = watch_branches(model := self.model.clone())
+        model = self.model.clone()
+        names = watch_branches(model)
         if not names:
             return []
-        session = open_session(model, self.path, optimize=False)
+        session = ort.open_session(model, self.path, optimize=False)
         taken = np.zeros(len(names), bool)
         for inputs in calls:
             (flags,) = session.run(inputs).values()
@@ -124,11 +127,12 @@ class OnnxReference(ReferenceSource):
 
 
 class _Rewrites(Variants):
-    """Unoptimized copies of the graph, each made when it is first asked for. They give the scores of indices too."""
+    """Runs unoptimized copies of the graph, each made when it is first needed. They give the scores of indices too."""
 
     def __init__(self, source: OnnxReference, precision: EnginePrecision, provider: str) -> None:
         super().__init__(precision)
-        own, weights_alone = source.arithmetic.quantizes, precision.shown.has_weights_alone_quantized
+        own = source.arithmetic.quantizes
+        weights_alone = precision.shown.has_weights_alone_quantized
         self.is_quantized = own == "activations"
         self._imitate = precision.name in QUANTIZED and not self.is_quantized and not (own and weights_alone)
         self.imitates_quantization = self._imitate and not weights_alone
@@ -141,38 +145,43 @@ class _Rewrites(Variants):
         self._sessions: dict[str, Sessions | None] = {}
 
     def exact(self, inputs: Tensors) -> Tensors | None:
-        if "exact" in self._sessions or not self._load("exact"):
-            return self._run("exact", inputs, {})
-        start, outputs = time.perf_counter(), self._run("exact", inputs, {})
-        if outputs and time.perf_counter() - start < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
-            self.is_quick, self._provider = True, ort.CPU
+        is_first = "exact" not in self._sessions
+        self._load("exact")
+        start = time.perf_counter()
+        outputs = self._run("exact", inputs)
+        if is_first and outputs and time.perf_counter() - start < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
+            self.is_quick = True
+            self._provider = ort.CPU
         return outputs
 
     def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
-        if self._provider != ort.CPU and "rounded" not in self._sessions and (exact := self.exact(inputs)):
-            self._try_provider(inputs, exact)
-        return self._run("rounded", inputs, {OVERFLOW: math.inf if overflow else 1})
+        if self._provider != ort.CPU and "rounded" not in self._sessions:
+            self._check_cuda_provider(inputs)
+        return self._run("rounded", inputs, overflow=overflow)
 
     def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
         rng = np.random.default_rng(salt)
-        controls = {GAIN: gain, SALT: rng.uniform(50, 150), OVERFLOW: math.inf if overflow else 1}
-        return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls)
+        controls = {GAIN: gain, SALT: rng.uniform(50, 150)}
+        return self._run("probe", {name: _jitter(value, rng) for name, value in inputs.items()}, controls, overflow)
 
     def undefined_places(self, inputs: Tensors) -> Tensors | None:
         if not self._source.has_masked_softmax:
             return None
         # Values of zero would hide what weight they get.
-        special = self._source.input_facts or {}
-        data = (name for name, value in inputs.items() if dtypes.is_float(value) and name not in special)
-        nudged = {name: np.where(inputs[name] == 0, _NUDGE, inputs[name].astype(np.float32)) for name in data}
+        nudged = dict(inputs)
+        for name, value in inputs.items():
+            if dtypes.is_float(value) and name not in self._source.input_facts:
+                nudged[name] = np.where(value == 0, _NUDGE, value.astype(np.float32))
         fixed = [name for name, fact in self._source.output_facts.items() if not fact.random]
         runs: list[Tensors] = []
         places = {}
         for weight in _EMPTY_ROW_WEIGHTS:
-            if not (outputs := self._run("empty-row", {**inputs, **nudged}, {empty_rows.WEIGHT: weight})):
+            outputs = self._run("empty-row", nudged, {empty_rows.WEIGHT: weight})
+            if not outputs:
                 return None
             runs.append(outputs)
-            places = {name: where for name in fixed if (where := _differing([run[name] for run in runs])).any()}
+            differing = {name: _differing([run[name] for run in runs]) for name in fixed}
+            places = {name: where for name, where in differing.items() if where.any()}
             if runs[1:] and not places:
                 break
         return places
@@ -180,22 +189,24 @@ class _Rewrites(Variants):
     def _suits_one_core(self, inputs: Tensors) -> bool:
         """It goes by the thread's own time, which other work on the machine does not add to."""
         with contextlib.suppress(LoadError, RunError):
-            session, start = self._open("exact", ort.CPU, threads=1), time.thread_time()
+            session = self._open("exact", ort.CPU, threads=1)
+            start = time.thread_time()
             session.run(inputs)
             return time.thread_time() - start < _QUICK_SECONDS
         return False
 
-    def _try_provider(self, inputs: Tensors, exact: Tensors) -> None:
+    def _check_cuda_provider(self, inputs: Tensors) -> None:
         """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
-
-        def distance() -> float:
-            rounded = self._run("rounded", inputs, {OVERFLOW: 1})
-            return _distance(rounded, exact) if rounded else 0.0
-
-        if self._provider != ort.CPU and (theirs := distance()) > _SUSPECT * self.roundoff:
-            fast, session, self._provider = self._provider, self._sessions.pop("rounded"), ort.CPU
-            if theirs <= _SUSPECT * distance():
-                self._provider, self._sessions["rounded"] = fast, session
+        exact = self.exact(inputs)
+        if not exact or self._provider == ort.CPU:
+            return
+        on_gpu = _distance(self._run("rounded", inputs), exact)
+        if on_gpu > _SUSPECT * self.roundoff:
+            suspect = self._sessions.pop("rounded")
+            self._provider = ort.CPU
+            if on_gpu <= _SUSPECT * _distance(self._run("rounded", inputs), exact):
+                self._provider = ort.CUDA
+                self._sessions["rounded"] = suspect
 
     def _load(self, kind: str) -> Sessions | None:
         if kind not in self._sessions:
@@ -207,11 +218,13 @@ class _Rewrites(Variants):
                 )
         return self._sessions[kind]
 
-    def _run(self, kind: str, inputs: Tensors, controls: Mapping[str, float]) -> Tensors | None:
+    def _run(
+        self, kind: str, inputs: Tensors, controls: Mapping[str, float] = {}, overflow: bool = False
+    ) -> Tensors | None:
+        """The `controls` are further inputs, of which the graph gets those that it has."""
         if sessions := self._load(kind):
-            taken = {
-                name: np.array(value, np.float32) for name, value in controls.items() if name in sessions.first.inputs
-            }
+            controls = {**controls, OVERFLOW: math.inf if overflow else 1}
+            taken = {name: np.array(value) for name, value in controls.items() if name in sessions.first.inputs}
             with self._noting_trouble(kind):
                 return sessions.run({**inputs, **taken})
         return None
@@ -224,7 +237,8 @@ class _Rewrites(Variants):
             self.problem = f"the {kind} graph cannot be run: {error}"
 
     def _open(self, kind: str, provider: str, *, threads: int) -> ort.Inference:
-        source, model = self._source, self._source.model.clone()
+        source = self._source
+        model = source.model.clone()
         values = ir.convenience.create_value_mapping(model.graph)
         model.graph.outputs.extend(values[name] for name in self._scores)
         if kind != "exact":
@@ -234,12 +248,12 @@ class _Rewrites(Variants):
         elif kind != "exact":
             model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)
         names = [*source.signature.outputs, *self._scores]
-        return open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
+        return ort.open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
 
 
-def _distance(first: Tensors, second: Tensors) -> float:
+def _distance(rounded: Tensors | None, exact: Tensors) -> float:
     """Gives the largest relative distance of any float output."""
-    pairs = ((first[name], value) for name, value in second.items() if dtypes.is_float(value))
+    pairs = ((rounded[name], value) for name, value in exact.items() if rounded and dtypes.is_float(value))
     sizes = ((norms(got, wanted)[0], norms(wanted)[0]) for got, wanted in pairs if got.shape == wanted.shape)
     return max((error / size for error, size in sizes if 0 < size < math.inf), default=0.0)
 

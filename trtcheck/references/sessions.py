@@ -35,7 +35,7 @@ class Sessions:
         self._shapes: object = None
         self._changes: list[float] = []
         self._cpu_rate = 0.0
-        """The seconds that it is expected to take for an element of the inputs."""
+        """The CPU is expected to take this many seconds for an element of the inputs."""
         self._cpu_has_lost = False
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
@@ -58,7 +58,8 @@ class Sessions:
         return least > max(SLOW_CHANGE_SECONDS, elements * self._cpu_rate)
 
     def _on_gpu(self, inputs: Tensors, shapes: object) -> dict[str, Array]:
-        start, outputs = time.perf_counter(), self.first.run(inputs)
+        start = time.perf_counter()
+        outputs = self.first.run(inputs)
         if shapes != self._shapes:
             self._shapes = shapes
             self._changes.append(time.perf_counter() - start)
@@ -69,11 +70,14 @@ class Sessions:
         return outputs
 
     def _on_cpu(self, inputs: Tensors, elements: int) -> dict[str, Array]:
-        known, self._cpu_rate = self._cpu_rate, self._cpu_rate or math.inf  # Until it has worked once.
-        session, start = self._open_on(ort.CPU), time.perf_counter()
+        known = self._cpu_rate
+        self._cpu_rate = known or math.inf  # It stays so if the CPU fails at its first try.
+        session = self._open_on(ort.CPU)
+        start = time.perf_counter()
         outputs = session.run(inputs)
         seconds = time.perf_counter() - start
         # Small inputs overstate the rate, and a decoder's cache understates it. So it is the best until that misleads.
         self._cpu_has_lost |= bool(known) and seconds > min(self._changes, default=math.inf)
-        self._cpu_rate = (max if self._cpu_has_lost else min)(known or math.inf, seconds / elements)
+        choose = max if self._cpu_has_lost else min
+        self._cpu_rate = choose(self._cpu_rate, seconds / elements)
         return outputs

@@ -6,25 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 
-from trtcheck.core import (
-    Arithmetic,
-    Array,
-    EnginePrecision,
-    InputFact,
-    OutputFact,
-    Shape,
-    Signature,
-    Tensors,
-)
+from trtcheck.core import Arithmetic, Array, EnginePrecision, InputFact, OutputFact, Shape, Signature, Tensors
 from trtcheck.judge.tolerance import Variants
 
 Ranges = Mapping[tuple[str, int], range]
-"""By input and axis, the sizes that a reference takes."""
+"""It gives, by input and axis, the sizes that a reference takes."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What a reference says of its inputs, which a graph can tell without being run."""
+    """Holds what a reference says of its inputs, which a graph can tell without being run."""
 
     signature: Signature
     input_facts: Mapping[str, InputFact] | None
@@ -36,12 +27,12 @@ class ReferenceSource(ABC):
     """Gives outputs for inputs, and judges nothing."""
 
     runtime: str
-    """What computes it, for people to read."""
+    """It names what computes it, for people to read."""
     signature: Signature
     arithmetic = Arithmetic()
-    """The reduced precisions that it is written in."""
+    """It has the reduced precisions that the reference is written in."""
     input_facts: Mapping[str, InputFact] | None = None
-    """None where there is no graph to read."""
+    """It is None where there is no graph to read."""
     output_facts: Mapping[str, OutputFact] = MappingProxyType({})
 
     ranges: Ranges = MappingProxyType({})
@@ -69,13 +60,13 @@ class ReferenceSource(ABC):
         return Variants(precision)
 
     def equations(self, shapes: Mapping[str, Sequence[int | str]]) -> Sequence[tuple[str, str]]:
-        """What the named sizes have to meet: a name and its formula, or "0" and a formula that has to be zero."""
+        """Gives pairs of a size's name and its formula, or of "0" and a formula that has to be zero."""
         return ()
 
     def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
-        """Those that none of these inputs takes. It stops reading them once all have been taken."""
+        """Gives the branches that no call takes. It stops reading the calls once all have been taken."""
         return []
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
-        """The size of the outputs and of the largest tensor before them, as far as the inputs' shapes tell."""
+        """Gives the size of the outputs and of the largest tensor before them, as far as the inputs' shapes tell."""
         return 0

@@ -11,7 +11,7 @@ import inspect
 import logging.handlers
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MethodType
@@ -27,7 +27,6 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from trtcheck.config.settings import Settings
 from trtcheck.core import (
-    DTYPES,
     HALVES,
     QUANTIZED,
     Arithmetic,
@@ -45,10 +44,9 @@ from trtcheck.core import (
 )
 from trtcheck.core.facts import guess
 from trtcheck.judge.tolerance import Variants
-from trtcheck.references.opaque import OpaqueReference, Shaken
-from trtcheck.references.torch_rounding import HALF_TYPES, Rounding, Widened, place_of
+from trtcheck.references.opaque import OpaqueReference, Results, Shaken
+from trtcheck.references.torch_rounding import HALF_TYPES, Rounding, Widened, place_of, plain_kernels
 
-Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 # torch.export gives a dimension's least size as 2, and still takes 0 and 1.
 _ASSUMED_LEAST = 2
 
@@ -57,7 +55,8 @@ class TorchReference(OpaqueReference):
     def __init__(self, path: Path, settings: Settings, like: Profile, model: Any) -> None:
         super().__init__(path, settings, like)
         self.runtime = f"torch {torch.__version__}, CPU"
-        self._arrange: Callable[[Mapping[str, Tensor]], Arguments]
+        self._arrange: Callable[[dict[str, Tensor]], Any]
+        """It gives the positional and the keyword arguments for these inputs."""
         if model is None:
             files.require_content(path)
         with extensions.blaming(f"Loading {nearby(path)}", LoadError):
@@ -71,9 +70,9 @@ class TorchReference(OpaqueReference):
         self.module.float()
         self.input_facts = self._facts(like)
 
-    def compute(self, inputs: dict[str, Array]) -> Mapping[str, Any] | Sequence[Any]:
+    def compute(self, inputs: dict[str, Array]) -> Results:
         args, kwargs = self._arrange({name: torch.from_numpy(value) for name, value in inputs.items()})
-        with extensions.blaming(nearby(self.path), RunError), torch.no_grad(), _no_fast_path(), Widened():  # type: ignore[no-untyped-call,unused-ignore]
+        with extensions.blaming(nearby(self.path), RunError), torch.no_grad(), plain_kernels(), Widened():  # type: ignore[no-untyped-call,unused-ignore]
             results = self.module(*args, **kwargs)
         if isinstance(results, Mapping) and set(self.signature.outputs) <= set(results):
             return results
@@ -91,13 +90,14 @@ class TorchReference(OpaqueReference):
 
     def _take_program(self, program: ExportedProgram, like: Profile) -> Any:
         """Torch-TensorRT names inputs after the placeholders. Those with other names are matched in order."""
-        if training := next((node for node in program.graph.nodes if _is_training(node)), None):
-            raise LoadError(
-                f"{self.path}: its {training.name} was exported in training mode. Call .eval(), and export it again."
-            )
-        placeholders = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+        for node in program.graph.nodes:
+            if _is_training(node):
+                raise LoadError(
+                    f"{self.path}: its {node.name} was exported in training mode. Call .eval(), and export it again."
+                )
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         specs = (spec for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT")
-        slots = {spec.arg.name: placeholders[spec.arg.name] for spec in specs}
+        slots = {spec.arg.name: examples[spec.arg.name] for spec in specs}
         own = [name for name, value in slots.items() if isinstance(value, Tensor)]
         ours = self.signature.inputs
         if len(own) != len(ours):
@@ -116,49 +116,42 @@ class TorchReference(OpaqueReference):
         self._take_shapes({sources[name]: slots[name].shape for name in own}, program.range_constraints, like)
         return program.module()
 
-    def _take_shapes(self, shapes: Mapping[str, Sequence[Any]], limits: Mapping[Any, Any], like: Profile) -> None:
+    def _take_shapes(self, shapes: Mapping[str, Any], limits: Any, like: Profile) -> None:
         inputs = dict(self.signature.inputs)
-        ranges: dict[tuple[str, int], range] = {}
+        ranges = {}
         for name, shape in shapes.items():
-            sizes = [size.node.expr if isinstance(size, torch.SymInt) else None for size in shape]
-            sizes = [size if size is not None and size.free_symbols else None for size in sizes]
-            names = tuple("" if size is None else str(size) for size in sizes)
-            taken = [
-                range(int(given), int(given) + 1) if size is None else _sizes(size, limits)
-                for size, given in zip(sizes, shape, strict=True)
-            ]
             bounds = like.bounds[name]
-            if len(shape) == len(bounds.min) and not inputs[name].is_shape:
-                ranges |= {(name, axis): entry for axis, entry in enumerate(taken)}
-                # A size that the program fixes, and the profile takes among others, is no disagreement.
-                is_open = [
-                    len(entry) > 1 or low <= entry.start <= high
-                    for entry, low, high in zip(taken, bounds.min, bounds.max, strict=True)
-                ]
-            else:
-                is_open = [size is not None for size in sizes]
-            fixed = tuple(-1 if varies else entry.start for varies, entry in zip(is_open, taken, strict=True))
-            inputs[name] = replace(inputs[name], shape=fixed, dim_names=names)
-        self.signature, self.ranges = Signature(inputs, self.signature.outputs), ranges
+            is_comparable = len(shape) == len(bounds.min) and not inputs[name].is_shape
+            sizes, names = [], []
+            for axis, size in enumerate(shape):
+                is_open = is_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+                taken = _sizes(size.node.expr, limits) if is_symbolic else range(int(size), int(size) + 1)
+                if is_comparable:
+                    ranges[name, axis] = taken
+                    # A size that the program fixes, and the profile takes among others, is no disagreement.
+                    is_open = len(taken) > 1 or bounds.min[axis] <= taken.start <= bounds.max[axis]
+                sizes.append(-1 if is_open else taken.start)
+                names.append(str(size.node.expr) if is_symbolic else "")
+            inputs[name] = replace(inputs[name], shape=tuple(sizes), dim_names=tuple(names))
+        self.signature = Signature(inputs, self.signature.outputs)
+        self.ranges = ranges
 
     def _facts(self, like: Profile) -> dict[str, InputFact]:
         """Names tell most. One call shows which inputs are looked up in a table."""
-        facts = {name: fact for name, spec in self._like.inputs.items() if (fact := guess(spec))}
-        inputs = {
-            name: np.full(like.bounds[name].opt, bool(name in facts and facts[name].mask), DTYPES[spec.dtype].numpy)
-            for name, spec in self._like.inputs.items()
-            if not spec.is_shape
-        }
-        if not any(value.dtype.kind == "i" for value in inputs.values()) or inputs.keys() != self._like.inputs.keys():
+        specs = like.signature.inputs
+        facts = {name: fact for name, spec in specs.items() if (fact := guess(spec))}
+        if any(spec.is_shape for spec in specs.values()) or all(spec.numpy.kind != "i" for spec in specs.values()):
             return facts
+        masks = {name for name, fact in facts.items() if fact.mask}
         inputs = {
-            name: value.astype(np.float32) if value.dtype.kind not in "biu" else value for name, value in inputs.items()
+            name: np.full(like.bounds[name].opt, name in masks, spec.numpy if spec.numpy.kind in "biu" else np.float32)
+            for name, spec in specs.items()
         }
         lookups = _Lookups({value.ctypes.data: name for name, value in inputs.items() if value.size})
         with contextlib.suppress(RunError), lookups:
             self.compute(inputs)
         for name, rows in lookups.rows.items():
-            if not (name in facts and facts[name].mask):
+            if name not in masks:
                 kind = "positions" if name in facts and facts[name].kind == "positions" else "values"
                 facts[name] = InputFact(f"indexes a table of {rows} rows", kind, range=(0, rows - 1))
         return facts
@@ -171,20 +164,10 @@ def _copy_of(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, {id(value): value for value in values if not isinstance(value, owned)})
 
 
-@contextlib.contextmanager
-def _no_fast_path() -> Iterator[None]:
-    """It gives zeros at padding, which no exported graph does."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
 def _load(path: Path) -> Any:
     """torch only logs why it cannot. Mostly that is the type of an output, whose module has to be imported."""
-    logger, handler = logging.getLogger("torch.export"), logging.handlers.BufferingHandler(sys.maxsize)
+    logger = logging.getLogger("torch.export")
+    handler = logging.handlers.BufferingHandler(sys.maxsize)
     logger.addHandler(handler)
     try:
         return torch.export.load(path)
@@ -194,7 +177,8 @@ def _load(path: Path) -> Any:
             cause = cause.__cause__
     finally:
         logger.removeHandler(handler)
-    if not (match := re.search(r"([\w.]+)\.\w+ in pytree is not registered", str(cause))) or match[1] in sys.modules:
+    match = re.search(r"([\w.]+)\.\w+ in pytree is not registered", str(cause))
+    if not match or match[1] in sys.modules:
         raise LoadError(
             f"{path}: torch {torch.__version__} cannot load it: {cause}", "Export it again with this torch."
         )
@@ -203,25 +187,23 @@ def _load(path: Path) -> Any:
 
 
 def _is_training(node: Any) -> bool:
-    """Dropout that drops, or a batch norm that ignores its statistics."""
+    """Tells whether it is dropout that drops, or a batch norm that ignores its statistics."""
     schema = getattr(node.target, "_schema", None)
     given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) if schema else {}
     matters = ("dropout" in node.name and given.get("p")) or given.get("running_mean") is not None
     return bool(matters and (given.get("train") or given.get("training")))
 
 
-def _sizes(size: Any, limits: Mapping[Any, Any]) -> range:
+def _sizes(size: Any, limits: Any) -> range:
     """A dimension is a symbol times a whole number, plus another."""
-    symbol = next(iter(size.free_symbols))
-    if len(size.free_symbols) > 1 or symbol not in limits or not size.diff(symbol).is_Integer or size.diff(symbol) < 1:
+    symbol, *others = size.free_symbols
+    if others or symbol not in limits or not size.diff(symbol).is_Integer or size.diff(symbol) < 1:
         return range(sys.maxsize)
-    low, high, step = limits[symbol].lower, limits[symbol].upper, int(size.diff(symbol))
+    step = int(size.diff(symbol))
+    low, high = limits[symbol].lower, limits[symbol].upper
     first = int(size.subs(symbol, 0 if low <= _ASSUMED_LEAST else low))
-    return range(
-        first if first >= 0 else first % step,
-        int(size.subs(symbol, high)) + 1 if high < sys.maxsize else sys.maxsize,
-        step,
-    )
+    end = int(size.subs(symbol, high)) + 1 if high < sys.maxsize else sys.maxsize
+    return range(first if first >= 0 else first % step, end, step)
 
 
 class _Lookups(TorchDispatchMode):
@@ -229,11 +211,12 @@ class _Lookups(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._origins = origins
         self._kept: list[Tensor] = []
-        """So that no other tensor gets the place of a copy."""
+        """The copies are kept, so that no other tensor gets their place."""
         self.rows: dict[str, int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, result = operator.overloadpacket.__name__, operator(*args, **kwargs or {})
+        name = operator.overloadpacket.__name__
+        result = operator(*args, **kwargs or {})
         if name in ("_to_copy", "clone") and (origin := self._origins.get(place_of(args[0]))):
             self._origins[place_of(result)] = origin
             self._kept.append(result)
@@ -257,14 +240,13 @@ class _Rounded(Shaken):
 
     def _run(self, inputs: Tensors, **controls: Any) -> Tensors | None:
         mode = Rounding(self.precision.floats, exact=self._module.buffers(), **controls)
-        floats = [name for name, value in inputs.items() if value.dtype == np.float32]
-        held = {
-            name: mode.rounded(torch.from_numpy(inputs[name].copy())).numpy()
-            for name in (floats if self.precision.floats in HALVES else ())
-        }
+        given = dict(inputs)
+        for name, value in inputs.items():
+            if self.precision.floats in HALVES and value.dtype == np.float32:
+                given[name] = mode.rounded(torch.from_numpy(value.copy())).numpy()
         try:
             with mode.applied():
-                return self._source.run({**inputs, **held})
+                return self._source.run(given)
         except RunError as error:
             self.problem = f"the rounded run fails: {error.summary}"
             return None

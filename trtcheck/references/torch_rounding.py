@@ -20,7 +20,7 @@ _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm", "addbmm", "c
 
 
 def place_of(tensor: Tensor) -> int:
-    """Views share it."""
+    """Gives the address of its storage, which views share."""
     return tensor.untyped_storage().data_ptr()
 
 
@@ -59,23 +59,23 @@ class Rounding(TorchDispatchMode):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _fused_kernels(allowed=False), self:
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), plain_kernels(mkldnn=False), self:
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        kwargs = kwargs or {}
         if operator.is_view:
             return operator(*args, **kwargs)
-        operands, is_in_place = set(map(place_of, _floats((args, kwargs)))), operator._schema.is_mutable  # noqa: SLF001
+        operands = set(map(place_of, _floats((args, kwargs))))
         is_exact = operands <= self._exact
-        if name in _PRODUCTS and not is_exact:
+        if operator.overloadpacket.__name__ in _PRODUCTS and not is_exact:
             args = tree_map_only(Tensor, self.rounded, args)
-        with _fused_kernels(allowed=True):
+        with plain_kernels(mkldnn=True):
             results = operator(*args, **kwargs)
         for result in _floats(results):
             if is_exact:
                 self._exact.add(place_of(result))
-            elif is_in_place or place_of(result) not in operands:
+            elif operator._schema.is_mutable or place_of(result) not in operands:  # noqa: SLF001
                 self._exact.discard(place_of(result))
                 if self._precision != "tf32":
                     result.copy_(self.rounded(result))
@@ -103,12 +103,16 @@ class Rounding(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _fused_kernels(*, allowed: bool) -> Iterator[None]:
-    """They would hide the steps of an LSTM or of an attention layer. A convolution needs them for its speed."""
+def plain_kernels(*, mkldnn: bool | None = None) -> Iterator[None]:
+    """Turns off attention's fast path, which hides its steps and gives zeros at padding as no exported graph does.
+
+    mkldnn would hide the steps of an LSTM, but a convolution needs it for its speed. None leaves it as it is.
+    """
     backends: Any = torch.backends
     before = backends.mkldnn.enabled, backends.mha.get_fastpath_enabled()
-    backends.mkldnn.enabled = allowed
-    backends.mha.set_fastpath_enabled(allowed)
+    if mkldnn is not None:
+        backends.mkldnn.enabled = mkldnn
+    backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:

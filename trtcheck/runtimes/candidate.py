@@ -5,11 +5,9 @@ from __future__ import annotations
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import NoReturn
 
 from trtcheck.config.profiles import declared_profiles
 from trtcheck.config.settings import ShapeRange
@@ -33,8 +31,7 @@ from trtcheck.graph.flow import Flow
 from trtcheck.graph.retype import widen
 from trtcheck.graph.values import names_of
 from trtcheck.runtimes import ort
-from trtcheck.runtimes.protocols import Cache, Context, Guarded, Runtime
-from trtcheck.runtimes.spliced import open_session
+from trtcheck.runtimes.protocols import Cache, Context, Guarded, Inputs, Runtime
 
 
 def engine_signature(flow: Flow, path: Path) -> Signature:
@@ -69,7 +66,7 @@ class Candidate(Runtime):
             rounding.emulate_halves(flow)
             self.runtime = f"{ort.label(ort.CPU)} (candidate, half precision emulated)"
         self.environment = {"candidate": self.runtime}
-        self._session = open_session(flow.model, path, names=list(self.signature.outputs))
+        self._session = ort.open_session(flow.model, path, names=list(self.signature.outputs))
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)
@@ -90,27 +87,16 @@ class CandidateContext(Context):
         self._session, self._profiles = session, profiles
         self.set_profile(profile)
 
-    @property
-    def profile(self) -> Profile:
-        return self._profile
-
     def set_profile(self, profile: int | Profile) -> None:
         self._profile = pick_profile(self._profiles, profile)
 
-    def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Array]:
+    def run(self, inputs: Inputs, *, cast: bool = False) -> dict[str, Array]:
         signature = self._profile.signature
         signature.check_names(inputs)
-        arrays = {}
-        for name, spec in signature.inputs.items():
-            array = np.asarray(inputs[name])
-            if array.dtype != DTYPES[spec.dtype].numpy and not cast:
-                raise spec.wrong_dtype(dtypes.name_of(array))
-            arrays[name] = array.astype(DTYPES[spec.dtype].numpy, copy=False)
+        arrays = {name: spec.as_array(inputs[name], cast=cast) for name, spec in signature.inputs.items()}
         self._profile.require(sizes_of(signature, arrays))
         outputs = self._session.run(arrays)
-        return {
-            name: outputs[name].astype(DTYPES[spec.dtype].numpy, copy=False) for name, spec in signature.outputs.items()
-        }
+        return {name: spec.as_array(outputs[name], cast=True) for name, spec in signature.outputs.items()}
 
     def guarded_run(self, inputs: Tensors) -> Guarded:
         """ONNX Runtime owns a candidate's memory, so there is none to guard."""
@@ -126,11 +112,11 @@ class CandidateContext(Context):
         """A candidate keeps nothing between calls."""
 
 
+@dataclass
 class _WallClock:
-    method, enqueue = "cpu", 0.0
-
-    def __init__(self, run: Callable[[], object]) -> None:
-        self._run = run
+    run: Callable[[], object]
+    method = "cpu"
+    enqueue = 0.0
 
     def batch(self) -> list[float]:
-        return [timeit.timeit(self._run, number=1) * 1e3]
+        return [timeit.timeit(self.run, number=1) * 1e3]

@@ -18,7 +18,6 @@ from trtcheck.runtimes.ort import onnxruntime
 
 _PROBE = '<ir_version: 8, opset_import: ["": 17]> probe (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = Conv(x, x) }'
 _LIBRARIES = "Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, or add their folder to LD_LIBRARY_PATH."
-_FOR_CUDA_12 = "run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'`, which is for CUDA 12."
 
 
 @functools.cache
@@ -32,13 +31,18 @@ def problem() -> str | None:
     wanted = str(getattr(onnxruntime, "cuda_version", "")).partition(".")[0]
     built = f"ONNX Runtime {onnxruntime.__version__} is built for CUDA {wanted}"
     if wanted.isdigit() and int(wanted) > driver:
-        return f"{built}, and the driver has CUDA {driver}. Update the driver, or {_FOR_CUDA_12}"
+        return (
+            f"{built}, and the driver has CUDA {driver}. Update the driver, or "
+            "run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'`, which is for CUDA 12."
+        )
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if hasattr(onnxruntime, "preload_dlls"):  # From 1.21. It finds the libraries that pip has installed.
             onnxruntime.preload_dlls()
         failure = _probe()
-    if failure and (missing := re.findall(r"Failed to load (\S+):", printed.getvalue())):
-        other = f" Those installed are for CUDA {other}." if (other := _installed_major()) not in ("", wanted) else ""
+    missing = re.findall(r"Failed to load (\S+):", printed.getvalue())
+    if failure and missing:
+        installed = _installed_major()
+        other = "" if installed in ("", wanted) else f" Those installed are for CUDA {installed}."
         return f"{built}, and finds no {', '.join(missing)}.{other} {_LIBRARIES}"
     return failure
 
@@ -58,7 +62,7 @@ def _probe() -> str | None:
 
 
 def _installed_major() -> str:
-    """Of the CUDA libraries that pip has installed, as for torch."""
+    """Gives the major version of the CUDA libraries that pip has installed, as for torch."""
     for package in ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(package).partition(".")[0]

@@ -7,10 +7,12 @@ from typing import Any, Literal, Protocol
 from trtcheck.core import Arithmetic, Array, Closing, Finding, PlanFacts, Profile, ProfiledLayer, Signature, Tensors
 from trtcheck.runtimes.device.interface import Device
 
+Inputs = Mapping[str, Any]
+"""A caller's arrays may be those of any library."""
 Guarded = tuple[dict[str, Array], list[Finding]]
-"""A call's outputs, and what it did to memory that it must not have."""
+"""It holds a call's outputs, and what it did to memory that it must not have."""
 Cache = Literal["none", "shared", "twins", "copy"]
-"""Where a context keeps the kernels that it compiles. With "none" it is cold.
+"""It says where a context keeps the kernels that it compiles. With "none" it is cold.
 
 "twins" is for contexts that stand in for a reference, and so must get no kernel that another call has had a say in.
 "copy" starts as "shared", and is for contexts that are alive together: TensorRT-RTX 1.6 crashes if those share one.
@@ -24,31 +26,34 @@ class Stopwatch(Protocol):
 
     @property
     def enqueue(self) -> float:
-        """The host's time for one launch."""
+        """Gives the host's time for one launch."""
 
     def batch(self) -> list[float]:
-        """The times of a few more calls."""
+        """Times a few more calls."""
 
 
 class Context(Closing, Protocol):
-    """The state that a runtime keeps from one call to the next."""
+    """Holds the state that a runtime keeps from one call to the next."""
+
+    _profile: Profile
 
     @property
-    def profile(self) -> Profile: ...
+    def profile(self) -> Profile:
+        return self._profile
 
     def set_profile(self, profile: int | Profile) -> None: ...
 
-    def run(self, inputs: Mapping[str, Any], *, cast: bool = False) -> dict[str, Any]: ...
+    def run(self, inputs: Inputs, *, cast: bool = False) -> dict[str, Any]: ...
 
     def guarded_run(self, inputs: Tensors) -> Guarded: ...
 
     def capture(self, inputs: Tensors) -> Callable[[Tensors], Guarded]:
-        """Record a call as a CUDA graph, to replay with other values. Raises RunError if that cannot be done."""
+        """Records a call as a CUDA graph, to replay with other values. Raises RunError if that cannot be done."""
 
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> AbstractContextManager[Stopwatch]: ...
 
     def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
-        """In the order in which they run. The context stays slow afterwards, so this comes last."""
+        """Gives the layers in the order in which they run. The context stays slow afterwards, so this comes last."""
         return []
 
 
@@ -57,12 +62,12 @@ class ContextLender(Protocol):
 
 
 class Runtime(Closing, Protocol):
-    """A loaded engine, or what stands in its place."""
+    """This is a loaded engine, or what stands in its place."""
 
     runtime: str
-    """The library, its version and the device, for people to read."""
+    """It names the library, its version and the device, for people to read."""
     library: str
-    """The name of the Python module that runs it."""
+    """This Python module runs it."""
     environment: Mapping[str, str]
     signature: Signature
     profiles: tuple[Profile, ...]
@@ -71,7 +76,7 @@ class Runtime(Closing, Protocol):
     has_cache: bool = False
     """Its contexts compile kernels, which warm ones share."""
     facts: PlanFacts | None = None
-    """Of a plan."""
+    """Only a plan has them."""
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
@@ -79,7 +84,7 @@ class Runtime(Closing, Protocol):
     def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[ContextLender]: ...
 
     def loaded_again(self) -> "Runtime":
-        """With its weights at another place in memory. Its "copy" contexts start with this one's shared kernels."""
+        """Gives a copy whose weights lie elsewhere in memory. Its "copy" contexts start with this one's kernels."""
         return self
 
     def empty_cache(self) -> None:
@@ -87,8 +92,8 @@ class Runtime(Closing, Protocol):
         return None
 
     def arithmetic(self) -> Arithmetic:
-        """What it shows of how it computes."""
+        """Gives what it shows of how it computes."""
 
     def device_memory(self, profile: int) -> int | None:
-        """The bytes of scratch memory that a context needs."""
+        """Gives the bytes of scratch memory that a context needs."""
         return None

@@ -3,66 +3,90 @@
 The driver's interface is the same under CUDA 12 and 13, and needs no toolkit.
 """
 
+import functools
+import gc
+import importlib
 import weakref
 from collections.abc import Callable
-from typing import Any
-
-from cuda import bindings
-from cuda.bindings import driver as cu
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from trtcheck.core import LoadError
-from trtcheck.runtimes.device.interface import Stream
 
-__all__ = ["CudaError", "Event", "Graph", "RawStream", "call", "cu", "mismatch", "when_dropped"]
+_import_once = functools.cache(importlib.import_module)
+
+
+class _LazyDriver:
+    """Imports cuda-bindings at first use, since neither pytest's own process nor a run of candidates needs it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_import_once("cuda.bindings.driver"), name)
+
+
+cu = _LazyDriver()
 
 
 class CudaError(RuntimeError):
-    def __init__(self, status: Any) -> None:
-        super().__init__(f"CUDA error: {cu.cuGetErrorString(status)[1].decode()}")
-        self.is_out_of_memory = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    pass
 
 
-def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """The function's result, if it has one besides its status."""
+class OutOfMemoryError(CudaError):
+    pass
+
+
+def _check(status: Any) -> None:
+    if status:
+        kind = OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+        raise kind(f"CUDA error: {cu.cuGetErrorString(status)[1].decode()}")
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Checks the function's status, and gives its result if it has one."""
     try:
         status, *results = function(*arguments)
-    except RuntimeError as error:  # From the bindings themselves, for a library or a function that is not there.
+    except RuntimeError as error:  # The bindings raise this for a library or a function that is not there.
         raise LoadError(mismatch() or f"CUDA's driver cannot be used: {error}") from None
-    if status:
-        raise CudaError(status)
+    _check(status)
     return results[0] if results else None
 
 
 def mismatch() -> str | None:
-    """Bindings for a newer CUDA than the driver's may ask it for functions that it lacks."""
+    """Says so if the bindings are for a newer CUDA than the driver's. They may then ask for functions that it lacks."""
     try:
         major = cu.cuDriverGetVersion()[1] // 1000
     except RuntimeError:
         return None
-    if int(bindings.__version__.split(".")[0]) <= major:
+    version = _import_once("cuda.bindings").__version__
+    if int(version.split(".")[0]) <= major:
         return None
     return (
-        f"cuda-bindings {bindings.__version__} is too new for this driver, which has CUDA {major}. "
+        f"cuda-bindings {version} is too new for this driver, which has CUDA {major}. "
         f"Run `pip install 'cuda-bindings=={major}.*'`."
     )
 
 
-def when_dropped(owner: object, function: Callable[..., object], *arguments: object) -> None:
-    """Not at exit, when CUDA may be gone."""
-    weakref.finalize(owner, function, *arguments).atexit = False
+def when_dropped(owner: object, release: Any, handle: object) -> None:
+    """Releases the handle when its owner goes, but not at exit, when CUDA may be gone."""
+    weakref.finalize(owner, release, handle).atexit = False
 
 
+class Stream(Protocol):
+    """A stream is one of ours or one of torch's."""
+
+    cuda_stream: int
+
+
+@dataclass(eq=False)
 class RawStream:
-    def __init__(self, handle: int) -> None:
-        self.cuda_stream = handle
+    cuda_stream: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        """How cuda.core and CuPy take a stream of another library."""
+        """cuda.core and CuPy take another library's stream by this method."""
         return 0, self.cuda_stream
 
 
 class Event:
-    def __init__(self, timing: bool) -> None:
+    def __init__(self, *, timing: bool = False) -> None:
         flags = cu.CUevent_flags
         self.handle = call(cu.cuEventCreate, flags.CU_EVENT_DEFAULT if timing else flags.CU_EVENT_DISABLE_TIMING)
         when_dropped(self, cu.cuEventDestroy, self.handle)
@@ -71,9 +95,10 @@ class Event:
         call(cu.cuEventRecord, self.handle, stream.cuda_stream)
 
     def query(self) -> bool:
+        """Tells whether the stream has come this far."""
         (status,) = cu.cuEventQuery(self.handle)
-        if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
-            raise CudaError(status)
+        if status != cu.CUresult.CUDA_ERROR_NOT_READY:
+            _check(status)
         return not status
 
     def synchronize(self) -> None:
@@ -84,19 +109,17 @@ class Event:
 
 
 class Graph:
-    """What `launch` enqueues on a stream. Call it to enqueue that again."""
+    """Records what `launch` enqueues on a stream, and enqueues it again when called. A failure spoils no stream."""
 
     def __init__(self, stream: Stream, launch: Callable[[], None]) -> None:
         self._stream = stream
-        call(cu.cuStreamBeginCapture, stream.cuda_stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        was_collecting = gc.isenabled()
+        gc.disable()  # Freeing some forgotten context in the middle would spoil the capture.
         try:
-            launch()
-        except BaseException:
-            status, graph = cu.cuStreamEndCapture(stream.cuda_stream)  # Even if it fails, it ends the capture.
-            if not status:
-                cu.cuGraphDestroy(graph)
-            raise
-        graph = call(cu.cuStreamEndCapture, stream.cuda_stream)
+            graph = _capture(stream.cuda_stream, launch)
+        finally:
+            if was_collecting:
+                gc.enable()
         try:
             self._handle = call(cu.cuGraphInstantiate, graph, 0)
         finally:
@@ -105,3 +128,15 @@ class Graph:
 
     def __call__(self) -> None:
         call(cu.cuGraphLaunch, self._handle, self._stream.cuda_stream)
+
+
+def _capture(stream: int, launch: Callable[[], None]) -> Any:
+    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+    try:
+        launch()
+    except BaseException:
+        status, graph = cu.cuStreamEndCapture(stream)  # Even if it fails, it ends the capture.
+        if not status:
+            cu.cuGraphDestroy(graph)
+        raise
+    return call(cu.cuStreamEndCapture, stream)

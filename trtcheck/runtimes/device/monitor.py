@@ -59,7 +59,7 @@ def _clock_events(uuid: str) -> int:
 
 
 def clock_mhz(uuid: str) -> int | None:
-    """None at the power limit, where it is the engine's own load that sets the clock."""
+    """Gives None at the power limit, where it is the engine's own load that sets the clock."""
     if _clock_events(uuid) & _POWER_CAP:
         return None
     clock: int | None = _ask("nvmlDeviceGetClockInfo", uuid, 1)  # The multiprocessors' clock.

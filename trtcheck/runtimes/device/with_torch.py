@@ -1,29 +1,17 @@
 """The GPU for a program that has torch: its memory and streams are torch's, so tensors go in and out with no copy."""
 
 import functools
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from trtcheck.core import DTYPES, Array, dtypes
-from trtcheck.runtimes.device.cuda import CudaDevice
-from trtcheck.runtimes.device.interface import DeviceArray, Memory, Stream
+from trtcheck.core import DTYPES, dtypes
+from trtcheck.runtimes.device.driver import Stream
+from trtcheck.runtimes.device.interface import Device, DeviceArray, Memory, Tensor
 
 
-def open_device(index: int | None) -> "TorchDevice | None":
-    if not torch.cuda.is_available():
-        return None
-    return _device(torch.cuda.current_device() if index is None else index)
-
-
-@functools.cache
-def _device(index: int) -> "TorchDevice":
-    return TorchDevice(index)
-
-
-class TorchDevice(CudaDevice):
+class TorchDevice(Device):
     @functools.cached_property
     def place(self) -> torch.device:
         return torch.device("cuda", self.index)
@@ -39,7 +27,7 @@ class TorchDevice(CudaDevice):
     def callers_stream(self) -> Stream:
         return torch.cuda.current_stream(self.place)
 
-    def adopt(self, value: Any, dtype: str | None) -> Array | DeviceArray | None:
+    def adopt(self, value: Any, dtype: str | None) -> Tensor | None:
         if not isinstance(value, torch.Tensor) and not hasattr(value, "__dlpack__"):
             return super().adopt(value, dtype)
         tensor = value.detach() if isinstance(value, torch.Tensor) else from_dlpack(value)
@@ -48,11 +36,10 @@ class TorchDevice(CudaDevice):
         tensor = tensor.to(self.place, _torch_dtype(dtype) if dtype else tensor.dtype).contiguous()
         name = str(tensor.dtype).removeprefix("torch.")
         row = dtypes.find("torch", name)
-        return DeviceArray(
-            Memory(tensor.data_ptr(), tensor.nbytes, tensor), row.name if row else name, (*tensor.shape,)
-        )
+        memory = Memory(tensor.data_ptr(), tensor.nbytes, tensor)
+        return DeviceArray(memory, row.name if row else name, tuple(tensor.shape))
 
-    def export(self, value: Array | DeviceArray, *, on_device: bool) -> Any:
+    def export(self, value: Tensor, *, on_device: bool) -> Any:
         if isinstance(value, DeviceArray):
             block, dtype = value.memory.owner, value.dtype
             self._hand_over(block)
@@ -68,7 +55,7 @@ class TorchDevice(CudaDevice):
         super().release_cache()
         torch.cuda.empty_cache()
 
-    def _on(self, stream: Stream) -> AbstractContextManager[Any]:
+    def _on(self, stream: Stream) -> Any:
         if isinstance(stream, torch.cuda.Stream):
             return torch.cuda.stream(stream)
         if stream.cuda_stream in (0, 1):  # Both name the legacy default stream.
@@ -76,10 +63,18 @@ class TorchDevice(CudaDevice):
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.cuda_stream, self.place))
 
     def _hand_over(self, block: torch.Tensor) -> None:
-        """Keep torch from recycling it while the caller's own stream may still read it."""
+        """Keeps torch from recycling it while the caller's own stream may still read it."""
         block.record_stream(torch.cuda.current_stream(self.place))
 
 
-def _torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[name].torch)
-    return dtype
+_device = functools.cache(TorchDevice)
+
+
+def open_device(index: int | None) -> TorchDevice | None:
+    if not torch.cuda.is_available():
+        return None
+    return _device(torch.cuda.current_device() if index is None else index)
+
+
+def _torch_dtype(name: str) -> Any:
+    return getattr(torch, DTYPES[name].torch)

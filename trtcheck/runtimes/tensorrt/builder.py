@@ -1,6 +1,7 @@
 """Building a plan from an ONNX file."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def has_precision_flags() -> bool:
 
 def refused_flags(flags: Mapping[str, str]) -> list[str]:
     builder = _builder()
-    return trtexec_flags.apply(library(), builder.create_builder_config(), flags)
+    return trtexec_flags.apply(builder.create_builder_config(), flags)
 
 
 def build_plan(
@@ -54,11 +55,14 @@ def build_plan(
             config.add_optimization_profile(_profile(builder, inputs, bounds, onnx))
         for precision in lowered_to:
             config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
-        trtexec_flags.apply(found, config, flags or {})
-        if found.is_rtx and _has_gpu():  # Its default targets leave out the data-centre cards.
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
-        if (plan := builder.build_serialized_network(network, config)) is None:
+        trtexec_flags.apply(config, flags or {})
+        if found.is_rtx:  # Its default targets leave out the data-centre cards. With no GPU they have to do.
+            with suppress(LoadError):
+                open_gpu()
+                config.num_compute_capabilities = 1
+                config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
             raise LoadError(f"{onnx}: {found.version} could not build this model.")
         return bytes(plan)
 
@@ -67,28 +71,19 @@ def _builder() -> Any:
     found = library()
     try:
         return found.trt.Builder(found.logger)
-    except (TypeError, RuntimeError) as error:  # What the bindings raise when TensorRT returns no builder.
+    except (TypeError, RuntimeError) as error:  # The bindings raise these when TensorRT returns no builder.
         raise LoadError(f"{found.version} cannot start its builder ({error}). Check the GPU and its driver.") from None
 
 
 def _profile(builder: Any, inputs: Sequence[Any], bounds: Mapping[str, Bounds], onnx: Path) -> Any:
     profile = builder.create_optimization_profile()
-    for tensor in (tensor for tensor in inputs if tensor.name in bounds):
-        limits = bounds[tensor.name]
-        try:
-            (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(
-                tensor.name, limits.min, limits.opt, limits.max
-            )
-        except (RuntimeError, ValueError):
-            raise LoadError(
-                f"{onnx}: TensorRT refuses the bounds {limits} for {tensor.name!r}. Correct them."
-            ) from None
+    for tensor in inputs:
+        if limits := bounds.get(tensor.name):
+            set_bounds = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
+            try:
+                set_bounds(tensor.name, limits.min, limits.opt, limits.max)
+            except (RuntimeError, ValueError):
+                raise LoadError(
+                    f"{onnx}: TensorRT refuses the bounds {limits} for {tensor.name!r}. Correct them."
+                ) from None
     return profile
-
-
-def _has_gpu() -> bool:
-    try:
-        open_gpu()
-    except LoadError:
-        return False
-    return True

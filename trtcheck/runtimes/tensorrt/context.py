@@ -1,16 +1,20 @@
-"""An execution context, and a call in flight on it."""
+"""An execution context, a call in flight on it, and the fast path for a loop of like calls."""
 
 import functools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
+
+import numpy as np
 
 from trtcheck.core import InputError, Profile, ProfiledLayer, RunError, Tensors, sizes_of
 from trtcheck.core.specs import pick_profile
 from trtcheck.runtimes import protocols
-from trtcheck.runtimes.protocols import Cache, Guarded
-from trtcheck.runtimes.tensorrt import fast_path
+from trtcheck.runtimes.device.driver import Event
+from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.protocols import Cache, Guarded, Inputs
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext, convert
 from trtcheck.runtimes.tensorrt.inspector import described
 from trtcheck.runtimes.tensorrt.memory import POISONS, with_poison
@@ -18,22 +22,23 @@ from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch, time_layers
 
 Output = Literal["numpy", "torch"]
+_MOST_PINNED = 64 << 20
 
 
 class PendingCall:
-    """Work that was enqueued. Its inputs must not change until `wait` returns."""
+    """This work has been enqueued. Its inputs must not change until `wait` returns."""
 
-    def __init__(self, plan: Plan, binding: Binding, on_finish: Callable[[], None]) -> None:
-        self._plan, self._binding, self._on_finish = plan, binding, on_finish
+    def __init__(self, binding: Binding, on_finish: Callable[[], None]) -> None:
+        self._binding, self._on_finish = binding, on_finish
         binding.keep_outputs()
-        self.finished = plan.gpu.new_event()
+        self.finished = Event()
         self.finished.record(binding.stream)
 
     def wait(self, *, output: Output = "numpy") -> dict[str, Any]:
-        """Block until the results are there. No later call overwrites them."""
+        """Blocks until the results are there. No later call overwrites them."""
         if output not in ("numpy", "torch"):
             raise InputError(f"output is {output!r}. Pass 'numpy' or 'torch'.")
-        plan = self._plan
+        plan = self._binding.plan
         with plan.working():
             self.finished.synchronize()
             self._on_finish()
@@ -43,31 +48,50 @@ class PendingCall:
             return {name: plan.gpu.export(value, on_device=name not in plan.on_host) for name, value in results.items()}
 
 
+class _FastPath:
+    """Serves a loop that passes NumPy arrays of the same shapes. It binds once, and copies through pinned memory."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self._staged = {}
+        for name, spec in binding.plan.specs.items():
+            pinned = binding.plan.gpu.pinned(binding.memory[name].size)
+            self._staged[name] = pinned.view(spec.numpy).reshape(binding.native.shape(name))
+        self._pinned = {name: Memory.of(array) for name, array in self._staged.items()}
+
+    def run(self, inputs: Inputs) -> dict[str, Any]:
+        binding, plan = self._binding, self._binding.plan
+        with plan.working():
+            for name in plan.signature.inputs:
+                self._staged[name][...] = inputs[name]
+                plan.gpu.copy(binding.memory[name], self._pinned[name], binding.stream)
+            binding.launch(plan.cleared)
+            for name in plan.signature.outputs:
+                plan.gpu.copy(self._pinned[name], binding.memory[name], binding.stream)
+            plan.gpu.synchronize(binding.stream)
+        return {name: self._staged[name].copy() for name in plan.signature.outputs}
+
+
 class Context(protocols.Context):
     """Runs an engine, one call after the other. Get one from `Engine.context`."""
 
     def __init__(self, plan: Plan, profile: int | Profile, *, settled: bool, cache: Cache) -> None:
         self._plan = plan
         self._in_flight: deque[PendingCall] = deque()
-        self._fast_path: fast_path.FastPath | None = None
+        self._fast_path: _FastPath | None = None
         self._last_key: object = None
-        self._profile = plan.profiles[0]
-        pick_profile(plan.profiles, profile)
+        self._profile = pick_profile(plan.profiles, profile)
         with plan.working():
-            self._native = NativeContext(plan, settled=settled, cache=cache)
+            self._native = NativeContext(plan, settled, cache)
             self.stream = self._last_stream = plan.gpu.new_stream()
         self.set_profile(profile)
-
-    @property
-    def profile(self) -> Profile:
-        return self._profile
 
     @property
     def is_closed(self) -> bool:
         return self._native.handle is None
 
     def set_profile(self, profile: int | Profile) -> None:
-        """Use another optimization profile from the next call on."""
+        """Uses another optimization profile from the next call on."""
         wanted = pick_profile(self._plan.profiles, profile)
         self._require_open()
         if wanted.index == self._native.handle.active_optimization_profile:
@@ -80,27 +104,30 @@ class Context(protocols.Context):
             self._last_stream = self.stream
             self._profile = wanted
 
-    def run(self, inputs: Mapping[str, Any], *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
-        """Run the engine and wait for its outputs. `cast` converts inputs of another dtype."""
-        key = fast_path.key_of(inputs) if output == "numpy" else None
-        if key and key == self._last_key and not self._fast_path and fast_path.suits(self._native, inputs):
-            with self._bound(inputs, own=True) as binding:
-                self._fast_path = fast_path.FastPath(self._native, binding)
+    def run(self, inputs: Inputs, *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
+        """Runs the engine and waits for its outputs. `cast` converts inputs of another dtype."""
+        key = None  # Calls with equal keys can share one binding.
+        if output == "numpy" and all(type(value) is np.ndarray for value in inputs.values()):
+            key = [(name, value.dtype, value.shape) for name, value in inputs.items()]
+        is_repeated = key and key == self._last_key
+        if is_repeated and not self._fast_path and self._suits_fast_path(inputs):
+            with self._bound(inputs) as binding:
+                self._fast_path = _FastPath(binding)
             self._last_key = key
-        if self._fast_path and key == self._last_key:
+        if is_repeated and self._fast_path:
             return self._fast_path.run(inputs)
         outputs = self.enqueue(inputs, cast=cast).wait(output=output)
         self._last_key = key
         return outputs
 
-    def enqueue(self, inputs: Mapping[str, Any], *, stream: Any = None, cast: bool = False) -> PendingCall:
-        """Start a call on `stream`, by default the context's own.
+    def enqueue(self, inputs: Inputs, *, stream: Any = None, cast: bool = False) -> PendingCall:
+        """Starts a call on `stream`, by default the context's own.
 
         It runs after this context's earlier calls, and after what torch's current stream holds now.
         """
         with self._bound(inputs, stream=stream, cast=cast) as binding:
             binding.launch(self._plan.cleared)
-            call = PendingCall(self._plan, binding, self._forget_finished)
+            call = PendingCall(binding, self._forget_finished)
             self._in_flight.append(call)
             self._forget_finished()
         return call
@@ -119,7 +146,7 @@ class Context(protocols.Context):
 
         def replay(values: Tensors, poison: int) -> Guarded:
             with self._plan.working():
-                binding.refill(convert(self._plan, values, cast=False), poison)
+                binding.refill(convert(self._plan, values), poison)
                 graph()
                 return binding.inspect()
 
@@ -127,19 +154,12 @@ class Context(protocols.Context):
 
     @contextmanager
     def stopwatch(self, inputs: Tensors, *, graph: bool) -> Iterator[Stopwatch]:
-        gpu = self._plan.gpu
         with self._bound(inputs) as binding:
-            if graph:
-                yield Stopwatch(gpu, binding.stream, binding.capture(), "graph")
-            else:
-                binding.launch()
-                gpu.synchronize(binding.stream)
-                yield Stopwatch(gpu, binding.stream, binding.launch, "blocking" if binding.growing else "queued")
+            yield Stopwatch(binding, graph)
 
     def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
         with self._bound(inputs) as binding:
-            times = time_layers(self._native, binding)
-            return described(times, self._plan.inspected(self._native.handle))
+            return described(time_layers(binding), self._plan.inspected(self._native.handle))
 
     def close(self) -> None:
         if self.is_closed:
@@ -152,31 +172,36 @@ class Context(protocols.Context):
 
     @contextmanager
     def _bound(
-        self,
-        inputs: Mapping[str, Any],
-        *,
-        stream: Any = None,
-        cast: bool = False,
-        poison: int | None = None,
-        own: bool = False,
+        self, inputs: Inputs, stream: Any = None, cast: bool = False, poison: int | None = None
     ) -> Iterator[Binding]:
         self._require_open()
         self._fast_path = self._last_key = None
-        gpu = self._plan.gpu
-        with self._plan.working():
-            tensors = convert(self._plan, inputs, cast=cast)
+        plan = self._plan
+        with plan.working():
+            tensors = convert(plan, inputs, cast=cast)
             # TensorRT has been seen to accept a shape outside the profile.
-            self._profile.require(sizes_of(self._plan.signature, tensors))
-            stream = self.stream if stream is None else gpu.as_stream(stream)
-            gpu.order(stream, after=self._last_stream)
-            gpu.order(stream, after=gpu.callers_stream())
-            self._last_stream, binding = stream, Binding(self._native, stream, poison=poison, own=own)
+            self._profile.require(sizes_of(plan.signature, tensors))
+            stream = self.stream if stream is None else plan.gpu.as_stream(stream)
+            plan.gpu.order(stream, after=self._last_stream)
+            plan.gpu.order(stream, after=plan.gpu.callers_stream())
+            self._last_stream = stream
+            binding = Binding(self._native, stream, poison)
             try:
                 binding.bind(tensors)
                 yield binding
             except BaseException:
                 self._drain()  # Part of the work may be queued, and its buffers are about to go.
                 raise
+
+    def _suits_fast_path(self, inputs: Inputs) -> bool:
+        """The answer holds only after a plain call with these shapes."""
+        plan = self._plan
+        is_vectorized = any(layout.spatial for layout in plan.layouts.values())
+        is_cast = any(value.dtype != plan.specs[name].numpy for name, value in inputs.items())
+        if self._native.growing or plan.on_host or plan.aliases or is_vectorized or is_cast:
+            return False
+        sizes = (math.prod(self._native.shape(name)) * spec.numpy.itemsize for name, spec in plan.specs.items())
+        return all(0 < size <= _MOST_PINNED for size in sizes)
 
     def _drain(self) -> None:
         with self._plan.freeing():

@@ -1,30 +1,27 @@
-"""A plan as users and the checks see it: its tensors, its profiles, and contexts to run it."""
+"""A plan as users and the checks see it, with the contexts that run it and the pools that lend them."""
 
-import contextlib
-import functools
-import os
-import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from trtcheck.config.settings import SPECIALIZATIONS
-from trtcheck.core import Arithmetic, InputError, LoadError, Profile, files, suggest, tightest
-from trtcheck.runtimes.device import open_gpu, open_gpu_with_torch
-from trtcheck.runtimes.protocols import Cache, Runtime
-from trtcheck.runtimes.tensorrt.context import Context
+from trtcheck.core import Closing, InputError, LoadError, Profile, RunError, sizes_of, tightest
+from trtcheck.runtimes.device import open_gpu
+from trtcheck.runtimes.protocols import Cache, Inputs
+from trtcheck.runtimes.tensorrt.binding import convert
+from trtcheck.runtimes.tensorrt.context import Context, Output
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.plan import Plan
-from trtcheck.runtimes.tensorrt.pool import Pool
 
 
 def warm_up() -> None:
-    """Import the libraries and start CUDA. Loading an engine will say what is wrong with them."""
-    with contextlib.suppress(LoadError):
+    """Imports the libraries and starts CUDA. Loading an engine will say what is wrong with them."""
+    with suppress(LoadError):
         library()
         open_gpu()
 
 
-class Engine(Runtime):
+class Engine(Plan):
     """A TensorRT plan, loaded on a GPU.
 
     `plugins` are shared libraries, Python files or module names. `allow_host_code` lets a
@@ -33,94 +30,86 @@ class Engine(Runtime):
     whose unwritten elements read as zero, and `modified` the inputs that the engine may write to.
     """
 
-    _open_gpu = staticmethod(open_gpu_with_torch)
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        plugins: Iterable[str | os.PathLike[str]] = (),
-        allow_host_code: bool = False,
-        kernel_specialization: str | None = None,
-        device: int | None = None,
-        partly_written: Collection[str] = (),
-        modified: Collection[str] = (),
-    ) -> None:
-        self.path = Path(path)
-        if kernel_specialization not in (None, *SPECIALIZATIONS):
-            hint = suggest(str(kernel_specialization), SPECIALIZATIONS)
-            raise InputError(f"{kernel_specialization!r} is no kernel specialization. {hint}")
-        self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
-        listed = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins)
-        self._load = functools.partial(
-            type(self),
-            path,
-            plugins=listed,
-            allow_host_code=allow_host_code,
-            kernel_specialization=kernel_specialization,
-            device=device,
-            partly_written=partly_written,
-            modified=modified,
-        )
-        files.require_content(self.path)
-        try:
-            self._plan = plan = Plan(
-                self.path,
-                plugins=[os.fspath(plugin) for plugin in listed],
-                allow_host_code=allow_host_code,
-                specialization=kernel_specialization,
-                partly_written=partly_written,
-                modified=modified,
-                open_gpu=functools.partial(self._open_gpu, device),
-            )
-        except LoadError as error:
-            raise LoadError(f"{self.path}: {error.summary}", *error.details) from error.__cause__
-        self.runtime, self.library, self.gpu = plan.runtime, plan.library.name, plan.gpu
-        self.signature, self.profiles, self.has_cache = plan.signature, plan.profiles, plan.library.is_rtx
-        self.facts = plan.facts()
-        self.environment = {"tensorrt": plan.library.version, "gpu": plan.gpu.name}
-
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
-        """A new execution context, for one thread at a time."""
-        context = Context(self._plan, profile, settled=settled, cache=cache)
+        """Gives a new execution context, for one thread at a time."""
+        context = Context(self, profile, settled=settled, cache=cache)
         self._contexts.add(context)
         return context
 
-    def pool(self, size: int, *, cache: Cache = "none") -> Pool:
-        """Up to `size` contexts that any number of threads can share."""
-        return Pool(self._plan, functools.partial(self.context, cache=cache), size)
+    def pool(self, size: int, *, cache: Cache = "none") -> "Pool":
+        """Gives up to `size` contexts that any number of threads can share."""
+        return Pool(self, size, cache)
 
     def profile_for(self, shapes: Mapping[str, Sequence[int]]) -> Profile:
-        """The tightest profile that takes these shapes. For a shape tensor, give its values."""
+        """Gives the tightest profile that takes these shapes. For a shape tensor, give its values."""
         return tightest(self.profiles, shapes)
 
-    def close(self) -> None:
-        """Free the engine and its contexts."""
-        for context in list(self._contexts):
-            context.close()
-        self._plan.close()
-
-    def loaded_again(self) -> "Engine":
-        other = self._load()
-        other._plan.caches["copy"] = self._plan.stored_kernels()  # noqa: SLF001
-        return other
-
-    def empty_cache(self) -> None:
-        self._plan.caches.clear()
-
-    def arithmetic(self) -> Arithmetic:
-        return self._plan.arithmetic()
-
-    def device_memory(self, profile: int) -> int:
-        return self._plan.device_memory(profile)
+    @property
+    def _plan(self) -> Plan:
+        """benchmarks/scale.py and tests/failures/test_runtime_cache.py reach the plan by this name."""
+        return self
 
 
 class EngineWithoutTorch(Engine):
-    """For the worker, where importing torch would take longer than most checks."""
+    """The worker has this one, since importing torch would take longer than most checks."""
 
     _open_gpu = staticmethod(open_gpu)
+    # Only an engine that is the reference gets plain calls there, and what it leaves unwritten must not vary.
+    _clears_every_output = True
 
-    def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
-        # Only an engine that is the reference gets plain calls here, and what it leaves unwritten must not vary.
-        self._plan.cleared = self.signature.outputs.keys() - self._plan.on_host
-        return super().context(profile, settled=settled, cache=cache)
+
+class Pool(Closing):
+    """Holds up to `size` contexts, each with its own stream, and makes them as they are needed."""
+
+    def __init__(self, engine: Engine, size: int, cache: Cache) -> None:
+        if size < 1:
+            raise InputError(f"A pool of {size} contexts can run nothing. Pass a size of 1 or more.")
+        self._engine, self._size, self._cache = engine, size, cache
+        self._permits = threading.Semaphore(size)
+        self._lock = threading.Lock()
+        self._idle: list[Context] = []
+        self._closed = False
+
+    @contextmanager
+    def context(self, profile: int | Profile = 0, *, timeout: float | None = None) -> Iterator[Context]:
+        """Lends a context that is set to `profile`, waiting up to `timeout` seconds for a free one."""
+        if not self._permits.acquire(timeout=timeout):
+            raise TimeoutError(f"All {self._size} contexts stayed busy for {timeout} s. Use a larger pool.")
+        context = None
+        try:
+            context = self._take(profile.index if isinstance(profile, Profile) else profile)
+            context.set_profile(profile)
+            yield context
+        finally:
+            with self._lock:
+                if context and self._closed:
+                    context.close()
+                elif context:
+                    self._idle.append(context)
+            self._permits.release()
+
+    def run(self, inputs: Inputs, *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
+        """Runs on a free context, with the tightest profile for these inputs."""
+        engine = self._engine
+        with engine.working():
+            tensors = convert(engine, inputs, cast=cast)
+        with self.context(engine.profile_for(sizes_of(engine.signature, tensors))) as context:
+            return context.run(tensors, output=output)
+
+    def close(self) -> None:
+        """Frees the idle contexts now, and each borrowed one when it comes back."""
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._idle.pop().close()
+
+    def _take(self, profile: int) -> Context:
+        with self._lock:
+            if self._closed:
+                raise RunError("The pool is closed. Get a new one from Engine.pool().")
+            self._idle = [context for context in self._idle if not context.is_closed]
+            if not self._idle:
+                return self._engine.context(profile, cache=self._cache)
+            # Switching profile is slow, so a context that is already there goes first.
+            self._idle.sort(key=lambda context: context.profile.index == profile)
+            return self._idle.pop()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trtcheck.runtimes.tensorrt.library import Library
+from trtcheck.runtimes.tensorrt.library import library
 
 Setter = Callable[[Any, Any, str], object]
 """It takes TensorRT's module, the builder's configuration and the flag's value. False means refused."""
@@ -20,9 +20,9 @@ _OF_THE_RUN = re.compile(
 # It takes them, and then cannot build.
 _NOT_IN_RTX = ("--versionCompatible", "--vc", "--useDLACore")
 DEFAULTS = {"--avgTiming": "8"}
-"""What trtexec sets unasked, where TensorRT's own default is another."""
+"""trtexec sets these unasked, where TensorRT's own default is another."""
 LAYOUT_NAMES = {"chw": "LINEAR"}
-"""Where trtexec's name is not TensorRT's in lower case."""
+"""trtexec's other names are TensorRT's in lower case."""
 _POOLS = {
     "workspace": "WORKSPACE",
     "dlaSRAM": "DLA_MANAGED_SRAM",
@@ -35,8 +35,13 @@ _PREVIEWS = {
     "runtimeActivationResize": "RUNTIME_ACTIVATION_RESIZE_10_10",
 }
 COMPATIBILITY = {"none": "NONE", "ampere+": "AMPERE_PLUS", "sameComputeCapability": "SAME_COMPUTE_CAPABILITY"}
-_VERBOSITY = {"layer_names_only": "LAYER_NAMES_ONLY", "default": "LAYER_NAMES_ONLY", "none": "NONE"}
-_VERBOSITY |= {"detailed": "DETAILED", "verbose": "DETAILED"}
+_VERBOSITY = {
+    "layer_names_only": "LAYER_NAMES_ONLY",
+    "default": "LAYER_NAMES_ONLY",
+    "none": "NONE",
+    "detailed": "DETAILED",
+    "verbose": "DETAILED",
+}
 
 
 def _flags(*names: str) -> Setter:
@@ -53,7 +58,8 @@ def _choice(attribute: str, kind: str, members: Mapping[str, str]) -> Setter:
 
 
 def _bytes(text: str, unit: str) -> int:
-    if not (match := re.fullmatch(r"([\d.]+)([BKMG]?)", text.upper())):
+    match = re.fullmatch(r"([\d.]+)([BKMG]?)", text.upper())
+    if not match:
         raise ValueError(text)
     return int(float(match[1]) * 1024 ** "BKMG".index(match[2] or unit))
 
@@ -140,15 +146,17 @@ def spelt(flag: str, value: str) -> str:
     return f"{flag}={value}" if value else flag
 
 
-def apply(library: Library, config: Any, flags: Mapping[str, str]) -> list[str]:
-    """Gives those that this TensorRT does not have, or not with that value. Of some it tells only its log."""
+def apply(config: Any, flags: Mapping[str, str]) -> list[str]:
+    """Gives the flags that this TensorRT does not have, or not with that value. Of some it tells only its log."""
+    found = library()
     refused = []
-    for flag in (flag for flag in SETTERS if flag in flags):  # In this order, since one may need another.
-        start, is_taken = library.log_position(), not (library.is_rtx and flag in _NOT_IN_RTX)
+    for flag in (flag for flag in SETTERS if flag in flags):  # They go in this order, since one may need another.
+        start = found.log_position()
+        is_refused = found.is_rtx and flag in _NOT_IN_RTX
         try:
-            is_taken = is_taken and SETTERS[flag](library.trt, config, flags[flag]) is not False
+            is_refused = is_refused or SETTERS[flag](found.trt, config, flags[flag]) is False
         except (AttributeError, KeyError, TypeError, ValueError):
-            is_taken = False
-        if library.logged_since(start) or not is_taken:
+            is_refused = True
+        if is_refused or found.logged_since(start):
             refused.append(flag)
     return refused

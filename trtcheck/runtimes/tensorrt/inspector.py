@@ -8,6 +8,8 @@ from typing import Any
 from trtcheck.core import Arithmetic, ProfiledLayer, coarsest
 
 _TYPES = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp16": "Half|FP16"}
+# Ultralytics once wrote the first two flags, and now writes `quantize`.
+_FLAGS = {"half": "fp16", "int8": "int8"}
 _QUANTIZE = {"16": "fp16", "8": "int8", "w8a16": "int8", "w8a32": "int8"}
 _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f[]|$)")
 
@@ -15,9 +17,20 @@ _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f[]|$)")
 def shown_by(metadata: Mapping[str, Any], inspected: str) -> Arithmetic:
     """`inspected` is the inspector's JSON, if there is any."""
     flags = metadata["args"] if isinstance(metadata.get("args"), dict) else {}
-    found = {precision for flag, precision in (("half", "fp16"), ("int8", "int8")) if flags.get(flag)}
-    found |= {precision for value, precision in _QUANTIZE.items() if str(flags.get("quantize")) == value}
-    return Arithmetic(precisions=frozenset(found | _reduced(inspected)), float32_nodes=_float32_nodes(inspected))
+    precisions = _reduced(inspected)
+    layers = list(_layers(inspected)) if precisions else []
+    precisions.update(precision for flag, precision in _FLAGS.items() if flags.get(flag))
+    if quantized := _QUANTIZE.get(str(flags.get("quantize"))):
+        precisions.add(quantized)
+    # A layer that mixes types does not say which of its nodes have which.
+    wide = {node for layer in layers if layer.precision == "fp32" for node in layer.nodes}
+    wide -= {node for layer in layers if layer.precision != "fp32" for node in layer.nodes}
+    return Arithmetic(precisions=frozenset(precisions), float32_nodes=frozenset(wide))
+
+
+def described(times: Mapping[str, float], inspected: str) -> list[ProfiledLayer]:
+    known = {layer.name: (layer.nodes, layer.precision) for layer in _layers(inspected)}
+    return [ProfiledLayer(name, spent, *known.get(name, ())) for name, spent in times.items()]
 
 
 def _has(text: str, types: str) -> bool:
@@ -29,13 +42,8 @@ def _reduced(text: str) -> set[str]:
     return {name for name, types in _TYPES.items() if _has(text, types)}
 
 
-def described(times: Mapping[str, float], inspected: str) -> list[ProfiledLayer]:
-    known = {name: (nodes, precision) for name, nodes, precision in _layers(inspected)}
-    return [ProfiledLayer(name, spent, *known.get(name, ((), ""))) for name, spent in times.items()]
-
-
-def _layers(inspected: str) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """Each one's name, its ONNX nodes, and the narrowest precision among its tensors."""
+def _layers(inspected: str) -> Iterator[ProfiledLayer]:
+    """Gives each layer with its ONNX nodes and the narrowest precision among its tensors, but with no time."""
     try:
         layers = json.loads(inspected, strict=False)["Layers"]
     except (ValueError, KeyError):  # The types can be read without it, and only detail is lost.
@@ -43,12 +51,5 @@ def _layers(inspected: str) -> Iterator[tuple[str, tuple[str, ...], str]]:
     for layer in layers:
         text = json.dumps(layer)
         precision = coarsest(_reduced(text)) or ("fp32" if _has(text, "Float|FP32") else "")
-        yield layer.get("Name", ""), tuple(filter(None, _NODE.findall(layer.get("Metadata", "")))), precision
-
-
-def _float32_nodes(inspected: str) -> frozenset[str]:
-    """A layer that mixes types does not say which of its nodes have which."""
-    nodes: dict[bool, set[str]] = {True: set(), False: set()}
-    for _, own, precision in _layers(inspected) if _reduced(inspected) else ():
-        nodes[precision == "fp32"].update(own)
-    return frozenset(nodes[True] - nodes[False])
+        nodes = filter(None, _NODE.findall(layer.get("Metadata", "")))
+        yield ProfiledLayer(layer.get("Name", ""), 0, tuple(nodes), precision)

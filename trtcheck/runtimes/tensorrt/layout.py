@@ -2,58 +2,54 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from trtcheck.core import DTYPES, Array, Shape, dtypes
+from trtcheck.core import Array, Shape, dtypes
 
 
 @dataclass(frozen=True)
 class Layout:
     spatial: int = 0
-    """How many axes follow the channel axis. 0 is the linear layout."""
+    """This many axes follow the channel axis. It is 0 for the linear layout."""
     vector: int = 1
     channels_last: bool = False
 
-    def _split(self, shape: Shape) -> tuple[int, int, int]:
-        """The sizes before, of and after the channel axis."""
-        axis = len(shape) - self.spatial - 1
-        return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-
-    def _padded(self, channels: int) -> int:
-        return -(-channels // self.vector) * self.vector
-
-    def _elements(self, shape: Shape) -> int:
-        if not self.spatial:
-            return math.prod(shape)
-        outer, channels, inner = self._split(shape)
-        return outer * self._padded(channels) * inner
-
-    def size(self, shape: Shape, dtype: str) -> int:
-        return self._elements(shape) * DTYPES[dtype].numpy.itemsize
+    def size(self, shape: Shape, dtype: np.dtype[Any]) -> int:
+        return math.prod(self._padded(shape)) * dtype.itemsize
 
     def pack(self, array: Array) -> Array:
-        """The array's bytes as the engine reads them. TensorRT wants the padding to be zero."""
+        """Gives the array's bytes as the engine reads them. TensorRT wants the padding to be zero."""
         if self.spatial and array.size:
-            outer, channels, inner = self._split(array.shape)
-            padded = np.zeros((outer, self._padded(channels), inner), array.dtype)
-            padded[:, :channels] = array.reshape(outer, channels, inner)
-            group = padded.shape[1] if self.channels_last else self.vector
-            array = padded.reshape(outer, -1, group, inner).swapaxes(2, 3)
+            padded = np.zeros(self._padded(array.shape), array.dtype)
+            padded[tuple(map(slice, array.shape))] = array
+            channels, places = self._tile(padded.shape)
+            array = padded.reshape(-1, channels, places).swapaxes(1, 2)
         return dtypes.raw_bytes(array)
 
-    def unpack(self, data: Array, shape: Shape, dtype: str) -> Array:
-        """The array that the engine wrote at the start of these bytes; a view when the layout is linear."""
-        array = data[: self.size(shape, dtype)].view(DTYPES[dtype].numpy)
+    def unpack(self, data: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Gives the array that the engine wrote at the start of these bytes, as a view if the layout is linear."""
+        array = data[: self.size(shape, dtype)].view(dtype)
         if self.spatial and array.size:
-            outer, channels, inner = self._split(shape)
-            group = self._padded(channels) if self.channels_last else self.vector
-            array = array.reshape(outer, -1, inner, group).swapaxes(2, 3).reshape(outer, -1, inner)
-            array = dtypes.dense(array[:, :channels])
+            padded = self._padded(shape)
+            channels, places = self._tile(padded)
+            array = array.reshape(-1, places, channels).swapaxes(1, 2).reshape(padded)
+            array = dtypes.dense(array[tuple(map(slice, shape))])
         return array.reshape(shape)
 
+    def _padded(self, shape: Shape) -> Shape:
+        """Rounds the channels up to whole vectors."""
+        axis = len(shape) - self.spatial - 1
+        return tuple(size + -size % self.vector if index == axis else size for index, size in enumerate(shape))
 
-# By the name of the TensorFormat. The DLA formats pad rows by a rule of the device, and are refused.
+    def _tile(self, padded: Shape) -> tuple[int, int]:
+        """Gives how many channels lie side by side at each place, and how many places there are."""
+        channels, *places = padded[-self.spatial - 1 :]
+        return channels if self.channels_last else self.vector, math.prod(places)
+
+
+# The keys are the names of TensorFormat. The DLA formats pad rows by a rule of the device, and are refused.
 LAYOUTS = {
     "LINEAR": Layout(),
     "CHW2": Layout(2, 2),

@@ -23,13 +23,14 @@ LOG.addHandler(logging.NullHandler())
 
 
 class Library:
-    """One TensorRT module with its logger. TensorRT keeps the first logger it is given for good."""
+    """Holds one TensorRT module with its logger. TensorRT keeps the first logger it is given for good."""
 
     def __init__(self, name: str) -> None:
         self.trt: Any = importlib.import_module(name)
         if not getattr(self.trt, "__file__", None):  # A folder of that name, not the package.
             raise ModuleNotFoundError(name=name)
-        self.name, self.is_rtx = name, name == RTX
+        self.name = name
+        self.is_rtx = name == RTX
         self.version = f"{MODULES[name]} {self.trt.__version__}"
         if not self.is_rtx and int(self.trt.__version__.split(".")[0]) < 10:
             raise LoadError(f"{self.version} is too old. Install TensorRT 10 or later.")
@@ -59,21 +60,22 @@ class Library:
         return next(self._numbers)
 
     def logged_since(self, position: int) -> list[str]:
-        """Warnings and errors."""
-        return list(dict.fromkeys(line for number, line in list(self._lines) if number > position))
+        """Gives the first few warnings and errors, as the details of an error."""
+        lines = dict.fromkeys(f"TensorRT: {line}" for number, line in list(self._lines) if number > position)
+        return list(lines)[:8]
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """Add to an error what TensorRT logged meanwhile: its calls only return False or None."""
+        """Adds to an error what TensorRT logged meanwhile, since its calls only return False or None."""
         start = self.log_position()
         try:
             yield
         except TrtcheckError as error:
-            error.args = (*error.args, *(f"TensorRT: {line}" for line in self.logged_since(start)))[:9]
+            error.args = (*error.args, *self.logged_since(start))[:9]
             raise
 
     def load_plugin(self, plugin: str) -> None:
-        """Load a shared library, a Python file or an importable module, once for the process."""
+        """Loads a shared library, a Python file or an importable module, once for the process."""
         if plugin in self._plugins:
             return
         try:
@@ -102,7 +104,7 @@ def is_shared_library(plugin: str) -> bool:
 
 @functools.cache
 def library() -> Library:
-    """The installed TensorRT: mainline before RTX, unless the environment chooses."""
+    """Gives the installed TensorRT: mainline before RTX, unless the environment chooses."""
     chosen = os.environ.get(CHOICE)
     if chosen and chosen not in MODULES:
         raise LoadError(f"{CHOICE} is {chosen!r}. Set it to {' or '.join(MODULES)}, or unset it.")

@@ -9,23 +9,27 @@ import numpy as np
 from trtcheck.core import Array, Finding, Shape, show_shape
 from trtcheck.core.arrays import in_stretches
 from trtcheck.judge import explain
-from trtcheck.runtimes.device.interface import Allocator, Device, Memory, Stream
+from trtcheck.runtimes.device.driver import Stream
+from trtcheck.runtimes.device.interface import Device, Host, Memory
 from trtcheck.runtimes.protocols import Guarded
+from trtcheck.runtimes.tensorrt.library import library
 
 ALIGNMENT = 256
-GUARD = 4096
+_GUARD = 4096
+# Both are large as floats, so that an engine that adds to its output shows too.
+POISONS = (0x7B, 0xF6)
 
 
 class Buffer:
-    """Aligned bytes that are never at address zero: TensorRT reads that as unset, even when empty.
+    """Holds aligned bytes that are never at address zero, which TensorRT reads as unset even for an empty tensor.
 
     With a `poison` byte, the buffer starts out full of it, and so does a guard zone on each side.
     """
 
     def __init__(
-        self, size: int, home: Allocator, stream: Stream, poison: int | None = None, alignment: int = ALIGNMENT
+        self, size: int, home: Device | Host, stream: Stream, poison: int | None = None, alignment: int = ALIGNMENT
     ) -> None:
-        guard = 0 if poison is None else GUARD
+        guard = 0 if poison is None else _GUARD
         self.capacity, self.home = size, home
         self._block = home.allocate(size + alignment + 2 * guard, stream)
         self._start = guard + -(self._block.address + guard) % alignment
@@ -36,36 +40,32 @@ class Buffer:
         if poison is not None:
             self.home.fill(self._block, poison, stream)
 
-    def snapshot(self, stream: Stream) -> "Snapshot":
-        """It holds the bytes once the stream has been waited for."""
+    def snapshot(self, stream: Stream) -> Array:
+        """Gives a copy of the buffer with its guard zones, which is filled once the stream has been waited for."""
         copy = self.home.pinned(self._block.size)
         self.home.copy(Memory.of(copy), self._block, stream)
-        return Snapshot(copy, self._start, self.memory.size, self._poison)
+        return copy
 
-
-class Snapshot:
-    """A buffer with its guard zones, on the host."""
-
-    def __init__(self, block: Array, start: int, size: int, poison: int | None) -> None:
-        self._before, self.data, self._after = block[:start], block[start : start + size], block[start + size :]
-        self._poison = poison
-
-    def trespass(self) -> str | None:
-        """Where the guard zones were written to, if they were."""
-        if (hits := np.flatnonzero(self._after != self._poison)).size:
-            return f"up to {hits[-1] + 1} bytes past its end"
-        if (hits := np.flatnonzero(self._before != self._poison)).size:
-            return f"up to {len(self._before) - hits[0]} bytes before its start"
-        return None
+    def examine(self, snapshot: Array) -> tuple[Array, str]:
+        """Gives the buffer's own bytes in a snapshot, and where the guard zones were written to, if they were."""
+        end = self._start + self.memory.size
+        before = np.flatnonzero(snapshot[: self._start] != self._poison)
+        after = np.flatnonzero(snapshot[end:] != self._poison)
+        trespass = ""
+        if after.size:
+            trespass = f"up to {after[-1] + 1} bytes past its end"
+        elif before.size:
+            trespass = f"up to {self._start - before[0]} bytes before its start"
+        return snapshot[self._start : end], trespass
 
 
 class GrowingOutput:
-    """The memory of one data-dependent output. It is reused from call to call and only grows."""
+    """Holds the memory of one data-dependent output, which is reused from call to call and only grows."""
 
-    def __init__(self, trt: Any, gpu: Device) -> None:
+    def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self.buffer: Buffer | None = None
-        self.allocator = _allocator_class(trt)(self)
+        self.allocator = _allocator_class(library().trt)(self)
 
     def begin(self, poison: int | None, stream: Stream) -> None:
         self._poison, self._stream = poison, stream
@@ -110,26 +110,22 @@ def _allocator_class(trt: Any) -> Any:
     return OutputAllocator
 
 
-# Both are large as floats, so that an engine that adds to its output shows too.
-POISONS = (0x7B, 0xF6)
-
-
 def with_poison(call: Callable[[int], Guarded], partly_written: Container[str]) -> Guarded:
     """An element that equals the poison may be a true result, so it has to equal a second poison too.
 
     In the `partly_written` outputs such elements become zero, unless nothing else is there.
     """
     outputs, findings = call(POISONS[0])
-    suspects = {name: _poisoned(value, POISONS[0]) for name, value in outputs.items() if any(in_stretches(_any, value))}
+    suspects = [name for name, value in outputs.items() if any(in_stretches(_has_poison, value))]
     again = call(POISONS[1])[0] if suspects else {}
-    for name, mask in suspects.items():
-        if again[name].shape != mask.shape:
+    for name in suspects:
+        if again[name].shape != outputs[name].shape:
             continue
-        unwritten = np.asarray(mask & _poisoned(again[name], POISONS[1]))
+        unwritten = np.asarray(_poisoned(outputs[name], POISONS[0]) & _poisoned(again[name], POISONS[1]))
         if name in partly_written and not unwritten.all():
             outputs[name][unwritten] = 0
         elif unwritten.any():
-            first = np.unravel_index(int(np.argmax(unwritten)), unwritten.shape)
+            first = np.unravel_index(unwritten.argmax(), unwritten.shape)
             summary = f"{np.count_nonzero(unwritten)} of {unwritten.size} elements still hold the poison"
             if not unwritten.all():
                 summary += "; `partly_written` allows that"
@@ -138,9 +134,9 @@ def with_poison(call: Callable[[int], Guarded], partly_written: Container[str]) 
     return outputs, findings
 
 
-def _any(array: Array) -> bool:
+def _has_poison(array: Array) -> bool:
     return bool(_poisoned(array, POISONS[0]).any())
 
 
-def _poisoned(array: Array, poison: int) -> Array:
-    return np.asarray(array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little"))
+def _poisoned(array: Array, poison: int) -> Any:
+    return array.view(f"u{array.itemsize}") == int.from_bytes(bytes([poison]) * array.itemsize, "little")

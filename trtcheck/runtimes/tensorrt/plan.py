@@ -1,15 +1,21 @@
-"""A deserialized plan: its tensors, their layouts and its profiles."""
+"""A deserialized plan: its tensors, their layouts, its profiles and its runtime caches."""
 
+import copy
 import mmap
+import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trtcheck.config.settings import SPECIALIZATIONS
 from trtcheck.core import (
     Arithmetic,
     Bounds,
+    Closing,
+    InputError,
     LoadError,
     PlanFacts,
     Profile,
@@ -18,9 +24,11 @@ from trtcheck.core import (
     TensorSpec,
     dtypes,
     files,
+    suggest,
 )
+from trtcheck.runtimes.device import open_gpu_with_torch
 from trtcheck.runtimes.device.interface import Device
-from trtcheck.runtimes.protocols import Cache
+from trtcheck.runtimes.protocols import Cache, Runtime
 from trtcheck.runtimes.tensorrt.flags import COMPATIBILITY
 from trtcheck.runtimes.tensorrt.inspector import shown_by
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
@@ -49,46 +57,61 @@ _STRIPPED = (
 )
 
 
-class Plan:
-    """What the parts of the runner share. Users see `Engine`."""
+class Plan(Runtime):
+    """This is the part of `Engine` that its contexts rely on."""
+
+    gpu: Device
+    _open_gpu = staticmethod(open_gpu_with_torch)
+    _clears_every_output = False
 
     def __init__(
         self,
-        path: Path,
+        path: str | os.PathLike[str],
         *,
-        plugins: Iterable[str],
-        allow_host_code: bool,
-        specialization: str | None,
-        partly_written: Collection[str],
-        modified: Collection[str],
-        open_gpu: Callable[[], Device],
+        plugins: Iterable[str | os.PathLike[str]] = (),
+        allow_host_code: bool = False,
+        kernel_specialization: str | None = None,
+        device: int | None = None,
+        partly_written: Collection[str] = (),
+        modified: Collection[str] = (),
     ) -> None:
-        self.path, self._specialization = path, specialization
-        self.library = library()
-        self.gpu = open_gpu()
-        self.caches: dict[Cache, Any] = {}
-        self.runtime = f"{self.library.version}, {self.gpu.name}"
-        for plugin in plugins:
-            self.library.load_plugin(plugin)
-        with self.gpu.current():
-            self._load(allow_host_code)
-            if self._is_stripped():
-                self.close()
-                raise LoadError(_STRIPPED)
-            # By default every weight goes to the GPU, whether it fits or not. This budget came with TensorRT 10.1.
-            has_budget = hasattr(self.handle, "get_weight_streaming_automatic_budget")
-            if has_budget and self.handle.streamable_weights_size > 0:
-                self.handle.weight_streaming_budget_v2 = self.handle.get_weight_streaming_automatic_budget()
-        self._describe()
-        self.partly_written, self.modified = partly_written, {*modified, *self.aliases.values()}
-        self.cleared = set(partly_written) - self.on_host
-        """The outputs that start out as zeros in a call that is neither guarded nor timed."""
+        if kernel_specialization not in (None, *SPECIALIZATIONS):
+            hint = suggest(str(kernel_specialization), SPECIALIZATIONS)
+            raise InputError(f"{kernel_specialization!r} is no kernel specialization. {hint}")
+        self.path = Path(path)
+        self.specialization = kernel_specialization
+        self.partly_written = partly_written
+        self.modified = modified
+        self._plugins = [plugins] if isinstance(plugins, str | os.PathLike) else list(plugins)
+        self._allow_host_code = allow_host_code
+        self._device = device
+        self._load()
 
     def close(self) -> None:
+        """Frees the engine and its contexts."""
+        for context in list(self._contexts):
+            context.close()
         with self.freeing():
             self.caches.clear()
             self.handle: Any = None
             self._runtime: Any = None
+
+    def loaded_again(self) -> Runtime:
+        other = copy.copy(self)
+        other._load()  # noqa: SLF001
+        other.caches["copy"] = self._stored_kernels()
+        return other
+
+    def empty_cache(self) -> None:
+        self.caches.clear()
+
+    def arithmetic(self) -> Arithmetic:
+        return shown_by(self._metadata, self.inspected())
+
+    def device_memory(self, profile: int) -> int:
+        if hasattr(self.handle, "get_device_memory_size_for_profile_v2"):  # From TensorRT 10.1.
+            return int(self.handle.get_device_memory_size_for_profile_v2(profile))
+        return int(self.handle.device_memory_size)
 
     @contextmanager
     def freeing(self) -> Iterator[None]:
@@ -98,46 +121,105 @@ class Plan:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Make the plan's GPU current, and explain an error with what TensorRT logged meanwhile."""
-        with self.library.explained():
+        """Makes the plan's GPU current, and explains an error with what TensorRT logged meanwhile."""
+        with library().explained():
             try:
                 with self.gpu.current():
                     yield
             except RuntimeError as error:
                 raise RunError(str(error).strip().partition("\n")[0]) from error
 
-    def _load(self, allow_host_code: bool) -> None:
-        start, self._metadata = files.plan_prefix(self.path)
+    def inspected(self, context: Any = None) -> str:
+        """Gives the inspector's JSON, for the context's profile. It tells something only at detailed verbosity."""
+        trt = library().trt
+        if self.handle.profiling_verbosity != trt.ProfilingVerbosity.DETAILED:
+            return ""
+        inspector = self.handle.create_engine_inspector()
+        if context is not None:
+            inspector.execution_context = context
+        return inspector.get_engine_information(trt.LayerInformationFormat.JSON) or ""
+
+    def attach_cache(self, config: Any, cache: Cache) -> Any:
+        """Sets a runtime cache in a context's configuration, and gives it."""
+        if cache == "copy":
+            kernels = config.create_runtime_cache()
+            if stored := self._stored_kernels():
+                kernels.deserialize(stored)  # If either fails, it only compiles more.
+        else:
+            self.caches.pop("copy", None)
+            kernels = self.caches[cache] = self.caches.get(cache) or config.create_runtime_cache()
+        if not config.set_runtime_cache(kernels):
+            raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
+        return kernels
+
+    def _stored_kernels(self) -> Any:
+        """Gives the bytes of the shared cache, for a copy of it."""
+        shared = self.caches.get("shared")
+        if "copy" not in self.caches and shared:
+            self.caches["copy"] = bytes(shared.serialize() or b"")
+        return self.caches.get("copy", b"")
+
+    def _load(self) -> None:
+        files.require_content(self.path)
+        self.caches: dict[Cache, Any] = {}
+        self._contexts: weakref.WeakSet[Closing] = weakref.WeakSet()
         try:
-            with self.library.explained():
-                self._runtime = self.library.trt.Runtime(self.library.logger)
-                self._runtime.engine_host_code_allowed = allow_host_code
-                with (
-                    self.path.open("rb") as file,
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-                    memoryview(mapped)[start:] as plan,
-                ):
-                    self.handle = self._runtime.deserialize_cuda_engine(plan)
-                if self.handle is None:
-                    raise LoadError("")
+            found = library()
+            self.gpu = self._open_gpu(self._device)
+            self.library, self.has_cache = found.name, found.is_rtx
+            self.runtime = f"{found.version}, {self.gpu.name}"
+            self.environment = {"tensorrt": found.version, "gpu": self.gpu.name}
+            for plugin in self._plugins:
+                found.load_plugin(os.fspath(plugin))
+            with self.gpu.current():
+                self._deserialize()
+                self._prepare_weights()
+            self._describe()
         except LoadError as error:
-            log = "\n".join(error.details)
-            causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, log, re.IGNORECASE))
+            raise LoadError(f"{self.path}: {error.summary}", *error.details) from error.__cause__
+        self.facts = self._facts()
+
+    def _deserialize(self) -> None:
+        start, self._metadata = files.plan_prefix(self.path)
+        found = library()
+        position = found.log_position()
+        try:
+            self._runtime = found.trt.Runtime(found.logger)
+            self._runtime.engine_host_code_allowed = self._allow_host_code
+            with (
+                self.path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+                memoryview(mapped)[start:] as plan,
+            ):
+                self.handle = self._runtime.deserialize_cuda_engine(plan)
+        except TypeError as error:  # The bindings raise this when TensorRT returns no runtime.
+            raise LoadError(f"{found.version} cannot start ({error}). Check the driver.") from None
+        if self.handle is None:
+            log = found.logged_since(position)
+            causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, "\n".join(log), re.IGNORECASE))
             cause = next(causes, f"it is damaged, or from another TensorRT version or GPU. {_REBUILD}")
-            raise LoadError(f"{self.runtime} cannot load this plan: {cause}", *error.details) from None
-        except TypeError as error:  # What the bindings raise when TensorRT returns no runtime.
-            raise LoadError(f"{self.library.version} cannot start ({error}). Check the driver.") from None
+            raise LoadError(f"{self.runtime} cannot load this plan: {cause}", *log)
+
+    def _prepare_weights(self) -> None:
+        if self._is_stripped():
+            self.close()
+            raise LoadError(_STRIPPED)
+        # By default every weight goes to the GPU, whether it fits or not. This budget came with TensorRT 10.1.
+        engine = self.handle
+        if hasattr(engine, "get_weight_streaming_automatic_budget") and engine.streamable_weights_size > 0:
+            engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
 
     def _is_stripped(self) -> bool:
         """Such a plan loads and runs with no complaint. `refittable` does not tell, as a whole plan can be that too."""
-        if (stripped := self._stat("STRIPPED_WEIGHTS_SIZE")) is not None:
+        stripped = self._stat("STRIPPED_WEIGHTS_SIZE")
+        if stripped is not None:
             return stripped >= 0
         # A stripped plan is by default saved again as it came.
         saving = self.handle.create_serialization_config()
-        return bool(saving and saving.get_flag(self.library.trt.SerializationFlag.EXCLUDE_WEIGHTS))
+        return bool(saving and saving.get_flag(library().trt.SerializationFlag.EXCLUDE_WEIGHTS))
 
     def _describe(self) -> None:
-        trt, engine = self.library.trt, self.handle
+        trt, engine = library().trt, self.handle
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         indices = range(engine.num_optimization_profiles)
         inputs: dict[str, TensorSpec] = {}
@@ -145,15 +227,16 @@ class Plan:
         self.layouts = {}
         for name in names:
             declared = engine.get_tensor_dtype(name).name
-            if not (dtype := dtypes.find("tensorrt", declared)):
+            dtype = dtypes.find("tensorrt", declared)
+            if not dtype:
                 raise LoadError(
                     f"{name!r} is {declared}, which trtcheck cannot pass in or out. "
                     f"Rebuild with one of {dtypes.SUPPORTED} at the engine's edge."
                 )
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             is_shape = is_input and engine.is_shape_inference_io(name)
-            spec = TensorSpec(name, dtype.name, tuple(engine.get_tensor_shape(name)), is_shape=is_shape)
-            (inputs if is_input else outputs)[name] = spec
+            side = inputs if is_input else outputs
+            side[name] = TensorSpec(name, dtype.name, tuple(engine.get_tensor_shape(name)), is_shape=is_shape)
             for index in indices:
                 layout = engine.get_tensor_format(name, index).name
                 if layout not in LAYOUTS:
@@ -162,12 +245,14 @@ class Plan:
                         f"Rebuild with one of {', '.join(LAYOUTS)}."
                     )
                 self.layouts[name, index] = LAYOUTS[layout]
-        self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
-        # Aliasing came with TensorRT 10.15.
-        can_alias = hasattr(engine, "get_aliased_input_tensor")
-        aliases = {name: engine.get_aliased_input_tensor(name) for name in outputs if can_alias}
-        self.aliases = {name: source for name, source in aliases.items() if source}
         self.signature = Signature(inputs, outputs)
+        self.specs = inputs | outputs
+        self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
+        self.cleared = set(outputs if self._clears_every_output else self.partly_written) - self.on_host
+        """These outputs start out as zeros in a call that is neither guarded nor timed."""
+        self.aliases = {}
+        if hasattr(engine, "get_aliased_input_tensor"):  # From TensorRT 10.15.
+            self.aliases = {name: source for name in outputs if (source := engine.get_aliased_input_tensor(name))}
         self.profiles = tuple(
             Profile(index, {name: self._bounds(spec, index) for name, spec in inputs.items()}, self.signature)
             for index in indices
@@ -177,75 +262,28 @@ class Plan:
         # The two calls take their arguments in opposite orders, whatever the keywords say.
         if spec.is_shape:
             corners = self.handle.get_tensor_profile_values(index, spec.name)
-        elif spec.shape is not None and -1 not in spec.shape:
-            corners = [spec.shape] * 3
-        else:
+        elif spec.shape and -1 in spec.shape:
             corners = self.handle.get_tensor_profile_shape(spec.name, index)
+        else:
+            corners = [spec.shape] * 3
         if len(corners) != 3:
             raise LoadError(f"profile {index} gives no bounds for {spec.name!r}. {_REBUILD}")
         return Bounds(*(tuple(map(int, corner)) for corner in corners))
 
-    def create_context(self, *, settled: bool, cache: Cache) -> tuple[Any, Any]:
-        """An execution context, and what has to outlive it."""
-        if self.handle is None:
-            raise RunError(f"{self.path}: the engine is closed. Load it again.")
-        config = kernels = None
-        specialization = "eager" if settled and self._specialization != "none" else self._specialization
-        if self.library.is_rtx and (specialization or cache != "none"):
-            config = self.handle.create_runtime_config()
-            if specialization:
-                strategies = self.library.trt.DynamicShapesKernelSpecializationStrategy
-                config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, specialization.upper())
-            kernels = None if cache == "none" else self._attach(config, cache)
-            handle = self.handle.create_execution_context(config)
-        else:
-            handle = self.handle.create_execution_context()
-        if handle is None:
-            raise RunError(f"{self.path}: TensorRT could not create a context. Is the GPU's memory full?")
-        return handle, (config, kernels)
-
-    def stored_kernels(self) -> bytes:
-        """Those of the shared cache, for a copy of it."""
-        if "copy" not in self.caches and (shared := self.caches.get("shared")):
-            self.caches["copy"] = bytes(shared.serialize() or b"")
-        return bytes(self.caches.get("copy", b""))
-
-    def _attach(self, config: Any, cache: Cache) -> Any:
-        if cache == "copy":
-            kernels = config.create_runtime_cache()
-            if stored := self.stored_kernels():
-                kernels.deserialize(stored)  # If either fails, it only compiles more.
-        else:
-            self.caches.pop("copy", None)
-            kernels = self.caches[cache] = self.caches.get(cache) or config.create_runtime_cache()
-        if not config.set_runtime_cache(kernels):
-            raise RunError(f"{self.path}: TensorRT refused a runtime cache.")
-        return kernels
-
-    def arithmetic(self) -> Arithmetic:
-        return shown_by(self._metadata, self.inspected())
-
-    def inspected(self, context: Any = None) -> str:
-        """The inspector's JSON, for the context's profile. It tells something only at detailed verbosity."""
-        trt = self.library.trt
-        if self.handle.profiling_verbosity != trt.ProfilingVerbosity.DETAILED:
-            return ""
-        inspector = self.handle.create_engine_inspector()
-        if context is not None:
-            inspector.execution_context = context
-        return inspector.get_engine_information(trt.LayerInformationFormat.JSON) or ""
-
-    def facts(self) -> PlanFacts:
-        engine, flags = self.handle, {}
-        if (verbosity := engine.profiling_verbosity.name) != "LAYER_NAMES_ONLY":
+    def _facts(self) -> PlanFacts:
+        engine = self.handle
+        flags = {}
+        verbosity = engine.profiling_verbosity.name
+        if verbosity != "LAYER_NAMES_ONLY":
             flags["--profilingVerbosity"] = verbosity.lower()
         for text, level in COMPATIBILITY.items():
             if engine.hardware_compatibility_level.name == level != "NONE":
                 flags["--hardwareCompatibilityLevel"] = text
-        flags |= {"--refit": ""} if engine.refittable else {}
-        flags |= {"--allowWeightStreaming": ""} if engine.streamable_weights_size > 0 else {}
-        tensors = (*self.signature.inputs, *self.signature.outputs)
-        layouts = {name: engine.get_tensor_format(name, 0).name for name in tensors}
+        if engine.refittable:
+            flags["--refit"] = ""
+        if engine.streamable_weights_size > 0:
+            flags["--allowWeightStreaming"] = ""
+        layouts = {name: engine.get_tensor_format(name, 0).name for name in self.specs}
         return PlanFacts(
             file_bytes=self.path.stat().st_size,
             weight_bytes=self._stat("TOTAL_WEIGHTS_SIZE"),
@@ -258,10 +296,4 @@ class Plan:
     def _stat(self, name: str) -> int | None:
         if not hasattr(self.handle, "get_engine_stat"):  # From TensorRT 10.14.
             return None
-        return int(self.handle.get_engine_stat(getattr(self.library.trt.EngineStat, name)))
-
-    def device_memory(self, profile: int) -> int:
-        """The bytes of scratch memory that a context needs on this profile."""
-        if hasattr(self.handle, "get_device_memory_size_for_profile_v2"):  # From TensorRT 10.1.
-            return int(self.handle.get_device_memory_size_for_profile_v2(profile))
-        return int(self.handle.device_memory_size)
+        return int(self.handle.get_engine_stat(getattr(library().trt.EngineStat, name)))

@@ -6,32 +6,40 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from trtcheck.runtimes.device.interface import Device, Stream
-from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext
+from trtcheck.runtimes.device.driver import Event
+from trtcheck.runtimes.tensorrt.binding import Binding
+from trtcheck.runtimes.tensorrt.library import library
 
-_BATCH = 10
-CYCLES_PER_MILLISECOND = 2_000_000
-LONGEST_DELAY = 64 * CYCLES_PER_MILLISECOND
+_CYCLES_PER_MILLISECOND = 2_000_000
+_LONGEST_DELAY = 64 * _CYCLES_PER_MILLISECOND
+# The layers are timed in this many passes, or in the fewest once that has taken this long.
+_PASSES, _FEWEST_PASSES, _SECONDS = 7, 3, 0.5
 
 
 class Stopwatch:
     """`method` is "queued" or "graph", or "blocking" for an engine that waits for the GPU within a call."""
 
-    def __init__(self, gpu: Device, stream: Stream, launch: Callable[[], None], method: str) -> None:
-        self._gpu, self._stream, self._launch, self.method = gpu, stream, launch, method
-        self._delay = CYCLES_PER_MILLISECOND // 2
-        self._batch = _BATCH
+    def __init__(self, binding: Binding, graph: bool) -> None:
+        self._gpu, self._stream = binding.plan.gpu, binding.stream
+        self._launch: Callable[[], None] = binding.launch
+        if graph:
+            self._launch = binding.capture()
+            self.method = "graph"
+        else:
+            binding.launch_and_wait()
+            self.method = "blocking" if binding.native.growing else "queued"
+        self._delay = _CYCLES_PER_MILLISECOND // 2
+        self._batch = 10
         self._enqueues: list[float] = []
 
     @property
     def enqueue(self) -> float:
-        """The host's milliseconds for one launch."""
         return statistics.median(self._enqueues[-100:])
 
     def batch(self) -> list[float]:
-        """The milliseconds of a few calls, queued while the GPU is held up so that it never waits for one."""
+        """Times a few calls, which are queued while the GPU is held up so that it never waits for one."""
         while True:
-            events = [self._gpu.new_event(timing=True) for _ in range(self._batch + 2)]
+            events = [Event(timing=True) for _ in range(self._batch + 2)]
             if self.method != "blocking":
                 self._gpu.delay(self._stream, self._delay)
             events[0].record(self._stream)
@@ -45,7 +53,7 @@ class Stopwatch:
             if was_ahead or self.method == "blocking":
                 # The first call follows the delay and not another call, so it is left out.
                 return [before.milliseconds_to(after) for before, after in itertools.pairwise(events[1:])]
-            if self._delay < LONGEST_DELAY:
+            if self._delay < _LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.
                 self._batch //= 2
@@ -53,13 +61,10 @@ class Stopwatch:
                 self.method = "blocking"
 
 
-_PASSES, _FEWEST_PASSES, _SECONDS = 7, 3, 0.5
-
-
-def time_layers(context: NativeContext, binding: Binding) -> dict[str, float]:
-    """Median milliseconds, by name and in the order in which they run. A layer in a loop has its sum."""
-    gpu, trt = context.plan.gpu, context.plan.library.trt
-    passes: list[dict[str, float]] = []
+def time_layers(binding: Binding) -> dict[str, float]:
+    """Gives median milliseconds, by name and in the order in which they run. A layer in a loop has its sum."""
+    trt = library().trt
+    passes: list[dict[str, float]] = [defaultdict(float)]
 
     class Profiler(trt.IProfiler):  # type: ignore[name-defined,misc]
         def __init__(self) -> None:
@@ -68,21 +73,16 @@ def time_layers(context: NativeContext, binding: Binding) -> dict[str, float]:
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             passes[-1][layer_name] += ms
 
-    def run(delay: int) -> None:
-        passes.append(defaultdict(float))
-        if delay:
-            gpu.delay(binding.stream, delay)
-        binding.launch()
-        gpu.synchronize(binding.stream)
-
-    context.set_profiler(Profiler())
+    binding.native.handle.profiler = profiler = Profiler()
+    binding.native.kept.append(profiler)
     start = time.perf_counter()
-    run(0)
-    # Queued behind a delay, the layers do not wait for the host. For a small ViT that waiting doubled their times.
-    delay = (
-        0 if binding.growing else min(int((time.perf_counter() - start) * 2e3 * CYCLES_PER_MILLISECOND), LONGEST_DELAY)
-    )
+    binding.launch_and_wait()
+    delay = min(int((time.perf_counter() - start) * 2e3 * _CYCLES_PER_MILLISECOND), _LONGEST_DELAY)
     passes.clear()
     while len(passes) < (_PASSES if time.perf_counter() - start < _SECONDS else _FEWEST_PASSES):
-        run(delay)
-    return {name: statistics.median(times.get(name, 0.0) for times in passes) for name in passes[0]}
+        passes.append(defaultdict(float))
+        # Queued behind a delay, the layers do not wait for the host. For a small ViT that waiting doubled their times.
+        if not binding.native.growing:
+            binding.plan.gpu.delay(binding.stream, delay)
+        binding.launch_and_wait()
+    return {name: statistics.median(times[name] for times in passes) for name in passes[0]}
