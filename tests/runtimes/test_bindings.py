@@ -155,8 +155,8 @@ def test_the_lists_above_hold_all_that_the_source_uses():
     holders = r"(.*\.)?(trt(\.\w+)*|_?handle|_runtime|inspector|registry)"
     used = set()
     # The lean bindings have no builder. The tests below run the real one of TensorRT-RTX.
-    runner = [path for path in PACKAGE.glob("runtimes/tensorrt/*.py") if path.name not in ("build.py", "flags.py")]
-    for path in [*runner, PACKAGE / "records/repro.py"]:
+    runner = [path for path in PACKAGE.glob("runtimes/tensorrt/*.py") if path.name not in ("builder.py", "flags.py")]
+    for path in [*runner, PACKAGE / "failures/repro.py"]:
         # These two hold TensorRT's own objects under the names that the others use for ours.
         pattern = holders + {"plan.py": "|engine|saving", "repro.py": "|engine|context|runtime"}.get(path.name, "")
         for node in ast.walk(ast.parse(path.read_text())):
@@ -250,7 +250,9 @@ def test_the_real_builder_takes_every_flag_or_it_is_named(build, engines, config
 
 @pytest.mark.parametrize("folder", os.environ.get("TRTCHECK_CUDA_BINDINGS", "unset").split(os.pathsep))
 def test_cuda_bindings_have_what_we_call_with_the_parameters_of_the_double(folder):
-    sources = "".join(path.read_text() for path in [*PACKAGE.glob("devices/*.py"), PACKAGE / "records/repro.py"])
+    sources = "".join(
+        path.read_text() for path in [*PACKAGE.glob("runtimes/device/*.py"), PACKAGE / "failures/repro.py"]
+    )
     used = sorted(set(re.findall(r"\bcu\.((?:cu|CU)[\w.]+)", sources)))
     command = [sys.executable, "-c", DESCRIBE, "cuda.bindings.driver", *used]
     documents = json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": folder}))
