@@ -1,8 +1,6 @@
 """References other than ONNX get what it gets. The contract tests also run on real engines."""
 
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -27,6 +25,11 @@ def dense(x):
 def run(inputs):
     {}
 """
+
+
+@pytest.fixture
+def worker(lasting_worker):
+    return lasting_worker
 
 
 @pytest.fixture
@@ -79,24 +82,37 @@ def test_a_function_may_give_its_outputs_in_any_usual_form(plan, check, truth, b
     assert (result.outcome, result.reference, result.is_compared) == ("passed", "a Python function", True)
 
 
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("return {'Y': dense(inputs['x'])}", "truth.py:run gave no 'y'. Did you mean 'Y'?"),
-        ("return dense(inputs['x']), 1", "truth.py:run gave 2 outputs"),
-        ("dense(inputs['x'])", "truth.py:run gave a NoneType for 'y'"),
-        ("return dense(inputs['image'])", "truth.py:run raised KeyError: 'image'"),
-        ("return )", "truth.py raised SyntaxError"),
-        ("return 1\nimport not_installed", "truth.py raised ModuleNotFoundError"),
-        ("return 1\ndel run", "truth.py has no 'run'"),
-    ],
-)
-def test_a_mistake_in_a_function_is_one_failure_that_names_it(plan, truth, run_pytest, body, message):
-    plan("m", models.dense(), models.ROWS, reference=None)
-    truth(body)
+MISTAKES = """
+def misnamed(inputs): return {'Y': dense(inputs['x'])}
+def too_many(inputs): return dense(inputs['x']), 1
+def no_return(inputs): dense(inputs['x'])
+def raising(inputs): return dense(inputs['image'])
+"""
+
+
+def test_a_mistake_in_a_function_is_one_failure_that_names_it(plan, truth, engines, run_pytest):
+    messages = {
+        "truth.py:misnamed": "truth.py:misnamed gave no 'y'. Did you mean 'Y'?",
+        "truth.py:too_many": "truth.py:too_many gave 2 outputs",
+        "truth.py:no_return": "truth.py:no_return gave a NoneType for 'y'",
+        "truth.py:raising": "truth.py:raising raised KeyError: 'image'",
+        "truth.py:absent": "truth.py has no 'absent'",
+        "syntax.py:run": "syntax.py raised SyntaxError",
+        "imports.py:run": "imports.py raised ModuleNotFoundError",
+    }
+    truth(f"pass{MISTAKES}")
+    (engines / "syntax.py").write_text("def run(inputs): return )")
+    (engines / "imports.py").write_text("import not_installed")
+    tables = []
+    for number, reference in enumerate(messages):
+        plan(f"m{number}", models.dense(), models.ROWS, reference=None)
+        tables.append(f"engines.m{number}.reference = '{reference}'")
+    (engines / "trtcheck.toml").write_text("\n".join(tables))
     done = run_pytest()
-    (text,) = done.failures().values()
-    assert done.code == 1 and message in text
+    assert done.code == 1
+    for number, message in enumerate(messages.values()):
+        (text,) = [text for test, text in done.failures().items() if f"[m{number}" in test]
+        assert message in text
 
 
 def test_a_crash_in_a_function_is_not_the_engines(plan, check, truth):
@@ -112,26 +128,27 @@ def test_a_function_that_gives_another_shape_fails_signature(plan, check, truth)
     assert "axis 1 is 6, not 5" in check("signature").message
 
 
-def test_a_bundle_runs_the_function_only_if_it_is_named(plan, check, truth, engines, cli, tmp_path):
+def test_a_bundle_runs_the_function_only_if_it_is_named(plan, check, truth, engines, cli):
     plan("m", altered(), models.ROWS, reference=None)
     truth("Path(__file__).with_name('ran').touch(); return dense(inputs['x'])")
     printed = shlex.split(check("accuracy").message.rpartition("replay:")[2])
-    assert printed[3:] == ["--reference", "engines/truth.py:run"]
+    assert printed[0] == "trtcheck" and printed[3:] == ["--reference", "engines/truth.py:run"]
     (engines / "ran").unlink()
-    for words, has_run in ((printed[:3], False), (printed, True)):
-        done = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 1 and "still fails" in done.stdout and (engines / "ran").exists() == has_run
+    for words, has_run in ((printed[1:3], False), (printed[1:], True)):
+        done = cli(*words)
+        assert done.code == 1 and "still fails" in done.text and (engines / "ran").exists() == has_run
 
 
 def test_a_golden_fails_when_the_engine_and_the_functions_weights_have_both_changed(
-    plan, check, truth, engines, run_pytest
+    plan, check, truth, engines, worker
 ):
     plan("m", models.dense(), models.ROWS, reference=None)
     truth()
     assert check("golden", update_golden=True).outcome == "passed"
     plan("m", models.dense(seed=7), models.ROWS, reference=None)
     np.savez(engines / "weights.npz", weights(7, 8, 32), weights(1, 32, 6), weights(2, 6))
-    assert list(run_pytest("-k", "golden or accuracy").failures()) == ["golden[m-p0]"]
+    worker.close()  # The function has read the old weights.
+    assert [check(name).outcome for name in ("accuracy", "golden")] == ["passed", "failed"]
 
 
 def test_a_near_tie_is_excused_and_another_class_is_not(plan, check, truth):

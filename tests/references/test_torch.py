@@ -7,6 +7,8 @@ from tests import models
 from tests.narrowing import narrowed
 from tests.plans import bounds
 from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.config.settings import Settings
+from trtcheck.core import EnginePrecision, Profile, Signature, TensorSpec
 
 pytestmark = pytest.mark.torch
 NETS = """
@@ -45,6 +47,11 @@ class Deep(torch.nn.Module):
 
 dense = Dense()
 """
+
+
+@pytest.fixture
+def worker(lasting_worker):
+    return lasting_worker
 
 
 @pytest.fixture
@@ -158,8 +165,21 @@ def test_a_program_in_training_mode_is_refused(plan, check, configure, nets, eng
     assert "exported in training mode" in check("accuracy").message
 
 
+def test_only_a_rounded_run_does_without_the_kernels_that_hide_an_lstms_steps(torch, tmp_path):
+    from trtcheck.references.torch import TorchReference
+
+    class Telling(torch.nn.Module):
+        def forward(self, x):
+            return x * torch.backends.mkldnn.enabled
+
+    signature = Signature({"x": TensorSpec("x", "float32", (1,))}, {"y": TensorSpec("y", "float32", (1,))})
+    source = TorchReference(tmp_path / "net.pt2", Settings(), Profile(0, {}, signature), Telling())
+    inputs = {"x": np.ones(1, np.float32)}
+    assert source.variants(EnginePrecision("fp16")).rounded(inputs)["y"] == 0 and source.run(inputs)["y"] == 1
+
+
 @pytest.mark.transformers
-def test_the_module_of_a_programs_output_type_is_imported(plan, run_pytest, configure, nets, export, torch):
+def test_the_module_of_a_programs_output_type_is_imported(plan, check, configure, nets, export, torch):
     from transformers.modeling_outputs import BaseModelOutput
 
     class Wrapped(nets["Dense"]):
@@ -169,4 +189,4 @@ def test_the_module_of_a_programs_output_type_is_imported(plan, run_pytest, conf
     export(Wrapped(), torch.ones(4, 8))
     configure("reference = 'net.pt2'")
     plan("m", models.dense(), {"x": bounds([4, 8])}, reference=None)
-    assert run_pytest("-k", "accuracy").code == 0
+    assert check("accuracy").outcome == "passed"

@@ -20,14 +20,12 @@ def sparse():
     return make_model(graph, two=2.0, gate=[1.0, 1, 1, 0, 0, 1, 0, 0])
 
 
-def test_every_check_passes_with_the_settings(plan, configure, run_pytest):
+def test_every_check_passes_with_the_settings(plan, configure, check):
     plan("m", sparse(), models.ROWS, fault=SKIPS_ZEROS + WRITE.format("x", 0) + "milliseconds = 9")
     configure(BOTH)
-    recording = run_pytest("--trt-update-golden", "--trt-update-timings")
-    assert recording.code == 0, recording.text
-    done = run_pytest()
-    assert [done.outcomes()[f"{name}[m-p0]"] for name in CHECKS] == ["passed"] * len(CHECKS), done.text
-    assert done.code == 0
+    assert check("golden", update_golden=True).outcome == check("timing", update_timings=True).outcome == "passed"
+    outcomes = {name: check(name, examples=4).outcome for name in ("signature", *CHECKS)}
+    assert set(outcomes.values()) == {"passed"}, outcomes
 
 
 @pytest.mark.parametrize("name", CHECKS)
