@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-# The largest relative error of one rounding, from the finest precision to the coarsest.
+# This is the largest relative error of one rounding, from the finest precision to the coarsest.
 # fp32 counts as 18 bits, not 23: the rest is room for the order of long sums and for fast exp and erf.
 ROUNDOFF = {"fp32": 2.0**-19, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8, "int8": 2.0**-7, "fp8": 2.0**-5}
 QUANTIZED = ("int8", "fp8")
@@ -18,30 +18,30 @@ _SPELLINGS = {"half": "fp16", "f16": "fp16", "float16": "fp16", "bfloat16": "bf1
 
 @dataclass(frozen=True)
 class Step:
-    """A node that computes with floats, and the types that it does so in: "fp16", "bf16", or "" for float32."""
+    """Describes a node by the float types that it computes in: "fp16", "bf16", or "" for float32."""
 
     key: tuple[object, ...]
-    """What stays the same when a model is converted, or exported again."""
+    """It stays the same when a model is converted, or exported again."""
     result: str
     operands: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arithmetic:
-    """What an engine, or a file that it may have been made from, shows of how it computes."""
+    """Holds what an engine, or a file that it may have been made from, shows of how it computes."""
 
     precisions: frozenset[str] = frozenset()
-    """The reduced ones. An INT8 engine's floats have one too."""
+    """These are the reduced ones. An INT8 engine's floats have one too."""
     steps: tuple[Step, ...] = ()
-    """From a graph that has half-precision types."""
+    """They come from a graph that has half-precision types."""
     float32_nodes: frozenset[str] = frozenset()
-    """From a plan's layers: the names of the ONNX nodes that it keeps in float32."""
+    """It names the ONNX nodes that a plan's layers keep in float32."""
     quantized_tensors: frozenset[str] = frozenset()
-    """From a graph. Their scales are left out, since those must not excuse their own error."""
+    """They come from a graph. Their scales are left out, since those must not excuse their own error."""
     is_dynamic: bool = False
     """It takes its scales from each call's values."""
     quantizes: Literal["activations", "weights", "4-bit weights"] | None = None
-    """From a graph."""
+    """Only a graph tells this. A plan or a name that says INT8 does not."""
 
     @property
     def has_weights_alone_quantized(self) -> bool:
@@ -52,16 +52,16 @@ class Arithmetic:
 class EnginePrecision:
     name: str
     source: str = ""
-    """What tells it, for people to read."""
+    """It says what tells the precision, for people to read."""
     shown: Arithmetic = field(default_factory=Arithmetic)
     float32: str = DEFAULT
-    """How the nodes that stay in float32 compute: "tf32" or "fp32"."""
+    """The nodes that stay in float32 compute in this: "tf32" or "fp32"."""
     outputs: Mapping[str, str] = field(default_factory=dict)
-    """The precision of each output that the engine gives in half precision."""
+    """It has the precision of each output that the engine gives in half precision."""
 
     @property
     def floats(self) -> str:
-        """The precision of what is not quantized. Between quantized layers an engine takes FP16 as it sees fit."""
+        """Gives the precision of what is not quantized. Between quantized layers an engine may take FP16."""
         if self.name not in QUANTIZED:
             return self.name
         usual = self.float32 if self.shown.has_weights_alone_quantized else "fp16"
@@ -76,16 +76,12 @@ def coarsest(precisions: Iterable[str]) -> str | None:
 
 
 def combined(signs: Collection[Arithmetic]) -> Arithmetic:
-    """All their precisions. Of the details, those of the first that has any."""
-    graphs = [sign for sign in signs if sign.steps]
-    # A plan or a name that says INT8 does not say what is quantized. A graph does.
-    quantized = [sign for sign in signs if sign.quantizes]
-    return Arithmetic(
+    """Gives all their precisions, with the steps and the quantized tensors of the first that has any."""
+    return replace(
+        next((sign for sign in signs if sign.quantizes), Arithmetic()),
         precisions=frozenset(precision for sign in signs for precision in sign.precisions),
-        steps=graphs[0].steps if graphs else (),
+        steps=next((sign.steps for sign in signs if sign.steps), ()),
         float32_nodes=frozenset(name for sign in signs for name in sign.float32_nodes),
-        quantizes=quantized[0].quantizes if quantized else None,
-        quantized_tensors=quantized[0].quantized_tensors if quantized else frozenset(),
         is_dynamic=any(sign.is_dynamic for sign in signs),
     )
 
@@ -100,7 +96,7 @@ def is_triton(path: Path) -> bool:
 
 
 def from_file_name(path: Path) -> str | None:
-    """The reduced precision in a name such as `model.fp16`. "fp32" says nothing: TF32 is on by default."""
+    """Gives the reduced precision in a name such as `model.fp16`. "fp32" says nothing: TF32 is on by default."""
     name = path.parent.parent.name if is_triton(path) else path.stem
     # DeepStream puts the build's batch, device and precision after the whole name of the model's file.
     name = re.split(r"_b\d+_(?:gpu|dla)\d+_", name)[-1]

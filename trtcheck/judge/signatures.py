@@ -9,21 +9,24 @@ from trtcheck.core import DTYPES, Bounds, Profile, Signature, TensorSpec, sugges
 def differences(
     profile: Profile, graph: Signature, settings: Settings, *, dtypes: bool = True, other: str = "the ONNX"
 ) -> Iterator[str]:
-    engine, ignored = profile.signature, settings.ignored
+    engine = profile.signature
     for side, ours, theirs in (("input", engine.inputs, graph.inputs), ("output", engine.outputs, graph.outputs)):
-        spare = [name for name in ours if name not in theirs and name not in ignored]
+        spare = [name for name in ours if name not in theirs and name not in settings.ignored]
         for name in theirs:
             if name not in ours:
                 yield f"{side} {name!r} is missing from the engine. {suggest(name, spare) if spare else ''}".rstrip()
-        yield from (f"{side} {name!r} is not in {other}" for name in spare)
-        for name, spec in ((name, spec) for name, spec in ours.items() if name in theirs):
+        for name in spare:
+            yield f"{side} {name!r} is not in {other}"
+        for name, spec in ours.items():
+            if name not in theirs:
+                continue
             bounds = profile.bounds[name] if side == "input" and not spec.is_shape else None
-            problem = _of_dtype(spec, theirs[name], settings.precision) if dtypes else None
-            if problem := problem or _of_shape(spec, theirs[name], bounds):
+            wrong_dtype = dtypes and _dtype_problem(spec, theirs[name], settings.precision)
+            if problem := wrong_dtype or _shape_problem(spec, theirs[name], bounds):
                 yield f"{side} {name!r} is {spec} in the engine and {theirs[name]} in {other}: {problem}"
 
 
-def _of_dtype(ours: TensorSpec, theirs: TensorSpec, precision: str | None) -> str | None:
+def _dtype_problem(ours: TensorSpec, theirs: TensorSpec, precision: str | None) -> str | None:
     if ours.dtype == theirs.dtype:
         return None
     if theirs.dtype != "float32" or ours.dtype not in ("float16", "bfloat16"):
@@ -32,7 +35,7 @@ def _of_dtype(ours: TensorSpec, theirs: TensorSpec, precision: str | None) -> st
     return None if precision == wanted else f'another dtype. If that is meant, set precision = "{wanted}"'
 
 
-def _of_shape(ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None) -> str | None:
+def _shape_problem(ours: TensorSpec, theirs: TensorSpec, bounds: Bounds | None) -> str | None:
     if ours.shape is None or theirs.shape is None:
         return None
     if len(ours.shape) != len(theirs.shape):

@@ -9,9 +9,11 @@ from trtcheck.core import DTYPES, HALVES, QUANTIZED, Array, coarsest
 from trtcheck.core.text import size
 
 CONFIGURATION = "the configuration"
-# A plan's size over that of the float32 weights. It also holds kernels: on TensorRT-RTX an FP16 ViT with 12 MB of
-# weights came to 0.78, so a small plan can hide its precision. Far below a quarter, the file is no whole plan.
-_HALF_SIZE, _QUARTER_SIZE, _LEAST_SIZE = 0.85, 0.45, 0.2
+# These are a plan's size over that of the float32 weights. It also holds kernels: on TensorRT-RTX an FP16 ViT with
+# 12 MB of weights came to 0.78, so a small plan can hide its precision. Far below a quarter, the file is no whole plan.
+_HALF_SIZE = 0.85
+_QUARTER_SIZE = 0.45
+_LEAST_SIZE = 0.2
 _FEWEST_BYTES = 64 << 10
 ENOUGH_VALUES = 8  # So many float16 values all fit bfloat16 once in 16 million times.
 
@@ -20,7 +22,7 @@ ENOUGH_VALUES = 8  # So many float16 values all fit bfloat16 once in 16 million 
 class Sizes:
     plan: int = 0
     weights: int = 0
-    """The bytes of the ONNX file's weights."""
+    """These are the bytes of the ONNX file's weights."""
 
     @property
     def share(self) -> float:
@@ -37,9 +39,9 @@ class Sizes:
 @dataclass(frozen=True)
 class Decision:
     precisions: frozenset[str] = frozenset()
-    """Empty if nothing shows a reduced one."""
+    """It is empty if nothing shows a reduced one."""
     sign: str = ""
-    """The one that decided, for people to read."""
+    """It names the sign that decided, for people to read."""
     is_guess: bool = False
 
 
@@ -50,7 +52,10 @@ def decide(
     behaviour: Callable[[], str],
     sizes: Callable[[], Sizes],
 ) -> Decision:
-    """`shown` has the types in the engine and its graphs, which all count. Of `said`, the first that speaks does."""
+    """Goes through the signs in the order of docs/tolerances.md.
+
+    `shown` has the types in the engine and its graphs, which all count. Of `said`, only the first that speaks does.
+    """
     speaker = next((sign for sign, names in said.items() if names is not None), None)
     signs = {speaker: frozenset(said[speaker] or ()), **shown} if speaker else shown
     found = frozenset().union(*signs.values())
@@ -70,7 +75,7 @@ def decide(
 
 
 def telling_values(parts: Iterable[Array]) -> Array:
-    """The distinct values of one float32 output, but for the small whole numbers that fit any type."""
+    """Gives the distinct values of one float32 output, but for the small whole numbers that fit any type."""
     values = np.unique(np.concatenate([part.reshape(-1)[:4096] for part in parts]))
     values = values[np.isfinite(values)]
     return np.asarray(values[(values != np.round(values)) | (np.abs(values) > 256)])
