@@ -8,21 +8,22 @@ from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import CORNERS, Case
 
 TILES = (8, 16, 32, 64, 128)
+_AT_ITS_MIN = "at its min"
 
 
-def tile_edges(dim: Dim) -> list[int]:
-    """The valid sizes on and to either side of the first multiple of each tile size that is in range."""
+def _tile_edges(dim: Dim) -> list[int]:
+    """Gives the valid sizes on and to either side of the first multiple of each tile size that is in range."""
     multiples = (-(-max(dim.min, 1) // tile) * tile for tile in TILES)
     sizes = (dim.snap(multiple, side) for multiple in multiples if multiple <= dim.max + 1 for side in (-1, 0, 1))
     return sorted(set(sizes))
 
 
 def odd_sizes(space: Space) -> Sizes:
-    """Small, odd and unlike each other, so that no two axes can be mistaken for one another."""
+    """Gives sizes that are small, odd and unlike each other, so that no two axes can be mistaken for one another."""
     sizes: Sizes = {}
     for position, dim in enumerate(space.free):
-        start = min((position * dim.count) // (3 * len(space.free)) + 1, dim.count - 1)
-        options = [dim.nth(index) for index in range(start, min(start + 12, dim.count))]
+        start = min(position * dim.count // (3 * len(space.free)) + 1, dim.count - 1)
+        options = dim.sizes[start : start + 12]
         sizes[dim.name] = min(options, key=lambda size: (size % 2 == 0, size in sizes.values()))
     return space.fit(sizes)
 
@@ -32,64 +33,53 @@ def bounds(space: Space, seed: int) -> list[Case]:
 
 
 def corners(space: Space, seed: int) -> list[Case]:
-    """min, opt and max come first."""
-    shapes = [case for case, _ in _shaped(space, seed)]
-    return _distinct(
-        space,
-        [*bounds(space, seed), *shapes, *each_distribution(space, odd_sizes(space), seed), *_paddings(space, seed)],
-    )
+    """The profile's min, opt and max come first."""
+    odd = odd_sizes(space)
+    cases = bounds(space, seed)
+    cases += (space.case(sizes, own, label) for own, (label, sizes) in enumerate(_shapes(space, odd), seed + 1))
+    cases += (replace(space.case(sizes, seed), values=values) for sizes, values in _values(space, odd) if values)
+    return _distinct(space, cases)
 
 
 def openers(space: Space, seed: int) -> list[Case]:
-    """The corners that are worth a context's first call: opt, and each dimension at its min and at 1."""
-    wanted = {space.case(space.corner("opt"), seed), *(case for case, is_least in _shaped(space, seed) if is_least)}
-    return [case for case in corners(space, seed) if case in wanted]
+    """Gives the corners that are worth a context's first call: opt, and each dimension at its min and at 1."""
+    opt = space.case(space.corner("opt"), seed)
+    labels = {f"{name} {words}" for name in space.dims for words in (_AT_ITS_MIN, 1)}
+    return [case for case in corners(space, seed) if case == opt or case.label in labels]
 
 
-def _shaped(space: Space, seed: int) -> Iterator[tuple[Case, bool]]:
-    for number, (label, sizes, is_least) in enumerate(_shapes(space), 1):
-        yield space.case(sizes, seed + number, label), is_least
-
-
-def _shapes(space: Space) -> Iterator[tuple[str, Sizes, bool]]:
-    """A label, the sizes, and whether they have a dimension at its min or at 1."""
-    varying = [dim for dim in space.free if dim.count > 1]
-    small = odd_sizes(space)
-    yield "odd sizes", small, False
-    yield from (("one row against many", sizes, False) for sizes in space.broadcasts)
-    for dim in varying:
-        yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min}), True
-        for words, size in (("at its max", dim.max), ("just under its max", dim.snap(dim.max, -1))):
-            yield f"{dim.name} {words}", space.fit({**small, dim.name: size}, {dim.name}), False
-        for size in (1, 2):
-            if dim.snap(size) == size:
-                yield f"{dim.name} {size}", space.fit({**small, dim.name: size}, {dim.name}), size == 1
+def _shapes(space: Space, odd: Sizes) -> Iterator[tuple[str, Sizes]]:
+    """Gives each set of sizes after its label."""
+    yield "odd sizes", odd
+    for sizes in space.broadcasts:
+        yield "one row against many", sizes
+    for dim in space.varying:
+        yield f"{dim.name} {_AT_ITS_MIN}", space.corner("opt", **{dim.name: dim.min})
+        chosen = {"at its max": dim.max, "just under its max": dim.snap(dim.max, -1), "1": 1, "2": 2}
+        for words, size in chosen.items():
+            if dim.takes(size):
+                yield f"{dim.name} {words}", space.fit(odd | {dim.name: size}, {dim.name})
     # All dimensions walk their edges at once, each from another start, so the shapes are not square.
-    edges = {dim.name: sizes for dim in varying if (sizes := tile_edges(dim))}
+    edges = {dim.name: own for dim in space.varying if (own := _tile_edges(dim))}
     for step in range(max(map(len, edges.values()), default=0)):
-        walked = {name: sizes[(step + 4 * place) % len(sizes)] for place, (name, sizes) in enumerate(edges.items())}
-        yield "tile edges", space.fit({**small, **walked}), False
+        walked = {name: own[(step + 4 * place) % len(own)] for place, (name, own) in enumerate(edges.items())}
+        yield "tile edges", space.fit(odd | walked)
 
 
-def each_distribution(space: Space, sizes: Sizes, seed: int) -> Iterator[Case]:
-    """Each input through all its distributions while the others are ordinary; with many inputs, all at once."""
-    base = space.case(sizes, seed)
+def _values(space: Space, odd: Sizes) -> Iterator[tuple[Sizes, tuple[tuple[str, str], ...]]]:
+    """Gives sizes and distributions. A few inputs go through theirs one by one, and any number all at once."""
     choices = [[(feed.name, name) for name in feed.distributions[1:]] for feed in space.feeds.values()]
-    rows: list[tuple[tuple[str, str], ...]] = (
-        [(choice,) for choice in itertools.chain(*choices)] if len(choices) <= 4 else []
-    )
-    rows += [tuple(filter(None, row)) for row in itertools.zip_longest(*choices)]
-    return (replace(base, values=row) for row in rows)
-
-
-def _paddings(space: Space, seed: int) -> Iterator[Case]:
-    """With each dimension at 1, as in a step of generation, where engines take another kernel."""
-    for dim in (dim for dim in space.free if dim.count > 1 and dim.snap(1) == 1):
-        case = space.case(space.fit({**odd_sizes(space), dim.name: 1}, {dim.name}), seed)
-        for name in ("left", "full"):
-            masks = (feed for feed in space.feeds.values() if feed.kind == "mask" and name in feed.distributions[1:])
-            if values := tuple((feed.name, name) for feed in masks):
-                yield replace(case, values=values)
+    if len(choices) <= 4:
+        for choice in itertools.chain(*choices):
+            yield odd, (choice,)
+    for row in itertools.zip_longest(*choices):
+        yield odd, tuple(filter(None, row))
+    # Masks also get each dimension at 1, as in a step of generation, where engines take another kernel.
+    masks = [feed for feed in space.feeds.values() if feed.kind == "mask"]
+    for dim, name in itertools.product(space.varying, ("left", "full")):
+        if dim.takes(1):
+            values = tuple((feed.name, name) for feed in masks if name in feed.distributions[1:])
+            yield space.fit(odd | {dim.name: 1}, {dim.name}), values
 
 
 def _distinct(space: Space, cases: list[Case]) -> list[Case]:

@@ -19,7 +19,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 def identifier(name: str) -> str:
-    """The name of a dimension as a formula can spell it."""
+    """Gives the name of a dimension as a formula can spell it."""
     spelt = re.sub(r"\W+", "_", name).strip("_")
     return spelt if spelt.isidentifier() and not keyword.iskeyword(spelt) else f"d_{spelt}"
 
@@ -30,7 +30,7 @@ def _tree(formula: str) -> ast.expr:
 
 
 def names_in(formula: str) -> set[str] | None:
-    """The sizes that a formula uses, or None if it is not whole-number arithmetic."""
+    """Gives the sizes that a formula uses, or None if it is not whole-number arithmetic."""
     if len(formula) > FORMULA_LENGTH:
         return None
     try:

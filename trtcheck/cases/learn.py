@@ -1,182 +1,279 @@
-"""Rules about sizes that only running the reference shows: ties, sums, multiples and limits."""
+"""Rules about sizes that no one has declared: ties, sums, multiples and limits.
 
-import dataclasses
+The graph's equations outrank the dimensions' names, and running the reference outranks both.
+"""
+
+import bisect
+import graphlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from trtcheck.cases import derive
-from trtcheck.cases.space import Dim, Sizes, Space
+import numpy as np
+
+from trtcheck.cases import formula
+from trtcheck.cases.space import CONFIGURED, NAMED, Dim, Sizes, Space
 from trtcheck.core import CORNERS
 
+DERIVED = "the graph needs it"
 LEARNED = "the reference rejects other sizes"
+Equations = Sequence[tuple[str, str]]
+Inference = Callable[[Mapping[str, Sequence[int | str]]], Equations]
+Runs = Callable[[Space, Sizes], bool]
+_ROUNDS = 3
+_FEW_SIZES = 8
+_MOST_LISTED = 1 << 22
 _STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 64, 128)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LearnedSpace:
     space: Space
     refusals: dict[str, str]
-    """Why the reference rejects the profile's own min, opt or max."""
+    """It says why the reference rejects the profile's own min, opt or max."""
     is_usable: bool = True
     """The reference runs at some shape."""
 
 
-def learn(declared: Space, refusal: Callable[[Space, Sizes], str | None], equations_for: derive.Source) -> LearnedSpace:
+def learn(declared: Space, refusal: Callable[[Space, Sizes], str | None], infer: Inference) -> LearnedSpace:
     """`refusal` runs the reference on ordinary values of the given sizes."""
-    answers: dict[frozenset[tuple[str, int]], str | None] = {}
+    answers: dict[object, str | None] = {}
 
     def ask(space: Space, sizes: Sizes) -> str | None:
-        if (key := frozenset(space.resolve(sizes).items())) not in answers:
+        key = frozenset(space.resolve(sizes).items())
+        if key not in answers:
             answers[key] = refusal(space, sizes)
         return answers[key]
 
-    def is_taken(space: Space, sizes: Sizes) -> bool:
+    def runs(space: Space, sizes: Sizes) -> bool:
         return not ask(space, sizes)
 
-    tied, equations = derive.with_formulas(declared, equations_for, is_taken)
+    tied, equations = _with_formulas(declared, infer, runs)
     refusals = {which: reason for which in CORNERS if (reason := ask(tied, tied.corner(which)))}
-    space = derive.with_valid_sizes(tied, equations, is_taken)
+    space = _with_valid_sizes(tied, equations, runs)
 
-    def runs(sizes: Sizes) -> bool:
-        return space.admits(sizes) and is_taken(space, sizes)
-
-    # A size of 1 broadcasts, which would hide that two sizes have to be equal.
     opt = space.corner("opt")
-    above_one = space.fit({name: max(size, 3) for name, size in opt.items()})
-    base = next(filter(runs, [above_one, opt, space.corner("max"), space.corner("min"), *_round_sizes(space)]), None)
-    if base is None:
-        return LearnedSpace(space, refusals, is_usable=False)
-    return LearnedSpace(_Learner(space, base, runs, look_for_limits=bool(refusals)).learn(), refusals)
+    # A size of 1 broadcasts, which would hide that two sizes have to be equal.
+    starts = [space.fit({name: max(size, 3) for name, size in opt.items()}), *map(space.corner, ("opt", "max", "min"))]
+    starts += [space.fit({dim.name: max(dim.opt // step, 1) * step for dim in space.free}) for step in (32, 64, 14)]
+    for base in starts:
+        if space.admits(base) and runs(space, base):
+            return LearnedSpace(_Experiments(space, base, runs, has_limits=bool(refusals)).learn(), refusals)
+    return LearnedSpace(space, refusals, is_usable=False)
 
 
-def _round_sizes(space: Space) -> Iterable[Sizes]:
-    for step in (32, 64, 14):
-        yield space.fit({dim.name: max(dim.opt // step, 1) * step for dim in space.free})
+def _with_formulas(declared: Space, infer: Inference, runs: Runs) -> tuple[Space, Equations]:
+    """Gives the space with the formulas of the graph and of the names, and the equations that are left."""
+    space = loose = declared.without_named_formulas()
+    equations: Equations = []
+    rounds = _ROUNDS if _may_have_rules(loose, runs) else 0
+    for _ in range(rounds):  # Inference gets further once it knows that two sizes are one.
+        before = space
+        equations = infer(_symbolic_shapes(space))
+        for name, text in equations:
+            dim = space.dims.get(name)
+            if dim and not dim.formula and dim.reason != CONFIGURED:
+                ruled = _with_formula(space, name, text, DERIVED)
+                if ruled and not _has_a_counterexample(loose, name, text, runs):
+                    space = ruled
+        if space is before:
+            break
+    for name, dim in declared.dims.items():
+        if dim.formula and dim.reason == NAMED and not space.dims[name].formula:
+            space = _as_named(space, name, dim.formula, runs)
+    return space, equations
 
 
-class _Learner:
-    def __init__(self, space: Space, base: Sizes, runs: Callable[[Sizes], bool], look_for_limits: bool) -> None:
-        self._space, self._base, self._runs, self._look_for_limits = space, base, runs, look_for_limits
-        self._free = space.free
+def _may_have_rules(space: Space, runs: Runs) -> bool:
+    """Inference takes a second or more. Where only a small batch varies, it is quicker to run each size."""
+    if len(space.varying) != 1:
+        return bool(space.varying)
+    (dim,) = space.varying
+    return dim.count > _FEW_SIZES or not all(runs(space, space.corner("opt", **{dim.name: size})) for size in dim.sizes)
+
+
+def _symbolic_shapes(space: Space) -> dict[str, list[int | str]]:
+    def spelt(size: int | str) -> int | str:
+        size = space.leader(size)
+        return space.dims[size].min if isinstance(size, str) and space.dims[size].count == 1 else size
+
+    return {name: list(map(spelt, feed.input_shape)) for name, feed in space.feeds.items()}
+
+
+def _with_formula(space: Space, name: str, text: str, reason: str) -> Space | None:
+    """Gives None if the profile then has no shape."""
+    try:
+        ruled = space.with_dims(replace(space.dims[name], formula=text, reason=reason))
+    except graphlib.CycleError:
+        return None
+    return ruled if ruled.admits(ruled.corner("opt")) else None
+
+
+def _has_a_counterexample(space: Space, name: str, text: str, runs: Runs) -> bool:
+    """A corner of the profile may break the rule and still run, by broadcasting."""
+    corners = map(space.corner, CORNERS)
+    return any(sizes[name] != formula.evaluate(text, space.resolve(sizes)) and runs(space, sizes) for sizes in corners)
+
+
+def _as_named(space: Space, name: str, text: str, runs: Runs) -> Space:
+    """Exporters write `past + 1` for a mask that covers any number of new tokens, so other sums get a try."""
+    parts = sorted(formula.names_in(text) or ())
+    others = [dim.name for dim in space.varying if dim.name not in (name, *parts)]
+    as_named = _with_formula(space, name, text, NAMED)
+    sums = [_with_formula(space, name, f"{part} + {other}", DERIVED) for part in parts for other in others]
+    # Sizes that differ from each other and from 1 tell the sums apart.
+    telling = {dim.name: max(dim.opt, place) for place, dim in enumerate(reversed(space.free), 2)}
+    for option in filter(None, [as_named, *sums]):
+        resolved = option.resolve(option.fit(telling))
+        sizes = {key: resolved[key] for key in reversed(telling)}
+        # A graph may take a mask that is too long, and cut it.
+        if runs(space, sizes) and not (sizes[name] and runs(space, sizes | {name: sizes[name] - 1})):
+            return option
+    return as_named or space
+
+
+def _with_valid_sizes(space: Space, equations: Equations, runs: Runs) -> Space:
+    """Each dimension keeps the sizes that meet its equations, as where a pyramid's levels meet again."""
+    ruled = space
+    for dim in space.free:
+        own = [text for left, text in equations if left == "0" and formula.names_in(text) == {dim.name}]
+        if not own or dim.count > _MOST_LISTED:
+            continue
+        sizes: Any = np.array(dim.sizes)
+        with np.errstate(divide="ignore"):
+            holds = ~np.any([formula.evaluate(text, {dim.name: sizes}) for text in own], axis=0)
+        if holds.any() and not holds.all():
+            limited = dim.limited_to(sizes[holds].tolist(), DERIVED)
+            outside = (size for size in (int(sizes[~holds][-1]), dim.opt) if not limited.takes(size))
+            if not any(runs(ruled, ruled.corner("opt", **{dim.name: size})) for size in outside):
+                ruled = ruled.with_dims(limited)
+    return ruled if any(runs(ruled, ruled.corner(which)) for which in CORNERS) else space
+
+
+@dataclass
+class _Experiments:
+    """Moves the dimensions away from sizes that the reference takes, alone and together."""
+
+    start: Space
+    base: Sizes
+    runs: Runs
+    has_limits: bool
+    """The reference has rejected a corner of the profile."""
 
     def learn(self) -> Space:
-        steps = {dim.name: self._step([dim]) for dim in self._free if dim.count > 1 and not dim.only}
-        stuck = [dim for dim in self._free if steps.get(dim.name, 1) is None]
+        space = self.start
+        steps = {dim.name: self._step(space, dim) for dim in space.varying if not dim.only}
+        stuck = [space.dims[name] for name in steps if not steps[name]]
         for dim in stuck:
-            self._try_a_sum(dim)
-        stuck = [dim for dim in stuck if not self._space.dims[dim.name].formula]
-        for dim in stuck:
-            steps[dim.name] = self._step([dim])
-        stuck = [dim for dim in stuck if not steps[dim.name]]
+            space = self._with_a_sum(space, dim)
+        steps |= {dim.name: self._step(space, dim) for dim in stuck if dim in space.free}
+        stuck = [dim for dim in stuck if dim in space.free and not steps[dim.name]]
         while stuck:
             leader, *others = stuck
             # A Reshape with -1 lets one of two batch axes move alone, now and then.
-            twins = [dim for dim in self._space.free if dim not in stuck and _corners(dim) == _corners(leader)]
-            group, steps[leader.name] = self._companions(leader, others + twins)
-            self._tie(leader, group[1:])
-            stuck = [dim for dim in others if dim not in group]
-        for dim in self._space.free:
+            twins = [dim for dim in _twins(space, leader) if dim not in stuck]
+            followers, steps[leader.name] = self._followers(space, leader, others + twins)
+            space = space.with_dims(*(replace(dim, formula=leader.name, reason=LEARNED) for dim in followers))
+            stuck = [dim for dim in others if dim not in followers]
+        for dim in space.free:
             if step := steps.get(dim.name):
-                self._narrow(dim, step)
-        return self._space
+                space = self._narrowed(space, dim, step)
+        return space
 
-    def _works(self, changes: Sizes, space: Space | None = None) -> bool:
-        """Whether the reference runs with these sizes, and the others at the base or as the rules have them."""
-        space = space or self._space
-        free = space.fit({dim.name: changes.get(dim.name, self._base[dim.name]) for dim in space.free}, set(changes))
-        sizes = space.resolve(free)
-        return all(sizes[name] == size for name, size in changes.items()) and self._runs(
-            {dim.name: sizes[dim.name] for dim in self._free}
-        )
+    def _works(self, space: Space, group: Sequence[Dim], size: int) -> bool:
+        """Runs the reference with the group at this size, and the others at the base or as the rules have them."""
+        changes = {dim.name: size for dim in group}
+        sizes = space.resolve(space.fit(self.base | changes, changes))
+        free = {name: sizes[name] for name in self.base}
+        return changes.items() <= sizes.items() and self.start.admits(free) and self.runs(self.start, free)
 
-    def _step(self, group: Sequence[Dim], space: Space | None = None) -> int | None:
-        """The smallest stride at which these dimensions can move together, to each of a few places."""
-        dim, base = group[0], self._base[group[0].name]
+    def _step(self, space: Space, *group: Dim) -> int | None:
+        """Gives the smallest stride at which these dimensions can move together, to each of a few places."""
+        dim = group[0]
+        base = self.base[dim.name]
 
-        def works(size: int) -> bool:
-            return self._works({other.name: size for other in group}, space)
+        def all_work(sizes: list[int]) -> bool:
+            return all(self._works(space, group, size) for size in sizes)
 
-        for step in (step for step in _STEPS if step % dim.step == 0):
-            for sizes in self._places(dim, step):
+        for step in _STEPS:
+            if step % dim.step:
+                continue
+            for sizes in filter(None, self._places(dim, step)):
                 # A stride is a rule only if a size that it skips is rejected.
                 skipped = [base + (sizes[0] - base) * part // step for part in {dim.step, step // 2, step - dim.step}]
-                if all(map(works, sizes)) and (step == dim.step or not all(map(works, skipped))):
+                if all_work(sizes) and (step == dim.step or not all_work(skipped)):
                     return step
         return None
 
     def _places(self, dim: Dim, step: int) -> list[list[int]]:
-        """Sets of sizes, of which one has to work. Behind several strides, only a far one shows the multiple."""
+        """Gives lists of sizes, of which one has to work throughout."""
 
-        def within(counts: Iterable[int]) -> list[int]:
-            sizes = [size for count in counts if dim.min <= (size := self._base[dim.name] + count * step) <= dim.max]
+        def within(*counts: int) -> list[int]:
+            moved = (self.base[dim.name] + count * step for count in counts)
+            sizes = [size for size in moved if dim.min <= size <= dim.max]
             return [size for size in sizes if size > 1] or (sizes if step == dim.step else [])
 
-        near = within((-1, 1, -2, 2, -3, 3, -4, 4))[:3]
-        if self._look_for_limits:  # One side may lie beyond the limit.
-            return list(filter(None, (near, within((-1, -2, -3)), within((1, 2, 3)))))
-        return [near + (within((-11, 11, -21, 21)) if dim.min > 1 else [])[:2]] if near else []
+        near = within(-1, 1, -2, 2, -3, 3, -4, 4)[:3]
+        if self.has_limits:  # One side may lie beyond the limit.
+            return [near, within(-1, -2, -3), within(1, 2, 3)]
+        if near and dim.min > 1:  # Behind several strides, only a far size shows the multiple.
+            near += within(-11, 11, -21, 21)[:2]
+        return [near]
 
-    def _try_a_sum(self, dim: Dim) -> None:
+    def _with_a_sum(self, space: Space, dim: Dim) -> Space:
         """A profile's corners agree with each other, so they show which sums and multiples are worth a try."""
-        others = [other for other in self._space.free if other.name != dim.name]
-        texts = [
+        others = [other for other in space.free if other is not dim]
+        formulas = [
             (f"{first.name} + {second.name}", max(first, second, key=lambda part: part.count))
             for first, second in itertools.combinations(others, 2)
-            if all(getattr(first, which) + getattr(second, which) == getattr(dim, which) for which in CORNERS)
+            if dim.corners == tuple(map(operator.add, first.corners, second.corners))
         ]
         for other in others:
-            factor, gap = dim.max // max(other.max, 1), dim.max - other.max
-            if factor > 1 and all(getattr(other, which) * factor == getattr(dim, which) for which in CORNERS):
-                texts.append((f"{other.name} * {factor}", other))
-            if gap > 0 and all(getattr(other, which) + gap == getattr(dim, which) for which in CORNERS):
-                texts.append((f"{other.name} + {gap}", other))
-        for text, part in texts[:8]:
-            space = self._space.with_dims(replace(dim, formula=text, reason=LEARNED))
-            twins = [other for other in space.free if _corners(other) == _corners(part)]
-            if self._step([part], space) or self._step(twins, space):
-                self._space = space
-                return
+            factor = dim.max // max(other.max, 1)
+            if factor > 1 and dim.corners == tuple(size * factor for size in other.corners):
+                formulas.append((f"{other.name} * {factor}", other))
+            gap = dim.max - other.max
+            if gap > 0 and dim.corners == tuple(size + gap for size in other.corners):
+                formulas.append((f"{other.name} + {gap}", other))
+        for text, part in formulas[:8]:
+            ruled = space.with_dims(replace(dim, formula=text, reason=LEARNED))
+            if self._step(ruled, part) or self._step(ruled, *_twins(ruled, part)):
+                return ruled
+        return space
 
-    def _companions(self, leader: Dim, others: Sequence[Dim]) -> tuple[list[Dim], int | None]:
-        """The fewest dimensions that have to move along with the leader."""
-        group = [leader, *(dim for dim in others if self._base[dim.name] == self._base[leader.name])]
-        step = self._step(group) if len(group) > 1 else None
+    def _followers(self, space: Space, leader: Dim, others: Sequence[Dim]) -> tuple[list[Dim], int | None]:
+        """Gives the fewest dimensions that have to move along with the leader, and their stride."""
+        alike = [dim for dim in others if self.base[dim.name] == self.base[leader.name]]
+        step = self._step(space, leader, *alike) if alike else None
         if not step:
-            return [leader], None
-        axis = {size: axis for feed in self._space.feeds.values() for axis, size in enumerate(feed.sizes)}
-        smaller = [
-            [dim for dim in group if axis[dim.name] == axis[leader.name]],
-            *([leader, dim] for dim in group[1:9]),
-        ]
-        for subset in smaller:
-            if 1 < len(subset) < len(group) and (subset_step := self._step(subset)):
+            return [], None
+        axes = {size: axis for feed in space.feeds.values() for axis, size in enumerate(feed.sizes)}
+        on_its_axis = [dim for dim in alike if axes[dim.name] == axes[leader.name]]
+        for subset in (on_its_axis, *([dim] for dim in alike[:8])):
+            if 0 < len(subset) < len(alike) and (subset_step := self._step(space, leader, *subset)):
                 return subset, subset_step
-        return group, step
+        return alike, step
 
-    def _tie(self, leader: Dim, followers: Sequence[Dim]) -> None:
-        tied = (replace(dim, formula=leader.name, reason=LEARNED) for dim in followers)
-        self._space = self._space.with_dims(*tied)
+    def _narrowed(self, space: Space, dim: Dim, step: int) -> Space:
+        base = self.base[dim.name]
 
-    def _narrow(self, dim: Dim, step: int) -> None:
-        base = self._base[dim.name]
-        down, up = (base - dim.min) // step, (dim.max - base) // step
-        if self._look_for_limits:
-            down, up = (self._reach(dim, base, stride, most) for stride, most in ((-step, down), (step, up)))
-        low, high = base - down * step, base + up * step
-        if (low, high, step) != (dim.min, dim.max, dim.step):
-            self._space = self._space.with_dims(dim.narrowed(low, high, step, LEARNED))
+        def works(size: int) -> bool:
+            return self._works(space, [dim], size)
 
-    def _reach(self, dim: Dim, base: int, stride: int, most: int) -> int:
-        """How many strides from the base the reference still runs, by bisection."""
-        if self._works({dim.name: base + most * stride}):
-            return most
-        good, bad = 0, most
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if self._works({dim.name: base + middle * stride}) else (good, middle)
-        return good
+        def limit(end: int, stride: int) -> int:
+            """Gives the first size from this end of the profile at which the reference runs."""
+            if not self.has_limits or end == base or works(end):
+                return end
+            return end + stride * bisect.bisect_left(range(end, base, stride), True, lo=1, key=works)
+
+        low = limit(dim.min + (base - dim.min) % step, step)
+        high = limit(dim.max - (dim.max - base) % step, -step)
+        if (low, high, step) == (dim.min, dim.max, dim.step):
+            return space
+        return space.with_dims(dim.narrowed(low, high, step, LEARNED))
 
 
-def _corners(dim: Dim) -> tuple[int, int, int]:
-    return dim.min, dim.opt, dim.max
+def _twins(space: Space, dim: Dim) -> list[Dim]:
+    return [other for other in space.free if other.corners == dim.corners]

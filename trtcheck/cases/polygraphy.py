@@ -20,7 +20,7 @@ def _serde() -> Any:
 
 
 def read_inputs(path: Path) -> list[dict[str, Array]]:
-    """What `polygraphy run --save-inputs` wrote."""
+    """Reads what `polygraphy run --save-inputs` wrote."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         with nullcontext() if '"tensor":' in text else hidden("torch"):

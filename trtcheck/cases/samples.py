@@ -6,13 +6,14 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from trtcheck.cases.polygraphy import read_inputs
 from trtcheck.config.settings import Settings, Target
 from trtcheck.core import (
     DTYPES,
@@ -31,13 +32,12 @@ from trtcheck.core import (
     tensors,
     tightest,
 )
-from trtcheck.core.extensions import is_function
 from trtcheck.core.text import size
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
 _NOTES = (".md", ".txt")
 _NPY = b"\x93NUMPY"
-# What NumPy and zipfile raise for a damaged file. A header is Python source to NumPy.
+# NumPy and zipfile raise these for a damaged file. A header is Python source to NumPy.
 _DAMAGE = (
     ValueError,
     OSError,
@@ -54,7 +54,7 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Sample(Mapping[str, Any]):
-    """What a user's metric gets: the inputs and whatever else came with them, such as a label."""
+    """This is what a user's metric gets: the inputs and whatever else came with them, such as a label."""
 
     path: Path
     inputs: dict[str, Array]
@@ -74,15 +74,14 @@ class Sample(Mapping[str, Any]):
 
 
 def find_samples(target: Target) -> tuple[list[Path], list[Path]]:
-    """The samples, and the files in their folders that are none. `preprocess` takes files of any kind."""
-    patterns, where = target.settings.samples, target.where("samples")
+    """Gives the samples, and the files in their folders that are none. `preprocess` takes files of any kind."""
+    where = target.where("samples")
 
     def is_taken(file: Path) -> bool:
         return bool(target.settings.preprocess) or file.suffix.lower() in SUFFIXES
 
-    found: dict[Path, None] = {}
-    others: list[Path] = []
-    for pattern in patterns:
+    found, others = [], []
+    for pattern in target.settings.samples:
         paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))] or [Path(pattern)]  # noqa: PTH207
         inside = [file for path in paths if path.is_dir() for file in files.walk(path)]
         for path in (*paths, *inside):
@@ -91,13 +90,14 @@ def find_samples(target: Target) -> tuple[list[Path], list[Path]]:
         matched = [path for path in paths if path.is_file()] + list(filter(is_taken, inside))
         if not matched:
             raise ConfigError(f"{where}: no file matches {pattern}. Paths are relative to this file.")
-        if large := [path for path in matched if path.stat().st_size > files.SAMPLE_BYTES]:
-            raise ConfigError(
-                f"{large[0]}: is over the limit of {size(files.SAMPLE_BYTES)}. Split it into several files."
-            )
-        found.update(dict.fromkeys(matched))
+        for path in matched:
+            if path.stat().st_size > files.SAMPLE_BYTES:
+                raise ConfigError(
+                    f"{path}: is over the limit of {size(files.SAMPLE_BYTES)}. Split it into several files."
+                )
+        found += matched
         others += [file for file in inside if not is_taken(file) and file.suffix.lower() not in _NOTES]
-    return list(found), others
+    return list(dict.fromkeys(found)), others
 
 
 @dataclass(frozen=True)
@@ -105,68 +105,42 @@ class SampleReader:
     signature: Signature
     profiles: Sequence[Profile]
     graph: Callable[[], Signature | None] = lambda: None
-    """The signature that has the axes' names."""
+    """It gives the signature that has the axes' names."""
     takes_extras: bool = False
-    is_batch_first: bool = False
-    """Unless the graph names another axis."""
+    is_preprocessed: bool = False
+    """One row is then repeated to fill a batch, which is the first axis unless the graph names another."""
 
     def read_stored(self, path: Path) -> list[dict[str, Array]]:
-        """The calls of a golden or a bundle, in the engine's dtypes. One that names a sample is empty."""
+        """Reads the calls of a golden or a bundle, in the engine's dtypes. One that names a sample is empty."""
         with _naming(path):
             calls = tensors.split(tensors.decode(path.read_bytes(), path))
             return [call and self.sample(path, call).inputs for call in calls]
 
     def read_own(self, path: Path, settings: Settings) -> list[Sample]:
-        """One of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
+        """Reads one of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
         if not settings.preprocess:
-            return replace(self, takes_extras=any(map(is_function, settings.metrics))).samples(path)
+            return replace(self, takes_extras=any(map(extensions.is_function, settings.metrics))).samples(path)
         with _naming(path):
             function = extensions.named(settings.preprocess)
         with extensions.blaming(f"{path}: preprocess", ConfigError):
             given = function(path)
+        cases = given if isinstance(given, list) else [given]
+        reader = replace(self, takes_extras=True, is_preprocessed=True)
         with _naming(path):
-            return [
-                self._preprocessed(path, case)
-                for case in (given if isinstance(given, list) else [given])
-                if case is not None
-            ]
+            return [reader.sample(path, case) for case in cases if case is not None]
 
     def samples(self, path: Path) -> list[Sample]:
-        """The cases in the file, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
+        """Reads a file's cases, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
         with _naming(path):
             files.require_content(path)
-            if not (cases := self._cases(path)):
+            cases = self._cases(path)
+            if not cases:
                 raise InputError("it holds no case. Save it again, or delete it.")
             return [self.sample(path, case) for case in cases]
 
-    def _preprocessed(self, path: Path, case: Any) -> Sample:
-        """One image is repeated to fill a batch that has to be larger."""
-        if not isinstance(case, Mapping) and len(self.signature.inputs) > 1:
-            raise InputError(f"preprocess gave a {type(case).__name__}. Return a dict of all inputs by name.")
-        case = case if isinstance(case, Mapping) else dict.fromkeys(self.signature.inputs, case)
-        batched = (name for name, spec in self.signature.inputs.items() if spec.shape and not spec.is_shape)
-        least = {name: min(profile.bounds[name].min[0] for profile in self.profiles) for name in batched}
-
-        def from_one(profile: Profile) -> Profile:
-            bounds = {
-                name: replace(old := profile.bounds[name], min=(min(old.min[0], 1), *old.min[1:])) for name in least
-            }
-            return replace(profile, bounds={**profile.bounds, **bounds})
-
-        sample = replace(
-            self, profiles=list(map(from_one, self.profiles)), takes_extras=True, is_batch_first=True
-        ).sample(path, case)
-        short = {
-            name: value for name, value in sample.inputs.items() if least.get(name, 0) > 1 and value.shape[:1] == (1,)
-        }
-        return replace(
-            sample, inputs=sample.inputs | {name: value.repeat(least[name], 0) for name, value in short.items()}
-        )
-
-    def _check_names(self, names: Iterable[str]) -> None:
-        given = list(names)
-        is_whole = self.takes_extras and set(self.signature.inputs) <= set(given)
-        self.signature.check_names(self.signature.inputs if is_whole else map(str, given))
+    def _check_names(self, names: Collection[str]) -> None:
+        if not (self.takes_extras and set(self.signature.inputs) <= set(names)):
+            self.signature.check_names(map(str, names))
 
     def _cases(self, path: Path) -> list[dict[str, Array]]:
         suffix = path.suffix.lower()
@@ -177,14 +151,12 @@ class SampleReader:
             is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
             return list(filter(None, tensors.split(stored))) if is_joined else [stored]
         if suffix == ".json":
-            from trtcheck.cases.polygraphy import read_inputs
-
             files.require_size(path, files.JSON_BYTES)
             return read_inputs(path)
         raise InputError(f"samples end in {', '.join(SUFFIXES)}. Convert the file, or narrow the pattern.")
 
     def _arrays(self, path: Path) -> dict[str, Array]:
-        """By the file's content, as `np.load` goes. Headers come first: a small archive can unpack to gigabytes."""
+        """Goes by the content, as `np.load` does. Headers come first: a small archive can unpack to gigabytes."""
         with path.open("rb") as file:
             if file.peek(len(_NPY)).startswith(_NPY):
                 if len(self.signature.inputs) != 1:
@@ -201,36 +173,46 @@ class SampleReader:
                 return {name: np.lib.format.read_array(archive.open(member)) for name, member in members.items()}
 
     def _admit(self, headers: dict[str, tuple[Shape, int]]) -> None:
-        shapes = {name: headers[name][0] for name, spec in self.signature.inputs.items() if not spec.is_shape}
-        tightest(self.profiles, {name: self._batched(name, shape) for name, shape in shapes.items()})
-        if any(
-            name in self.signature.inputs and count > 16 * math.prod(shape) for name, (shape, count) in headers.items()
-        ):
+        inputs = self.signature.inputs
+        shapes = {name: self._batched(name, headers[name][0]) for name in inputs if not inputs[name].is_shape}
+        tightest(self.profiles, shapes)
+        if any(name in inputs and count > 16 * math.prod(shape) for name, (shape, count) in headers.items()):
             raise InputError("it holds text or records, and no numbers. Save it as plain arrays.")
-        if (total := sum(count for _, count in headers.values())) > files.SAMPLE_BYTES:
+        total = sum(count for _, count in headers.values())
+        if total > files.SAMPLE_BYTES:
             raise files.OverLimit(f"it unpacks to {size(total)}, and the limit is {size(files.SAMPLE_BYTES)}")
 
-    def sample(self, path: Path, case: Mapping[str, Any]) -> Sample:
+    def sample(self, path: Path, case: Any) -> Sample:
+        if not isinstance(case, Mapping):
+            if len(self.signature.inputs) > 1:
+                raise InputError(f"preprocess gave a {type(case).__name__}. Return a dict of all inputs by name.")
+            case = dict.fromkeys(self.signature.inputs, case)
         self._check_names(case)
-        arrays = {name: dtypes.as_array(case[name]) for name in self.signature.inputs}
-        inputs = {
-            name: _converted(arrays[name], name, spec.dtype).reshape(self._batched(name, arrays[name].shape))
-            for name, spec in self.signature.inputs.items()
-        }
+        inputs = {}
+        for name, spec in self.signature.inputs.items():
+            array = _converted(dtypes.as_array(case[name]), name, spec.dtype)
+            array = array.reshape(self._batched(name, array.shape))
+            if self.is_preprocessed and spec.shape and not spec.is_shape and array.shape[:1] == (1,):
+                least = min(profile.bounds[name].min[0] for profile in self.profiles)
+                array = array.repeat(least or 1, 0)
+            inputs[name] = array
         return Sample(path, inputs, {name: value for name, value in case.items() if name not in inputs})
 
     def _batched(self, name: str, shape: Shape) -> Shape:
-        """With an axis of 1 added, if one is missing and there is no doubt that it is the batch."""
+        """Adds an axis of 1, if one is missing and there is no doubt that it is the batch."""
         bounds = [profile.bounds[name] for profile in self.profiles]
         if self.signature.inputs[name].is_shape or len(shape) != len(bounds[0].min) - 1:
             return shape
+        if self.is_preprocessed:
+            bounds = [replace(limit, min=(min(limit.min[0], 1), *limit.min[1:])) for limit in bounds]
         options = [(*shape[:axis], 1, *shape[axis:]) for axis in range(len(shape) + 1)]
         fitting = {option for option in options if any(limit.admits(option) for limit in bounds)}
-        if not fitting or fitting == {options[0]}:
+        if fitting <= {options[0]}:
             return options[0] if fitting else shape
-        spec = graph.inputs.get(name) if (graph := self.graph()) else None
+        graph = self.graph()
+        spec = graph and graph.inputs.get(name)
         named = {option for axis, option in enumerate(options) if spec and "batch" in spec.dim_name(axis).lower()}
-        if not named and self.is_batch_first and options[0] in fitting:
+        if not named and self.is_preprocessed and options[0] in fitting:
             return options[0]
         if len(named) != 1:
             raise InputError(
@@ -255,9 +237,11 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _header(file: IO[bytes]) -> tuple[Shape, int]:
-    """An array's shape and its bytes."""
-    is_first = np.lib.format.read_magic(file) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(file)
+    """Reads an array's shape and its size in bytes."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
     return shape, math.prod(shape) * dtype.itemsize
 
 

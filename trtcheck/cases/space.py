@@ -7,22 +7,22 @@ import functools
 import graphlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trtcheck.cases import formula
 from trtcheck.core import DTYPES, Case, Mask, Shape
-from trtcheck.core.facts import Range
+from trtcheck.core.facts import Domain
 
 Sizes = dict[str, int]
-CONFIGURED, NAMED = "configured", "named so in the ONNX"
+CONFIGURED = "configured"
+NAMED = "named so in the ONNX"
 RANGED = "all that the reference takes"
-_SHOWN_RUNS = 2
 
 
 @dataclass(frozen=True)
 class Dim:
-    """A size that varies: an axis, or one value of a shape tensor. It is `min` plus some `step`s."""
+    """Describes a size that varies: an axis, or one value of a shape tensor. It is `min` plus some `step`s."""
 
     name: str
     min: int
@@ -31,9 +31,9 @@ class Dim:
     step: int = 1
     formula: str | None = None
     reason: str = ""
-    """Where a step, a formula or narrower bounds come from."""
+    """It says where a step, a formula or narrower bounds come from."""
     only: tuple[int, ...] = ()
-    """The valid sizes, where no step gives them."""
+    """These are the valid sizes, where no step gives them."""
 
     @property
     def sizes(self) -> Sequence[int]:
@@ -43,17 +43,24 @@ class Dim:
     def count(self) -> int:
         return len(self.sizes)
 
+    @property
+    def corners(self) -> Shape:
+        return self.min, self.opt, self.max
+
     def nth(self, index: int) -> int:
-        """Beyond the ends, the first or the last."""
+        """Beyond the ends, it gives the first size or the last."""
         return self.sizes[min(max(index, 0), self.count - 1)]
 
     def index(self, size: int) -> int:
-        """Of the largest valid size that is no larger."""
+        """Gives the index of the largest valid size that is no larger."""
         return bisect.bisect(self.only, size) - 1 if self.only else (size - self.min) // self.step
 
     def snap(self, size: int, further: int = 0) -> int:
-        """The largest valid size that is no larger, or else the smallest; or the one that many `further`."""
+        """Gives the largest valid size that is no larger, or else the smallest. It then moves `further` sizes on."""
         return self.nth(self.index(size) + further)
+
+    def takes(self, size: int) -> bool:
+        return self.snap(size) == size
 
     def narrowed(self, low: int, high: int, step: int, reason: str) -> Dim:
         dim = replace(self, min=low, max=high, step=step, reason=reason)
@@ -61,53 +68,57 @@ class Dim:
 
     def limited_to(self, sizes: Sequence[int], reason: str) -> Dim:
         steps = {after - before for before, after in itertools.pairwise(sizes)} or {1}
-        listed = replace(self, only=tuple(sizes) if len(steps) > 1 else ())
-        return listed.narrowed(sizes[0], sizes[-1], 1 if listed.only else steps.pop(), reason)
+        if len(steps) > 1:
+            return replace(self, only=tuple(sizes)).narrowed(sizes[0], sizes[-1], 1, reason)
+        return replace(self, only=()).narrowed(sizes[0], sizes[-1], steps.pop(), reason)
 
     def __str__(self) -> str:
         if self.formula:
             rule = f"= {self.formula}"
         elif self.only:
-            rule = show_sizes(self.only)
+            rule = _show_sizes(self.only)
         else:
             rule = f"{self.min} to {self.max}" + (f" in steps of {self.step}" if self.step > 1 else "")
         return f"{self.name} {rule}" + (f" ({self.reason})" if self.reason else "")
 
 
-def show_sizes(sizes: Sequence[int]) -> str:
-    runs = [[size for _, size in run] for _, run in itertools.groupby(enumerate(sizes), lambda pair: pair[1] - pair[0])]
-    texts = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(texts if len(texts) <= _SHOWN_RUNS + 2 else [*texts[:_SHOWN_RUNS], "...", texts[-1]])
+def _show_sizes(sizes: Sequence[int]) -> str:
+    known = set(sizes)
+    firsts = [size for size in sizes if size - 1 not in known]
+    lasts = [size for size in sizes if size + 1 not in known]
+    runs = [f"{first} to {last}" if last > first else f"{first}" for first, last in zip(firsts, lasts, strict=True)]
+    if len(runs) > 4:
+        runs[2:-1] = ["..."]
+    return ", ".join(runs)
 
 
-@dataclass(frozen=True)
-class Feed:
-    """How to make one input."""
+@dataclass(frozen=True, kw_only=True)
+class Feed(Domain):
+    """Says how to make one input. It has the fields of an `InputFact`, with dimensions in place of axes."""
 
     name: str
     dtype: str
     sizes: tuple[int | str, ...]
-    """The shape, or a shape tensor's values: numbers and names of dimensions."""
-    kind: str = "values"
-    """As in `InputFact`, which explains the fields that both have; or shape."""
+    """This is the shape, or a shape tensor's values, in numbers and names of dimensions."""
     distributions: tuple[str, ...] = ()
     """The ordinary one comes first."""
-    range: Range | None = None
-    other_range: Range | None = None
-    is_whole: bool = False
-    values: tuple[float, ...] = ()
-    constants: tuple[float, ...] = ()
     limit: int | str | None = None
-    """The size that a length may reach, that an index stays below, or of the cache that positions continue."""
+    """This is the size that a length may reach, that an index stays below, or of the cache that positions continue."""
     span: int | str = 1
     mask: Mask = field(default_factory=Mask)
     area: tuple[int | str, ...] = ()
     usual: tuple[float, float, float, float] | None = None
-    """The samples' mean, standard deviation, least and largest value, which its ordinary values follow."""
+    """Its ordinary values follow this mean, standard deviation, least and largest value of the samples."""
     padding: str = "both"
     shape: Shape = ()
-    """Of a shape tensor."""
-    reason: str = ""
+    """This is a shape tensor's own shape."""
+
+    @property
+    def input_shape(self) -> tuple[int | str, ...]:
+        return self.shape if self.kind == "shape" else self.sizes
+
+    def without(self, distribution: str) -> Feed:
+        return replace(self, distributions=tuple(name for name in self.distributions if name != distribution))
 
     def __str__(self) -> str:
         also = f", often {', '.join(map(show_number, self.constants))}" if self.constants else ""
@@ -117,10 +128,14 @@ class Feed:
         if self.kind == "mask":
             pad = f"{self.mask.pad:g}" + ("" if self.mask.is_sure else f" or {self.mask.keep:g}")
             return f"a mask with {pad} on padding" + ("" if self.padding == "both" else f" on the {self.padding}")
-        if self.kind in ("length", "offsets"):
-            return f"lengths up to {self.limit}" if self.kind == "length" else f"offsets from 0 to below {self.limit}"
-        if self.kind in ("shape", "positions"):
-            return "a shape tensor" if self.kind == "shape" else "positions that count the tokens"
+        by_kind = {
+            "length": f"lengths up to {self.limit}",
+            "offsets": f"offsets from 0 to below {self.limit}",
+            "shape": "a shape tensor",
+            "positions": "positions that count the tokens",
+        }
+        if self.kind in by_kind:
+            return by_kind[self.kind]
         if self.values:
             return f"one of {', '.join(map(show_number, self.values))}"
         if self.area and self.range:
@@ -144,31 +159,43 @@ class Space:
     """A dimension with a formula comes after those that it uses."""
     feeds: Mapping[str, Feed]
     adjust: str | None = None
-    """`module:function`, the user's last word on each case."""
+    """It names the user's `module:function`, which has the last word on each case."""
     broadcasts: tuple[Sizes, ...] = ()
-    """Sizes that break a tie, since the reference takes one row of an input against many of another."""
+    """These sizes break a tie, since the reference takes one row of an input against many of another."""
 
     @functools.cached_property
     def free(self) -> tuple[Dim, ...]:
         return tuple(dim for dim in self.dims.values() if not dim.formula)
 
     @property
+    def varying(self) -> list[Dim]:
+        return [dim for dim in self.free if dim.count > 1]
+
+    @property
     def shape_count(self) -> int:
         return math.prod(dim.count for dim in self.free)
 
     def with_dims(self, *changed: Dim) -> Space:
-        dims = {**self.dims, **{dim.name: dim for dim in changed}}
-        return replace(self, dims=in_order(dims))
+        """The free dimensions keep their order. Formulas that depend on each other raise graphlib's CycleError."""
+        dims = {dim.name: dim for dim in (*self.dims.values(), *changed)}
+        sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(dims, ()))
+        for name, dim in dims.items():
+            sorter.add(name, *sorted(formula.names_in(dim.formula or "") or ()))
+        return replace(self, dims={name: dims[name] for name in sorter.static_order()})
+
+    def without_named_formulas(self) -> Space:
+        named = (dim for dim in self.dims.values() if dim.reason == NAMED)
+        return self.with_dims(*(replace(dim, formula=None, reason="") for dim in named))
 
     def unpadded(self, case: Case) -> Case:
         whole = tuple((name, "full") for name, feed in self.feeds.items() if "full" in feed.distributions)
         return replace(case, values=whole)
 
     def with_feeds(self, *changed: Feed) -> Space:
-        return replace(self, feeds={**self.feeds, **{feed.name: feed for feed in changed}})
+        return replace(self, feeds={feed.name: feed for feed in (*self.feeds.values(), *changed)})
 
     def leader(self, size: int | str) -> int | str:
-        """The dimension that this one is tied to, or else itself."""
+        """Gives the dimension that this one is tied to, or else itself."""
         while isinstance(size, str) and (tied := self.dims[size].formula) and tied in self.dims:
             size = tied
         return size
@@ -183,33 +210,31 @@ class Space:
     def admits(self, free: Mapping[str, int]) -> bool:
         if set(free) != {dim.name for dim in self.free} and free not in self.broadcasts:
             return False
-        return all(self.dims[name].snap(size) == size for name, size in self.resolve(free).items())
+        return not self._excess(free)
 
     def corner(self, which: str, **changes: int) -> Sizes:
-        """The sizes at "min", "opt" or "max", but for `changes`."""
-        return self.fit({**{dim.name: getattr(dim, which) for dim in self.free}, **changes}, keep=set(changes))
+        """Gives the sizes at "min", "opt" or "max", but for `changes`."""
+        return self.fit({dim.name: getattr(dim, which) for dim in self.free} | changes, keep=changes)
 
-    def fit(self, wanted: Mapping[str, int], keep: set[str] | None = None) -> Sizes:
-        """Valid sizes near the wanted ones. Those in `keep` are the last to give way."""
+    def fit(self, wanted: Mapping[str, int], keep: Collection[str] = ()) -> Sizes:
+        """Gives valid sizes near the wanted ones. Those in `keep` are the last to give way."""
         sizes = {dim.name: dim.snap(wanted[dim.name]) for dim in self.free}
-        if len(self.free) == len(self.dims):
-            return sizes
-        order = sorted(self.free, key=lambda dim: dim.name in (keep or ()))
-        for dim in order * 2:
+        for dim in 2 * sorted(self.free, key=lambda dim: dim.name in keep):
             if not self._excess(sizes):
                 break
+            name = dim.name
             # The excess of a sum or a product falls toward one side, so halving the stride finds its low point.
             stride = 1 << dim.count.bit_length()
             while stride:
-                moves = (dim.snap(sizes[dim.name], sign * stride) for sign in (0, -1, 1))
-                best = min(
-                    moves, key=lambda size: (self._excess({**sizes, dim.name: size}), abs(size - wanted[dim.name]))
-                )
-                stride = stride // 2 if best == sizes[dim.name] else stride
-                sizes[dim.name] = best
+                moves = (dim.snap(sizes[name], move) for move in (0, -stride, stride))
+                best = min(moves, key=lambda size: (self._excess(sizes | {name: size}), abs(size - wanted[name])))
+                if best == sizes[name]:
+                    stride //= 2
+                sizes[name] = best
         return sizes
 
     def _excess(self, free: Mapping[str, int]) -> int:
+        """Gives how far all dimensions together are from valid sizes."""
         return sum(abs(self.dims[name].snap(size) - size) for name, size in self.resolve(free).items())
 
     def case(self, sizes: Mapping[str, int], seed: int = 0, label: str = "") -> Case:
@@ -217,9 +242,7 @@ class Space:
 
     def shapes(self, case: Case) -> dict[str, Shape]:
         sizes = self.resolve(dict(case.sizes))
-        return {
-            name: feed.shape if feed.kind == "shape" else spell(feed.sizes, sizes) for name, feed in self.feeds.items()
-        }
+        return {name: spell(feed.input_shape, sizes) for name, feed in self.feeds.items()}
 
     def input_bytes(self, case: Case) -> int:
         shapes = self.shapes(case)
@@ -231,11 +254,3 @@ class Space:
 
 def spell(sizes: tuple[int | str, ...], dims: Mapping[str, int]) -> Shape:
     return tuple(dims[size] if isinstance(size, str) else size for size in sizes)
-
-
-def in_order(dims: Mapping[str, Dim]) -> dict[str, Dim]:
-    """The free dimensions as they came, then each other after those that it uses. Raises graphlib's CycleError."""
-    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(dims, ()))
-    for name, dim in dims.items():
-        sorter.add(name, *sorted(formula.names_in(dim.formula or "") or ()))
-    return {name: dims[name] for name in sorter.static_order()}

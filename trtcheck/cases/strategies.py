@@ -1,6 +1,5 @@
 """Hypothesis strategies for recipes."""
 
-import dataclasses
 import itertools
 import zlib
 from dataclasses import replace
@@ -18,7 +17,7 @@ _BASE = 64
 
 
 def below(limit: int) -> st.SearchStrategy[int]:
-    """0 to `limit` - 1, evenly and shrinking toward 0.
+    """Draws 0 to `limit` - 1, evenly and shrinking toward 0.
 
     It is drawn in small digits: in a wide range Hypothesis favours the low end, and mixes in constants
     from whatever modules happen to be loaded, so that a seed would not repeat a run.
@@ -66,7 +65,7 @@ def _recipes(space: Space) -> st.SearchStrategy[Case]:
 
 
 def cases(space: Space) -> st.SearchStrategy[Case]:
-    return st.builds(dataclasses.replace, _recipes(space), seed=below(_BASE**3))
+    return st.builds(replace, _recipes(space), seed=below(_BASE**3))
 
 
 def derive_seed(*parts: object) -> int:
@@ -88,7 +87,7 @@ def generation(examples: int, **more: Any) -> hypothesis.settings:
 
 
 def draw_cases(space: Space, count: int, seed: int) -> list[Case]:
-    """`count` different cases, the same for the same seed."""
+    """Gives `count` different cases, the same for the same seed."""
     drawn: list[Case] = []
 
     @hypothesis.seed(seed)

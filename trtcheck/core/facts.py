@@ -7,25 +7,28 @@ from typing import Literal
 from trtcheck.core.dtypes import DTYPES, WIDE_INTEGERS
 from trtcheck.core.specs import TensorSpec
 
-SURELY_FILL = 1e6  # The most that one of `OutputFact.fills` is, however large the constant.
+SURELY_FILL = 1e6  # This is the most that one of `OutputFact.fills` is, however large the constant.
 MASKED = 5e3  # A score this large has been masked. It is half of the mildest mask in common use.
 
 
 Range = tuple[float, float]
 Extent = int | tuple[str, int]
-"""A size, or the input and axis that have it."""
+"""It is a size, or the input and axis that have it."""
 TrueIs = Literal["padding", "keep"]
-UNIT, STEPS, PIXELS, IMAGE_SIZES = (0.0, 1.0), (0.0, 1000.0), (0.0, 1024.0), (64, 1280)
+UNIT = (0.0, 1.0)
+STEPS = (0.0, 1000.0)
+PIXELS = (0.0, 1024.0)
+IMAGE_SIZES = (64, 1280)
+GUESSED = "safe as an index, with no graph to tell"
+_NAMED = "by its name"
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Its two values."""
-
     keep: float = 1
     pad: float = 0
     is_sure: bool = True
-    """Otherwise they may be the other way round."""
+    """Otherwise the two values may be the other way round."""
 
     @classmethod
     def with_padding(cls, pad: int, *, is_sure: bool = True) -> "Mask":
@@ -41,25 +44,31 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class InputFact:
-    reason: str
+class Domain:
+    """Says which values an input takes, whatever its size."""
+
+    reason: str = ""
     kind: str = "values"
-    """values, mask, length, offsets, positions or boxes."""
+    """It is values, mask, length, offsets, positions, boxes or shape."""
     range: Range | None = None
     other_range: Range | None = None
-    """A second reading, where the first is not certain."""
+    """This is a second reading, where the first is not certain."""
     is_whole: bool = False
     values: tuple[float, ...] = ()
-    """All that it takes."""
+    """The input takes only these."""
     constants: tuple[float, ...] = ()
-    """Values that the graph looks for, among the others that it takes."""
+    """The graph looks for these, among the other values that it takes."""
+
+
+@dataclass(frozen=True)
+class InputFact(Domain):
     limit: Extent | None = None
-    """What this input indexes, or is a length along."""
+    """The input indexes this, or is a length along it."""
     span: Extent = 1
-    """How many places an index takes up, all of which have to lie within the limit."""
+    """An index takes up this many places, all of which have to lie within the limit."""
     mask: Mask | None = None
     area: tuple[Extent, ...] = ()
-    """The width and the height of the map that boxes lie on. `range` is then that of one of its cells."""
+    """These are the width and the height of the map that boxes lie on. `range` is then that of one of its cells."""
 
 
 def snake_case(name: str) -> str:
@@ -67,12 +76,12 @@ def snake_case(name: str) -> str:
 
 
 def is_named(name: str, pattern: str) -> bool:
-    """Whether it matches whole words of a name in snake case or camel case."""
+    """Tells whether the pattern matches whole words of a name in snake case or camel case."""
     return bool(re.search(f"(^|[^a-z])({pattern})([^a-z]|$)", snake_case(name)))
 
 
 def is_small(spec: TensorSpec) -> bool:
-    """A setting of the call, or one for each row."""
+    """Such an input is a setting of the call, or one for each row."""
     return spec.shape is not None and all(size == 1 for size in spec.shape[1:]) and max(spec.shape, default=1) <= 8
 
 
@@ -82,34 +91,48 @@ def names_positions(spec: TensorSpec) -> bool:
 
 
 def fact_from_name(spec: TensorSpec) -> InputFact | None:
-    """What can be told with no graph at all."""
-    name, shape, is_float = spec.name, spec.shape or (), DTYPES[spec.dtype].is_float
-    is_integer, named = spec.dtype in WIDE_INTEGERS, "by its name"
-    if is_named(name, "masks?") and shape and shape != (1,):
-        if len(shape) == 2 or (not is_float and (len(shape) == 1 or is_named(name, "attention|attn|pad|padding"))):
-            # PyTorch's masks are true on padding, and those of transformers where a token is kept.
-            is_padding = is_named(name, "pad|padding")
-            mask = Mask.with_padding(int(is_padding), is_sure=not is_padding and spec.dtype != "bool")
-            return InputFact(named, "mask", mask=mask)
-        return InputFact(named, values=(0, 1)) if not is_float and spec.dtype != "bool" else None
-    if len(shape) <= 1 and is_integer and is_named(name, "(seq)?len(gth)?s?"):
-        return InputFact(named, "length")
+    name, shape = spec.name, spec.shape or ()
+    is_float = DTYPES[spec.dtype].is_float
+    is_integer = spec.dtype in WIDE_INTEGERS
+    if is_named(name, "masks?") and shape not in ((), (1,)):
+        return _mask_from_name(spec, len(shape), is_float)
+    if not (is_float or is_integer):
+        return None
+    if is_integer and len(shape) <= 1 and is_named(name, "(seq)?len(gth)?s?"):
+        return InputFact(_NAMED, "length")
     if names_positions(spec):
-        return InputFact(named, "positions")
-    if is_small(spec) and is_named(name, "time_?steps?") and (is_float or is_integer):
-        return InputFact(named, range=UNIT, other_range=STEPS) if is_float else InputFact(named, range=(0, 999))
-    if shape[-1:] == (2,) and len(shape) <= 2 and (is_float or is_integer) and is_named(name, "sizes?|shapes?|hw|wh"):
-        return InputFact(named, range=IMAGE_SIZES, is_whole=True)
+        return InputFact(_NAMED, "positions")
+    if is_small(spec) and is_named(name, "time_?steps?"):
+        return InputFact(_NAMED, range=UNIT, other_range=STEPS) if is_float else InputFact(_NAMED, range=(0, 999))
+    if shape[-1:] == (2,) and len(shape) <= 2 and is_named(name, "sizes?|shapes?|hw|wh"):
+        return InputFact(_NAMED, range=IMAGE_SIZES, is_whole=True)
     if is_float and shape[-1:] == (4,) and is_named(name, "b?box(es)?|rois?"):
-        return InputFact(named, "boxes", range=UNIT, other_range=PIXELS)
+        return InputFact(_NAMED, "boxes", UNIT, PIXELS)
     if is_float and shape[-1:] == (2,) and is_named(name, "coords?|coordinates|(key)?points?"):
-        return InputFact(named, range=UNIT, other_range=PIXELS)
+        return InputFact(_NAMED, range=UNIT, other_range=PIXELS)
     return None
+
+
+def _mask_from_name(spec: TensorSpec, rank: int, is_float: bool) -> InputFact | None:
+    if is_float and rank != 2:
+        return None
+    if rank > 2 and not is_named(spec.name, "attention|attn|pad|padding"):
+        return None if spec.dtype == "bool" else InputFact(_NAMED, values=(0, 1))
+    # PyTorch's masks are true on padding, and those of transformers where a token is kept.
+    is_padding = is_named(spec.name, "pad|padding")
+    mask = Mask.with_padding(int(is_padding), is_sure=not is_padding and spec.dtype != "bool")
+    return InputFact(_NAMED, "mask", mask=mask)
+
+
+def guess(spec: TensorSpec) -> InputFact | None:
+    """Gives what can be told with no graph at all."""
+    safe = InputFact(GUESSED, range=(0, 1)) if spec.dtype in WIDE_INTEGERS else None
+    return fact_from_name(spec) or safe
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The tensor that an output's indices point into."""
+    """Names the tensor that an output's indices point into."""
 
     scores: str
     axis: int
@@ -126,9 +149,9 @@ class OutputFact:
     data_dependent: bool = False
     ranking: Ranking | None = None
     top_counts: frozenset[int | None] = frozenset()
-    """The k of each TopK on floats before it, or None where that is no constant."""
+    """It has the k of each TopK on floats before it, or None where that is no constant."""
     fills: tuple[float, ...] = ()
-    """Rising sizes, beyond each of which an element may hold a constant such as a mask's -1e9."""
+    """Beyond each of these rising sizes, an element may hold a constant such as a mask's -1e9."""
     has_tokens: bool = True
     """It may have a place for each token. Otherwise none of it is padding, whatever its shape."""
     converted: bool = False
@@ -136,18 +159,8 @@ class OutputFact:
     is_constant: bool = False
     """By design it depends on the inputs' shapes at most."""
     counted_by: str | None = None
-    """The output that says how many of each batch entry's rows are valid."""
+    """It names the output that says how many of each batch entry's rows are valid."""
 
     @property
     def can_jump(self) -> bool:
         return self.stepped or self.selected
-
-
-GUESSED = "safe as an index, with no graph to tell"
-
-
-def guess(spec: TensorSpec) -> InputFact | None:
-    """With no graph."""
-    is_integer = spec.dtype in WIDE_INTEGERS
-    safe = InputFact(GUESSED, range=(0, 1)) if is_integer else None
-    return fact_from_name(spec) or safe
