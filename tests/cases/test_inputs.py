@@ -122,7 +122,7 @@ def test_a_bad_sample_is_named(plan, check, configure, engines, arrays, message)
 def test_a_case_over_the_memory_budget_is_refused_and_listed(plan, check, configure):
     plan("m", models.expander(), {"size": bounds([1, 1], [2, 3], [10**6, 10**6])})
     configure("memory_budget_mb = 1")
-    result = check("accuracy")
+    result = check("accuracy", examples=0)
     assert result.outcome == "passed" and result.counts["over budget"]
     assert "over budget: it needs over the 1 MB of memory_budget_mb" in "".join(result.not_checked)
 
@@ -131,6 +131,6 @@ def test_a_candidate_with_no_profile_gets_modest_sizes_and_says_so(engines, chec
     for name in ("m.onnx", "copy.onnx"):
         onnx.save(demo.encoder(), engines / name)
     configure("engine = 'copy.onnx'\nonnx = 'm.onnx'")
-    result = check("accuracy")
+    result = check("accuracy", examples=0)
     assert result.outcome == "passed" and "(candidate)" in result.runtime
     assert "the sizes are a guess" in result.notes[0]

@@ -73,8 +73,7 @@ RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
         ("(float[b,s] a) => (float[b,s] y) { q = Mul(a, a)  d = Sub(one, q)  y = Sqrt(d) }", LOW, "a: -0.99 to 0.99 (keeps the reference finite)"),
         ("(float[b,s,4] x, float[b,s,1] x_mask) => (float[b,s,4] y) { y = Mul(x, x_mask) }", {}, "x_mask: one of 0, 1 "),
         ("(float[b,4,s] x, float[b,1,s] x_mask) => (float[b,4,s] y) { y = Mul(x, x_mask) }", {}, "x_mask: a mask with 0 on padding"),
-        (BATCHED_NMS, NMS, "a: boxes within 0.0 to 1.0"),
-        (BATCHED_NMS, NMS, "c: 0 to 2 "),
+        (BATCHED_NMS, NMS, "a: boxes within 0.0 to 1.0\nc: 0 to 2 "),
         (
             """(float[b,s] x, int64[b] a) => (float[b,s] y) { k = Shape(a)  sorted, order = TopK(a, k)
                 y = ReverseSequence <batch_axis = 0, time_axis = 1> (x, sorted) }""",
@@ -109,10 +108,12 @@ RATES = {"last": [1], "rates": [1.0, 0.1, 0.01]}
         ),
     ],
 )  # fmt: skip
-def test_values_are_inferred_from_the_graph(space_of, check, graph, constants, inferred):
-    lines = space_of(make_model(graph, **constants)).describe()
-    assert any(line.startswith(inferred) for line in lines), lines
-    result = check("accuracy")
+def test_values_are_inferred_from_the_graph(plan, check, graph, constants, inferred):
+    model = make_model(graph, **constants)
+    plan("m", model, profile_of(model))
+    result = check("accuracy", examples=4)
+    for start in inferred.split("\n"):
+        assert any(line.startswith(start) for line in result.inferred), result.inferred
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
     assert not [line for line in result.coverage.unexercised if "never taken" in line]
 
@@ -124,11 +125,12 @@ def test_values_are_inferred_from_the_graph(space_of, check, graph, constants, i
         pytest.param("(float[b,20,4] cache, float[b,s,4] x, int64[b] a) => (float[b,20,4] y) { y = TensorScatter(cache, x, a) }", 24, "a: up to 20 - s", marks=needs_opset(24)),
     ],
 )  # fmt: skip
-def test_indices_of_a_decoders_own_operators(space_of, check, graph, opset, inferred):
+def test_indices_of_a_decoders_own_operators(plan, check, graph, opset, inferred):
     model = make_model(graph, table=weights(0, 24, 2))
     model.opset_import[0].version = opset
-    assert space_of(model).describe()[-1].startswith(inferred)
-    result = check("accuracy")
+    plan("m", model, profile_of(model))
+    result = check("accuracy", examples=4)
+    assert result.inferred[-1].startswith(inferred)
     assert (result.outcome, list(result.counts)) == ("passed", ["ok"])
 
 
@@ -212,6 +214,12 @@ def test_a_step_of_one_token_gets_left_padding(space_of):
     graph = STEP.format(", float[b,total] mask", "m = Unsqueeze(mask, last)  y = Mul(all, m)")
     steps = at_corners(space_of(make_model(graph, long=weights(0, 40, 4), last=[2])))
     assert any(inputs["position_ids"].shape[1] == 1 and not inputs["mask"][0, 0] for inputs in steps)
+
+
+@pytest.mark.parametrize("kind", ["mask", "length"])
+def test_a_mask_or_a_length_stays_one_under_non_finite(space_of, kind):
+    space = space_of(make_model(MASKED.format("float", "a", "y = Mul(x, a)")), f"inputs.a = {{ kind = '{kind}', non_finite = true }}")  # fmt: skip
+    assert all(np.isfinite(inputs["a"]).all() for inputs in at_corners(space))
 
 
 def test_a_masks_settings_are_refused_for_token_ids(load):

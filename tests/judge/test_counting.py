@@ -95,12 +95,12 @@ def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan,
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("name", "is_suggested"), [("m", True), ("m_fp16", False)])
-def test_bf16_is_not_suggested_for_an_engine_that_is_known_to_be_fp16(plan, check, name, is_suggested):
+def test_bf16_is_not_suggested_for_an_engine_that_is_known_to_be_fp16(plan, check):
+    """With a plain name, the same engine gets that hint in the test above."""
     subject = ending_in_float32("bf16_attention", "hidden")
-    plan(name, subject.model, *subject.profiles, fault=subject.fault)
+    plan("m_fp16", subject.model, *subject.profiles, fault=subject.fault)
     result = check("accuracy")
-    assert result.outcome == "failed" and ('set precision = "bf16"' in result.message) == is_suggested
+    assert result.outcome == "failed" and 'set precision = "bf16"' not in result.message
 
 
 def test_an_integer_that_overflows_in_the_reference_does_not_count(plan, check):

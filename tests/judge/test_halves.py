@@ -20,13 +20,12 @@ def positions():
     )  # fmt: skip
 
 
-def warp(side):
-    """Each pixel moves by a little flow."""
-    line = np.linspace(-1, 1, side)
+def warp(width):
+    """Each pixel of eight rows moves by a little flow."""
     return make_model(
-        f"""(float[1,2,{side},{side}] x, float[1,{side},{side},2] flow) => (float[1,2,{side},{side}] y) {{
+        f"""(float[1,2,8,{width}] x, float[1,8,{width},2] flow) => (float[1,2,8,{width}] y) {{
         t = Tanh(flow)  step = Mul(t, pixel)  grid = Add(base, step)  y = GridSample<align_corners=1>(x, grid) }}""",
-        pixel=2 / side, base=np.stack(np.meshgrid(line, line), -1)[None],
+        pixel=[2 / width, 2 / 8], base=np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, 8)), -1)[None],
     )  # fmt: skip
 
 
@@ -40,25 +39,25 @@ def test_what_the_engine_does_tells_its_precision(plan, check, dtype):
     assert "is wrong" in check("accuracy").headline
 
 
-@pytest.mark.parametrize(("longest", "outcome"), [(16, "passed"), (6000, "failed")])
-def test_positions_that_lose_their_low_bits(plan, check, longest, outcome):
-    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [longest, 16])}, reference=positions())
+def test_a_few_positions_keep_their_low_bits(plan, check):
+    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [16, 16])}, reference=positions())
     result = check("accuracy")
-    assert result.outcome == outcome, result.message
-    assert ("too coarse" in result.headline) == (outcome == "failed")
+    assert result.outcome == "passed", result.message
 
 
-@pytest.mark.parametrize(("side", "outcome"), [(8, "passed"), (768, "failed")])
-def test_a_grid_that_loses_its_low_bits(plan, check, side, outcome):
-    plan("m", narrowed(warp(side), "float16"), reference=warp(side))
+@pytest.mark.parametrize(("width", "outcome"), [(8, "passed"), (1536, "failed")])
+def test_a_grid_that_loses_its_low_bits(plan, check, width, outcome):
+    plan("m", narrowed(warp(width), "float16"), reference=warp(width))
     result = check("accuracy", examples=2)
     assert result.outcome == outcome, result.message
     assert ("too coarse" in result.headline) == (outcome == "failed")
 
 
-def test_the_setting_that_a_coarse_result_prints_accepts_it(plan, check, configure):
-    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [4000, 16])}, reference=positions())
-    message = check("accuracy").message
-    assert "trtcheck locate" in message
-    configure(message[message.index("max_tolerance = ") :].partition(" under")[0])
-    assert check("accuracy").outcome == "passed"
+def test_many_positions_are_too_coarse_until_the_printed_setting_accepts_them(plan, check, configure):
+    plan("m", narrowed(positions(), "float16"), {"x": bounds([1, 16], [8, 16], [6000, 16])}, reference=positions())
+    few_sizes = "dims.t = { multiple_of = 500 }\n"
+    configure(few_sizes)
+    result = check("accuracy", examples=2)
+    assert result.outcome == "failed" and "too coarse" in result.headline and "trtcheck locate" in result.message
+    configure(few_sizes + result.message[result.message.index("max_tolerance = ") :].partition(" under")[0])
+    assert check("accuracy", examples=2).outcome == "passed"

@@ -6,20 +6,30 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
+from trtcheck.checks import registry
+from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
 from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.config.discover import discover
+from trtcheck.session.session import Session
+from trtcheck.store.writes import Folders
 
 HALF = "y = y.astype('f2').astype('f4')\n"
 
 
 def verdict(result):
-    return "unchecked" if result.is_unchecked else "wrong" if "is wrong" in result.headline else result.outcome
+    if result.is_unchecked:
+        return "unchecked"
+    return "wrong" if "is wrong" in result.headline else result.outcome
 
 
-@pytest.mark.parametrize(("fault", "expected"), [("", "passed"), (HALF, "wrong")])
-def test_an_index_in_a_float_is_exact(plan, check, fault, expected):
+def test_an_index_in_a_float_is_exact(plan, check, first_finding):
     model = make_model("(float[n,9000] x) => (float[n,1] y) { i = ArgMax<axis=1>(x)  y = Cast<to=1>(i) }")
-    plan("m_fp16", model, {"x": bounds([1, 9000], [4, 9000], [4, 9000])}, fault=fault)
-    assert verdict(check("accuracy")) == expected
+    profile = {"x": bounds([1, 9000], [4, 9000], [4, 9000])}
+    plan("m_fp16", model, profile)
+    assert verdict(check("accuracy")) == "passed"
+    plan("m_fp16", model, profile, fault=HALF)
+    assert "is wrong" in first_finding().headline
 
 
 @pytest.mark.parametrize(("fault", "expected"), [("", "passed"), ("y[:, 400:] = 1 - y[:, 400:]", "wrong")])
@@ -30,21 +40,22 @@ def test_scores_beside_boxes_in_one_row(plan, check, fault, expected):
     assert verdict(check("accuracy")) == expected
 
 
-@pytest.mark.parametrize(("fault", "expected"), [("", "passed"), ("y[:, :6] += 10", "wrong")])
-def test_a_large_bias_beside_a_masks_constant(plan, check, fault, expected):
+def test_a_large_bias_beside_a_masks_constant(plan, check, first_finding):
     graph = "(float[n,8] x) => (float[n,8] y) { a = MatMul(x, w)  b = Add(a, bias)  y = Where(kept, b, low) }"
     model = make_model(graph, w=weights(0, 8, 8), bias=-120.0, kept=np.arange(8) < 6, low=-1e9)
-    plan("m", model, models.ROWS, fault=fault)
-    assert verdict(check("accuracy")) == expected
+    plan("m", model, models.ROWS)
+    assert verdict(check("accuracy")) == "passed"
+    plan("m", model, models.ROWS, fault="y[:, :6] += 10")
+    assert "is wrong" in first_finding().headline
 
 
-def test_a_common_offset_does_not_widen_the_cap(plan, check):
+def test_a_common_offset_does_not_widen_the_cap(plan, first_finding):
     model = make_model("(float[n,8] x) => (float[n,8] y) { a = Tanh(x)  y = Add(a, offset) }", offset=1000.0)
     plan("m_fp16", model, models.ROWS, fault=HALF)
-    assert "too coarse" in check("accuracy").headline
+    assert "too coarse" in first_finding().headline
 
 
-def test_class_scores_that_have_the_tokens_size_are_no_padding(plan, check):
+def test_class_scores_that_have_the_tokens_size_are_no_padding(plan, first_finding):
     model = make_model(
         """(float[n,4,8] x, int64[n,4] attention_mask) => (float[n,4] y) { f = Cast<to=1>(attention_mask)
         m = Unsqueeze(f, two)  k = Mul(x, m)  pooled = ReduceSum<keepdims=0>(k, one)  y = MatMul(pooled, w) }""",
@@ -52,7 +63,7 @@ def test_class_scores_that_have_the_tokens_size_are_no_padding(plan, check):
     )  # fmt: skip
     profile = {"x": bounds([1, 4, 8], [2, 4, 8], [4, 4, 8]), "attention_mask": bounds([1, 4], [2, 4], [4, 4])}
     plan("m", model, profile, fault="y[attention_mask[:, 0] == 0, 0] += 5")
-    assert verdict(check("accuracy")) == "wrong"
+    assert "is wrong" in first_finding().headline
 
 
 def noisy(seed=0):
@@ -100,11 +111,11 @@ def pooling(leak):
 TOKENS = {"x": bounds([1, 1, 8], [2, 8, 8], [4, 20, 8]), "attention_mask": bounds([1, 1], [2, 8], [4, 20])}
 
 
-def test_a_quantized_engine_must_ignore_the_padding_that_its_reference_ignores(plan, check):
+def test_a_quantized_engine_must_ignore_the_padding_that_its_reference_ignores(plan, check, first_finding):
     plan("m_int8", pooling(0.0), TOKENS)
     assert verdict(check("accuracy")) == "passed"
     plan("m_int8", pooling(0.01), TOKENS, reference=pooling(0.0))
-    assert "with what lies under its padding" in check("accuracy").message
+    assert "with what lies under its padding" in first_finding().summary
 
 
 def test_quality_runs_samples_as_padded_batches_too(plan, check, configure, engines):
@@ -134,17 +145,17 @@ def test_a_float16_candidate_overflows_as_an_engine_would(candidates):
     assert verdict(candidates(half, make_model(f"{head}{{ {norm.format('x', 'y')} }}", big=1000.0))) == "wrong"
 
 
-def test_a_function_reference_gets_values_beyond_a_clip(plan, check, configure, engines):
+def test_a_function_reference_gets_values_beyond_a_clip(plan, first_finding, configure, engines):
     plan("m", make_model("(float[n,8] x) => (float[n,8] y) { y = Relu(x) }"), models.ROWS, reference=None)
     (engines / "truth.py").write_text("def run(inputs):\n    return inputs['x'].clip(0, 6)\n")
     configure("reference = 'truth.py:run'")
-    assert verdict(check("accuracy")) == "wrong"
+    assert "is wrong" in first_finding().headline
 
 
-def test_one_row_is_tried_against_many(plan, check):
+def test_one_row_is_tried_against_many(plan, first_finding):
     model = make_model("(float[n,8] x, float[m,8] z) => (float[?,8] y) { y = Add(x, z) }")
     plan("m", model, dict.fromkeys("xz", models.ROWS["x"]), fault="if len(x) != len(z): y[1:] = y[0]")
-    assert verdict(check("accuracy")) == "wrong"
+    assert "is wrong" in first_finding().headline
 
 
 def test_an_engine_whose_reference_cannot_load_is_unchecked_until_the_user_accepts_that(
@@ -161,12 +172,12 @@ def test_an_engine_whose_reference_cannot_load_is_unchecked_until_the_user_accep
 def test_a_small_random_output_must_have_its_noise(plan, check, fault, expected):
     plan("m", make_model("(float[2,16] x) => (float[2,16] y) { y = RandomNormalLike(x) }"), fault=fault)
     assert verdict(check("accuracy")) == expected
-    assert check("concurrency").outcome == "passed"
+    assert check("concurrency", examples=2).outcome == "passed"
 
 
-def test_a_leak_from_under_padding_shows_in_bfloat16_too(plan, check):
+def test_a_leak_from_under_padding_shows_in_bfloat16_too(plan, first_finding):
     plan("m_bf16", pooling(0.02), TOKENS, reference=pooling(0.0))
-    assert "with what lies under its padding" in check("accuracy").message
+    assert "with what lies under its padding" in first_finding().summary
 
 
 def test_an_error_of_several_floors_is_not_called_rounding(plan, check, configure):
@@ -176,10 +187,14 @@ def test_an_error_of_several_floors_is_not_called_rounding(plan, check, configur
     assert result.headline == "'y' is wrong" and "To accept it" not in result.message
 
 
-def test_a_missing_reference_is_one_red(plan, run_pytest, configure):
+def test_a_missing_reference_is_one_red(plan, configure, engines, worker, tmp_path):
     plan("m", models.dense(), models.ROWS, reference=None)
     configure("onnx = 'gone.onnx'")
-    assert len(run_pytest().failures()) == 1
+    (target,), checks = discover([engines]), registry()
+    folders = Folders(tmp_path / "golden", tmp_path / "examples", tmp_path / "failures")
+    suite = Suite(Session(target, worker), Options(examples=0, folders=folders, checks=checks))
+    outcomes = [suite.run(check, 0).result.outcome for check in checks.values() if check.applies_to(target)]
+    assert outcomes.count("failed") == 1
 
 
 @pytest.mark.parametrize(("size", "expected"), [(1.0, "passed"), (640.0, "wrong")])

@@ -21,13 +21,13 @@ ATTENTION = """(float[b,s,4] x, int64[b,s] attention_mask) => (float[b,s,4] y) {
 LEFT = "left = np.cumsum(attention_mask, 1) == 0\n"
 
 
-@pytest.mark.parametrize(
-    ("fault", "outcome"),
-    [("y[left] = np.nan", "passed"), ("y[left.any(1), -1] *= 1.1", "failed"), ("y[(attention_mask == 0) & ~left] *= 1.1", "failed")],
-)  # fmt: skip
-def test_only_the_outputs_at_left_padding_are_excused(plan, check, fault, outcome):
-    plan("m", make_model(ATTENTION, zero=0, axis=[1], low=-1e4), TOKENS, fault=LEFT + fault)
-    assert check("accuracy").outcome == outcome
+def test_only_the_outputs_at_left_padding_are_excused(plan, check, first_finding):
+    model = make_model(ATTENTION, zero=0, axis=[1], low=-1e4)
+    plan("m", model, TOKENS, fault=f"{LEFT}y[left] = np.nan")
+    assert check("accuracy").outcome == "passed"
+    for places in ("left.any(1), -1", "(attention_mask == 0) & ~left"):
+        plan("m", model, TOKENS, fault=f"{LEFT}y[{places}] *= 1.1")
+        assert first_finding().headline == "'y' is wrong"
 
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
@@ -40,12 +40,12 @@ def test_left_padding_is_found_in_any_layout(plan, check, order):
 CAUSAL = ATTENTION.replace("p = Softmax(m)", "s = Shape(m)  e = Expand(low, s)  t = Trilu(e, one)  c = Add(m, t)  p = Softmax(c)")  # fmt: skip
 
 
-def test_a_reference_that_is_nan_only_at_left_padding_checks_the_rest(plan, check):
+def test_a_reference_that_is_nan_only_at_left_padding_checks_the_rest(plan, check, first_finding):
     model = make_model(CAUSAL, zero=0, one=1, axis=[1], low=-np.inf)
     plan("m", model, TOKENS)
     assert list(check("accuracy").counts) == ["ok"]
     plan("m", model, TOKENS, fault=f"{LEFT}y[left.any(1), -1] *= 1.1")
-    assert check("accuracy").headline == "'y' is wrong"
+    assert first_finding().headline == "'y' is wrong"
 
 
 def test_the_assertion_excuses_left_padding_too(reference):
@@ -63,11 +63,13 @@ def test_a_reference_whose_nan_spreads_from_left_padding_gets_none(plan, check, 
     assert list(check("accuracy").counts) == ["ok"]
 
 
-@pytest.mark.parametrize(("place", "outcome"), [("left", "passed"), ("np.roll(left, 1, 1) & ~left", "failed")])
-def test_an_output_may_have_the_batch_and_the_tokens_on_one_axis(plan, check, place, outcome):
+def test_an_output_may_have_the_batch_and_the_tokens_on_one_axis(plan, check, first_finding):
     graph = ATTENTION.replace("[b,s,4] y", "[?,4] y").replace("y = MatMul(p, x)", "o = MatMul(p, x)  y = Flatten <axis = 2> (o)")  # fmt: skip
-    plan("m", make_model(graph, zero=0, axis=[1], low=-1e4), TOKENS, fault=f"{LEFT}y[({place}).ravel()] += 1")
-    assert check("accuracy").outcome == outcome
+    model = make_model(graph, zero=0, axis=[1], low=-1e4)
+    plan("m", model, TOKENS, fault=f"{LEFT}y[left.ravel()] += 1")
+    assert check("accuracy").outcome == "passed"
+    plan("m", model, TOKENS, fault=f"{LEFT}y[(np.roll(left, 1, 1) & ~left).ravel()] += 1")
+    assert first_finding().headline == "'y' is wrong"
 
 
 HIDING, HIDDEN = models.hiding(), {"x": TOKENS["x"], "hide": TOKENS["attention_mask"]}
@@ -105,7 +107,7 @@ def test_a_golden_knows_its_masks_with_no_onnx_file(plan, check, cli, engines, g
 def test_a_precision_is_seen_whatever_lies_at_the_padding(plan, check, configure):
     plan("m", HIDING, HIDDEN, fault=f"y = y.astype('f2').astype('f')\n{models.AT_PADDING}")
     configure("inputs.hide.distributions = ['left']")
-    assert check("accuracy").precision_name == "fp16"
+    assert check("accuracy", examples=0).precision_name == "fp16"
 
 
 def test_locate_does_not_blame_a_node_that_differs_only_at_the_padding(candidate, cli):
@@ -174,12 +176,12 @@ def test_a_golden_with_nan_at_the_padding_still_judges(plan, check):
 
 
 @pytest.mark.parametrize(("mask", "ids"), [("encoder_attention_mask", "tokens"), ("attention_mask", "decoder_tokens")])
-def test_an_encoders_padding_excuses_nothing_of_the_decoder(plan, check, mask, ids):
+def test_an_encoders_padding_excuses_nothing_of_the_decoder(plan, first_finding, mask, ids):
     graph = f"""(float[2,6,4] x, int64[2,6] {mask}, float[2,6,4] {ids}) => (float[2,6,4] y) {{
         k = Transpose <perm = [0,2,1]> (x)  a = MatMul({ids}, k)  h = Equal({mask}, zero)  u = Unsqueeze(h, axis)
         m = Where(u, low, a)  p = Softmax(m)  y = MatMul(p, x) }}"""
     plan("m", make_model(graph, zero=0, axis=[1], low=-1e4), fault=f"y[{mask}[:, 0] == 0, 0] *= 1.1")
-    assert check("accuracy").headline == "'y' is wrong"
+    assert first_finding().headline == "'y' is wrong"
 
 
 def test_only_tokens_behind_a_cache_are_the_end_of_a_mask():

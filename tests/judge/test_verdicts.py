@@ -93,11 +93,11 @@ def test_nothing_but_non_finite_references_is_a_failure(plan, check, configure):
     assert check("accuracy").outcome == "passed"
 
 
-def test_nan_goes_in_only_on_request(plan, check, configure):
+def test_nan_goes_in_only_on_request(plan, check, first_finding, configure):
     plan("m", models.doubler(), models.ROWS, fault="y = np.nan_to_num(y)")
     assert check("accuracy").outcome == "passed"
     configure("inputs.x.non_finite = true")
-    assert "finite where the reference is not" in check("accuracy").message
+    assert "finite where the reference is not" in first_finding().summary
 
 
 def test_a_wrong_optimized_reference_fails_no_engine(reference):
@@ -148,22 +148,33 @@ def test_unordered_matching_is_a_largest_matching(first, second, seed):
 
 
 @pytest.mark.parametrize(
-    ("fault", "settings", "outcome"),
+    ("fault", "settings"),
     [
-        ("y += 0.5", "outputs.y.atol = 0.51", "passed"),
-        ("y += 0.5", "outputs.y.atol = 0.49", "failed"),
-        ("y *= 1.1", "outputs.y.rtol = 0.11", "passed"),
-        ("y *= 1.00001", "outputs.y.rtol = 0", "failed"),
-        ("y = y[::-1]", "outputs.y.compare = 'unordered'", "passed"),
-        ("y = y[:, ::-1]", "outputs.y.compare = 'unordered'", "failed"),
-        ("y[-1] = y[0]", "outputs.y.compare = 'unordered'", "failed"),
-        ("y *= 2", "outputs.y.ignore = true", "passed"),
+        ("y += 0.5", "outputs.y.atol = 0.51"),
+        ("y *= 1.1", "outputs.y.rtol = 0.11"),
+        ("y = y[::-1]", "outputs.y.compare = 'unordered'"),
+        ("y *= 2", "outputs.y.ignore = true"),
     ],
 )
-def test_overrides(plan, check, configure, fault, settings, outcome):
+def test_an_override_accepts_what_it_names(plan, check, configure, fault, settings):
     plan("m", models.dense(), models.ROWS, fault=fault)
     configure(settings)
-    assert check("accuracy").outcome == outcome
+    assert check("accuracy", examples=2).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings"),
+    [
+        ("y += 0.5", "outputs.y.atol = 0.49"),
+        ("y *= 1.00001", "outputs.y.rtol = 0"),
+        ("y = y[:, ::-1]", "outputs.y.compare = 'unordered'"),
+        ("y[-1] = y[0]", "outputs.y.compare = 'unordered'"),
+    ],
+)
+def test_an_override_accepts_nothing_else(plan, first_finding, configure, fault, settings):
+    plan("m", models.dense(), models.ROWS, fault=fault)
+    configure(settings)
+    assert first_finding().headline == "'y' is wrong"
 
 
 def test_an_ignored_output_is_listed(plan, check, configure):
@@ -174,7 +185,7 @@ def test_an_ignored_output_is_listed(plan, check, configure):
         fault="z += 1",
     )
     configure("outputs.z.ignore = true")
-    result = check("accuracy")
+    result = check("accuracy", examples=0)
     assert (result.outcome, result.not_checked) == ("passed", ["'z' is ignored by the configuration"])
 
 
