@@ -23,7 +23,8 @@ def check_tensor_names(target: Target, signature: Signature) -> None:
 def infer_space(profile: Profile, outline: Outline | None, target: Target, reach: Reach) -> Space:
     graph = facts = None
     if outline:
-        inputs, facts = outline.signature.inputs, outline.input_facts
+        inputs = outline.signature.inputs
+        facts = outline.input_facts
         if set(inputs) != set(profile.bounds):
             raise LoadError(
                 f"{target.reference} takes {', '.join(inputs)}, but the engine takes "

@@ -86,9 +86,9 @@ def valid_inputs(
 
     source = None if target.is_piece else reference
     trials = Trials(declared, source, target.settings.memory_budget_mb)
-    if not source or not graph:
+    if not source:
         return ValidInputs(declared, {}, trials=trials)
-    masks = masks_of(profile.signature, graph.input_facts, target.settings.inputs)
+    masks = masks_of(profile.signature, (graph or source.outline).input_facts, target.settings.inputs)
     exempt = {name for name, rule in target.settings.outputs.items() if rule.ignore or rule.non_finite}
 
     def is_finite(space: Space, case: Case) -> bool:

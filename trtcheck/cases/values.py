@@ -134,7 +134,9 @@ def distributions(feed: Feed) -> tuple[str, ...]:
     if feed.other_range:
         names += (OTHER_RANGE,)
     if feed.constants:
-        names += ("compared", *_each(feed.constants)) if len(feed.sizes) <= 1 else ("compared",)
+        names += ("compared",)
+        if len(feed.sizes) <= 1:
+            names += _each(feed.constants)
     return names
 
 
@@ -149,8 +151,8 @@ def _mask_distributions(feed: Feed) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _each(values: Sequence[float]) -> list[str]:
-    return [f"all {show_number(value)}" for value in values]
+def _each(values: Sequence[float]) -> tuple[str, ...]:
+    return tuple(f"all {show_number(value)}" for value in values)
 
 
 def _spreads(feed: Feed) -> tuple[str, ...]:

@@ -91,7 +91,8 @@ def names_positions(spec: TensorSpec) -> bool:
 
 
 def fact_from_name(spec: TensorSpec) -> InputFact | None:
-    name, shape = spec.name, spec.shape or ()
+    name = spec.name
+    shape = spec.shape or ()
     is_float = DTYPES[spec.dtype].is_float
     is_integer = spec.dtype in WIDE_INTEGERS
     if is_named(name, "masks?") and shape not in ((), (1,)):

@@ -30,7 +30,8 @@ def rounded_up(size: float, cap: float) -> float:
 def smallest_error(judge: Judge, reruns: Reruns, expected: Tensors, name: str) -> float:
     """Gives the least relative error that fails, both as a change of scale and as noise, or else infinity."""
     outputs = {other: judge.output(other, reruns, expected, expected) for other in expected}
-    output, value = outputs[name], expected[name]
+    output = outputs[name]
+    value = expected[name]
     company = {
         key: expected[key] for key, own in outputs.items() if own.rule.compare != "ordered" or own.fact.top_counts
     }

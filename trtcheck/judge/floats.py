@@ -34,7 +34,9 @@ _GROSS = 4  # So many times the tolerance is more than further probes could excu
 
 
 def compare_floats(output: Output) -> tuple[Finding | None, Score]:
-    floor, ruler, cap = Floor(output), output.ruler, output.cap
+    floor = Floor(output)
+    ruler = output.ruler
+    cap = output.cap
     result, error, allowed = _widen(output, floor)
     if output.is_median:  # One scale for boxes and scores ruins the scores in the floor too.
         useful = np.maximum(output.max_tolerance * ruler.size, ruler.per_element(0, _LEAST_SCORE))
@@ -66,7 +68,8 @@ class Floor:
 
     def usual(self) -> Array:
         """Gives the tolerance from the floor of the profile's ordinary cases. It needs no further run."""
-        usual, ruler = self._output.usual, self._output.ruler
+        usual = self._output.usual
+        ruler = self._output.ruler
         shares = np.maximum(self.factor * ruler.weights(usual.l2, usual.peak, usual.l2), L2_FACTOR * FLOAT32_NOISE)
         allowed = self.weights * shares * ruler.size
         allowed[SMALL] = ruler.per_element(0, PART_FACTOR * usual.small * ruler.rms)[SMALL]
@@ -106,7 +109,8 @@ class Floor:
 
     def _clipping(self) -> Array:
         """Any calibration clips some case or element, which no floor foretells. The median's norm gets no such room."""
-        output, ruler = self._output, self._output.ruler
+        output = self._output
+        ruler = output.ruler
         share = 0.0
         if output.variants.imitates_quantization and not output.variants.precision.shown.is_dynamic:
             share = output.max_tolerance * output.scale / (ruler.size[L2] or 1)
@@ -144,7 +148,9 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
     Gives the result with its ties put right, the error that is left, and the tolerance.
     """
     ruler = output.ruler
-    result, error, allowed = output.result, output.error, floor.usual()
+    result = output.result
+    error = output.error
+    allowed = floor.usual()
     if _is_settled(output, error, allowed) and not output.reruns.thorough:
         return result, error, allowed
 

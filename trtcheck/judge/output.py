@@ -79,7 +79,8 @@ class Output:
     @cached_property
     def scale(self) -> float:
         """Gives how much the output varies, as an L2 norm: on this case or on the ordinary ones, whichever is more."""
-        values, size = self.ruler.values, float(self.ruler.size[L2])
+        values = self.ruler.values
+        size = float(self.ruler.size[L2])
         if self.rule.spread:
             return self.rule.spread * math.sqrt(values.size or 1)
         own = norms(values, np.broadcast_to(np.float32(self.usual.mean), values.shape))[0]

@@ -142,7 +142,8 @@ class Judge:
 
 def _why_out_of_range(output: Output) -> str | None:
     """The reference alone settles whether a case counts. A sample always does, and so does a finite ordinary case."""
-    reruns, expected = output.reruns, output.expected
+    reruns = output.reruns
+    expected = output.expected
     if reruns.category == "sample":
         return None
     if not output.has_finite_reference and not output.against_exact().has_finite_reference:
