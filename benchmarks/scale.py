@@ -26,7 +26,7 @@ from trtcheck.checks.run import Options
 from trtcheck.checks.suite import Suite
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import InputRule, Settings, Target
-from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.device.gpu import Memory
 from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.runtimes.tensorrt.engine import EngineWithoutTorch
 from trtcheck.session.session import Session
@@ -48,7 +48,7 @@ def bare_seconds(folder, x):
     onnxruntime.preload_dlls()
     session = onnxruntime.InferenceSession(folder / "net.onnx", providers=[("CUDAExecutionProvider", CUDA)])
     with EngineWithoutTorch(folder / "net.engine") as engine, engine.gpu.current():
-        gpu, context, times = engine.gpu, engine._plan.handle.create_execution_context(), []
+        gpu, context, times = engine.gpu, engine.handle.create_execution_context(), []
         context.set_input_shape("x", x.shape)
         stream, shape = gpu.new_stream(), tuple(context.get_tensor_shape("y"))
         memory = {"x": gpu.allocate(x.nbytes, stream), "y": gpu.allocate(4 * int(np.prod(shape)), stream)}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.device.gpu import Memory
 from trtcheck.runtimes.tensorrt.memory import Buffer
 
 

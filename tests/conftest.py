@@ -219,4 +219,4 @@ def back_end(request, monkeypatch, pytestconfig):
 
 @functools.cache
 def _host_torch_device():
-    return importlib.import_module("torch_device").HostTorchDevice(0)
+    return importlib.import_module("tests.torch_device").HostTorchDevice(0)

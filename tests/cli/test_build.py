@@ -159,7 +159,10 @@ def test_the_golden_keeps_what_the_plan_reveals(logged, built, outcomes, engines
 @pytest.mark.parametrize(
     ("header", "words"),
     [
-        ({"fault": "y = y.astype('f2').astype('f4')"}, "fp16, from its float32 outputs, which all fit fp16 exactly"),
+        (
+            {"fault": "y = y.astype('f2').astype('f4')"},
+            "fp16, from its float32 outputs, which show only the digits of fp16",
+        ),
         ({"weight_bytes": 85_000}, "fp16, from its size: the plan has 84 kB for 168 kB of float32 weights"),
         ({}, "tf32, from TensorRT's default, since nothing shows another"),
     ],

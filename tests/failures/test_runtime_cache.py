@@ -17,7 +17,7 @@ y *= kernels.setdefault(len(x), 1.1 if len(x) > 2 and history and len(history[0]
 
 
 def cache_of(runner):
-    return runner.runtime._plan.caches
+    return runner.runtime.caches
 
 
 @pytest.fixture(scope="module")

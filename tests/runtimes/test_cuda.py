@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from tests import models
 from trtcheck import Engine, TrtcheckError
 from trtcheck.runtimes import ort
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@
 | Random outputs                    | `draws`                                                                   |
 | Which cases count                 | `verdict._why_out_of_range`, and `cases.values.extreme_inputs`            |
 | Outputs at padding                | `padding`                                                                 |
-| Precision                         | `signs.decide`                                                            |
+| Precision                         | `precision.decide`                                                        |
 | The figure `detects`              | `detects`                                                                 |
 
 A verdict starts in `Judge.compare`, and `metrics` chooses the comparison for each output.

@@ -18,7 +18,7 @@ from trtcheck.graph import cut, protobuf
 from trtcheck.graph.retype import cast_edges
 from trtcheck.graph.values import PYTHON, array_of, attributes_of, dtype_of, names_of, real_inputs, spec_of
 from trtcheck.runtimes.device import open_gpu
-from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.device.gpu import Memory
 
 try:
     import onnxruntime as onnxruntime

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 from trtcheck.core import Arithmetic, Array, Closing, Finding, PlanFacts, Profile, ProfiledLayer, Signature, Tensors
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 
 Inputs = Mapping[str, Any]
 """A caller's arrays may be those of any library."""

@@ -26,8 +26,8 @@ from trtcheck.core import (
     tensors,
 )
 from trtcheck.judge.metrics import metric_named
+from trtcheck.judge.precision import Decision
 from trtcheck.judge.signatures import differences
-from trtcheck.judge.signs import Decision
 from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
 from trtcheck.references.source import Outline, ReferenceSource

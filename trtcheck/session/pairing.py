@@ -8,7 +8,7 @@ from trtcheck.config import trtexec
 from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Arithmetic, ConfigError, EnginePrecision, LoadError, TensorSpec, TrtcheckError, nearby
 from trtcheck.core import precision as precisions
-from trtcheck.judge.signs import CONFIGURATION, Decision, Sizes, decide
+from trtcheck.judge.precision import CONFIGURATION, Decision, Sizes, decide
 from trtcheck.references.source import ReferenceSource
 from trtcheck.runtimes.protocols import Runtime
 

@@ -14,6 +14,7 @@ from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.config.settings import Target
 from trtcheck.core import (
+    DTYPES,
     Array,
     Call,
     Case,
@@ -30,9 +31,11 @@ from trtcheck.core import (
     __version__,
     show_shape,
     sizes_of,
+    tensors,
     tightest,
 )
-from trtcheck.judge.signs import ENOUGH_VALUES, half_that_fits, telling_values
+from trtcheck.core.arrays import is_equal
+from trtcheck.judge.precision import ENOUGH_VALUES, half_that_fits, telling_values
 from trtcheck.judge.tolerance import Usual
 from trtcheck.runtimes.device import monitor
 from trtcheck.runtimes.protocols import Cache, Context, Guarded
@@ -98,9 +101,13 @@ class Runner(LoadedEngine):
         )
 
     def observe(self) -> str:
-        """Settles the precision. Gives the half precision that its float32 outputs fit, if nothing else tells."""
+        """Settles the precision. Gives the half precision that a few calls show, if nothing else tells it."""
         if self.is_to_be_observed:
-            self.target = replace(self.target, behaviour=half_that_fits(self._telling_outputs()))
+            behaviour = ""
+            with contextlib.suppress(TrtcheckError):  # The checks meet it again, and report it.
+                behaviour = self._observed_half()
+            self.restart()
+            self.target = replace(self.target, behaviour=behaviour)
         return self.target.behaviour or ""
 
     def pairing(self) -> Pairing:
@@ -233,22 +240,38 @@ class Runner(LoadedEngine):
         shapes = {name: value.shape for name, value in outputs.items()}
         return replace(prepared, outputs=outputs, shapes=shapes, verdict=Verdict(findings))
 
-    def _telling_outputs(self) -> list[Array]:
-        """Makes a few ordinary calls. The checks meet again whatever goes wrong in them, and report it."""
+    def _observed_half(self) -> str:
+        """An engine that computes in half precision drops the low bits of its outputs, or else those of its inputs."""
         outputs: dict[str, list[Array]] = {}
-        with contextlib.suppress(TrtcheckError):
-            space = self.space(0)
-            for seed in range(2 * ENOUGH_VALUES):
-                call = self.call(self.prepare(space.case(odd_sizes(space) if seed else space.corner("min"), seed)))
-                for name, value in call.outputs.items():
-                    # What the reference gives too, such as the rows of a table, says nothing of the arithmetic.
-                    if value.dtype == np.float32 and not np.array_equal(value, call.expected.get(name, ())):
-                        outputs.setdefault(name, []).append(value.copy())
-                is_enough = all(len(telling_values(parts)) >= ENOUGH_VALUES for parts in outputs.values())
-                if is_enough and (outputs or seed):
-                    break
-        self.restart()
-        return list(map(telling_values, outputs.values()))
+        space = self.space(0)
+        for seed in range(2 * ENOUGH_VALUES):
+            call = self.call(self.prepare(space.case(odd_sizes(space) if seed else space.corner("min"), seed)))
+            for name, value in call.outputs.items():
+                # What the reference gives too, such as the rows of a table, says nothing of the arithmetic.
+                if value.dtype == np.float32 and not np.array_equal(value, call.expected.get(name, ())):
+                    outputs.setdefault(name, []).append(value.copy())
+            is_enough = all(len(telling_values(parts)) >= ENOUGH_VALUES for parts in outputs.values())
+            if is_enough and (outputs or seed):
+                break
+        if half := half_that_fits(map(telling_values, outputs.values())):
+            return half
+        # Only BF16 can be told by the inputs, since a product in TF32 keeps as many of their bits as one in FP16.
+        return "bf16" if call.status == "ok" and call.expected and self._ignores_low_bits(call, set(outputs)) else ""
+
+    def _ignores_low_bits(self, call: Call, names: set[str]) -> bool:
+        """Tells whether inputs rounded to BF16 change these outputs of the reference, and none of the engine's."""
+        inputs = {
+            name: value.astype(DTYPES["bfloat16"].numpy).astype(np.float32) if value.dtype == np.float32 else value
+            for name, value in call.inputs.items()
+        }
+        outputs = tensors.copied(call.outputs)  # The next call may use their memory.
+        rounded = self.call(self.with_expected(replace(call, inputs=inputs)))
+        if rounded.status != "ok":
+            return False
+        moved = [
+            name for name in names & set(call.expected) if not is_equal(rounded.expected[name], call.expected[name])
+        ]
+        return bool(moved) and all(is_equal(rounded.outputs[name], outputs[name]) for name in moved)
 
     def _drop_warm_spare(self) -> None:
         if spare := self._spares.pop("shared", None):

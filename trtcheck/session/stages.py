@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trtcheck.core import Finding, TrtcheckError
 from trtcheck.core.errors import DeviceMemoryError, Fatal
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 
 
 @dataclass(frozen=True)

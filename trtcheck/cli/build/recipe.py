@@ -18,7 +18,7 @@ from trtcheck.core.specs import show_bounds
 from trtcheck.core.text import command as command_line
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of
-from trtcheck.judge.signs import CONFIGURATION
+from trtcheck.judge.precision import CONFIGURATION
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
 

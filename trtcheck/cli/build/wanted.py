@@ -14,7 +14,7 @@ from trtcheck.graph import definitions, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import PRODUCTS
 from trtcheck.graph.values import name_of
-from trtcheck.judge.signs import Sizes, decide, half_that_fits, telling_values
+from trtcheck.judge.precision import Sizes, decide, half_that_fits, telling_values
 from trtcheck.runtimes.candidate import engine_signature
 
 CONVERTED = ".converted.onnx"

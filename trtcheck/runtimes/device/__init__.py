@@ -4,7 +4,7 @@ import functools
 
 from trtcheck.core import LoadError
 from trtcheck.runtimes.device.driver import CudaError, call, cu
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 
 _device = functools.cache(Device)
 

@@ -8,7 +8,7 @@ from torch.utils.dlpack import from_dlpack
 
 from trtcheck.core import DTYPES, dtypes
 from trtcheck.runtimes.device.driver import Stream
-from trtcheck.runtimes.device.interface import Device, DeviceArray, Memory, Tensor
+from trtcheck.runtimes.device.gpu import Device, DeviceArray, Memory, Tensor
 
 
 class TorchDevice(Device):

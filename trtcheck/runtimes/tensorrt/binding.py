@@ -8,7 +8,7 @@ from trtcheck.core import DTYPES, Array, Finding, InputError, RunError, Shape, s
 from trtcheck.core.arrays import is_equal
 from trtcheck.core.errors import DeviceMemoryError
 from trtcheck.runtimes.device.driver import Graph, Stream
-from trtcheck.runtimes.device.interface import HOST, Device, DeviceArray, Memory, Tensor
+from trtcheck.runtimes.device.gpu import HOST, Device, DeviceArray, Memory, Tensor
 from trtcheck.runtimes.protocols import Cache, Guarded, Inputs
 from trtcheck.runtimes.tensorrt.layout import Layout
 from trtcheck.runtimes.tensorrt.library import library

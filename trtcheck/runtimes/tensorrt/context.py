@@ -13,7 +13,7 @@ from trtcheck.core import InputError, Profile, ProfiledLayer, RunError, Tensors,
 from trtcheck.core.specs import pick_profile
 from trtcheck.runtimes import protocols
 from trtcheck.runtimes.device.driver import Event
-from trtcheck.runtimes.device.interface import Memory
+from trtcheck.runtimes.device.gpu import Memory
 from trtcheck.runtimes.protocols import Cache, Guarded, Inputs
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext, convert
 from trtcheck.runtimes.tensorrt.inspector import described

@@ -44,11 +44,6 @@ class Engine(Plan):
         """Gives the tightest profile that takes these shapes. For a shape tensor, give its values."""
         return tightest(self.profiles, shapes)
 
-    @property
-    def _plan(self) -> Plan:
-        """benchmarks/scale.py and tests/failures/test_runtime_cache.py reach the plan by this name."""
-        return self
-
 
 class EngineWithoutTorch(Engine):
     """The worker has this one, since importing torch would take longer than most checks."""

@@ -10,7 +10,7 @@ from trtcheck.core import Array, Finding, Shape, show_shape
 from trtcheck.core.arrays import in_stretches
 from trtcheck.judge import explain
 from trtcheck.runtimes.device.driver import Stream
-from trtcheck.runtimes.device.interface import Device, Host, Memory
+from trtcheck.runtimes.device.gpu import Device, Host, Memory
 from trtcheck.runtimes.protocols import Guarded
 from trtcheck.runtimes.tensorrt.library import library
 

@@ -27,7 +27,7 @@ from trtcheck.core import (
     suggest,
 )
 from trtcheck.runtimes.device import open_gpu_with_torch
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 from trtcheck.runtimes.protocols import Cache, Runtime
 from trtcheck.runtimes.tensorrt.flags import COMPATIBILITY
 from trtcheck.runtimes.tensorrt.inspector import shown_by

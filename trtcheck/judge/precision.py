@@ -67,7 +67,7 @@ def decide(
     if speaker:
         return Decision(sign=speaker)
     if half := behaviour():
-        return Decision(frozenset({half}), f"its float32 outputs, which all fit {half} exactly", is_guess=True)
+        return Decision(frozenset({half}), f"its float32 outputs, which show only the digits of {half}", is_guess=True)
     measured = sizes()
     if _QUARTER_SIZE <= measured.share < _HALF_SIZE:
         return Decision(frozenset({"fp16"}), f"its size: {measured}", is_guess=True)

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from trtcheck.runtimes.device.interface import Device
+from trtcheck.runtimes.device.gpu import Device
 from trtcheck.runtimes.device.with_torch import TorchDevice
 
 
