@@ -5,7 +5,6 @@
     python -m benchmarks.architectures rare DIR [--jobs 2]
     python -m benchmarks.architectures itself DIR [--jobs 2]
     python -m benchmarks.architectures honest DIR [--jobs 12]      # needs a GPU
-    python -m benchmarks.architectures mixed DIR NAME ...          # FP32 models that take a mask
 
 `export` needs timm, torchvision, transformers and onnxscript. `mutants` and `rare` run on the TensorRT double in tests/.
 """
@@ -135,18 +134,6 @@ def try_honest(home):
     return _accuracy(*discover([engines]), home)
 
 
-def try_mixed(home):
-    """Candidates with FP16 products and all else in float32: one honest, and one that ignores its mask."""
-    (engines := home / "mixed").mkdir(exist_ok=True)
-    honest = mutants.with_half_products(onnx.load(home / "net.onnx"))
-    profiles, rows = ranges(profiles_of(home)), []
-    for name, model in (("honest", honest), ("mask ignored", mutants.mutate(honest, "mask", 0)[0])):
-        onnx.save(model, engines / "net.onnx")
-        target = Target("net", engines / "net.onnx", home / "net.onnx", Settings(profiles=profiles), folder=engines)
-        rows.append(_accuracy(target, home) | {"model": f"{home.name}, {name}"})
-    return rows
-
-
 def _accuracy(target, home):
     with Worker() as worker:
         folders = Folders(home / "golden", home / "examples", home / "failures")
@@ -202,7 +189,6 @@ STEPS = {
     "rare": (try_rare, show_mutants),
     "itself": (try_itself, show_itself),
     "honest": (try_honest, show_honest),
-    "mixed": (try_mixed, show_honest),
 }
 
 

@@ -1,6 +1,6 @@
 """How often `bench OLD NEW` finds a slowdown of 2%, and one that is not there. Needs a GPU.
 
-    python -m benchmarks.turns [--engine chain|shared|detector] [--unchanged 100] [--slower 20] [--jobs 6]
+    python -m benchmarks.turns [--unchanged 100] [--slower 20] [--jobs 6]
 
 Each try has two new processes. Those of the next tries start while one is timed, as noisy neighbours.
 """
@@ -16,12 +16,11 @@ from pathlib import Path
 
 from benchmarks.running import in_parallel
 from tests.narrowing import narrowed
-from tests.plans import bounds, real_plan
+from tests.plans import real_plan
 from trtcheck.cli.bench import cases_for
 from trtcheck.cli.bench.contender import Contender
 from trtcheck.cli.bench.pair import Pair
 from trtcheck.cli.bench.two import THRESHOLD, task_for
-from trtcheck.cli.demo import models as demo
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import Target
 from trtcheck.session.session import Session
@@ -39,23 +38,18 @@ def one_try(old, new, task):
             return pair.measure(task, [False, True], warm_up_ms=50, threshold=THRESHOLD)
 
 
-def chain(path, layers, is_shared):
-    """With one matrix for all layers, its place in memory moves the time most."""
-    body = "".join(f"m{n} = MatMul(h{n}, w{0 if is_shared else n})  h{n + 1} = Relu(m{n})\n" for n in range(layers))
+def chain(path, layers):
+    body = "".join(f"m{n} = MatMul(h{n}, w{n})  h{n + 1} = Relu(m{n})\n" for n in range(layers))
     graph = f"(float[64,256] x) => (float[64,256] y) {{ h0 = Tile(x, copies)  {body}  y = Slice(h{layers}, zero, first, zero) }}"
-    matrices = {f"w{n}": weights(n, 256, 256) for n in range(1 if is_shared else layers)}
+    matrices = {f"w{n}": weights(n, 256, 256) for n in range(layers)}
     model = make_model(graph, copies=[ROWS // 64, 1], zero=[0], first=[64], **matrices)
     path.write_bytes(real_plan(narrowed(model, "float16")))
 
 
-def engines(folder, kind):
+def engines(folder):
     """The old one, the same built again, and one with a layer more."""
     paths = [folder / f"{name}.engine" for name in ("old", "same", "slower")]
-    if kind == "detector":
-        for path in paths[:2]:
-            path.write_bytes(real_plan(demo.detector(), [{"features": bounds([40, 8])}]))
-    else:
-        list(in_parallel(chain, [(path, LAYERS + (path is paths[2]), kind == "shared") for path in paths], 3))
+    list(in_parallel(chain, [(path, LAYERS + (path is paths[2])) for path in paths], 3))
     return [Target(path.stem, path) for path in paths]
 
 
@@ -76,18 +70,17 @@ def show(name, tries):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--engine", choices=("chain", "shared", "detector"), default="chain")
     parser.add_argument("--unchanged", type=int, default=100)
     parser.add_argument("--slower", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=6)
     args = parser.parse_args()
     print("| New engine | Old ms | Ratio | Interval's width | Rounds | Tries |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as threads:
-        old, same, slower = engines(Path(scratch), args.engine)
+        old, same, slower = engines(Path(scratch))
         with Worker() as worker:
             session = Session(old, worker)
             task = task_for(session, cases_for(session, {}, 0)[0])
-        kinds = {"one more layer": (slower, args.slower * slower.engine.exists()), "unchanged": (same, args.unchanged)}
+        kinds = {"one more layer": (slower, args.slower), "unchanged": (same, args.unchanged)}
         started = {
             name: [threads.submit(one_try, old, new, task) for _ in range(count)]
             for name, (new, count) in kinds.items()
