@@ -28,7 +28,6 @@ from trtcheck.core import (
     suggest,
     tensors,
 )
-from trtcheck.core import precision as precisions
 from trtcheck.core.precision import DEFAULT
 from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
@@ -36,7 +35,7 @@ from trtcheck.references.source import ReferenceSource
 
 
 class Reference:
-    """An ONNX model, run by ONNX Runtime with float16 and bfloat16 widened to float32.
+    """A reference is an ONNX model, run by ONNX Runtime with float16 and bfloat16 widened to float32.
 
     `precision` is that of the engine it will be compared with; by default the graph's own, or tf32.
     `device` is "auto", for the CUDA provider where it works, or "cpu".
@@ -55,16 +54,20 @@ class Reference:
         self._use(source, Judge(variants, facts=source.output_facts, masks=masks))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs as NumPy arrays. Those that the model has as float16 or bfloat16 are float32."""
+        """Gives the outputs as NumPy arrays. Those that the model has as float16 or bfloat16 are float32."""
         return self.source.run(inputs)
 
     def _use(self, source: ReferenceSource, judge: Judge) -> None:
-        self.source, self.judge, self.precision = source, judge, judge.variants.precision.name
-        self.path, self.signature, self.runtime = source.path, source.signature, source.runtime
+        self.source = source
+        self.judge = judge
+        self.precision = judge.variants.precision.name
+        self.path = source.path
+        self.signature = source.signature
+        self.runtime = source.runtime
 
 
 class EngineReference(Reference):
-    """For a fixture, whose engine has its reference and its judge already."""
+    """It is for a fixture, whose engine has its reference and its judge already."""
 
     def __init__(self, source: ReferenceSource, judge: Judge) -> None:
         self._use(source, judge)
@@ -74,7 +77,7 @@ _SHOWN = 3
 
 
 def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStrategy[dict[str, Array]]:
-    """Valid inputs within the profile's bounds, as NumPy arrays by name.
+    """Draws valid inputs within the profile's bounds, as NumPy arrays by name.
 
     The `trt_profile` fixture brings what the graph and the configuration say about them. For any
     other profile, pass the `reference` whose graph should be read.
@@ -83,9 +86,8 @@ def inputs(profile: Profile, reference: Reference | None = None) -> st.SearchStr
         raise InputError(f"{profile!r} is no profile. Pass the trt_profile fixture or one of Engine.profiles.")
     space = profile.space
     if not isinstance(space, Space):
-        source, variants = (
-            (reference.source, reference.judge.variants) if reference else (None, Variants(EnginePrecision("fp32")))
-        )
+        source = reference.source if reference else None
+        variants = reference.judge.variants if reference else Variants(EnginePrecision("fp32"))
         target = Target("engine", Path(), settings=Settings(memory_budget_mb=float("inf")))
         space = valid_inputs(profile, source, variants, target).space
 
@@ -117,7 +119,7 @@ def assert_matches(
     *,
     precision: str | None = None,
 ) -> None:
-    """Assert what the `accuracy` check would.
+    """Asserts what the `accuracy` check would.
 
     Against a `Reference`, pass the `inputs`, and the tolerance is measured. Against arrays it comes
     from a table, by `precision` or else by the outputs' dtypes. A case that can be neither right nor
@@ -126,13 +128,13 @@ def assert_matches(
     __tracebackhide__ = True
     actual = _arrays(outputs)
     if isinstance(expected, Mapping):
-        if precision is not None and precision not in precisions.ROUNDOFF:
-            raise InputError(f"{precision!r} is no precision. {suggest(precision, precisions.ROUNDOFF)}")
-        rows = (dtypes.of(value.dtype) for value in actual.values())
-        seen = [precisions.DEFAULT, *(row.precision for row in rows if row and row.precision)]
+        if precision is not None and precision not in ROUNDOFF:
+            raise InputError(f"{precision!r} is no precision. {suggest(precision, ROUNDOFF)}")
         if not expected:
             raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
-        name = precision or precisions.coarsest(seen) or precisions.DEFAULT
+        rows = (dtypes.of(value.dtype) for value in actual.values())
+        seen = [row.precision for row in rows if row and row.precision]
+        name = precision or coarsest([DEFAULT, *seen]) or DEFAULT
         verdict = Judge(Variants(EnginePrecision(name)), against="expected").compare(actual, _arrays(expected), {})
     elif inputs is None or precision is not None:
         raise InputError("With a Reference, pass the inputs too, and give the precision to the Reference itself.")
@@ -142,9 +144,10 @@ def assert_matches(
         is_ordinary = isinstance(inputs, _Inputs) and inputs.is_ordinary
         verdict = expected.judge.compare(actual, expected.run(arrays), arrays, "ordinary" if is_ordinary else "extreme")
     if verdict.findings:
-        lines = (f"{found.headline}: {found.summary}\n  {found.worst}".rstrip() for found in verdict.findings[:_SHOWN])
-        more = [f"And {len(verdict.findings) - _SHOWN} more outputs."] if len(verdict.findings) > _SHOWN else []
-        raise AssertionError(printable("\n".join([*lines, *more]).rstrip()))
+        lines = [f"{found.headline}: {found.summary}\n  {found.worst}".rstrip() for found in verdict.findings]
+        if len(lines) > _SHOWN:
+            lines[_SHOWN:] = [f"And {len(lines) - _SHOWN} more outputs."]
+        raise AssertionError(printable("\n".join(lines)))
     if verdict.unchecked:
         if hypothesis.currently_in_test_context():
             hypothesis.reject()

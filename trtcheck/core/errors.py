@@ -8,7 +8,7 @@ def indented(first: str, *rest: str) -> str:
 
 
 class TrtcheckError(Exception):
-    """Base of every error that trtcheck raises on purpose. Its arguments are a summary, then lines of detail."""
+    """Every error that trtcheck raises on purpose is one. Its arguments are a summary, then lines of detail."""
 
     @property
     def summary(self) -> str:
@@ -47,14 +47,14 @@ class RecordError(TrtcheckError):
 
 
 class Fatal(BaseException):
-    """The worker cannot go on: a CUDA fault poisons its process for good. No `except Exception` may hide that."""
+    """The worker cannot go on: a CUDA fault poisons its process for good. No `except Exception` may hide that.
 
-    def __init__(self, kind: str, cause: str) -> None:
-        super().__init__(kind, cause)
+    Its arguments are the kind of the finding, and its cause.
+    """
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right one."""
+    """Gives a sentence that points from a wrong name to the right one."""
     from difflib import get_close_matches
 
     names = {name.lower(): name for name in known}

@@ -27,7 +27,7 @@ def is_dangling(path: Path) -> bool:
 
 
 def missing(path: Path) -> str:
-    """Why nothing is there, and what to do."""
+    """Says why nothing is there, and what to do."""
     if link := next(filter(is_dangling, (path, *path.parents)), None):
         what = "is a link" if link == path else f"lies in {link}, a link"
         return f"{what} to {link.readlink()}, which is not there. Restore that, or delete the link."
@@ -35,7 +35,7 @@ def missing(path: Path) -> str:
 
 
 def walk(folder: Path, *, deep: bool = True) -> Iterator[Path]:
-    """The files and dangling links that are not hidden. A folder that links lead to twice is entered once."""
+    """Gives the files and dangling links that are not hidden. A folder that links lead to twice is entered once."""
 
     def unreadable(error: OSError) -> None:
         raise ConfigError(f"{error.filename}: cannot be searched ({error.strerror}). Check its permissions.")
@@ -75,7 +75,7 @@ def temporary_folder(contents: Mapping[str, bytes] | None = None) -> Iterator[Pa
 
 
 def require_content(path: Path) -> None:
-    """Refuse a file that is missing, empty or only a pointer to its content."""
+    """Refuses a file that is missing, empty or only a pointer to its content."""
     if not os.path.isfile(path):  # noqa: PTH113
         there = os.path.exists(path)  # noqa: PTH110
         raise LoadError(f"{path}: {'is no regular file. Check the path.' if there else missing(path)}")
@@ -91,7 +91,7 @@ def require_content(path: Path) -> None:
 
 
 def plan_prefix(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the plan starts, and the JSON object that Ultralytics puts before it, if any."""
+    """Gives where the plan starts, and the JSON object that Ultralytics puts before it, if any."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(4), "little")
         if 2 <= length <= _LARGEST_PREFIX and file.peek(1)[:1] == b"{":
@@ -103,7 +103,7 @@ def plan_prefix(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def digest(paths: Iterable[Path]) -> str:
-    """The SHA-256 of the files, one after the other."""
+    """Gives the SHA-256 of the files, one after the other."""
     hasher = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
@@ -126,14 +126,15 @@ class OverLimit(ValueError):
 
 def require_size(path: Path, most: int) -> None:
     """A device or a pipe has no size, and may never end."""
-    if (count := path.stat().st_size) > most:
+    count = path.stat().st_size
+    if count > most:
         raise OverLimit(f"it has {size(count)}, and the limit is {size(most)}")
     if not path.is_file():
         raise OverLimit("it is no regular file")
 
 
 def require_shallow(document: object) -> None:
-    """Of parsed TOML or JSON."""
+    """Refuses parsed TOML or JSON that is nested too deeply."""
     level: list[Any] = [document] if isinstance(document, dict | list) else []
     for _ in range(DEPTH):
         parts = (entry.values() if isinstance(entry, dict) else entry for entry in level)

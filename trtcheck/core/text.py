@@ -18,7 +18,7 @@ _PATH_END = re.compile(r"""[/\\\s'"`,.:;)\]]|$""")
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that a name can move no cursor and set no colour."""
+    """Spells out control characters, so that a name can move no cursor and set no colour."""
     return "".join(char if char == "\n" or char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -27,13 +27,13 @@ def one_line(text: str) -> str:
 
 
 def nearby(path: Path) -> str:
-    """The path from here if it lies below, in a form that no command takes for an option."""
+    """Gives the path from here if it lies below, in a form that no command takes for an option."""
     text = os.fspath(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return f".{os.sep}{text}" if text.startswith("-") else text
 
 
 def with_relative_paths(value: T) -> T:
-    """A text, or a record of texts, with each absolute path written from here. Reports and bundles are shared."""
+    """Writes each absolute path in a text, or a record of texts, from here. Reports and bundles are shared."""
     if isinstance(value, str):
         return cast(T, _in_text(value))
     if isinstance(value, list | tuple):
@@ -70,12 +70,12 @@ def size(count: float) -> str:
 
 
 def milliseconds(value: float) -> str:
-    """With digits enough to show a few percent of a call that takes microseconds."""
+    """Gives digits enough to show a few percent of a call that takes microseconds."""
     return f"{value:.3f}" if value >= 0.1 else f"{value:.4f}"
 
 
 def percent(share: float) -> str:
-    """With two digits."""
+    """Gives two significant digits."""
     return f"{float(f'{100 * share:.2g}'):.12f}".rstrip("0").rstrip(".") + "%"
 
 

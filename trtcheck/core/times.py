@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-ROUNDS = 5
+_STRETCHES = 5
 # The key, in a result's environment, of what NVML saw besides the engine. `diff` gates on no such result.
 DISTURBANCE = "disturbance"
 _NOISE_FACTOR = 3
@@ -22,11 +22,11 @@ class Timing:
 
     corner: str
     call: str
-    """The inputs' dtypes and shapes."""
+    """It has the inputs' dtypes and shapes."""
     profile: str
-    """The profile's bounds, which stay the same when profiles are reordered."""
+    """It has the profile's bounds, which stay the same when profiles are reordered."""
     method: str
-    """queued, graph, blocking or cpu."""
+    """It is queued, graph, blocking or cpu."""
     median: float
     p5: float
     p95: float
@@ -43,8 +43,8 @@ class Timing:
 
     @property
     def noise(self) -> float:
-        """How much the median moves from one stretch of the measurement to the next."""
-        size = max(len(self.samples) // ROUNDS, 1)
+        """Gives how much the median moves from one stretch of the measurement to the next."""
+        size = max(len(self.samples) // _STRETCHES, 1)
         medians = [statistics.median(self.samples[start : start + size]) for start in range(0, len(self.samples), size)]
         return statistics.pstdev(medians) if medians else 0.0
 
@@ -52,7 +52,7 @@ class Timing:
         return self.median > (1 + threshold) * baseline.median
 
     def doubt(self, baseline: Timing, threshold: float) -> str | None:
-        """Why a timing that `is_over` its baseline cannot be put down to the engine, if it cannot."""
+        """Says why a timing that `is_over` its baseline cannot be put down to the engine, if it cannot."""
         now, then = self.clock_mhz, baseline.clock_mhz
         if now and then and self.median * now / then <= baseline.median * (1 + threshold):
             return f"the GPU runs at {now} MHz, and ran at {then} MHz for the baseline"
@@ -70,27 +70,27 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A kernel of an engine, or what TensorRT times as one."""
+    """A layer is a kernel of an engine, or what TensorRT times as one."""
 
     name: str
     node: str = ""
-    """The ONNX node that does most of its work, if the plan tells."""
+    """This ONNX node does most of its work, if the plan tells."""
     block: str = ""
-    """The part of the model that it belongs to, such as `encoder.layer.3`."""
+    """It belongs to this part of the model, such as `encoder.layer.3`."""
     precision: str = ""
-    """The narrowest of its tensors, if the plan tells."""
+    """It is that of its narrowest tensor, if the plan tells."""
     milliseconds: dict[str, float] = field(default_factory=dict)
-    """By corner."""
+    """They go by corner."""
 
     @property
     def kernel(self) -> str:
-        """Its name without the numbers that change with every build."""
+        """Gives its name without the numbers that change with every build."""
         return re.sub(r"_myl\d+_\d+|(?<=__mye)\d+", "", self.name)
 
 
 @dataclass(frozen=True)
 class ProfiledLayer:
-    """As the runtime reports it for one call."""
+    """It is a layer as the runtime reports it for one call."""
 
     name: str
     milliseconds: float
@@ -99,7 +99,7 @@ class ProfiledLayer:
 
 
 def are_mostly_placed(layers: Sequence[Layer]) -> bool:
-    """Whether so many have a block that the others can be put down to the one before them."""
+    """Tells whether so many have a block that the others can be put down to the one before them."""
     return sum(bool(layer.block) for layer in layers) >= 0.6 * len(layers)
 
 

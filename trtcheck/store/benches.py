@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtcheck.core import Layer, Shape, Timing
 from trtcheck.store.baselines import LAYER_FIELDS, TIMING_FIELDS
-from trtcheck.store.formats import Format
+from trtcheck.store.storage import Format
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class PairTiming:
     profile: str
     method: str
     old: tuple[float, ...]
-    """Milliseconds, in each round."""
+    """It has the milliseconds of each round."""
     new: tuple[float, ...]
     ratio: float
     low: float
@@ -62,13 +62,12 @@ _FIELDS = {
     BenchTiming: f"{TIMING_FIELDS} mean min max device_memory_bytes tensors layers",
     Layer: LAYER_FIELDS,
     BenchTensor: "shape dtype",
-}
-FORMAT = Format("bench", Bench, _FIELDS, version=2)
-_PAIR_FIELDS = {
     BenchPair: "old new old_environment new_environment measurements",
     PairTiming: "corner call profile method old new ratio low high threshold verdict",
 }
-PAIR_FORMAT = Format("bench-pair", BenchPair, _PAIR_FIELDS)
+# Version 1 lacked a measurement's `layers`. That has a default, so it needs no migration.
+FORMAT = Format("bench", Bench, _FIELDS, version=2)
+PAIR_FORMAT = Format("bench-pair", BenchPair, _FIELDS)
 
 
 def is_ours(path: Path) -> bool:

@@ -13,9 +13,8 @@ from trtcheck.core.files import digest
 from trtcheck.core.text import with_relative_paths
 from trtcheck.store import storage
 from trtcheck.store.folder import Content, Folder, ListedFolder
-from trtcheck.store.formats import Format
 from trtcheck.store.goldens import SAMPLE_FIELDS, StoredCase
-from trtcheck.store.storage import Blob, SampleFile
+from trtcheck.store.storage import Blob, Format, SampleFile
 
 MANIFEST = "bundle.json"
 INPUTS, OUTPUTS, EXPECTED = "inputs.safetensors", "engine-outputs.safetensors", "expected-outputs.safetensors"
@@ -35,7 +34,7 @@ class StoredCall:
     scores: dict[str, Score]
     findings: tuple[Finding, ...]
     sample: SampleFile | None = None
-    """Where its inputs are, if the bundle does not hold them."""
+    """It says where the inputs are, if the bundle does not hold them."""
     median_of: str = ""
 
 
@@ -44,7 +43,7 @@ class Bundle:
     engine: str
     check: str
     home: str = "."
-    """The way from the bundle to the folder in which the run began. The other paths start there.
+    """This is the way from the bundle to the folder in which the run began. The other paths start there.
 
     Before version 4 they were absolute, and any `home` leaves those as they are.
     """
@@ -64,7 +63,7 @@ class Bundle:
     expected: Blob
     golden: StoredCase | None = None
     texts: tuple[Blob, ...] = ()
-    """The files that people may edit, which makes them theirs."""
+    """These are the files that people may edit, which makes them theirs."""
 
     @property
     def names_samples(self) -> bool:
@@ -98,6 +97,10 @@ _FIELDS = {
     Score: "error allowed allowed_peak",
     Blob: "file sha256",
 }
+# No older version needs a migration, since all that it lacks has a default.
+# Version 1 had the fields of version 2, but could not name a check or a metric from another package.
+# Version 2 lacked `values`, `padding` and `true_is` in an input's settings.
+# Version 3 lacked `home`, `texts`, the setting `max_tolerance`, and a call's `sample` and `median_of`.
 FORMAT = Format("bundle", Bundle, _FIELDS, version=4)
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
@@ -115,7 +118,7 @@ def without_code(settings: Settings) -> Settings:
 
 
 def encode(bundle: Bundle, folder: Path) -> bytes:
-    """For a bundle that is to lie in `folder`, with no absolute path."""
+    """Gives the manifest of a bundle that is to lie in `folder`. It has no absolute path."""
     here = Path.cwd()
     stored = bundle.with_paths(lambda path: relative(path, here))
     home = relative(here, Path(os.path.realpath(folder)))
@@ -123,15 +126,16 @@ def encode(bundle: Bundle, folder: Path) -> bytes:
 
 
 def read(folder: Path) -> Bundle:
-    """Its paths are absolute. If it has moved, they start here or in a folder above it, where its engine is."""
-    if not (folder / MANIFEST).is_file():
+    """Gives it with absolute paths. If it has moved, they start here or in a folder above it, where its engine is."""
+    manifest = folder / MANIFEST
+    if not manifest.is_file():
         raise RecordError(f"{folder}: is no failure bundle, as it has no {MANIFEST}. Pass a folder from failures/.")
-    bundle = FORMAT.read(folder / MANIFEST)
+    bundle = FORMAT.read(manifest)
     for blob in (bundle.inputs, bundle.outputs, bundle.expected):
         blob.read(folder)
     if not bundle.calls or any(not 0 <= call.profile < len(bundle.profiles) for call in bundle.calls):
-        raise storage.damaged(folder / MANIFEST, "its calls do not fit its profiles")
-    real = Path(os.path.realpath(folder))
+        raise storage.damaged(manifest, "its calls do not fit its profiles")
+    real = folder.resolve()
     homes = [os.path.normpath(home) for home in (real / bundle.home, Path.cwd(), *real.parents)]
     home = next((home for home in homes if os.path.lexists(Path(home, bundle.engine_path))), homes[0])
     harmless = replace(bundle, settings=without_code(bundle.settings))
@@ -156,8 +160,10 @@ def _is_ours(path: Path) -> bool:
 
 
 def write(parent: Path, name: str, files: Mapping[str, Content]) -> None:
-    """Replace all of an earlier bundle's files, and leave whatever else has been put beside them."""
-    folder, own = Folder(parent.parent, _is_ours), Path(parent.name, name)
+    """Replaces all of an earlier bundle's files, and leaves whatever else has been put beside them."""
+    folder = Folder(parent.parent, _is_ours)
+    own = Path(parent.name, name)
+    # All are placed before any is removed, so that a file of someone else's stops it with nothing lost.
     for path in [folder.place(own / file) for file in _FILES]:
         if path.name not in files:
             folder.remove(path)

@@ -17,7 +17,7 @@ def _key(name: str) -> bytes:
 
 
 def recall(kind: type[T], folder: Path, name: str) -> T | None:
-    """What cannot be read is passed over."""
+    """Gives the remembered value. What cannot be read is passed over."""
     for value in sorted(DirectoryBasedExampleDatabase(folder).fetch(_key(name))):
         with contextlib.suppress(ValueError, SchemaError):
             return parse(kind, json.loads(value))
@@ -27,6 +27,7 @@ def recall(kind: type[T], folder: Path, name: str) -> T | None:
 def remember(folder: Path, name: str, text: str) -> None:
     """The value replaces the last one. So a failure stays after it stops showing, since it may come and go."""
     database = DirectoryBasedExampleDatabase(folder)
-    database.save(_key(name), text.encode())
-    for value in set(database.fetch(_key(name))) - {text.encode()}:
-        database.delete(_key(name), value)
+    key = _key(name)
+    database.save(key, text.encode())
+    for value in set(database.fetch(key)) - {text.encode()}:
+        database.delete(key, value)

@@ -15,7 +15,7 @@ from trtcheck.core import RecordError, files, nearby
 from trtcheck.store.storage import PARTIAL, Foreign, sha256
 
 Content = bytes | Path
-"""A file's bytes, or the file to copy."""
+"""It is a file's bytes, or the file to copy."""
 _LOCK_PATIENCE = 600
 
 
@@ -23,10 +23,11 @@ class Folder:
     """Nothing is written or deleted outside `root`, and only files for which `is_ours` holds are touched."""
 
     def __init__(self, root: Path, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
-        self.root, self._is_ours = Path(os.path.realpath(root)), is_ours
+        self.root = Path(os.path.realpath(root))
+        self._is_ours = is_ours
 
     def place(self, name: str | Path) -> Path:
-        """Where that file really lies. Raises Foreign unless it may be written."""
+        """Gives where that file really lies, and raises Foreign unless it may be written."""
         given = self.root / name
         path = Path(os.path.realpath(given))
         if not path.is_relative_to(self.root):
@@ -64,7 +65,7 @@ class Folder:
     def remove(self, name: str | Path) -> None:
         path = self.place(name)
         try:
-            if os.path.lexists(path):
+            if os.path.lexists(path):  # On a read-only disk, even removing nothing fails.
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise RecordError(f"{path}: cannot be removed ({error.strerror}). Check the permissions.") from None
@@ -75,7 +76,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers out. The lock lies in the folder, which is all that two hosts are sure to share."""
+        """Keeps other writers out. The lock lies in the folder, which is all that two hosts are sure to share."""
         self.hide_from_git(".lock")
         lock = FileLock(Folder(self.root, lambda path: True).place(".lock/writer"), timeout=_LOCK_PATIENCE, mode=0o666)
         try:
@@ -108,13 +109,13 @@ def _store(path: Path, content: Content) -> None:
 
 
 class ListedFolder(Folder):
-    """For files that cannot say themselves who wrote them, such as plans. A list in the folder has their hashes."""
+    """It is for files that cannot say who wrote them, such as plans. A list in the folder has their hashes."""
 
     LIST = ".trtcheck-files"
     _HEAD = "# The files that trtcheck wrote here, and may replace.\n"
 
     def __init__(self, root: Path, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
-        super().__init__(root, lambda path: is_ours(path) or self._is_listed(path))
+        super().__init__(root, lambda path: is_ours(path) or self._line(path, path) in self._lines)
         self._list = Folder(root, lambda path: path.read_bytes().startswith(self._HEAD.encode()))
         path = self._list.place(self.LIST)
         lines = path.read_text(encoding="ascii", errors="replace").splitlines()[1:] if path.exists() else []
@@ -131,7 +132,7 @@ class ListedFolder(Folder):
         super().write(contents)
 
     def clear(self) -> None:
-        """Remove all that is listed, or nothing if one of the files is no longer as it was written."""
+        """Removes all that is listed, or nothing if one of the files is no longer as it was written."""
         try:
             names = {json.loads(line.partition(" ")[2]) for line in self._lines}
         except ValueError:
@@ -142,9 +143,6 @@ class ListedFolder(Folder):
                 os.removedirs(path.parent)
         self._list.remove(self.LIST)
         self._lines.clear()
-
-    def _is_listed(self, path: Path) -> bool:
-        return self._line(path, path) in self._lines
 
     def _line(self, path: Path, content: Content) -> str:
         digest = files.digest([content]) if isinstance(content, Path) else sha256(content)

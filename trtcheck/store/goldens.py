@@ -1,8 +1,4 @@
-"""Goldens: `<golden folder>/<engine>/manifest.json` and the tensor files that it names.
-
-Tensor files are named by their content and written first, so replacing the manifest is the one
-step that turns the old golden into the new one.
-"""
+"""Goldens: `<golden folder>/<engine>/manifest.json` and the tensor files that it names."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,8 +8,7 @@ from pathlib import Path
 from trtcheck.core import Bounds, Figure, PlanFacts, RecordError, Score, Signature, TrueIs, tensors
 from trtcheck.store import storage
 from trtcheck.store.folder import Folder
-from trtcheck.store.formats import Format
-from trtcheck.store.storage import Blob, SampleFile
+from trtcheck.store.storage import Blob, Format, SampleFile
 
 MANIFEST = "manifest.json"
 _OURS = re.compile(rf"(inputs|outputs)-[0-9a-f]{{16}}\.safetensors|\.[0-9a-f]{{32}}\{storage.PARTIAL}")
@@ -23,13 +18,13 @@ _OURS = re.compile(rf"(inputs|outputs)-[0-9a-f]{{16}}\.safetensors|\.[0-9a-f]{{3
 class StoredCase:
     label: str
     scores: dict[str, Score] = field(default_factory=dict)
-    """Each float output's error against the reference, and its tolerance. Empty with no reference."""
+    """It has each float output's error against the reference, and its tolerance. With no reference it is empty."""
     unstable: dict[str, int] = field(default_factory=dict)
-    """How many elements of an output lie near a tie. -1 if even its shape does, or if it is random."""
+    """It counts an output's elements that lie near a tie. It has -1 if even the shape does, or for a random one."""
     true_is: dict[str, TrueIs] = field(default_factory=dict)
-    """Of each mask that is padded on the left."""
+    """It has each mask that is padded on the left."""
     sample: SampleFile | None = None
-    """Where its inputs are, if the golden does not hold them."""
+    """It says where the inputs are, if the golden does not hold them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class StoredProfile:
 class Golden:
     engine: str
     folder: str
-    """The name of the engine folder, which tells whose engine has vanished where folders share goldens."""
+    """The engine folder's name tells whose engine has vanished where folders share goldens."""
     engine_sha256: str
     onnx_sha256: str | None
     precision: str
@@ -74,6 +69,9 @@ _FIELDS = {
     Bounds: "min opt max",
     Blob: "file sha256",
 }
+# No older version needs a migration, since all that it lacks has a default.
+# Version 1 lacked a case's `true_is`, version 2 a profile's `quality`, and version 3 `plan`.
+# Version 4 lacked a case's `sample`, and held the samples' tensors instead.
 FORMAT = Format("golden", Golden, _FIELDS, version=5)
 
 
@@ -130,7 +128,7 @@ def read_manifest(root: Path, engine: str) -> Golden | None:
 
 
 def read(root: Path, engine: str) -> tuple[Golden, dict[str, bytes]] | None:
-    """The manifest and its files, all of one recording. It takes no lock, so the folder may be read-only."""
+    """Gives the manifest and its files, all of one recording. It takes no lock, so the folder may be read-only."""
     folder = folder_of(root, engine)
     while stamp := _stamp(folder / MANIFEST):
         golden = _manifest_at(folder / MANIFEST)
@@ -149,7 +147,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def recorded(root: Path) -> dict[str, Golden | RecordError]:
-    """Every golden in the folder by its engine's name, or what is wrong with it."""
+    """Gives every golden in the folder by its engine's name, or what is wrong with it."""
     found: dict[str, Golden | RecordError] = {}
     for path in sorted(root.glob(f"*/{MANIFEST}")):
         try:
@@ -164,8 +162,12 @@ def recorded(root: Path) -> dict[str, Golden | RecordError]:
 
 
 def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) -> None:
-    folder, own = Folder(root, _is_ours), storage.safe_name(engine)
+    folder = Folder(root, _is_ours)
+    own = storage.safe_name(engine)
     with folder.locked():
+        # The manifest is replaced last, as the one step that turns the old golden into the new one. Tensor files are
+        # named by their content, so until then the old ones are untouched. A kill, a full disk or a reader at any
+        # moment thus finds a whole golden, and never a manifest whose tensors are not there yet.
         folder.write({f"{own}/{name}": data for name, data in {**files, MANIFEST: manifest}.items()})
         for path in (folder.root / own).iterdir():
             if path.name not in files and _OURS.fullmatch(path.name) and not path.is_symlink():
@@ -173,9 +175,9 @@ def write(root: Path, engine: str, manifest: bytes, files: Mapping[str, bytes]) 
 
 
 def parse_tensor(text: str) -> tuple[str, list[str]]:
-    """The dtype and the sizes. The format spells a tensor as `float32[?,8]`."""
+    """Gives the dtype and the sizes. The format spells a tensor as `float32[?,8]`."""
     dtype, _, sizes = text.partition("[")
-    return dtype, [size if re.fullmatch(r"\d+", size) else "?" for size in sizes.rstrip("]").split(",")]
+    return dtype, [size if size.isdecimal() else "?" for size in sizes.rstrip("]").split(",")]
 
 
 def signature_changes(golden: Golden, signature: Signature, *, dtypes: bool = True) -> Iterator[str]:
@@ -184,7 +186,8 @@ def signature_changes(golden: Golden, signature: Signature, *, dtypes: bool = Tr
             if name not in old or name not in new:
                 yield f"{side} {name!r} is {'new' if name in new else 'gone'}"
                 continue
-            (old_type, old_sizes), (new_type, new_sizes) = parse_tensor(old[name]), parse_tensor(str(new[name]))
+            old_type, old_sizes = parse_tensor(old[name])
+            new_type, new_sizes = parse_tensor(str(new[name]))
             # Whether a size is left open differs between builds. The profiles and the cases cover that.
             clash = any("?" not in pair and pair[0] != pair[1] for pair in zip(old_sizes, new_sizes, strict=False))
             if (dtypes and old_type != new_type) or len(old_sizes) != len(new_sizes) or clash:

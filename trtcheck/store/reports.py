@@ -1,4 +1,4 @@
-"""report.json."""
+"""The format of report.json."""
 
 import re
 from pathlib import Path
@@ -6,31 +6,10 @@ from pathlib import Path
 from trtcheck.core import Drift, Figure, Layer, Report, Result, Score, Timing
 from trtcheck.core.results import ErrorMap, SizesTried, Trial
 from trtcheck.store.baselines import LAYER_FIELDS, TIMING_FIELDS
-from trtcheck.store.formats import Document, Format
 from trtcheck.store.goldens import FIGURE_FIELDS
+from trtcheck.store.storage import Document, Format
 
 NAME = "report.json"
-
-
-def _to_version_2(report: Document) -> None:
-    """Version 1 had a failure's headline and the precision's name only inside longer texts."""
-    for result in report["results"]:
-        result["precision_name"] = result.get("precision", "").partition(" ")[0]
-        if result.get("outcome") == "failed":
-            title = result.get("message", "").partition("\n")[0].removesuffix(result.get("runtime", ""))
-            result["headline"] = title.split(f", profile {result['profile']}: ", 1)[-1].rstrip()
-
-
-def _to_version_4(report: Document) -> None:
-    """Earlier runs did not note what they compared, so that goes by the check."""
-    for result in report["results"]:
-        result["is_compared"] = result["check"] in ("accuracy", "golden") and bool(result.get("counts", {}).get("ok"))
-
-
-def _to_version_6(report: Document) -> None:
-    """A pass is no longer marked as weak, so what was said of one becomes a note."""
-    for result in report["results"]:
-        result["notes"] = [*(f"weak: {text}" for text in result.pop("weak", ())), *result.get("notes", ())]
 
 
 _FIELDS = {
@@ -50,22 +29,30 @@ _FIELDS = {
 }
 
 
-def _group(report: Document) -> None:
-    """The file has a check's own figures beside the rest of its result."""
+def _migrate(report: Document, version: int) -> None:
     for result in report["results"]:
+        # Version 1 had a failure's headline and the precision's name only inside longer texts, and lacked `detects`.
+        if version < 2:
+            result["precision_name"] = result.get("precision", "").partition(" ")[0]
+            if result.get("outcome") == "failed":
+                title = result.get("message", "").partition("\n")[0].removesuffix(result.get("runtime", ""))
+                result["headline"] = title.split(f", profile {result['profile']}: ", 1)[-1].rstrip()
+        # Version 2 lacked `sizes` and `unexercised`, which have defaults.
+        # Version 3 lacked `problems`, `quality` and `drift`, and did not note what was compared.
+        if version < 4:
+            has_cases = bool(result.get("counts", {}).get("ok"))
+            result["is_compared"] = has_cases and result["check"] in ("accuracy", "golden")
+        # Version 4 lacked `layers` and `baseline_layers`, which have defaults.
+        # Version 5 lacked `has_medians` and `is_unchecked`. It could mark a pass as weak, which becomes a note.
+        if version < 6:
+            result["notes"] = [*(f"weak: {text}" for text in result.pop("weak", ())), *result.get("notes", ())]
+        # In every version, a check's own figures lie beside the rest of its result.
         for group, name in re.findall(r"(\w+)\.(\w+)", _FIELDS[Result]):
             if name in result:
                 result.setdefault(group, {})[name] = result.pop(name)
 
 
-FORMAT = Format(
-    "report",
-    Report,
-    _FIELDS,
-    version=6,
-    migrations={2: _to_version_2, 4: _to_version_4, 6: _to_version_6},
-    arrange=_group,
-)
+FORMAT = Format("report", Report, _FIELDS, version=6, migrate=_migrate)
 
 
 def read_report(path: Path) -> Report:

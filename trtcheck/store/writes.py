@@ -1,10 +1,9 @@
 """Writes that a check asks for, as plain data, so that they can travel to pytest's controller."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +27,11 @@ def golden(new: goldens.Golden, files: Mapping[str, bytes]) -> Write:
 
 
 def baseline(new: baselines.Baseline, profiles: Sequence[str]) -> Write:
-    return {"kind": "baseline", "baseline": dataclasses.asdict(new), "profiles": list(profiles)}
+    return {"kind": "baseline", "baseline": asdict(new), "profiles": profiles}
 
 
 def origin(engine: str, new: origins.Origin) -> Write:
-    return {"kind": "origin", "engine": engine, "origin": dataclasses.asdict(new)}
+    return {"kind": "origin", "engine": engine, "origin": origins.FORMAT.encode(new)}
 
 
 def bundle(name: str, files: Mapping[str, bytes]) -> Write:
@@ -50,7 +49,7 @@ def perform(write: Write, folders: Folders) -> None:
         case "baseline":
             baselines.write(folders.golden, parse(baselines.Baseline, write["baseline"]), write["profiles"])
         case "origin":
-            origins.write(folders.golden, write["engine"], parse(origins.Origin, write["origin"]))
+            origins.write(folders.golden, write["engine"], write["origin"])
         case "bundle":
             bundles.write(folders.failures, write["name"], write["files"])
         case "example":
