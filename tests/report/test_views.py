@@ -325,7 +325,7 @@ def test_diff(cli, tmp_path, new, code, words):
 def test_diff_never_calls_a_failing_engine_ok():
     failing = report(results("m", failed=True)).report
     (change,) = changes.changes(failing, failing, 0.05, CHECKS)
-    assert (change.row[1], change.regressions) == ("FAIL", ()) and "accuracy still fails" in change.remarks[0]
+    assert (change.row[1], change.regressions) == ("FAIL", []) and "accuracy still fails" in change.remarks[0]
 
 
 @pytest.mark.parametrize(

@@ -1,70 +1,144 @@
 """What changed between two runs."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from trtcheck.core import Report, Result, Timing, percent
-from trtcheck.core.results import CheckTraits, by_subject, has_grown
+from trtcheck.core import Report, Result, percent
+from trtcheck.core.results import CheckTraits, Speed, by_subject, has_grown
 from trtcheck.core.text import milliseconds, size
 from trtcheck.core.times import DISTURBANCE
 from trtcheck.report import slowdown
+from trtcheck.report.overview import grouped
 
 HEAD = ("engine", "verdict", "error", "latency ms", "device memory", "engine size")
 _MEMORY_GROWTH, _MEMORY_SLACK = 1.25, 1 << 20
 Results = Mapping[str, Result]
-
-
-@dataclass(frozen=True)
-class Change:
-    subject: str
-    cells: tuple[str, str, str, str]
-    regressions: tuple[str, ...]
-    remarks: tuple[str, ...] = ()
-    otherwise: str = "ok"
-    """The verdict where nothing has regressed: "FAIL" if a check failed before too, "unsure" of a slowdown."""
-    corner: str = ""
-    """That has slowed most."""
-    parts: tuple[slowdown.Part, ...] = ()
-
-    @property
-    def row(self) -> list[str]:
-        return [self.subject, "REGRESSION" if self.regressions else self.otherwise, *self.cells]
+"""These are one profile's results, by check."""
 
 
 def environment(report: Report) -> dict[str, str]:
-    seen: dict[str, dict[str, None]] = {}
-    for result in report.results:
-        for name, value in {**result.environment, "reference": result.reference}.items():
-            if value:
-                seen.setdefault(name, {})[value] = None
+    seen = grouped(
+        (name, value)
+        for result in report.results
+        for name, value in {**result.environment, "reference": result.reference}.items()
+        if value
+    )
     return {name: ", ".join(values) for name, values in seen.items()}
 
 
 def environment_changes(old: Report, new: Report) -> list[str]:
     before, after = environment(old), environment(new)
     return [
-        f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}"
-        for name in {**before, **after}
+        f"{name}: {_arrow(before.get(name), after.get(name))}"
+        for name in before | after
         if before.get(name) != after.get(name)
     ]
 
 
+class Change:
+    """It tells how one profile of an engine has changed. A comparison that has cells in `row` gives them."""
+
+    def __init__(self, old: Results, new: Results, threshold: float, registry: Mapping[str, CheckTraits]) -> None:
+        self.subject = _any(new or old).subject
+        self.regressions: list[str] = []
+        self.remarks = [] if old else ["it is new"]
+        self.corner = ""
+        """This one has slowed most."""
+        self.parts: list[slowdown.Part] = []
+        cells = ["-"] * 4
+        if new:
+            self._compare_outcomes(old, new, registry)
+            error = self._compare_errors(_typical_errors(old), _typical_errors(new))
+            self._compare_quality(old, new)
+            was, now = (results.get("timing", Result("", 0, "")) for results in (old, new))
+            cells = [error, self._compare_times(was, now, threshold), *self._compare_sizes(was.speed, now.speed)]
+        else:
+            self.regressions.append("it is not in the new run")
+        if self.regressions:
+            verdict = "REGRESSION"
+        elif any(result.outcome == "failed" for result in new.values()):
+            verdict = "FAIL"
+        else:
+            verdict = "unsure" if self.corner else "ok"
+        self.row = [self.subject, verdict, *cells]
+
+    def _note(self, text: str, is_regression: bool) -> None:
+        (self.regressions if is_regression else self.remarks).append(text)
+
+    def _compare_outcomes(self, old: Results, new: Results, registry: Mapping[str, CheckTraits]) -> None:
+        for check in {**old, **new}:
+            was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
+            if now == "failed":
+                self._note(f"{check} {'still fails' if was == now else 'fails'}: {new[check].headline}", was != now)
+            elif was == "passed" and now != "passed":
+                # A recording run passes checks that a later run can only skip, such as timing on another GPU.
+                self._note(f"{check} passed, and now is {now}", check in registry and registry[check].needs_reference)
+
+    def _compare_errors(self, old: dict[str, float], new: dict[str, float]) -> str:
+        for name in old:
+            if name in new and has_grown(old[name], new[name]):
+                self.regressions.append(f"the error of {name!r} grew from {percent(old[name])} to {percent(new[name])}")
+        return _arrow(*(errors and percent(max(errors.values())) for errors in (old, new)))
+
+    def _compare_quality(self, old: Results, new: Results) -> None:
+        before = {figure.metric: figure for result in old.values() for figure in result.quality}
+        for result in new.values():
+            for figure in result.quality:
+                if was := before.get(figure.metric):
+                    has_fallen = figure.has_fallen_from(was)
+                    values = f"from {was.value:.5g} to {figure.value:.5g} ({figure.low:.5g} to {figure.high:.5g})"
+                    samples = f", over {figure.count} where it was {was.count}" if figure.count != was.count else ""
+                    self._note(f"{figure.metric} {'fell' if has_fallen else 'went'} {values}{samples}", has_fallen)
+
+    def _compare_times(self, old: Result, new: Result, threshold: float) -> str:
+        # They go by shapes and method, so that a profile that has been widened is still compared where it overlaps.
+        every = itertools.product(old.speed.timings, new.speed.timings)
+        pairs = [(was, now) for was, now in every if was.call == now.call and was.method == now.method]
+        if not pairs:
+            if old.speed.timings and new.speed.timings:
+                self.remarks.append(
+                    "latency was not compared, since no shape was timed by the same method in both runs"
+                )
+            return "-"
+        slower = [(was, now) for was, now in pairs if now.method != "cpu" and now.is_over(was, threshold)]
+        is_same_gpu = old.environment.get("gpu") == new.environment.get("gpu")
+        outside = new.environment.get(DISTURBANCE) if is_same_gpu else "on another GPU model"
+        unsure = new.outcome == "inconclusive" and "the timing check was inconclusive"
+        for was, now in slower:
+            text = (
+                f"{now.corner} ({now.method}) slowed from {milliseconds(was.median)} to {milliseconds(now.median)} ms"
+            )
+            if doubt := outside or now.doubt(was, threshold) or unsure:
+                self.remarks.append(f"{text}, but {doubt}")
+            else:
+                self.regressions.append(text)
+        if slower:
+            self.corner = slowdown.worst_corner(slower)
+            self.parts = slowdown.parts(old.speed.layers or new.speed.baseline_layers, new.speed.layers, self.corner)
+        was, now = min(pairs, key=lambda pair: pair[0].corner != "opt")
+        if not was.median:
+            return "-"
+        return f"{milliseconds(was.median)} -> {milliseconds(now.median)} ({now.median / was.median - 1:+.1%})"
+
+    def _compare_sizes(self, old: Speed, new: Speed) -> tuple[str, str]:
+        was, now = old.device_memory_bytes, new.device_memory_bytes
+        if was is not None and now and now > max(was * _MEMORY_GROWTH, was + _MEMORY_SLACK):
+            self.regressions.append(f"device memory grew from {size(was)} to {size(now)}")
+        return _size_arrow(was, now), _size_arrow(old.engine_bytes, new.engine_bytes)
+
+
 def changes(old: Report, new: Report, threshold: float, registry: Mapping[str, CheckTraits]) -> list[Change]:
-    """Regressions first. A profile is followed by its bounds, so reordering changes nothing."""
-    essential = {name for name, check in registry.items() if check.needs_reference}
+    """Gives those with regressions first. A profile is followed by its bounds, so reordering changes nothing."""
     before, after = by_subject(old.results), by_subject(new.results)
     by_bounds = {(key[0], _any(results).bounds): key for key, results in before.items()}
-    partners = {key: by_bounds.pop((key[0], _any(results).bounds), None) for key, results in after.items()}
-    unpaired = set(before) - set(partners.values())
-    found = []
+    partners = {}
     for key, results in after.items():
-        partner = partners[key] or (key if key in unpaired else None)
-        unpaired -= {partner}
-        found.append(_change(before[partner] if partner else {}, results, threshold, essential))
-    found += [
-        Change(_any(before[key]).subject, ("-", "-", "-", "-"), ("it is not in the new run",)) for key in unpaired
-    ]
+        if partner := by_bounds.pop((key[0], _any(results).bounds), None):
+            partners[key] = before.pop(partner)
+    # A profile whose bounds have changed is paired by its index.
+    pairs = [(partners.get(key) or before.pop(key, {}), results) for key, results in after.items()]
+    pairs += [(results, {}) for results in before.values()]
+    found = [Change(*pair, threshold, registry) for pair in pairs]
     return sorted(found, key=lambda change: (not change.regressions, change.subject))
 
 
@@ -72,87 +146,13 @@ def _any(results: Results) -> Result:
     return next(iter(results.values()))
 
 
-def _first(results: Results, measured: Callable[[Result], object]) -> Result:
-    """The result that has measured something, or else a blank one."""
-    return next(filter(measured, results.values()), Result("", 0, ""))
+def _typical_errors(results: Results) -> dict[str, float]:
+    return next(filter(None, (result.coverage.typical_error for result in results.values())), {})
 
 
 def _arrow(old: object, new: object) -> str:
     return f"{old or 'none'} -> {new or 'none'}" if old or new else "-"
 
 
-def _latency(old: Timing, new: Timing) -> str:
-    return f"{milliseconds(old.median)} -> {milliseconds(new.median)} ({new.median / old.median - 1:+.1%})"
-
-
-def _change(old: Results, new: Results, threshold: float, essential: set[str]) -> Change:
-    """It is a regression if an `essential` check no longer runs."""
-    regressions: list[str] = []
-    remarks = [] if old else ["it is new"]
-    for check in {**old, **new}:
-        was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
-        if now == "failed":
-            (remarks if was == "failed" else regressions).append(
-                f"{check} {'still ' if was == 'failed' else ''}fails: {new[check].headline}"
-            )
-        elif was == "passed" and now != "passed":
-            # A recording run passes checks that a later run can only skip, such as timing on another GPU.
-            (regressions if check in essential else remarks).append(f"{check} passed, and now is {now}")
-    errors = [
-        _first(results, lambda result: result.coverage.typical_error).coverage.typical_error for results in (old, new)
-    ]
-    for name in errors[0].keys() & errors[1].keys():
-        if has_grown(errors[0][name], errors[1][name]):
-            regressions.append(
-                f"the error of {name!r} grew from {percent(errors[0][name])} to {percent(errors[1][name])}"
-            )
-    for text, has_fallen in _quality(old, new):
-        (regressions if has_fallen else remarks).append(text)
-    first, second = (_first(results, lambda result: result.speed.engine_bytes) for results in (old, new))
-    # By shapes and method, so that a profile that has been widened is still compared where it overlaps.
-    every = itertools.product(first.speed.timings, second.speed.timings)
-    pairs = [(before, after) for before, after in every if (before.call, before.method) == (after.call, after.method)]
-    slowdowns = list(_slowdowns(first, second, pairs, threshold))
-    regressions += [text for text, doubt in slowdowns if not doubt]
-    remarks += [f"{text}, but {doubt}" for text, doubt in slowdowns if doubt]
-    if first.speed.timings and second.speed.timings and not pairs:
-        remarks.append("latency was not compared, since no shape was timed by the same method in both runs")
-    memory = first.speed.device_memory_bytes, second.speed.device_memory_bytes
-    if memory[0] is not None and memory[1] and memory[1] > max(memory[0] * _MEMORY_GROWTH, memory[0] + _MEMORY_SLACK):
-        regressions.append(f"device memory grew from {size(memory[0])} to {size(memory[1])}")
-    shown = next((pair for pair in pairs if pair[0].corner == "opt"), pairs[0] if pairs else None)
-    cells = (
-        _arrow(*(percent(max(error.values())) if error else None for error in errors)),
-        _latency(*shown) if shown and shown[0].median else "-",
-        _arrow(*(None if count is None else size(count) for count in memory)),
-        _arrow(*(result.speed.engine_bytes and size(result.speed.engine_bytes) for result in (first, second))),
-    )
-    is_failing = any(result.outcome == "failed" for result in new.values())
-    otherwise = "FAIL" if is_failing else "unsure" if slowdowns else "ok"
-    slower = [(before, after) for before, after in pairs if after.is_over(before, threshold)]
-    corner = slowdown.worst_corner(slower) if slowdowns else ""
-    parts = slowdown.parts(first.speed.layers or second.speed.baseline_layers, second.speed.layers, corner)
-    return Change(_any(new).subject, cells, tuple(regressions), tuple(remarks), otherwise, corner, tuple(parts))
-
-
-def _quality(old: Results, new: Results) -> Iterator[tuple[str, bool]]:
-    before = {figure.metric: figure for result in old.values() for figure in result.quality}
-    for figure in (figure for result in new.values() for figure in result.quality if figure.metric in before):
-        was = before[figure.metric]
-        has_fallen = figure.has_fallen_from(was)
-        times = f"from {was.value:.5g} to {figure.value:.5g} ({figure.low:.5g} to {figure.high:.5g})"
-        samples = f", over {figure.count} where it was {was.count}" if figure.count != was.count else ""
-        yield f"{figure.metric} {'fell' if has_fallen else 'went'} {times}{samples}", has_fallen
-
-
-def _slowdowns(
-    first: Result, second: Result, pairs: list[tuple[Timing, Timing]], threshold: float
-) -> Iterator[tuple[str, str | None]]:
-    """Each with the reason, if there is one, that it cannot be put down to the engine."""
-    is_same_gpu = first.environment.get("gpu") == second.environment.get("gpu")
-    outside = second.environment.get(DISTURBANCE) if is_same_gpu else "on another GPU model"
-    unsure = "the timing check was inconclusive" if second.outcome == "inconclusive" else None
-    for before, after in pairs:
-        if after.method != "cpu" and after.is_over(before, threshold):
-            times = f"from {milliseconds(before.median)} to {milliseconds(after.median)} ms"
-            yield f"{after.corner} ({after.method}) slowed {times}", outside or after.doubt(before, threshold) or unsure
+def _size_arrow(*counts: int | None) -> str:
+    return _arrow(*(None if count is None else size(count) for count in counts))
