@@ -1,7 +1,6 @@
 """pytest-xdist: several GPUs, and several hosts."""
 
 import contextlib
-import dataclasses
 import shutil
 import socket
 import subprocess
@@ -90,7 +89,7 @@ def test_timing_has_its_gpu_to_itself(tmp_path):
     inside, overlaps = set(), []
 
     def work(name):
-        node = dataclasses.replace(Node(Options()), _locks=tmp_path, _name=name)
+        node = Node(Options(), tmp_path / f"{name}.lock")
         for turn in range(6):
             with node.gpu_turn(alone=(alone := turn % 3 == 2)):
                 inside.add((name, alone))

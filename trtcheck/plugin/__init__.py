@@ -1,24 +1,19 @@
 """The pytest entry point. Until --engine-dir is given, it imports nothing but pytest."""
 
 import atexit
+import contextlib
 import gc
+from typing import TYPE_CHECKING
 
 import pytest
 
-from trtcheck.plugin import ids, options
-from trtcheck.plugin.fixtures import (  # noqa: F401
-    _trt_engine_name,
-    _trt_profile_index,
-    trt_engine,
-    trt_engines,
-    trt_profile,
-    trt_reference,
-    trt_runner,
-)
+from trtcheck.plugin import options
 
+if TYPE_CHECKING:
+    from trtcheck.session.worker import Worker
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add_options(parser)
+pytest_plugins = "trtcheck.plugin.fixtures"
+pytest_addoption = options.add_options
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -32,9 +27,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         except (RecordError, OSError) as error:
             raise pytest.UsageError(f"--trt-report: {error}") from None
     if options.get(early_config, "trt_untrusted", early_config.known_args_namespace):
-        from trtcheck.plugin import trust
+        from trtcheck.plugin.trust import ClosedFolders
 
-        trust.close_folders(early_config)
+        early_config.pluginmanager.register(ClosedFolders(early_config), "trtcheck-closed")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -43,14 +38,34 @@ def pytest_configure(config: pytest.Config) -> None:
         "trtcheck(engine=PATTERN, profile=INDEX): a check of a TensorRT engine. "
         "On your own test, it narrows the engines and profiles that the trt_ fixtures give.",
     )
-    wanted = ids.take_from_arguments(config)
-    if options.wants_a_run(config):
-        from trtcheck.plugin import head_start
+    wanted = options.take_check_ids(config)
+    if config.getoption("help"):
+        return
+    if not options.get(config, "engine_dir"):
+        options.refuse_without_engines(config, wanted)
+        return
+    worker = _start_worker(config)
+    atexit.register(gc.freeze)  # Python's exit would walk all that the run has imported, for a third of a second.
+    from trtcheck.core import TrtcheckError, printable
+    from trtcheck.plugin.starting import register
 
-        head_start.begin(config)
-        atexit.register(gc.freeze)  # Python's exit would walk all that the run has imported, for a third of a second.
-        from trtcheck.plugin.starting import register
+    try:
+        register(config, worker, wanted)
+    except TrtcheckError as error:
+        raise pytest.UsageError(printable(str(error))) from None
 
-        register(config, wanted)
-    elif wanted and not config.getoption("help"):
-        raise pytest.UsageError(f"{wanted[0]} is a check of an engine. Add --engine-dir=DIR.")
+
+def _start_worker(config: pytest.Config) -> "Worker":
+    """The first worker imports its libraries while pytest's process imports its own."""
+    from trtcheck.core import TrtcheckError
+    from trtcheck.session.worker import DEFAULT_TIMEOUT, Process, Worker
+
+    early = None
+    # Under xdist the controller needs none, and the others have yet to choose their GPUs.
+    if not (config.getoption("tx", None) or hasattr(config, "workerinput")):
+        with contextlib.suppress(TrtcheckError):  # The first request will say why.
+            early = Process(["trtcheck.session.session", "trtcheck.runtimes.tensorrt.engine"])
+            config.add_cleanup(early.close)
+    worker = Worker(options.get(config, "trt_timeout") or DEFAULT_TIMEOUT, early)
+    config.add_cleanup(worker.close)
+    return worker

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
+import statistics
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from trtcheck.checks.accuracy import Accuracy
-from trtcheck.checks.golden import GoldenCheck
-from trtcheck.checks.run import BaseCheck
-from trtcheck.checks.sequence import SequenceCheck
-from trtcheck.checks.signature import SignatureCheck
+from trtcheck.checks.run import BaseCheck, CheckRun
 from trtcheck.checks.suite import Suite
-from trtcheck.config.settings import Target, code_lines
+from trtcheck.config.discover import discover
+from trtcheck.config.settings import code_lines
 from trtcheck.core import ConfigError, Result, TrtcheckError, one_line, printable, suggest
-from trtcheck.plugin import head_start, ids, own_tests
+from trtcheck.core.text import with_relative_paths
 from trtcheck.plugin.cluster import Node
-from trtcheck.plugin.items import CheckItem, Done
+from trtcheck.plugin.options import CHECK_ID, NAME, get
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
-from trtcheck.store.origins import vanished
+from trtcheck.store import origins
 
 CHECKER = pytest.StashKey["Checker"]()
 PROGRESS_SECONDS = 15.0
@@ -35,230 +35,261 @@ class Checker:
     def __init__(
         self,
         config: pytest.Config,
-        targets: Sequence[Target],
-        folders: Sequence[Path],
         node: Node,
-        *,
-        wanted: Sequence[str],
-        timeout: float,
+        worker: Worker,
+        folders: list[Path],
+        wanted: list[str],
         budget: float | None,
     ) -> None:
-        self._config, self._folders, self._node = config, folders, node
-        self.options = node.options
-        self.targets = {target.name: target for target in targets}
+        self._config = config
+        self._node = node
+        self._worker = worker
+        self._folders = folders
         self._wanted = wanted
-        named = {parts and parts[0] for parts in map(ids.parts_of, wanted)}
-        self.chosen = [name for name in self.targets if not named or named & {None, one_line(name)}]
-        """The engines whose checks are collected."""
+        self.options = options = node.options
+        self._discovery_error = None
+        try:
+            targets = discover(folders, get(config, "trt_config"), untrusted=get(config, "trt_untrusted"))
+            targets = origins.under_recorded_names(targets, options.folders.golden, options.golden_home)
+        except TrtcheckError as error:
+            if not node.is_worker:
+                raise
+            self._discovery_error = ConfigError(str(error))  # A worker of xdist can only show it as a failed test.
+            targets = []
+        self.targets = {target.name: target for target in targets}
+        # Only the engines whose checks are collected get loaded. An id with no brackets asks for all of them.
+        named = {match and match["engine"] for match in map(CHECK_ID.fullmatch, wanted)}
+        self._chosen = [name for name in self.targets if not named or named & {None, one_line(name)}]
         self.opened: dict[str, bool] = {}
-        """What a test has asked `trt_engines` for, and whether for its reference too."""
-        self._counts: dict[str, int | TrtcheckError] = {}
-        self._worker = Worker(timeout, config.stash.get(head_start.PROCESS, None))
-        config.add_cleanup(self._worker.close)
+        """It has the engines that the present test has asked `trt_engines` for, and whether for a reference too."""
         self._suites: dict[str, Suite] = {}
-        self._last_items: dict[str, CheckItem] = {}
-        self._wants_cold: dict[str, set[int]] = defaultdict(set)
-        self._end = None if budget is None else time.monotonic() + budget - node.spent
-        self._searches_left, self._others_left, self._other_seconds = 0.0, 0.0, [0.0]
         self._last_heard = time.monotonic()
+        self._end = budget and time.monotonic() + budget - node.spent
+        self._other_seconds = [0.0]
 
     def profile_count(self, name: str) -> int | TrtcheckError:
-        """Or why the engine cannot be loaded."""
-        if name not in self._counts:
-            names = [other for other in dict.fromkeys([*self.chosen, name]) if other not in self._counts]
-            try:
-                found = self._node.share_out(names, self._count_profiles)
-            except TrtcheckError as error:
-                return error
-            self._counts |= {
-                other: entry if isinstance(entry, int) else (ConfigError if entry[0] else TrtcheckError)(*entry[1:])
-                for other, entry in found.items()
-            }
-        return self._counts[name]
+        """Gives the number of the engine's profiles, or the reason why it cannot be loaded."""
+        try:
+            found = self._node.share_out([*self._chosen, name], self._count_profiles)[name]
+        except TrtcheckError as error:
+            return error
+        if isinstance(found, int):
+            return found
+        is_misconfigured, *lines = found
+        return ConfigError(*lines) if is_misconfigured else TrtcheckError(*lines)
 
-    def _count_profiles(self, name: str) -> int | list[object]:
+    def _count_profiles(self, name: str) -> object:
         self._progress(f"loading {name}, engine {list(self.targets).index(name) + 1} of {len(self.targets)}")
         try:
-            count = len(self._suite(name).session.description.profiles)
+            session = self.suite(name).session
             if len(self.targets) > 1 or self._node.is_worker:  # Otherwise its checks come next.
-                self._worker.release(self.targets[name].engine)
+                self._worker.release(session.target.engine)
         except TrtcheckError as error:
             return [isinstance(error, ConfigError), error.summary, *error.details]
-        return count
+        return len(session.description.profiles)
 
-    def settled(self, name: str) -> Target:
-        """A fixture asks for it, so that it has the reference and the precision that the checks have."""
-        session = self._suite(name).session
-        session.settle()
-        session.release()
-        return session.target
-
-    def _suite(self, name: str) -> Suite:
+    def suite(self, name: str) -> Suite:
         if name not in self._suites:
-            self._suites[name] = Suite(Session(self.targets[name], self._worker), self.options)
-            if self._node.is_on_another_host:  # The controller has not seen this configuration.
-                self._suites[name].session.notes += code_lines([self.targets[name]])
+            session = Session(self.targets[name], self._worker)
+            if self.options.golden_home:  # The controller is on another host, and has not seen this configuration.
+                session.notes += code_lines([self.targets[name]])
+            self._suites[name] = Suite(session, self.options)
         return self._suites[name]
 
-    def absentees(self) -> dict[str, tuple[BaseCheck, TrtcheckError]]:
-        """What should be here and is not, with the check that fails for it."""
-        if self._node.problem:
-            return {"engines": (SignatureCheck(), ConfigError(self._node.problem))}
-        gone = vanished(self.options.folders.golden, self.targets, self._folders, self.options.golden_home)
-        return {name: (GoldenCheck(), problem) for name, problem in gone.items()}
-
-    def run(self, item: CheckItem) -> Done:
+    def run(self, item: CheckItem) -> CheckRun:
+        """Raises TrtcheckError if the engine cannot be loaded, although another of xdist's workers could."""
         check = item.check
-        if item.problem:
-            return self._unloadable(item, item.problem)
         with self._node.gpu_turn(alone=check.needs_gpu_alone and not self.targets[item.engine].is_candidate):
-            try:
-                suite = self._suite(item.engine)
-            except TrtcheckError as error:  # Another of xdist's workers could load it.
-                return self._unloadable(item, error)
-            self._last_heard, suite.wants_cold = time.monotonic(), self._wants_cold[item.engine]
+            suite = self.suite(item.engine)
+            siblings = self._selected[item.engine]
+            suite.wants_cold = {other.profile for other in siblings if other.check.name == "sequence"}
+            self._last_heard = time.monotonic()
             progress = functools.partial(self._progress, f"{item.name}: ")
             run = suite.run(check, item.profile, deadline=self._deadline(check), progress=progress)
             try:
-                if self._last_items.get(item.engine) is item:  # An engine's last check also answers for freeing it.
+                if item in siblings[-1:]:  # An engine's last check also answers for freeing it.
                     suite.session.release()
             except TrtcheckError as error:
                 run.result.fail("the engine cannot be freed", *error.args)
         if not check.searches:
             self._others_left -= 1
             self._other_seconds.append(run.result.seconds)
-        return Done(run.result, run.writes, run.is_misconfigured, gates=check.gates(run.target))
-
-    def _unloadable(self, item: CheckItem, problem: TrtcheckError) -> Done:
-        result, is_misconfigured = Result(item.engine, item.profile, item.check.name), isinstance(problem, ConfigError)
-        headline = "the engine cannot be loaded" if item.engine in self.targets else "the engine is not there"
-        result.fail("the configuration is wrong" if is_misconfigured else headline, *problem.args)
-        return Done(result, [], is_misconfigured)
+        return run
 
     def _deadline(self, check: BaseCheck) -> float | None:
-        """An even share of what is left, once the checks of fixed length have had theirs."""
-        if self._end is None or not check.searches:
+        """Gives a search an even share of what is left, once the checks of fixed length have had theirs."""
+        if not (self._end and check.searches):
             return None
         now = time.monotonic()
-        reserved = max(self._others_left, 0) * sum(self._other_seconds) / len(self._other_seconds)
+        reserved = max(self._others_left, 0) * statistics.fmean(self._other_seconds)
         share = (self._end - now - reserved) / max(self._searches_left, 1)
         self._searches_left -= 1
         return now + share
 
     def _progress(self, *parts: str) -> None:
-        if time.monotonic() - self._last_heard < PROGRESS_SECONDS:
-            return
-        self._last_heard = time.monotonic()
-        plugins = self._config.pluginmanager
-        terminal, capture = plugins.get_plugin("terminalreporter"), plugins.get_plugin("capturemanager")
+        if time.monotonic() - self._last_heard >= PROGRESS_SECONDS:
+            self._last_heard = time.monotonic()
+            self._say("  " + "".join(parts))
+
+    def _say(self, line: str) -> None:
+        terminal, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
         if terminal and not self._node.is_worker:
             with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-                terminal.write_line(f"  {one_line(''.join(parts))}")
+                terminal.write_line(one_line(line))
                 terminal.flush()
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        """Names the code that the configuration runs. A header would not do, since -q hides it."""
+        for line in code_lines(list(self.targets.values())):
+            self._say(f"trtcheck: {line}")
+
+    def tests(self) -> Iterator[tuple[BaseCheck, str, int, TrtcheckError | None]]:
+        """Gives each test's check, engine and profile, and the reason if the engine cannot be loaded."""
+        options = self.options
+        for name in self._chosen:
+            count = self.profile_count(name)
+            for check in options.checks.values():
+                if isinstance(count, TrtcheckError):
+                    yield check, name, 0, count
+                elif check.applies_to(self.targets[name]):
+                    yield from ((check, name, profile, None) for profile in range(count))
+        if self._discovery_error:
+            yield options.checks["signature"], "engines", 0, self._discovery_error
+        else:
+            gone = origins.vanished(options.folders.golden, self.targets, self._folders, options.golden_home)
+            yield from ((options.checks["golden"], name, 0, problem) for name, problem in gone.items())
+
     def _collect(self, session: pytest.Session) -> list[CheckItem]:
-        collector = CheckCollector.from_parent(session, name=ids.NAME, nodeid=ids.NAME, checker=self)
-        items = [item for item in session.genitems(collector) if isinstance(item, CheckItem)]
+        collector = CheckCollector.from_parent(session, name=NAME, nodeid=NAME)
+        items = _checks_in(session.genitems(collector))
         for wanted in self._wanted:
             if not any(item.is_selected_by(wanted) for item in items):
-                parts = ids.parts_of(wanted)
-                hint = (
-                    suggest(wanted, [item.nodeid for item in items])
-                    if items or not parts
-                    else suggest(parts[0], self.targets)
-                )
+                match = CHECK_ID.fullmatch(wanted)
+                if match and not items:
+                    hint = suggest(match["engine"], self.targets)
+                else:
+                    hint = suggest(wanted, [item.nodeid for item in items])
                 message = printable(f"There is no test {wanted}. {hint}")
                 if not self._node.is_worker:
                     raise pytest.UsageError(message)
                 self._config.hook.pytest_collectreport(report=pytest.CollectReport(wanted, "failed", message, []))
         return [item for item in items if not self._wanted or any(map(item.is_selected_by, self._wanted))]
 
+    def _arranged(self, items: list[pytest.Item]) -> Iterator[pytest.Item]:
+        """Gives the tests that are to run, in their order. An `accuracy` may come several times."""
+        accuracy = {(item.engine, item.profile): item for item in _checks_in(items) if item.check.name == "accuracy"}
+        firsts: dict[str, CheckItem] = {}
+        for item in items:
+            if isinstance(item, CheckItem):
+                # An engine that cannot be loaded fails once, under whichever of its tests was selected first.
+                if item.problem and firsts.setdefault(item.engine, item) is not item:
+                    self._config.hook.pytest_deselected(items=[item])
+                    continue
+                # However another plugin has ordered them, a cause that fails several checks is red under the same one.
+                if not item.problem and item.check.name != "signature":
+                    yield accuracy.get((item.engine, item.profile), item)
+            yield item
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(
-        self, session: pytest.Session, items: list[pytest.Item]
-    ) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Iterator[None]:
         items[:0] = self._collect(session)
         yield
-        # An engine that cannot be loaded fails once, under whichever of its tests was selected first.
-        firsts: dict[str, CheckItem] = {}
-        repeats = [
-            item
-            for item in items
-            if isinstance(item, CheckItem) and item.problem and firsts.setdefault(item.engine, item) is not item
-        ]
-        if repeats:
-            self._config.hook.pytest_deselected(items=repeats)
-            dropped = set(repeats)
-            items[:] = [item for item in items if item not in dropped]
-        items[:] = _accuracy_first(items)
-        self._last_items = {item.engine: item for item in items if isinstance(item, CheckItem)}
-        for item in items:
-            if isinstance(item, CheckItem) and isinstance(item.check, SequenceCheck):
-                self._wants_cold[item.engine].add(item.profile)
-        if not self._last_items:
+        items[:] = dict.fromkeys(self._arranged(items))
+        checks = [item for item in _checks_in(items) if not item.problem]
+        self._selected: dict[str, list[CheckItem]] = defaultdict(list)
+        for item in checks:
+            self._selected[item.engine].append(item)
+        if not checks:
             self._worker.close()
-        checks = [item.check for item in items if isinstance(item, CheckItem) and not item.problem]
-        searches, busy = (sum(check.searches for check in checks), max(min(self._node.workers, len(self.targets)), 1))
-        self._searches_left, self._others_left = searches / busy, (len(checks) - searches) / busy
+        busy = min(self._node.workers, len(self.targets)) or 1
+        self._searches_left: float = sum(item.check.searches for item in checks) / busy
+        self._others_left: float = len(checks) / busy - self._searches_left
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CheckItem) and (suite := self._suites.get(item.engine)):
-            if report.failed:
-                suite.note_failure(item.check, item.profile)
-            elif report.when == "call":
-                suite.note_no_failure(item.check, item.profile)
-        if isinstance(item, CheckItem) and item.outcome:
-            report.trtcheck, item.outcome = item.outcome, None  # type: ignore[attr-defined]
-        if subject := _subject_of(item, self.opened):
-            report.trtcheck_subject = subject  # type: ignore[attr-defined]
-        if report.when == "teardown":
-            self.opened = {}
+        if isinstance(item, CheckItem):
+            vars(report).update(trtcheck_subject=(item.engine, item.profile, item.check.name, False))
+            if item.outcome:
+                vars(report).update(trtcheck=item.outcome)
+                item.outcome = {}
+            if suite := self._suites.get(item.engine):
+                if report.failed:
+                    suite.note_failure(item.check, item.profile)
+                elif report.when == "call":
+                    suite.note_no_failure(item.check, item.profile)
         return report
 
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        own_tests.parametrize(metafunc, list(self.targets), self.profile_count)
 
-
-def _subject_of(item: pytest.Item, opened: Mapping[str, bool]) -> dict[str, object] | None:
-    if isinstance(item, CheckItem):
-        return {"engine": item.engine, "profile": item.profile, "check": item.check.name, "is_compared": False}
-    return own_tests.subject_of(item, opened)
-
-
-def _accuracy_first(items: Sequence[pytest.Item]) -> Iterator[pytest.Item]:
-    """However another plugin has ordered them, a cause that fails several checks is red under the same one."""
-    ours = [item for item in items if isinstance(item, CheckItem) and not isinstance(item.check, SignatureCheck)]
-    leaders = {(item.engine, item.profile): item for item in ours if isinstance(item.check, Accuracy)}
-    before: dict[pytest.Item, CheckItem | None] = {item: leaders.get((item.engine, item.profile)) for item in ours}
-    yield from dict.fromkeys(entry for item in items for entry in (before.get(item), item) if entry)
+def _checks_in(items: Iterable[pytest.Item]) -> list[CheckItem]:
+    return [item for item in items if isinstance(item, CheckItem)]
 
 
 class CheckCollector(pytest.Collector):
-    def __init__(self, *, checker: Checker, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.checker = checker
+    def collect(self) -> Iterator[CheckItem]:
+        for check, engine, profile, problem in self.config.stash[CHECKER].tests():
+            yield CheckItem.from_parent(self, check=check, engine=engine, profile=profile, problem=problem)
 
-    def collect(self) -> Iterable[pytest.Item]:
-        registry = self.checker.options.checks.values()
-        for name in self.checker.chosen:
-            target = self.checker.targets[name]
-            count = self.checker.profile_count(name)
-            if isinstance(count, TrtcheckError):
-                yield from self._items(name, registry, 1, count)
-            else:
-                yield from self._items(name, [check for check in registry if check.applies_to(target)], count)
-        for name, (check, problem) in self.checker.absentees().items():
-            yield from self._items(name, [check], 1, problem)
 
-    def _items(
-        self, engine: str, checks: Iterable[BaseCheck], profiles: int, problem: TrtcheckError | None = None
-    ) -> Iterator[CheckItem]:
-        for check in checks:
-            for profile in range(profiles):
-                name = f"test_{check.name}[{one_line(engine)}-p{profile}]"
-                what = {"check": check, "engine": engine, "profile": profile, "problem": problem}
-                yield CheckItem.from_parent(
-                    self, name=name, nodeid=f"{ids.NAME}::{name}", perform=self.checker.run, **what
-                )
+class CheckItem(pytest.Item):
+    def __init__(
+        self, parent: CheckCollector, check: BaseCheck, engine: str, profile: int, problem: TrtcheckError | None
+    ) -> None:
+        name = f"test_{check.name}[{one_line(engine)}-p{profile}]"
+        super().__init__(name, parent, nodeid=f"{NAME}::{name}")
+        self.check = check
+        self.engine = engine
+        self.profile = profile
+        self.problem = problem
+        self.outcome: dict[str, Any] = {}
+        """It travels to the `Reporter` with the test's report, so it holds only plain data."""
+        self.add_marker(pytest.mark.trtcheck(engine=engine, profile=profile))
+
+    def runtest(self) -> None:
+        checker = self.config.stash[CHECKER]
+        try:
+            if self.problem:
+                raise self.problem
+            run = checker.run(self)
+            result = run.result
+            self.outcome = {
+                "writes": run.writes,
+                "is_misconfigured": run.is_misconfigured,
+                "gates": self.check.gates(run.target),
+            }
+        except TrtcheckError as error:
+            is_misconfigured = isinstance(error, ConfigError)
+            headline = "the engine cannot be loaded" if self.engine in checker.targets else "the engine is not there"
+            result = Result(self.engine, self.profile, self.check.name)
+            result.fail("the configuration is wrong" if is_misconfigured else headline, *error.args)
+            self.outcome = {"writes": [], "is_misconfigured": is_misconfigured, "gates": True}
+        result = with_relative_paths(result)
+        self.outcome["result"] = asdict(result)
+        self.user_properties += _properties(result)
+        if result.outcome == "failed":
+            pytest.fail(printable(result.message), pytrace=False)
+        if result.outcome != "passed":
+            raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
+
+    def is_selected_by(self, wanted: str) -> bool:
+        # An engine that cannot be loaded has one test for all of its profiles.
+        if self.problem and re.sub(r"-p\d+\]$", "-p0]", wanted) == self.nodeid:
+            return True
+        return wanted in (self.nodeid, self.nodeid.partition("[")[0])
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath / NAME, 0, self.name
+
+
+def _properties(result: Result) -> list[tuple[str, object]]:
+    """Gives the figures for --junitxml."""
+    figures = {name: getattr(result, name) for name in ("runtime", "reference", "precision")}
+    figures |= {f"cases_{status.replace(' ', '_')}": count for status, count in result.counts.items()}
+    if largest := result.largest:
+        figures |= {"error": f"{largest.error:.3g}", "allowed": f"{largest.allowed:.3g}"}
+    if result.coverage.detects:
+        figures["detects"] = f"{result.coverage.least_sensitive:.3g}"
+    figures |= {f"{timing.corner}_{timing.method}_ms": timing.median for timing in result.speed.timings}
+    figures |= {f"{timing.corner}_{timing.method}_baseline_ms": timing.median for timing in result.speed.baselines}
+    return [(name, value) for name, value in figures.items() if value != ""]
