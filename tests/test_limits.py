@@ -73,7 +73,7 @@ def test_a_sample_gets_a_batch_axis_where_there_is_no_doubt(
     np.save(engines / "s.npy", np.full(given, 42, np.float32))
     configure("samples = 's.npy'")
     wanted = taken if isinstance(taken, str) else f"x float32[{','.join(map(str, taken))}] (s.npy)"
-    assert wanted in check("accuracy").message
+    assert wanted in check("accuracy", examples=0).message
 
 
 def archive_of_zeros(path, shape):

@@ -13,6 +13,7 @@ import pytest
 from tests import models
 from tests.goldens import snapshot
 from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
 from trtcheck.cli.demo import models as demo
 from trtcheck.plugin.cluster import Node
 
@@ -26,13 +27,15 @@ def verdicts(run):
 
 @pytest.fixture
 def fleet(plan):
-    where = "milliseconds = 9\nopen(f'ran-{}-' + os.environ.get('CUDA_VISIBLE_DEVICES', ''), 'w').close()\n"
+    # The session's worker, which a serial run borrows, is in another folder and leaves no mark.
+    mark = "open(f'ran-{}-' + os.environ.get('CUDA_VISIBLE_DEVICES', ''), 'w').close()"
+    where = f"milliseconds = 9\nif os.path.isdir('engines'): {mark}\n"
     plan("dense", models.dense(), models.ROWS, models.MORE_ROWS, fault=where.format("dense"))
     plan("text", demo.encoder(), models.TOKENS, fault=where.format("text"))
     plan("wrong", models.dense(), models.ROWS, fault=where.format("wrong") + "if len(x) > 5: y += 1")
 
 
-def test_workers_share_out_the_visible_gpus_and_give_the_serial_verdicts(fleet, run_pytest, tmp_path):
+def test_workers_share_out_the_visible_gpus_and_give_the_serial_verdicts(fleet, run_pytest, run_inline, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     parallel = run_pytest("-n", "2", CUDA_VISIBLE_DEVICES="3,5", TMPDIR=str(temporary))
     assert not list(temporary.glob("trtcheck*"))
@@ -40,7 +43,7 @@ def test_workers_share_out_the_visible_gpus_and_give_the_serial_verdicts(fleet, 
     assert sorted(name for name, _ in places) == ["dense", "text", "wrong"]
     assert {gpu for _, gpu in places} == {"3", "5"}
     shutil.rmtree(tmp_path / ".trtcheck")
-    serial = run_pytest()
+    serial = run_inline()
     assert verdicts(parallel) == verdicts(serial) and parallel.failures() == serial.failures()
 
 
@@ -59,9 +62,9 @@ def socket_worker(folder):
 
 
 def test_two_hosts_with_no_shared_folder_give_the_serial_runs_goldens_and_report(
-    fleet, run_pytest, engines, tmp_path, tmp_path_factory
+    fleet, run_pytest, run_inline, engines, tmp_path, tmp_path_factory
 ):
-    serial = run_pytest("--trt-update-golden", "--trt-update-timings")
+    serial = run_inline("--trt-update-golden", "--trt-update-timings")
     goldens = {path: data for path, data in snapshot(tmp_path / "golden").items() if "timings" not in path.name}
     for folder in ("golden", "report", ".trtcheck"):
         shutil.rmtree(tmp_path / folder)
@@ -103,12 +106,26 @@ def test_timing_has_its_gpu_to_itself(tmp_path):
     assert any(len(seen) > 1 for seen in overlaps)
 
 
-def test_a_time_budget_is_shared_among_the_engines(plan, run_pytest):
+def test_a_time_budget_is_shared_among_the_engines(plan, run_inline):
     for name in "abc":
         plan(name, models.dense(), models.ROWS)
-    done = run_pytest("-k", "accuracy", "--trt-time-budget=0.001")
+    done = run_inline("-k", "accuracy", "--trt-time-budget=0.001")
     assert done.code == 0 and [result.counts for result in done.report.results] == [{"ok": 3}] * 3
     assert "the time budget is spent" in done.text
+
+
+def test_a_search_gets_its_share_of_a_budget_that_is_not_yet_spent(plan, run_inline, monkeypatch):
+    for name in "ab":
+        plan(name, models.doubler(), models.ROWS)
+    shares, run = [], Suite.run
+
+    def noting(suite, check, profile, deadline, **options):
+        shares.append(deadline and round(deadline - time.monotonic(), -3))
+        return run(suite, check, profile, deadline=deadline and 0.001, **options)
+
+    monkeypatch.setattr(Suite, "run", noting)
+    assert run_inline("-k", "signature or accuracy", "--trt-time-budget=8000").code == 0
+    assert shares == [None, 4000, None, 8000]
 
 
 def test_each_engine_is_loaded_once_to_collect_it_and_once_to_check_it(plan, run_pytest, tmp_path):

@@ -35,7 +35,7 @@ def test_the_libraries_that_run_models_stay_in_the_worker(plan, run_pytest, tmp_
     assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, 7 passed, 1 skipped" in done.text
 
 
-def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, engines, tmp_path):
+def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, run_inline, engines, tmp_path):
     plan("good", models.dense(), models.ROWS, models.MORE_ROWS)
     plan("altered", demo.classifier(damage=0.01), models.IMAGES, reference=demo.classifier())
     (engines / "torn.plan").write_bytes((engines / "good.engine").read_bytes()[:99])
@@ -57,8 +57,8 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
     assert {"runtime", "precision", "cases_ok", "error", "allowed"} <= {
         entry.get("name") for entry in case.iter("property")
     }
-    assert set(run_pytest("--lf", folder="mes modèles").outcomes()) == set(done.failures())
-    assert list(run_pytest("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()) == [
+    assert set(run_inline("--lf", folder="mes modèles").outcomes()) == set(done.failures())
+    assert list(run_inline("-k", "timing", "-m", "trtcheck(engine='torn')", folder="mes modèles").failures()) == [
         "timing[torn-p0]"
     ]
 
@@ -75,16 +75,17 @@ def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytes
         (["--trt-strict"], None, "checks nothing without --engine-dir"),
     ],
 )
-def test_usage_errors_exit_with_4(run_pytest, engines, words, folder, message):
-    done = run_pytest(*words, folder=folder)
+def test_usage_errors_exit_with_4(run_inline, run_pytest, engines, words, folder, message):
+    run = run_pytest if "--trt-timeout=0" in words else run_inline  # A borrowed worker has its timeout already.
+    done = run(*words, folder=folder)
     assert done.code == 4 and message in done.text
 
 
-def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_pytest, configure):
+def test_a_misspelt_tensor_exits_with_4_and_the_other_engines_run(plan, run_inline, configure):
     plan("m", models.dense(), models.ROWS)
     plan("n", models.dense(), models.ROWS)
     configure("outputs.Y.atol = 1")
-    done = run_pytest("-k", "accuracy")
+    done = run_inline("-k", "accuracy")
     assert done.code == 4 and "Did you mean 'y'?" in done.text and done.outcomes()["accuracy[n-p0]"] == "passed"
 
 
@@ -101,26 +102,26 @@ def test_plans_with_nothing_to_run_them_are_red(plan, run_pytest, environment, m
     assert done.code == 1 and message in done.text
 
 
-def test_a_run_that_checks_nothing_is_red(plan, run_pytest):
+def test_a_run_that_checks_nothing_is_red(plan, run_inline):
     plan("m", models.dense(), models.ROWS, reference=None)
-    done = run_pytest("-k", "golden")
+    done = run_inline("-k", "golden")
     assert done.code == 1 and "nothing was checked" in done.text
 
 
-def test_an_engine_that_was_compared_with_nothing_is_red_once_and_has_its_own_word(plan, run_pytest):
+def test_an_engine_that_was_compared_with_nothing_is_red_once_and_has_its_own_word(plan, run_inline):
     plan("m", models.dense(), models.ROWS, reference=None)
-    done = run_pytest()
+    done = run_inline()
     assert done.code == 1 and list(done.failures()) == ["accuracy[m-p0]"] and " UNCHECKED " in done.text
-    assert run_pytest("--trt-update-golden").code == run_pytest().code == 0
+    assert run_inline("--trt-update-golden").code == run_inline().code == 0
 
 
-def test_accuracy_has_the_red_in_any_order_of_tests(plan, run_pytest, tmp_path):
+def test_accuracy_has_the_red_in_any_order_of_tests(plan, run_inline, tmp_path):
     plan("m", models.dense(seed=1), models.ROWS, reference=models.dense())
     (tmp_path / "conftest.py").write_text("def pytest_collection_modifyitems(items): items.reverse()")
-    assert list(run_pytest().failures()) == ["accuracy[m-p0]"]
+    assert list(run_inline().failures()) == ["accuracy[m-p0]"]
 
 
-def test_record_then_check_strictly_from_ini_keys(plan, run_pytest, engines, tmp_path):
+def test_record_then_check_strictly_from_ini_keys(plan, run_inline, engines, tmp_path):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="milliseconds = 9")
     plan("gone", models.dense(), models.ROWS, fault="milliseconds = 9")
     plan(
@@ -129,14 +130,14 @@ def test_record_then_check_strictly_from_ini_keys(plan, run_pytest, engines, tmp
         models.ROWS,
         fault="milliseconds = 9\nif history and len(history[0].inputs['x']) == 16: y += 1",
     )
-    done = run_pytest("--trt-update-golden", "--trt-update-timings", "--trt-golden-dir=kept")
+    done = run_inline("-k", "golden or timing", "--trt-update-golden", "--trt-update-timings", "--trt-golden-dir=kept")
     assert "not recorded, since the engine fails test_sequence[bad-p0]" in done.failures()["golden[bad-p0]"]
     for name in ("gone", "bad"):
         (engines / f"{name}.engine").unlink()
     (tmp_path / "pytest.ini").write_text(
         "[pytest]\nengine_dir = engines\ntrt_strict = true\ntrt_golden_dir = kept\ntrt_report = report\ntrt_examples = 2\n"
     )
-    done = run_pytest(folder=None)
+    done = run_inline(folder=None)
     assert list(done.failures()) == ["golden[gone-p0]"] and "has vanished" in done.text
     assert set(done.outcomes().values()) == {"passed", "failed"}
 
@@ -162,12 +163,12 @@ def test_engine(trt_engine):
 """
 
 
-def test_fixtures(plan, run_pytest, tmp_path):
+def test_fixtures(plan, run_inline, tmp_path):
     plan("dense", models.dense(), models.ROWS, models.MORE_ROWS)
     plan("text", demo.encoder(), models.TOKENS)
     plan("wrong", models.dense(), models.ROWS, fault="y += 1")
     (tmp_path / "test_own.py").write_text(OWN_TESTS)
-    done = run_pytest("-v", "-k", "test_own")
+    done = run_inline("-v", "-k", "test_own")
     passed = {line.split()[0].partition("::")[2] for line in done.text.splitlines() if " PASSED" in line}
     assert passed == {
         *(f"test_matches[{name}]" for name in ("dense-p0", "dense-p1", "text-p0")),
@@ -176,13 +177,16 @@ def test_fixtures(plan, run_pytest, tmp_path):
     }
     assert "1 failed" in done.text and "'y' is wrong" in done.text
     (tmp_path / "test_own.py").write_text(OWN_TESTS.replace("den*", "dens"))
-    assert "Did you mean 'dense'" in run_pytest("-k", "test_own").text
+    assert "Did you mean 'dense'" in run_inline("-k", "test_own").text
+    for marker, words in (("profile=7", "No such engine has that profile"), ("profiles=1", "takes only engine=")):
+        (tmp_path / "test_own.py").write_text(OWN_TESTS.replace("profile=1", marker))
+        assert words in run_inline("-k", "test_own").text
 
 
-def test_progress_shows_on_a_long_run(plan, run_pytest, tmp_path):
+def test_progress_shows_on_a_long_run(plan, run_inline, monkeypatch):
     plan("m", models.dense(), models.ROWS)
-    (tmp_path / "conftest.py").write_text("import trtcheck.plugin.checker as checks\nchecks.PROGRESS_SECONDS = 0")
-    assert "test_accuracy[m-p0]: 3 cases so far" in run_pytest("-k", "accuracy").text
+    monkeypatch.setattr("trtcheck.plugin.checker.PROGRESS_SECONDS", 0)
+    assert "test_accuracy[m-p0]: 3 cases so far" in run_inline("-k", "accuracy").text
 
 
 def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):
@@ -191,7 +195,15 @@ def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):
 
     def shapes():
         subprocess.run(
-            [sys.executable, "-m", "pytest", "--engine-dir=engines", "-kaccuracy", "--trt-report=r"],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "--engine-dir=engines",
+                "-kaccuracy",
+                "--trt-examples=8",
+                "--trt-report=r",
+            ],
             cwd=tmp_path,
             check=True,
         )
@@ -244,7 +256,7 @@ def test_wide(trt_engines, data):
 """
 
 
-def test_a_pipeline_opens_engines_by_name_and_fails_in_a_few_lines(plan, run_pytest, engines, configure, tmp_path):
+def test_a_pipeline_opens_engines_by_name_and_fails_in_a_few_lines(plan, run_inline, engines, configure, tmp_path):
     def wide(operator):
         sides = (", ".join(f"float[9,99] {letter}{number}" for number in range(60)) for letter in "xy")
         return make_model(
@@ -256,7 +268,7 @@ def test_a_pipeline_opens_engines_by_name_and_fails_in_a_few_lines(plan, run_pyt
     onnx.save(models.dense(), engines / "dense.onnx")
     configure("engine = 'dense.onnx'\nonnx = 'dense.onnx'", "second")
     (tmp_path / "test_own.py").write_text(PIPELINE)
-    done = run_pytest("-k", "test_own")
+    done = run_inline("-k", "test_own")
     assert done.outcomes() == {
         "test_own.py::test_two_stages[second-p0]": "passed",
         "test_own.py::test_wide[wide-p0]": "failed",
@@ -266,6 +278,6 @@ def test_a_pipeline_opens_engines_by_name_and_fails_in_a_few_lines(plan, run_pyt
 
 
 def test_the_worker_gets_what_a_hook_sets_after_it_has_started(plan, run_pytest, tmp_path):
-    plan("m", models.dense(), models.ROWS, fault="assert os.environ['LICENCE'] == 'late'")
+    plan("m", models.doubler(), models.ROWS, fault="assert os.environ['LICENCE'] == 'late'")
     (tmp_path / "conftest.py").write_text("import os\ndef pytest_sessionstart(): os.environ['LICENCE'] = 'late'")
     assert run_pytest("-k", "accuracy").code == 0

@@ -24,10 +24,10 @@ def has_run(plan, engines):
     return lambda: list(engines.rglob("*.ran"))
 
 
-def test_each_file_is_named_even_in_a_quiet_listing(has_run, configure, run_pytest, cli, engines):
+def test_each_file_is_named_even_in_a_quiet_listing(has_run, configure, run_inline, cli, engines):
     (engines / "cases.py").write_text(MARKING)
     configure("plugins = ['code.py']\nadjust = 'cases.py:adjust'\nallow_host_code = true")
-    for text in (run_pytest("--co", "-qq").text, cli("inspect", "engines").text):
+    for text in (run_inline("--co", "-qq").text, cli("inspect", "engines").text):
         for code in ("engines/code.py", "engines/cases.py", "any host code in engines/m.engine"):
             assert text.count(f"engines/trtcheck.toml runs {code}") == 1
     assert has_run()
@@ -43,7 +43,7 @@ def test_an_untrusted_command_refuses_the_code(has_run, configure, cli, setting,
 
 
 def test_an_untrusted_run_checks_the_other_engines_and_runs_nothing_of_the_folder(
-    has_run, plan, engines, run_pytest, tmp_path
+    has_run, plan, engines, run_inline, tmp_path
 ):
     for name in ("adjusted", "hosted", "plain", "team/below"):
         plan(name, models.dense(), models.ROWS, host_code=name == "hosted")
@@ -53,7 +53,7 @@ def test_an_untrusted_run_checks_the_other_engines_and_runs_nothing_of_the_folde
     (engines / "test_theirs.py").write_text(MARKING)
     (tmp_path / "latest").symlink_to(engines)
     (tmp_path / "test_own.py").write_text("def test_own(trt_runner): pass")
-    done = run_pytest("--trt-untrusted", "-k", "accuracy or test_own")
+    done = run_inline("--trt-untrusted", "-k", "accuracy or test_own", "--trt-examples=0")
     assert done.code == 4 and not has_run()
     assert {result.engine for result in done.report.results if result.outcome == "passed"} == {"plain"}
     assert len(done.failures()) == 8 and all("untrusted run refuses" in text for text in done.failures().values())

@@ -138,9 +138,9 @@ def test_a_list_clears_all_of_its_files_or_none(tmp_path):
     assert list(map(str, snapshot(tmp_path))) == ["mine"]
 
 
-def test_a_summary_that_someone_has_quoted_or_added_to_is_theirs(plan, run_pytest, tmp_path):
+def test_a_summary_that_someone_has_quoted_or_added_to_is_theirs(plan, run_inline, tmp_path):
     plan("m", models.dense(), models.ROWS)
-    assert run_pytest("-k", "signature").code == 0
+    assert run_inline("-k", "signature").code == 0
     path = tmp_path / "report/summary.md"
     ours = path.read_text()
     for text in (f"# Notes\n\n{ours}", f"{ours}\nMy remark.", f"{ours.splitlines()[0]}\nis what it said."):
@@ -218,7 +218,7 @@ def test_a_build_does_not_clear_a_file_that_it_needs(plan, configure, cli, tmp_p
     assert done.code == 4 and "new/m.onnx overlap" in done.text and (tmp_path / "new/m.onnx").exists()
 
 
-def test_a_build_brings_what_the_code_imports_and_reads(plan, engines, configure, cli, run_pytest, tmp_path):
+def test_a_build_brings_what_the_code_imports_and_reads(plan, engines, configure, cli, run_inline, tmp_path):
     plan("m", models.doubler(), models.ROWS)
     (engines / "lib").mkdir()
     (engines / "lib/gain.txt").write_text("2")
@@ -228,7 +228,7 @@ def test_a_build_brings_what_the_code_imports_and_reads(plan, engines, configure
     configure("reference = 'truth.py:run'")
     assert cli("build", "engines", "--out", "new").code == 0
     engines.rename(tmp_path / ".gone")
-    assert run_pytest("-k", "accuracy", folder="new").code == 0 and not (tmp_path / "new/test_mine.py").exists()
+    assert run_inline("-k", "accuracy", folder="new").code == 0 and not (tmp_path / "new/test_mine.py").exists()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])

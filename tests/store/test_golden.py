@@ -39,15 +39,22 @@ def test_every_dtype_is_stored_exactly(tmp_path, dtype):
         )
 
 
+@pytest.fixture(scope="module")
+def second_recording():
+    return []
+
+
 @pytest.fixture
-def two_recordings(recorded, plan, check, golden, tmp_path):
-    """The old golden in its place, and a new one beside it."""
-    old = shutil.copytree(golden, tmp_path / "old")
+def two_recordings(recorded, second_recording, plan, check, golden, tmp_path):
+    """The old golden in its place, and a new one beside it, which is recorded once and then copied."""
     plan("m", models.dense(seed=3), models.ROWS, models.MORE_ROWS)
-    check("golden", update_golden=True)
-    golden.rename(new := tmp_path / "new")
-    shutil.copytree(old, golden)
-    return goldens.read(old, "m"), goldens.read(new, "m")
+    if not second_recording:
+        old = shutil.copytree(golden, tmp_path / "old")
+        check("golden", update_golden=True)
+        second_recording.append(golden.rename(tmp_path / "second"))
+        shutil.copytree(old, golden)
+    new = shutil.copytree(second_recording[0], tmp_path / "new")
+    return goldens.read(golden, "m"), goldens.read(new, "m")
 
 
 KILLED_AT = """

@@ -11,24 +11,24 @@ from trtcheck import TrtcheckError
 SLOW = "milliseconds = 9"
 
 
-def record(run_pytest, folder, *words):
-    return run_pytest(
+def record(run_inline, folder, *words):
+    return run_inline(
         "-k", "golden or timing", *words or ("--trt-update-golden", "--trt-update-timings"), folder=folder
     )
 
 
 @pytest.mark.parametrize("with_origin", [True, False], ids=["current", "released"])
-def test_a_namesake_replaces_no_golden_and_no_baseline(plan, run_pytest, golden, with_origin):
+def test_a_namesake_replaces_no_golden_and_no_baseline(plan, run_inline, golden, with_origin):
     for seed, name in enumerate(("cats", "dogs")):
         plan(f"{name}/model", models.dense(seed), models.ROWS, fault=SLOW)
-    assert record(run_pytest, "engines/cats").code == 0
+    assert record(run_inline, "engines/cats").code == 0
     if not with_origin:
         (golden / "model/origin.json").unlink()
     before = snapshot(golden)
-    failures = record(run_pytest, "engines/dogs").failures()
+    failures = record(run_inline, "engines/dogs").failures()
     assert len(failures) == 2 and all("belongs to engines/cats/model.engine" in text for text in failures.values())
     assert snapshot(golden) == before
-    assert "The golden is that of engines/cats/model.engine" in record(run_pytest, "engines/dogs", "--trt-strict").text
+    assert "The golden is that of engines/cats/model.engine" in record(run_inline, "engines/dogs", "--trt-strict").text
 
 
 @pytest.fixture
@@ -78,12 +78,12 @@ def test_another_programs_timings_are_kept(plan, check, golden):
     assert theirs.read_text() == "hello"
 
 
-def test_a_wider_run_keeps_an_engines_name_and_misses_it_when_it_goes(plan, run_pytest):
+def test_a_wider_run_keeps_an_engines_name_and_misses_it_when_it_goes(plan, run_inline):
     plan("cats/model", models.dense(), models.ROWS)
-    assert run_pytest("-k", "golden", "--trt-update-golden", folder="engines/cats").code == 0
+    assert run_inline("-k", "golden", "--trt-update-golden", folder="engines/cats").code == 0
     cats = plan("cats/model", models.dense(), models.ROWS, fault="y *= 2")
     dogs = plan("dogs/model", models.dense(seed=1), models.ROWS)
-    assert run_pytest("-k", "golden").outcomes() == {"golden[dogs.model-p0]": "skipped", "golden[model-p0]": "failed"}
+    assert run_inline("-k", "golden").outcomes() == {"golden[dogs.model-p0]": "skipped", "golden[model-p0]": "failed"}
     cats.unlink()
     dogs.rename(dogs.with_stem("other"))
-    assert "has vanished" in run_pytest("-k", "golden").failures()["golden[model-p0]"]
+    assert "has vanished" in run_inline("-k", "golden").failures()["golden[model-p0]"]

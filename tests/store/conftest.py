@@ -1,0 +1,1 @@
+from tests.plugin.conftest import run_inline  # noqa: F401
