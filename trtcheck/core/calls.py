@@ -84,7 +84,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Score:
-    """How far a float output was from the reference, and how far it could have been."""
+    """Says how far a float output was from the reference, and how far it could have been."""
 
     error: float
     """It is relative and in the L2 norm, as is `allowed`."""
@@ -93,7 +93,6 @@ class Score:
     """One element could have been off by this much."""
     unit: float = field(default=1.0, compare=False)
     """This is the output's size over how much it varies. Files go by its size, which needs no other case."""
-
     spread: float = field(default=0.0, compare=False)
     """This is how much one element varies."""
 
@@ -109,7 +108,7 @@ class Score:
 
 @dataclass
 class Verdict:
-    """With no arguments, a pass."""
+    """Holds what a comparison has found. With no arguments it is a pass."""
 
     findings: list[Finding] = field(default_factory=list)
     unchecked: Status | None = None

@@ -1,7 +1,6 @@
 """Making a failure's bundle."""
 
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,18 +12,7 @@ import numpy as np
 from trtcheck.cases import polygraphy
 from trtcheck.config.emit import relative
 from trtcheck.config.settings import InputRule, OutputRule, Precision, Settings, Target, is_code
-from trtcheck.core import (
-    FATAL,
-    Array,
-    Call,
-    Result,
-    Tensors,
-    dtypes,
-    first_failure,
-    one_line,
-    printable,
-    tensors,
-)
+from trtcheck.core import FATAL, Call, Result, Tensors, dtypes, first_failure, one_line, printable, tensors
 from trtcheck.core.arrays import norms
 from trtcheck.core.results import ErrorMap
 from trtcheck.core.text import command, with_relative_paths
@@ -33,12 +21,15 @@ from trtcheck.judge import metrics
 from trtcheck.judge.explain import gaps
 from trtcheck.judge.padding import Padding
 from trtcheck.runtimes.tensorrt.library import RTX, is_shared_library
-from trtcheck.session import private
 from trtcheck.session.session import Session
-from trtcheck.store import bundles, storage
-from trtcheck.store.bundles import Bundle, StoredCall
-from trtcheck.store.storage import Blob
+from trtcheck.session.stored import name_sample
+from trtcheck.store import bundles
+from trtcheck.store.storage import Blob, sha256
 
+Spelling = Callable[[Path], str]
+"""It writes a path as a command needs it."""
+
+_MAP_SHAPE = (16, 48)
 _PRIVATE = (
     "It names its sample, and holds neither that nor the outputs on it. For a bug report with those and repro.py,\n"
     "set copy_samples = true under [defaults] in trtcheck.toml, and run pytest again."
@@ -49,9 +40,11 @@ def bundle_files(
     session: Session, failure: Failure, result: Result, *, seed: int, folder: Path, text: str, is_built_in: bool
 ) -> dict[str, bytes]:
     """Gives the files that are to lie in `folder`. The result gets its map of the errors."""
-    target, description, failing = session.target, session.description, first_failure(failure.calls)
+    target = session.target
+    description = session.description
+    failing = first_failure(failure.calls)
     calls = _with_tensors(session, failure)
-    samples = [private.name_of(target, call) for call in calls]
+    samples = [name_sample(target, call) for call in calls]
     # Outputs can tell as much as their sample. Those of a golden have been shared already, and only it has them.
     shared = [Call(call.case) if sample else call for call, sample in zip(calls, samples, strict=True)]
     sides = {
@@ -60,11 +53,11 @@ def bundle_files(
         bundles.EXPECTED: [call.expected for call in (calls if failure.stored else shared)],
     }
     files = {name: tensors.encode(tensors.join(side)) for name, side in sides.items()}
-    inputs, outputs, expected = (Blob(name, storage.sha256(data)) for name, data in files.items())
-    paddings = [session.padding(call, failure.stored) for call in calls]
+    inputs, outputs, expected = (Blob(name, sha256(data)) for name, data in files.items())
+    paddings = [session.padding(call.case.profile, call.inputs, failure.stored) for call in calls]
     result.error_map, peak = _errors(calls[failing], failure.finding.tensor, paddings[failing])
     stored_calls = (
-        StoredCall(
+        bundles.StoredCall(
             call.case.profile,
             call.description,
             call.status,
@@ -75,15 +68,17 @@ def bundle_files(
         )
         for call, sample in zip(failure.calls, samples, strict=True)
     )
-    is_warm = description.has_cache and not calls[0].case.cold
-    bundle = Bundle(
+    environment = dict(description.environment)
+    if description.has_cache and not calls[0].case.cold:
+        environment |= bundles.WARM_CACHE
+    bundle = bundles.Bundle(
         engine=target.name,
         check=result.check,
         engine_path=str(target.engine),
         onnx_path=str(target.reference) if target.reference else None,
         engine_folder=str(target.folder),
         engine_sha256=session.engine_digest,
-        environment={**description.environment, **(bundles.WARM_CACHE if is_warm else {})},
+        environment=environment,
         seed=seed,
         precision=cast(Precision, session.pairing.precision.name),
         settings=_as_measured(bundles.without_code(target.settings), failure, paddings),
@@ -100,7 +95,7 @@ def bundle_files(
     # Only trtcheck can ask another package's check or metric.
     is_portable = is_built_in and all(rule.compare in metrics.BUILT_IN for rule in target.settings.outputs.values())
     if is_portable and not bundle.names_samples:
-        files |= _for_other_tools([call.inputs for call in calls], [call.expected for call in calls], paddings)
+        files |= _for_other_tools(sides[bundles.INPUTS], sides[bundles.EXPECTED], paddings)
         if not target.is_candidate:
             files[bundles.REPRO] = Path(__file__).with_name(bundles.REPRO).read_bytes()
             commands.append(command("python", bundles.REPRO, *_loading_flags(target.settings, spelt)))
@@ -111,12 +106,13 @@ def bundle_files(
         lines += [_PRIVATE, ""]
     lines += ["In this folder:", *(f"  {one_line(line)}" for line in commands), ""]
     files[bundles.README] = "\n".join(lines).encode()
-    texts = (Blob(name, storage.sha256(files[name])) for name in (bundles.README, bundles.REPRO) if name in files)
-    return {**files, bundles.MANIFEST: bundles.encode(replace(bundle, texts=tuple(texts)), folder)}
+    texts = (Blob(name, sha256(files[name])) for name in (bundles.README, bundles.REPRO) if name in files)
+    files[bundles.MANIFEST] = bundles.encode(replace(bundle, texts=tuple(texts)), folder)
+    return files
 
 
 def _with_tensors(session: Session, failure: Failure) -> list[Call]:
-    """A call that was right has left its tensors behind. With no reference, its own outputs are the expected ones."""
+    """Makes the calls again that have left their tensors behind. With no reference, their outputs are the expected."""
     session.restart()
     calls = list(failure.calls)
     for number, call in enumerate(calls):
@@ -137,13 +133,22 @@ def _errors(call: Call, name: str, padding: Padding) -> tuple[ErrorMap | None, f
     got, wanted = (padding.blanked(side, like=call.expected).get(name) for side in (call.outputs, call.expected))
     if got is None or wanted is None or got.shape != wanted.shape or not got.size:
         return None, 0.0
-    peak = norms(got, wanted)[1]
-    return _error_map(name, got, wanted), peak if math.isfinite(peak) else 0.0
+    distance = gaps(got, wanted) if dtypes.is_float(wanted) else np.asarray(got != wanted, np.float32)
+    top = float(distance[np.isfinite(distance)].max(initial=0)) or 1.0
+    across = next((size for size in reversed(distance.shape) if size > 1), 1)
+    # Cells are shares of the largest error. NaN and infinity count as the largest.
+    grid = np.nan_to_num(distance / top, nan=1, posinf=1).reshape(-1, across)
+    for axis, cells in enumerate(_MAP_SHAPE):
+        starts = np.unique(np.arange(cells) * grid.shape[axis] // cells)
+        grid = np.maximum.reduceat(grid, starts, axis)
+    rows = tuple(tuple(round(cell, 2) for cell in row) for row in grid.tolist())
+    return ErrorMap(name, got.shape, rows), norms(got, wanted)[1]
 
 
-def replay_flags(target: Target, calls: Sequence[Call], spelt: Callable[[Path], str]) -> list[str]:
-    """The manifest names no code, so whoever runs the bundle has to."""
-    flags, settings = _loading_flags(target.settings, spelt), target.settings
+def replay_flags(target: Target, calls: Sequence[Call], spelt: Spelling) -> list[str]:
+    """Gives the flags that name the code to load, since the manifest names none."""
+    settings = target.settings
+    flags = _loading_flags(settings, spelt)
     if target.reference and is_code(target.reference):
         flags += ["--reference", _code(str(target.reference), spelt)]
     if settings.preprocess and not settings.copy_samples and any(call.case.is_users_sample for call in calls):
@@ -151,48 +156,50 @@ def replay_flags(target: Target, calls: Sequence[Call], spelt: Callable[[Path], 
     return flags
 
 
-def _code(text: str, spelt: Callable[[Path], str]) -> str:
-    """A module, or a library on the system's path, goes by its name."""
+def _code(text: str, spelt: Spelling) -> str:
+    """Spells a file's path. A module, or a library on the system's path, goes by its name."""
     return spelt(Path(text)) if Path(text).is_absolute() else text
 
 
-def _loading_flags(settings: Settings, spelt: Callable[[Path], str]) -> list[str]:
+def _loading_flags(settings: Settings, spelt: Spelling) -> list[str]:
     flags = [word for plugin in settings.plugins for word in ("--plugin", _code(plugin, spelt))]
     return [*flags, "--allow-host-code"] if settings.allow_host_code else flags
 
 
 def _as_measured(settings: Settings, failure: Failure, paddings: Sequence[Padding]) -> Settings:
-    """With these, `replay` with no ONNX file or no samples, and `locate` on a piece, judge as the run did."""
-    inputs, outputs, output = dict(settings.inputs), dict(settings.outputs), failure.finding.tensor
-    for name, meaning in (entry for padding in paddings for entry in padding.true_is.items()):
-        inputs[name] = InputRule(kind="mask", padding=inputs.get(name, InputRule()).padding, true_is=meaning)
+    """Adds what lets `replay` with no ONNX file or no samples, and `locate` on a piece, judge as the run did."""
+    inputs = dict(settings.inputs)
+    outputs = dict(settings.outputs)
+    output = failure.finding.tensor
+    for padding in paddings:
+        for name, meaning in padding.true_is.items():
+            inputs[name] = InputRule(kind="mask", padding=inputs.get(name, InputRule()).padding, true_is=meaning)
     if failure.finding.kind == "coarse":
         outputs[output] = replace(outputs.get(output, OutputRule()), spread=failure.call.verdict.scores[output].spread)
     return replace(settings, inputs=inputs, outputs=outputs)
 
 
-def _polygraphy_command(session: Session, failure: Failure, peak: float, spelt: Callable[[Path], str]) -> str:
-    target, call, output = session.target, failure.call, failure.finding.tensor
-    # Polygraphy has no L2 norm, so the output that failed in it is held to just under its largest error.
-    limits = {name: score.allowed_peak for name, score in call.verdict.scores.items()}
-    if output in limits and peak:
-        limits[output] = min(limits[output], 0.9 * peak)
-    as_plan = ["--model-type", "engine", "--trt", "--optimization-profile", str(call.case.profile)]
-    runner = ["--onnxrt"] if target.is_candidate else as_plan
-    plugins = [_code(plugin, spelt) for plugin in target.settings.plugins if is_shared_library(plugin)]
-    words = [
-        "polygraphy", "run", spelt(target.engine), *runner, *(["--plugins", *plugins] if plugins else []),
-        "--load-inputs", bundles.POLYGRAPHY_INPUTS, "--load-outputs", bundles.POLYGRAPHY_OUTPUTS,
-        "--rtol", "0", "--atol", "0", *(f"{name}:{limit:.3g}" for name, limit in limits.items()),
-    ]  # fmt: skip
+def _polygraphy_command(session: Session, failure: Failure, peak: float, spelt: Spelling) -> str:
+    target = session.target
+    output = failure.finding.tensor
+    words = ["polygraphy", "run", spelt(target.engine)]
+    if target.is_candidate:
+        words.append("--onnxrt")
+    else:
+        words += ["--model-type", "engine", "--trt", "--optimization-profile", str(failure.call.case.profile)]
+    if plugins := [_code(plugin, spelt) for plugin in target.settings.plugins if is_shared_library(plugin)]:
+        words += ["--plugins", *plugins]
+    words += ["--load-inputs", bundles.POLYGRAPHY_INPUTS, "--load-outputs", bundles.POLYGRAPHY_OUTPUTS]
+    words += ["--rtol", "0", "--atol", "0"]
+    for name, score in failure.call.verdict.scores.items():
+        # Polygraphy has no L2 norm, so the output that failed in it is held to just under its largest error.
+        limit = min(score.allowed_peak, 0.9 * peak) if name == output and peak else score.allowed_peak
+        words.append(f"{name}:{limit:.3g}")
     return ("POLYGRAPHY_USE_TENSORRT_RTX=1 " if session.description.library == RTX else "") + command(*words)
 
 
-_MAP_ROWS, _MAP_COLUMNS = 16, 48
-
-
 def _for_other_tools(inputs: list[Tensors], expected: list[Tensors], paddings: list[Padding]) -> dict[str, bytes]:
-    """Polygraphy compares every place, and has neither bfloat16 nor fp8."""
+    """Gives the padding for repro.py, or else files for Polygraphy, which compares every place and lacks two types."""
     if any(padding.true_is or padding.undefined for padding in paddings):
         places = [
             {name: padding.places(name, value.shape) for name, value in call.items()}
@@ -206,15 +213,3 @@ def _for_other_tools(inputs: list[Tensors], expected: list[Tensors], paddings: l
         bundles.POLYGRAPHY_INPUTS: polygraphy.encode_inputs(inputs),
         bundles.POLYGRAPHY_OUTPUTS: polygraphy.encode_outputs("expected", expected),
     }
-
-
-def _error_map(name: str, actual: Array, expected: Array) -> ErrorMap:
-    """Cells are shares of the largest error. NaN and infinity count as the largest."""
-    distance = gaps(actual, expected) if dtypes.is_float(expected) else np.asarray(actual != expected, np.float32)
-    top = float(distance[np.isfinite(distance)].max(initial=0)) or 1.0
-    across = next((size for size in reversed(distance.shape) if size > 1), 1)
-    grid = np.nan_to_num(distance / top, nan=1, posinf=1).reshape(-1, across)
-    for axis, cells in enumerate((_MAP_ROWS, _MAP_COLUMNS)):
-        starts = np.unique(np.arange(cells) * grid.shape[axis] // cells)
-        grid = np.maximum.reduceat(grid, starts, axis)
-    return ErrorMap(name, actual.shape, tuple(tuple(round(float(cell), 2) for cell in row) for row in grid))

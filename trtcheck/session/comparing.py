@@ -13,7 +13,7 @@ from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
 from trtcheck.session.runner import Runner
 
 Assessment = Callable[[Runner, Call], Call]
-"""Adds a verdict on its values to a call that has outputs."""
+"""It adds a verdict on its values to a call that has outputs."""
 
 
 def trial(runner: Runner, case: Case, assess: Assessment | None, fresh: bool, upcoming: Case | None = None) -> Call:
@@ -26,7 +26,9 @@ def trial(runner: Runner, case: Case, assess: Assessment | None, fresh: bool, up
     call = runner.call(prepared)
     if not assess:
         return call
-    return (assess(runner, call) if call.outputs else call).lightened()
+    if call.outputs:
+        call = assess(runner, call)
+    return call.lightened()
 
 
 def assess_values(runner: Runner, call: Call, *, thorough: bool = False) -> Call:
@@ -35,7 +37,7 @@ def assess_values(runner: Runner, call: Call, *, thorough: bool = False) -> Call
         verdict = against_reference(runner, call, thorough=thorough)
         # Only a tolerance that can be this wide hides a leak.
         if verdict.status == "ok" and runner.judge(call.case.profile).cap > CAP:
-            verdict.findings += leaks(runner, call)
+            verdict.findings += _leaks(runner, call)
         return call.judged(verdict, call.expected)
     with runner.new_context(call.case, cache="twins") as context:
         first = runner.call(call, context)
@@ -50,7 +52,7 @@ def assess_values(runner: Runner, call: Call, *, thorough: bool = False) -> Call
 
 
 def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
-    """The call has the reference's outputs from `Runner.prepare`."""
+    """Judges a call by the reference's outputs, which it has from `Runner.prepare`."""
     judge = runner.judge(call.case.profile)
     # A piece of a graph has other outputs than the one whose median its case had.
     medians = list(call.expected) if call.case.median_of and runner.target.is_piece else [call.case.median_of]
@@ -82,29 +84,31 @@ def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, Usua
     return seen
 
 
-def leaks(runner: Runner, call: Call) -> list[Finding]:
-    """One row is run twice, with other values under its padding."""
+def _leaks(runner: Runner, call: Call) -> list[Finding]:
+    """Finds the outputs that follow what lies under the padding, by running one row with two versions of that."""
     judge = runner.judge(call.case.profile)
     changed, padded = other_padding(judge.masks, call.inputs)
     if not changed or (len(padded) == 1 and judge.variants.precision.shown.is_dynamic):
         return []
     row = int(padded.sum(1).argmax())
-    # A second row takes the other version. So both batches have the same rows, and dynamic scales stay the same.
-    twins = [(row + 1) % len(padded), row]
-    batched = [name for name, value in call.inputs.items() if value.shape[:1] == (len(padded),)]
+    other = {**call.inputs, **changed}
 
-    def run(*versions: Tensors) -> Call:
-        inputs = {**call.inputs, **{name: call.inputs[name].copy() for name in batched}}
-        for place, version in zip(twins, versions, strict=True):
-            for name in batched:
-                inputs[name][place] = version[name][row]
+    def run(own: Tensors, neighbours: Tensors) -> Call:
+        # The next row takes the other version. So both batches have the same rows, and the same dynamic scales.
+        inputs = dict(call.inputs)
+        for name, value in inputs.items():
+            if value.shape[:1] == (len(padded),):
+                batch = inputs[name] = value.copy()
+                batch[(row + 1) % len(padded)] = neighbours[name][row]
+                batch[row] = own[name][row]
         return runner.call(runner.with_expected(Call(call.case, inputs, description=call.description)))
 
-    other = {**call.inputs, **changed}
-    first, second = run(other, call.inputs), run(call.inputs, other)
+    first = run(call.inputs, other)
+    second = run(other, call.inputs)
     if not (first.outputs and second.outputs):
         return []
-    findings, allowed = [], L2_FACTOR * ROUNDOFF[judge.variants.precision.floats]
+    findings = []
+    allowed = L2_FACTOR * ROUNDOFF[judge.variants.precision.floats]
     for name, value in first.expected.items():
         sides = (value, second.expected[name], first.outputs[name], second.outputs[name])
         is_fit = value.shape[:1] == (len(padded),) and len({side.shape for side in sides}) == 1
@@ -112,7 +116,8 @@ def leaks(runner: Runner, call: Call) -> list[Finding]:
             continue
         wanted, again, got, changed_got = (np.atleast_1d(side[row]) for side in sides)
         is_ignored = (wanted == again).all(-1)  # A single value may be the same by chance.
-        moved, size = norms(got[is_ignored], changed_got[is_ignored])[0], norms(wanted[is_ignored])[0]
+        moved = norms(got[is_ignored], changed_got[is_ignored])[0]
+        size = norms(wanted[is_ignored])[0]
         if moved > allowed * size > 0:
             summary = f"row {row} moves by {percent(moved / size)} with what lies under its padding"
             findings.append(Finding("value", name, f"{summary}, which the reference ignores"))

@@ -1,21 +1,20 @@
 """What the cases that passed could have shown, and what they have left unexercised."""
 
 import contextlib
+import functools
 import math
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trtcheck.cases import corners
-from trtcheck.cases.space import Feed, Space
-from trtcheck.core import Case, LoadError, OutputFact, RunError, Tensors, dtypes, sizes_of
+from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.space import Feed
+from trtcheck.core import Case, LoadError, OutputFact, RunError, dtypes, sizes_of
 from trtcheck.judge.detects import rounded_up, smallest_error
-from trtcheck.references.source import ReferenceSource
-from trtcheck.session import stages
 from trtcheck.session.comparing import identical
 from trtcheck.session.runner import Runner
-from trtcheck.session.stages import announce
+from trtcheck.session.stages import REFERENCE, announce
 
 _TRIES = 3
 _SECONDS = 5.0
@@ -32,15 +31,17 @@ class Sensitivity:
 
 
 def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float]) -> Sensitivity:
-    """`cases` have passed, and the most telling comes first. `widest` has the largest tolerance that they got."""
-    profile, judge = runner.runtime.profiles[cases[0].profile], runner.judge(cases[0].profile)
+    """Finds what could have failed. The most telling case comes first, and `widest` has their largest tolerances."""
+    profile = runner.runtime.profiles[cases[0].profile]
+    judge = runner.judge(profile.index)
     space = runner.space(profile.index)
-    names = [name for name, rule in judge.rules.items() if not rule.ignore]
+    facts = {name: judge.facts.get(name, OutputFact()) for name, rule in judge.rules.items() if not rule.ignore}
     # A shape's zeros, or an empty cache, are right by design.
-    varying = {name for name in names if not judge.facts.get(name, OutputFact()).is_constant}
+    varying = {name for name in facts if not facts[name].is_constant}
     # What draws can show depends on the size of each case, so no one figure holds for a random output.
-    names = [name for name in names if not judge.facts.get(name, OutputFact()).random]
-    detects, tries = dict.fromkeys(names, math.inf), dict.fromkeys(names, 0)
+    names = [name for name in facts if not facts[name].random]
+    detects = dict.fromkeys(names, math.inf)
+    tries = dict.fromkeys(names, 0)
     seen: dict[object, set[object]] = {}
     shapes = []
     unvaried = set(varying)
@@ -62,7 +63,6 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
                 results.add((value.shape, zlib.crc32(dtypes.raw_bytes(call.expected[name]).data)))
                 if len(results) > 1:
                     unvaried.remove(name)
-    detects |= {name: 0.0 for name in names if name not in varying and not tries[name]}
 
     # The floor often grows with the size, and a case that passes at first sight has not had its own measured.
     largest = next((case for case in cases if case.label == "max" and not case.sample), None)
@@ -70,9 +70,9 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
         call = runner.prepare(largest)
         scores = judge.compare(call.expected, call.expected, call.inputs, thorough=True).scores
         widest |= {name: max(score.relative.allowed, widest.get(name, 0)) for name, score in scores.items()}
-    detects |= {
-        name: max(detects[name], rounded_up(size, judge.cap)) for name, size in widest.items() if size and name in names
-    }
+    detects |= {name: 0.0 for name in names if name not in varying and not tries[name]}
+    for name in filter(widest.get, names):
+        detects[name] = max(detects[name], rounded_up(widest[name], judge.cap))
 
     def has_passed(which: str) -> bool:
         sizes = {name: getattr(bounds, which) for name, bounds in profile.bounds.items()}
@@ -86,21 +86,47 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
 
 
 def unexercised(runner: Runner, passed: Sequence[Case]) -> list[str]:
-    reference, space = runner.reference, runner.valid_inputs(passed[0].profile).space
+    """Names the branches that no case has taken and the inputs that change nothing, as far as time allows."""
+    reference = runner.reference
     assert reference
-    announce(stages.REFERENCE)
+    space = runner.space(passed[0].profile)
+    announce(REFERENCE)
     lines = []
     with contextlib.suppress(TimeoutError, LoadError, RunError):
         branches = reference.untaken_branches(map(runner.inputs, _in_time(passed, time.monotonic() + _SECONDS)))
         lines += [f"{name} was never taken" for name in branches[:_SHOWN]]
         if branches[_SHOWN:]:
             lines.append(f"{len(branches) - _SHOWN} more branches were never taken")
-    # With one input, that is an output that never varies.
-    feeds = [feed for feed in space.feeds.values() if feed.kind != "shape" and len(space.feeds) > 1]
-    influence = _Influence(runner, reference, space, passed)
-    with contextlib.suppress(TimeoutError):
-        for feed in filter(influence.is_idle, feeds):
-            lines.append(f"the input {feed.name!r} never changed an output")
+    if len(space.feeds) < 2:  # An only input that changes nothing shows as an output that never varies.
+        return lines
+
+    # An input may matter only beside certain values of another, or only at a large size.
+    odd = tuple(odd_sizes(space).items())
+    generated = [case for case in passed if not case.sample]
+    small = {case.values: case for case in reversed(generated) if case.sizes == odd}
+    cases = sorted(small.values(), key=lambda case: len(case.values)) + generated[:3]
+    outputs_of = functools.lru_cache(1)(lambda case: reference.run(runner.inputs(case)))
+    deadline = time.monotonic() + _SECONDS
+
+    def is_idle(feed: Feed) -> bool:
+        """Tells whether it has been changed, alone, and no output has followed."""
+        was_changed = False
+        for number, case in enumerate(_in_time(cases, deadline)):
+            inputs = runner.inputs(case)
+            distributions = feed.distributions if not number or len(feed.sizes) < 2 else feed.distributions[:1]
+            for distribution in distributions:
+                other = runner.inputs(replace(case, values=((feed.name, distribution),), seed=case.seed + 1))
+                changed = {feed.name: other[feed.name]}
+                if not identical(inputs, changed):
+                    was_changed = True
+                    if not identical(outputs_of(case), reference.run({**inputs, **changed})):
+                        return False
+        return was_changed
+
+    for feed in space.feeds.values():
+        with contextlib.suppress(TimeoutError, RunError):  # A refusal shows that the input matters.
+            if feed.kind != "shape" and is_idle(feed):
+                lines.append(f"the input {feed.name!r} never changed an output")
     return lines
 
 
@@ -109,36 +135,3 @@ def _in_time(cases: Sequence[Case], deadline: float) -> Iterator[Case]:
         if time.monotonic() > deadline:
             raise TimeoutError
         yield case
-
-
-class _Influence:
-    def __init__(self, runner: Runner, reference: ReferenceSource, space: Space, passed: Sequence[Case]) -> None:
-        self._runner, self._reference, self._deadline = runner, reference, time.monotonic() + _SECONDS
-        # An input may matter only beside certain values of another, or only at a large size.
-        odd = tuple(corners.odd_sizes(space).items())
-        generated = [case for case in passed if not case.sample]
-        small = {case.values: case for case in reversed(generated) if case.sizes == odd}
-        self._cases = [*sorted(small.values(), key=lambda case: len(case.values)), *generated[:3]]
-        self._outputs: dict[Case, Tensors] = {}
-
-    def is_idle(self, feed: Feed) -> bool:
-        """Tells whether it has been changed, alone, and no output has followed."""
-        was_changed = False
-        for number, case in enumerate(_in_time(self._cases, self._deadline)):
-            inputs = self._runner.inputs(case)
-            for distribution in feed.distributions if not number or len(feed.sizes) < 2 else feed.distributions[:1]:
-                other = replace(case, values=((feed.name, distribution),), seed=case.seed + 1)
-                changed = {**inputs, feed.name: self._runner.inputs(other)[feed.name]}
-                if not identical(changed, {feed.name: inputs[feed.name]}):
-                    was_changed = True
-                    if self._moves(case, inputs, changed):
-                        return False
-        return was_changed
-
-    def _moves(self, case: Case, inputs: Tensors, changed: Tensors) -> bool:
-        try:
-            if case not in self._outputs:
-                self._outputs = {case: self._reference.run(inputs)}
-            return not identical(self._reference.run(changed), self._outputs[case])
-        except RunError:
-            return True

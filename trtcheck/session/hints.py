@@ -8,25 +8,30 @@ import numpy as np
 from trtcheck.core import Call, Case
 from trtcheck.core.arrays import norms
 from trtcheck.judge.verdict import Judge
-from trtcheck.references.source import ReferenceSource
 from trtcheck.session.comparing import against_reference
+from trtcheck.session.pairing import ASSUMED
 from trtcheck.session.runner import Runner
 
 
 def hint_for(runner: Runner, case: Case) -> str:
     reference = runner.reference
     assert reference
-    judge, space = runner.judge(case.profile), runner.space(case.profile)
+    judge = runner.judge(case.profile)
+    space = runner.space(case.profile)
+
+    def judge_at(precision: str) -> Judge:
+        return replace(judge, variants=reference.variants(replace(judge.variants.precision, name=precision)))
 
     def made(case: Case) -> Call:
         runner.restart()
         call = runner.call(runner.prepare(case))
         return call.judged(against_reference(runner, call), call.expected) if call.outputs else call
 
-    if not (failing := made(case)).failed or not failing.outputs:
+    failing = made(case)
+    if not (failing.failed and failing.outputs):
         return ""
-    is_assumed = not runner.decision.sign and not runner.target.is_candidate
-    if is_assumed and _overflows(_at(judge, reference, "fp16"), failing):
+    is_assumed = runner.precision.source == ASSUMED
+    if is_assumed and _overflows(judge_at("fp16"), failing):
         return 'FP16 would overflow on this input. If the engine was built in FP16, set precision = "fp16".'
     if runner.precision.floats == "fp16" and failing.category != "extreme" and _overflows(judge, failing):
         advice = "" if runner.target.settings.samples else " If such an input cannot occur, give its real `range`."
@@ -34,20 +39,19 @@ def hint_for(runner: Runner, case: Case) -> str:
             "The model overflows FP16 on this input: rounded to FP16, the reference gives the same. "
             f"Keep that part in float32; `trtcheck locate` names it.{advice}"
         )
+    if not is_assumed:
+        return ""
     # Rounding shows on every input, and most faults only on some.
-    if (
-        is_assumed
-        and (usual := made(space.unpadded(space.case(space.corner("opt"), 1)))).failed
-        and _is_like_noise(usual)
-    ):
-        coarser = _at(judge, reference, "bf16")
+    usual = made(space.unpadded(space.case(space.corner("opt"), 1)))
+    if usual.failed and _is_like_noise(usual):
+        coarser = judge_at("bf16")
         if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
             return 'Nothing shows its precision. Only if it was built that way, set precision = "bf16" or "fp16".'
     return ""
 
 
 def _is_like_noise(call: Call) -> bool:
-    """Rounding does not scale a whole output."""
+    """Tells whether the error points away from the output, since rounding does not scale a whole one."""
     name = call.verdict.findings[0].tensor
     if name not in call.outputs or call.outputs[name].shape != call.expected[name].shape:
         return False
@@ -71,8 +75,3 @@ def _overflows(judge: Judge, call: Call) -> bool:
         return math.isinf(norms(overflowed)[0]) if math.isinf(error) else norms(got, overflowed)[0] < error / 2
 
     return all(is_alike(finding.tensor) for finding in call.verdict.findings)
-
-
-def _at(judge: Judge, reference: ReferenceSource, precision: str) -> Judge:
-    """Gives the judge that an engine of another precision would have."""
-    return replace(judge, variants=reference.variants(replace(judge.variants.precision, name=precision)))

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import math
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,17 +14,8 @@ from trtcheck.cases.samples import SampleReader, find_samples
 from trtcheck.cases.space import Space
 from trtcheck.cases.valid import ValidInputs, valid_inputs
 from trtcheck.config.settings import OutputRule, Target
-from trtcheck.core import (
-    Array,
-    Closing,
-    ConfigError,
-    EnginePrecision,
-    LoadError,
-    Tensors,
-    tensors,
-)
+from trtcheck.core import Closing, ConfigError, EnginePrecision, LoadError, Tensors, tensors
 from trtcheck.judge.metrics import metric_named
-from trtcheck.judge.precision import Decision
 from trtcheck.judge.signatures import differences
 from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
@@ -34,7 +23,7 @@ from trtcheck.references.source import Outline, ReferenceSource
 from trtcheck.runtimes.protocols import Runtime
 from trtcheck.session import calibration, stages
 from trtcheck.session.pairing import Evidence
-from trtcheck.session.stages import LOADING, STARTING, announce
+from trtcheck.session.stages import announce
 
 if TYPE_CHECKING:
     from trtcheck.graph.blocks import Blocks
@@ -46,15 +35,18 @@ class LoadedEngine(Closing):
     def __init__(self, target: Target, *, with_torch: bool = False) -> None:
         self.target = target
         self.runtime = load_runtime(target, with_torch=with_torch)
-        self.rules = output_rules(target, self.runtime)
-        self.valid_inputs, self.judge = functools.cache(self._valid_inputs), functools.cache(self._judge)
+        self.rules = _output_rules(target, self.runtime)
+        self.valid_inputs = functools.cache(self._valid_inputs)
+        self.judge = functools.cache(self._judge)
         reader = SampleReader(
             self.runtime.signature, self.runtime.profiles, lambda: self.outline.signature if self.outline else None
         )
         # These files can be large, so only the last of each kind is kept.
         self.samples = functools.lru_cache(1)(lambda path: reader.read_stored(Path(path)))
         self.own_samples = functools.lru_cache(1)(lambda path: reader.read_own(Path(path), target.settings))
-        self.stored_outputs = functools.lru_cache(1)(_read_outputs)
+        self.stored_outputs = functools.lru_cache(1)(
+            lambda path: tensors.split(tensors.decode(path.read_bytes(), path))
+        )
 
     def close(self) -> None:
         announce(stages.UNLOADING)
@@ -72,7 +64,9 @@ class LoadedEngine(Closing):
 
     @functools.cached_property
     def outline(self) -> Outline | None:
-        own, path = self.reference.outline if self.reference else None, self.target.graph
+        """Gives what the reference says of the inputs. If it has no graph, an ONNX file beside it may say more."""
+        own = self.reference.outline if self.reference else None
+        path = self.target.graph
         if path and not (self.reference and self.reference.has_graph):
             from trtcheck.references.onnx import read_outline
 
@@ -92,10 +86,13 @@ class LoadedEngine(Closing):
             graph = references.read_signature(self.target.reference)
         except LoadError as error:
             return error.summary
-        found = (differences(profile, graph, self.target.settings, dtypes=False) for profile in self.runtime.profiles)
-        return next(itertools.chain.from_iterable(found), "")
+        for profile in self.runtime.profiles:
+            for difference in differences(profile, graph, self.target.settings, dtypes=False):
+                return difference
+        return ""
 
     def sample_inputs(self, path: Path) -> list[Tensors]:
+        """Gives all that one sample holds, whether it fits a profile or not."""
         return [sample.inputs for sample in self.own_samples(str(path))]
 
     def space(self, profile: int) -> Space:
@@ -105,7 +102,7 @@ class LoadedEngine(Closing):
     def blocks(self) -> "Blocks":
         from trtcheck.graph.blocks import Blocks
 
-        announce(STARTING)
+        announce(stages.STARTING)
         return Blocks(self.target.sources)
 
     @functools.cached_property
@@ -113,12 +110,8 @@ class LoadedEngine(Closing):
         return Evidence(self.target, self.runtime, self.reference)
 
     @functools.cached_property
-    def decision(self) -> Decision:
-        return self.evidence.decision(self.target.behaviour or "")
-
-    @functools.cached_property
     def precision(self) -> EnginePrecision:
-        return self.evidence.precision(self.decision)
+        return self.evidence.precision(self.target.behaviour or "")
 
     @property
     def is_to_be_observed(self) -> bool:
@@ -138,8 +131,7 @@ class LoadedEngine(Closing):
 
     @functools.cached_property
     def _some_samples(self) -> list[Tensors]:
-        """`accuracy` reads them all, and says what is wrong with one."""
-        with contextlib.suppress(ConfigError):
+        with contextlib.suppress(ConfigError):  # `accuracy` reads them all, and says what is wrong with one.
             paths = find_samples(self.target)[0]
             spread = paths[:: math.ceil(len(paths) / _FEW_SAMPLES) or 1]
             return [inputs for path in spread for inputs in self.sample_inputs(path)[:_FEW_SAMPLES]]
@@ -147,7 +139,8 @@ class LoadedEngine(Closing):
 
     def _valid_inputs(self, profile: int) -> ValidInputs:
         # They come before the engine has run. Only whether it is quantized matters, which running it does not tell.
-        variants, samples = self._variants(self.evidence.precision(self.evidence.decision("fp16"))), self._some_samples
+        variants = self._variants(self.evidence.precision("fp16"))
+        samples = self._some_samples
         announce(stages.REFERENCE)
         return valid_inputs(
             self.runtime.profiles[profile], self.reference, variants, self.target, self.outline, samples
@@ -159,25 +152,21 @@ class LoadedEngine(Closing):
         return calibration.calibrated(self.uncalibrated_judge, self.valid_inputs(profile), self.reference)
 
 
-def _read_outputs(path: Path) -> defaultdict[int, dict[str, Array]]:
-    return defaultdict(dict, enumerate(tensors.split(tensors.decode(path.read_bytes(), path))))
-
-
 def load_runtime(target: Target, *, with_torch: bool = False) -> Runtime:
-    """The libraries are imported before the stage begins, since that is not the engine's time."""
+    """Loads the engine or the candidate. Its libraries are imported first, since that is not the engine's time."""
     target.require_trust()
     settings = target.settings
     runtime: Runtime
     if target.is_candidate:
         from trtcheck.runtimes.candidate import Candidate
 
-        announce(LOADING)
+        announce(stages.LOADING)
         runtime = Candidate(target.engine, settings.profiles, target.where("profiles"), settings.operators)
     else:
         from trtcheck.runtimes.tensorrt.engine import Engine, EngineWithoutTorch, warm_up
 
         warm_up()
-        announce(LOADING)
+        announce(stages.LOADING)
         runtime = (Engine if with_torch else EngineWithoutTorch)(
             target.engine,
             plugins=settings.plugins,
@@ -186,19 +175,19 @@ def load_runtime(target: Target, *, with_torch: bool = False) -> Runtime:
             partly_written=[name for name, rule in settings.outputs.items() if rule.partly_written],
             modified=[name for name, rule in settings.inputs.items() if rule.modified],
         )
-    announce(STARTING)
+    announce(stages.STARTING)
     check_tensor_names(target, runtime.signature)
     return runtime
 
 
-def output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
-    """NaN and infinity on the way in may come out anywhere."""
+def _output_rules(target: Target, runtime: Runtime) -> dict[str, OutputRule]:
     rules = {name: target.settings.outputs.get(name, OutputRule()) for name in runtime.signature.outputs}
     for name, rule in rules.items():
         try:
             metric_named(rule.compare)
         except ConfigError as error:
             raise ConfigError(f"{target.where('outputs', name, 'compare')}: {error}") from None
+    # NaN and infinity on the way in may come out anywhere.
     if any(rule.non_finite for rule in target.settings.inputs.values()):
         return {name: replace(rule, non_finite=True) for name, rule in rules.items()}
     return rules

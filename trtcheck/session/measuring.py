@@ -24,11 +24,12 @@ from trtcheck.core import (
 from trtcheck.core.text import size
 from trtcheck.runtimes.device import monitor
 from trtcheck.runtimes.protocols import Runtime, Stopwatch
-from trtcheck.session import stages
 from trtcheck.session.runner import Runner
-from trtcheck.session.stages import Stage, announce
+from trtcheck.session.stages import Stage, announce, refusal
 
 _FEW_BYTES = 1 << 20
+_STEADY = 0.02
+_MOST_WARM_UP_MS = 3000.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Measurement:
 
 def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
     """Gives the timings, or else the call that cannot be run or that damages memory."""
-    gpu, call = runner.runtime.gpu, runner.prepare_inputs(case)
+    gpu = runner.runtime.gpu
+    methods = effort.methods if gpu else ("cpu",)
+    call = runner.prepare_inputs(case)
     if not call.reached_engine:
         return call.lightened()
     runner.restart()
@@ -62,14 +65,15 @@ def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
         call = runner.call(call, context)
         if call.status != "ok":
             return call.lightened()
-        timings, not_captured = [], ""
-        for method in effort.methods if gpu else ("cpu",):
+        timings = []
+        not_captured = ""
+        for method in methods:
             announce(Stage("timing the engine", 100, call.description))
             try:
                 with context.stopwatch(call.inputs, graph=method == "graph") as watch:
                     timings.append(_time(runner.runtime, watch, call, effort))
             except RunError as error:
-                stages.refusal(error, gpu)
+                refusal(error, gpu)
                 if method != "graph":
                     raise
                 not_captured = error.summary
@@ -82,17 +86,23 @@ def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
 
 
 def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Timing:
-    gpu, signature = runtime.gpu, runtime.signature
-    steady, usual = warm_up(watch, effort.warm_up_ms) if gpu else (True, watch.batch()[0])
-    count = effort.iterations or (int(np.clip(250 / max(usual, 1e-3), 20, 100)) if gpu else 10)
+    gpu = runtime.gpu
+    if gpu:
+        steady, usual = warm_up(watch, effort.warm_up_ms)
+        count = int(np.clip(250 / max(usual, 1e-3), 20, 100))
+    else:
+        watch.batch()
+        steady = True
+        count = 10
+    count = effort.iterations or count
     samples: list[float] = []
     while len(samples) < count:
         samples += watch.batch()
-    clock, power = (monitor.clock_mhz(gpu.uuid), monitor.power_limit_w(gpu.uuid)) if gpu else (None, None)
+    clock = monitor.clock_mhz(gpu.uuid) if gpu else None
     median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
     return Timing(
         corner=call.case.label,
-        call=call_text(signature, call.inputs),
+        call=call_text(runtime.signature, call.inputs),
         profile=runtime.profiles[call.case.profile].key,
         method=watch.method,
         median=median,
@@ -103,7 +113,7 @@ def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Tim
         samples=tuple(round(float(sample), 5) for sample in samples[:count]),
         steady=steady,
         clock_mhz=clock,
-        power_limit_w=power,
+        power_limit_w=monitor.power_limit_w(gpu.uuid) if gpu else None,
     )
 
 
@@ -114,11 +124,13 @@ def call_text(signature: Signature, inputs: Tensors) -> str:
 
 def _unexpected_float32(runner: Runner, layers: Sequence[Layer]) -> str | None:
     """Gives a remark, if the plan shows that an engine which should have a reduced precision mostly lacks it."""
-    precision, facts = runner.precision, runner.runtime.facts
+    precision = runner.precision
+    facts = runner.runtime.facts
     if precision.name not in (*HALVES, *QUANTIZED) or not facts:
         return None
     times = [(sum(layer.milliseconds.values()), layer.precision) for layer in layers if layer.precision]
-    wide, total = sum(spent for spent, kind in times if kind == "fp32"), sum(spent for spent, _ in times)
+    wide = sum(spent for spent, kind in times if kind == "fp32")
+    total = sum(spent for spent, _ in times)
     weights = runner.blocks.weights
     if wide > total / 2:
         sign = f"{wide / total:.0%} of its time goes to float32 layers"
@@ -134,17 +146,15 @@ def _unexpected_float32(runner: Runner, layers: Sequence[Layer]) -> str | None:
 
 
 def other_work(runner: Runner, quiet_seconds: float = 0.0) -> str | None:
+    """Says what else keeps the GPU busy, if anything does."""
     return monitor.other_work(runner.runtime.gpu.uuid, quiet_seconds) if runner.runtime.gpu else None
-
-
-_STEADY = 0.02
-_MOST_WARM_UP_MS = 3000.0
 
 
 def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
     """Tells whether three batches in a row came to agree, and gives the time of a call."""
     medians: list[float] = []
-    spent, start = 0.0, time.monotonic()
+    spent = 0.0
+    start = time.monotonic()
     most_ms = _MOST_WARM_UP_MS / 10 if watch.method == "blocking" else _MOST_WARM_UP_MS
     while True:
         samples = watch.batch()

@@ -6,16 +6,18 @@ from pathlib import Path
 
 from trtcheck.config import trtexec
 from trtcheck.config.settings import Target
-from trtcheck.core import DTYPES, Arithmetic, ConfigError, EnginePrecision, LoadError, TensorSpec, TrtcheckError, nearby
+from trtcheck.core import DTYPES, Arithmetic, ConfigError, EnginePrecision, LoadError, TensorSpec, nearby
 from trtcheck.core import precision as precisions
 from trtcheck.judge.precision import CONFIGURATION, Decision, Sizes, decide
 from trtcheck.references.source import ReferenceSource
 from trtcheck.runtimes.protocols import Runtime
 
+ASSUMED = "assumed"
+
 
 @dataclass(frozen=True)
 class Pairing:
-    """It is decided once for each engine, by `Session.settle`."""
+    """Holds what `Session.settle` has decided for an engine."""
 
     target: Target
     """It has the reference that the engine is left with, or else the reason why there is none."""
@@ -24,17 +26,11 @@ class Pairing:
 
 
 def confirmed(target: Target, disagreement: str) -> Target:
-    """A reference that was guessed from the names stands only if the signatures agree."""
+    """Drops a reference that was guessed from the names, if the signatures disagree."""
     if not (disagreement and target.reference):
         return target
     why = f"{nearby(target.reference)} has a similar name, but does not fit ({disagreement.rstrip('.')})."
     return target.without_reference(f"{why} Set `onnx` under {target.where()}.", keep_graph=False)
-
-
-def unloadable(target: Target, error: TrtcheckError) -> Target:
-    """An ONNX file may hold what only TensorRT can run. Any other reference was named to be used."""
-    bare = target.without_reference(f"The reference cannot be loaded. {error}", keep_graph=True)
-    return replace(bare, is_broken=target.reference != target.onnx)
 
 
 def _flagged(target: Target) -> frozenset[str] | None:
@@ -51,14 +47,17 @@ def _flagged(target: Target) -> frozenset[str] | None:
 
 
 class Evidence:
-    """All that tells how an engine computes, without running it."""
+    """Holds all that tells how an engine computes, without running it."""
 
     def __init__(self, target: Target, runtime: Runtime, reference: ReferenceSource | None) -> None:
         from trtcheck.graph import definitions
         from trtcheck.graph.arithmetic import arithmetic_of
 
-        self._target, self._facts, self._reference = target, runtime.facts, reference
-        own, self._outputs = runtime.arithmetic(), _halves(runtime.signature.outputs)
+        self._target = target
+        self._facts = runtime.facts
+        self._reference = reference
+        self._outputs = _halves(runtime.signature.outputs)
+        own = runtime.arithmetic()
         edges = {*_halves(runtime.signature.inputs).values(), *self._outputs.values()}
         self._shown = {"the engine": replace(own, precisions=own.precisions | edges)}
         path = target.settings.build_from
@@ -73,12 +72,14 @@ class Evidence:
         shown = {sign: arithmetic.precisions for sign, arithmetic in self._shown.items()}
         return decide(self._target.settings.precision, shown, self._said, lambda: behaviour, self._sizes)
 
-    def precision(self, decision: Decision) -> EnginePrecision:
+    def precision(self, behaviour: str) -> EnginePrecision:
+        decision = self.decision(behaviour)
         shown = precisions.combined([*self._shown.values(), Arithmetic(precisions=decision.precisions)])
+        float32 = precisions.DEFAULT
+        source = ASSUMED
         if self._target.is_candidate:  # Its own types leave no doubt, and the CPU has no TF32.
-            float32, source = "fp32", "from the engine"
-        else:
-            float32, source = precisions.DEFAULT, "assumed"
+            float32 = "fp32"
+            source = "from the engine"
         if decision.sign:
             source = "configured" if decision.sign == CONFIGURATION else f"from {decision.sign}"
         name = precisions.coarsest(decision.precisions) or float32

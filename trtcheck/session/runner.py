@@ -18,7 +18,6 @@ from trtcheck.core import (
     Array,
     Call,
     Case,
-    Category,
     ConfigError,
     InputError,
     PlanFacts,
@@ -47,7 +46,7 @@ from trtcheck.session.stages import Stage, announce
 
 @dataclass(frozen=True)
 class Description:
-    """What loading an engine tells about it."""
+    """Holds what loading an engine tells about it."""
 
     runtime: str
     library: str
@@ -55,10 +54,10 @@ class Description:
     profiles: tuple[Profile, ...]
     environment: Mapping[str, str]
     """It has the versions of the libraries, and the GPU."""
-    has_cache: bool = False
+    has_cache: bool
     """Its contexts can be warm or cold."""
-    plan: PlanFacts | None = None
-    device_memory: tuple[int | None, ...] = ()
+    plan: PlanFacts | None
+    device_memory: tuple[int | None, ...]
     """By profile, these are the bytes of scratch memory that a context needs."""
 
 
@@ -67,7 +66,7 @@ _SPARE_BYTES = 256 << 20
 
 
 class Runner(LoadedEngine):
-    """The worker holds one between requests."""
+    """Calls the engine. The worker holds one between requests."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -116,7 +115,9 @@ class Runner(LoadedEngine):
     def cases_in(self, path: Path, name: str, profile: int) -> list[Case]:
         """Gives the cases of one sample that fit the profile. One that fits no profile is an error."""
         announce(Stage(f"reading {name}"[:200]))
-        cases, runtime, stored = [], self.runtime, self.own_samples(str(path))
+        runtime = self.runtime
+        stored = self.own_samples(str(path))
+        cases = []
         for index, sample in enumerate(stored):
             sizes = sizes_of(runtime.signature, sample.inputs)
             try:
@@ -128,11 +129,11 @@ class Runner(LoadedEngine):
                 cases.append(Case(profile, sample=str(path), sample_index=index, label=label))
         return cases
 
-    def inputs(self, case: Case) -> dict[str, Array]:
-        if case.sample:
-            if case.category:
-                return self.samples(case.sample)[case.sample_index]
+    def inputs(self, case: Case) -> Tensors:
+        if case.is_users_sample:
             return self.own_samples(case.sample)[case.sample_index].inputs
+        if case.sample:
+            return self.samples(case.sample)[case.sample_index]
         return make_inputs(self.space(case.profile), case)
 
     def prepare(self, case: Case) -> Call:
@@ -148,16 +149,20 @@ class Runner(LoadedEngine):
         if not case.sample and (reason := self.valid_inputs(case.profile).over_budget(case)):
             return Call(case).not_run("over budget", reason)
         inputs = self.inputs(case)
-        call = Call(case, inputs, description=self._describe(case, inputs), category=self._category(case))
+        if case.sample:
+            category = case.category or "sample"
+        else:
+            category = "extreme" if extreme_inputs(self.space(case.profile), case) else "ordinary"
+        call = Call(case, inputs, description=self._describe(case, inputs), category=category)
         if reason := self.runtime.profiles[case.profile].refusal(sizes_of(self.runtime.signature, inputs)):
             return call.not_run("rejected", reason)
         return call
 
     def with_expected(self, call: Call) -> Call:
-        if not (reference := self.reference) or not call.reached_engine:
+        if not self.reference or not call.reached_engine:
             return call
         try:
-            return replace(call, expected=reference.run(call.inputs))
+            return replace(call, expected=self.reference.run(call.inputs))
         except RunError as error:
             return call.not_run("rejected", str(error))
 
@@ -168,7 +173,7 @@ class Runner(LoadedEngine):
             self._ahead[case] = self._helper.submit(self._prepare, case)
 
     def empty_cache(self) -> None:
-        """The next warm context starts from an empty cache, as in a new process."""
+        """Lets the next warm context start from an empty cache, as in a new process."""
         self.restart()
         self._drop_warm_spare()
         self.runtime.empty_cache()
@@ -205,7 +210,7 @@ class Runner(LoadedEngine):
             raise
 
     def restart(self) -> None:
-        """The next call that names no context gets one that has never run."""
+        """Gives the next call that names no context one that has never run."""
         self._drop_look_ahead()
         context, self._context = self._context, None
         if context:
@@ -233,7 +238,8 @@ class Runner(LoadedEngine):
         try:
             outputs, findings = run(prepared.inputs)
         except (InputError, RunError) as error:
-            outputs, findings = {}, [stages.refusal(error, self.runtime.gpu)]
+            outputs = {}
+            findings = [stages.refusal(error, self.runtime.gpu)]
             # With no reference, only the engine knows which shapes go together.
             if not self.target.reference and (isinstance(error, InputError) or not self.runtime.gpu):
                 return prepared.not_run("rejected", str(error))
@@ -241,7 +247,7 @@ class Runner(LoadedEngine):
         return replace(prepared, outputs=outputs, shapes=shapes, verdict=Verdict(findings))
 
     def _observed_half(self) -> str:
-        """An engine that computes in half precision drops the low bits of its outputs, or else those of its inputs."""
+        """Gives the half precision whose low bits the engine drops from its outputs, or else from its inputs."""
         outputs: dict[str, list[Array]] = {}
         space = self.space(0)
         for seed in range(2 * ENOUGH_VALUES):
@@ -284,17 +290,16 @@ class Runner(LoadedEngine):
     def _prepare(self, case: Case) -> Call:
         return self.with_expected(self.prepare_inputs(case))
 
-    def _category(self, case: Case) -> Category:
-        if case.sample:
-            return case.category or "sample"
-        return "extreme" if extreme_inputs(self.space(case.profile), case) else "ordinary"
-
     def _describe(self, case: Case, inputs: Tensors) -> str:
-        feeds = {} if case.sample else self.space(case.profile).feeds
         parts = []
         for name, spec in self.runtime.signature.inputs.items():
-            what = distribution_of(feeds[name], case) if feeds else ""
-            what = f"= {show_shape(inputs[name].reshape(-1))}" if spec.is_shape else what
-            parts.append(f"{name} {spec.dtype}{show_shape(inputs[name].shape)} {what}".rstrip())
-        shifted = f", shifted by {case.offset:.3g}" if case.offset else ""
-        return ", ".join(parts) + shifted + (f" ({case.label})" if case.sample and case.label else "")
+            part = f"{name} {spec.dtype}{show_shape(inputs[name].shape)}"
+            if spec.is_shape:
+                part += f" = {show_shape(inputs[name].reshape(-1))}"
+            elif not case.sample:
+                part += f" {distribution_of(self.space(case.profile).feeds[name], case)}"
+            parts.append(part.rstrip())
+        if case.offset:
+            parts.append(f"shifted by {case.offset:.3g}")
+        text = ", ".join(parts)
+        return f"{text} ({case.label})" if case.sample and case.label else text

@@ -22,7 +22,9 @@ from trtcheck.core.errors import Fatal
 from trtcheck.session.stages import PAGES, STARTING, StatusPage, announce
 
 Resource = tuple[Callable[[Any], Closing], object]
-"""A class and its argument. The worker keeps the instance until a request names another resource, or none."""
+"""It is a class and its argument. The worker keeps the instance until a request names another resource, or none."""
+Reply = tuple[str, Any]
+"""It is "result", "error", "bug", "fatal" or "retired", and what goes with that. Only the first two keep the worker."""
 
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _GROWTH = 64 << 20
@@ -33,7 +35,7 @@ def _path(text: str) -> Path:
 
 
 def send(message: object, pipe: IO[bytes]) -> None:
-    """A path goes as text, since its class lives in another module in some versions of Python."""
+    """Pickles the message. A path goes as text, since its class lives in another module in some Pythons."""
     pickler = pickle.Pickler(pipe, protocol=5)
     pickler.dispatch_table = {**copyreg.dispatch_table, type(Path()): lambda path: (_path, (str(path),))}
     pickler.dump(message)
@@ -86,9 +88,7 @@ class _Server:
         self._held: list[Closing] = []
         self._sizes: list[int] = []
 
-    def answer(
-        self, resource: Resource | None, function: Callable[..., Any], arguments: Sequence[Any]
-    ) -> tuple[str, Any]:
+    def answer(self, resource: Resource | None, function: Callable[..., Any], arguments: Sequence[Any]) -> Reply:
         try:
             if self._held and self._resource != resource:
                 self._held.pop().close()
@@ -97,7 +97,8 @@ class _Server:
                 if self._has_grown():
                     return "retired", None
             if resource and not self._held:
-                self._resource, self._held = resource, [resource[0](resource[1])]
+                self._held = [resource[0](resource[1])]
+                self._resource = resource
             return "result", function(*self._held, *arguments)
         except Fatal as fatal:
             return "fatal", fatal.args

@@ -12,23 +12,19 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 from trtcheck.cases.samples import find_samples
 from trtcheck.cases.space import Space
 from trtcheck.config.settings import Target
-from trtcheck.core import Call, Case, LoadError, Signature, Tensors, TrtcheckError, files, nearby
-from trtcheck.judge.padding import Padding
-from trtcheck.session import comparing, coverage, measuring, private, setup, stages, stored
-from trtcheck.session.comparing import Assessment, assess_values
-from trtcheck.session.coverage import Sensitivity
+from trtcheck.core import Call, Case, LoadError, TrtcheckError, files, nearby
+from trtcheck.session import measuring, setup, stages, stored
+from trtcheck.session.comparing import Assessment, assess_values, trial
+from trtcheck.session.coverage import sensitivity, unexercised
 from trtcheck.session.hints import hint_for
-from trtcheck.session.measuring import Effort, Measurement
-from trtcheck.session.pairing import Pairing, confirmed, unloadable
+from trtcheck.session.pairing import Pairing, confirmed
 from trtcheck.session.runner import Runner
-from trtcheck.session.setup import Setup
-from trtcheck.session.stored import Recording, StoredOutputs
 from trtcheck.session.worker import Crash, Worker
-from trtcheck.store.goldens import StoredCase
 from trtcheck.store.storage import SampleFile
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Perform = Callable[[Runner, Sequence[Case]], list[Call]]
 
 LONGEST_HISTORY = 2000  # After more calls on one context, a failure could not be replayed in time.
 
@@ -37,8 +33,23 @@ class ReferenceCrash(TrtcheckError):
     """The reference has ended the worker, on the CPU too."""
 
 
+def _in_worker(function: Callable[Concatenate[Runner, P], R]) -> Callable[Concatenate["Session", P], R]:
+    """Gives a method of `Session` that runs the function on the worker's runner. It takes no keywords."""
+    return cast(Callable[..., R], lambda session, *args: session._ask(function, *args))  # noqa: SLF001
+
+
 class Session:
     """An engine with its reference. Where a method gives a `Call`, a crash of the engine is that call's verdict."""
+
+    inputs = _in_worker(Runner.inputs)
+    sample_inputs = _in_worker(Runner.sample_inputs)
+    reference_signature = _in_worker(setup.reference_signature)
+    coverage = _in_worker(sensitivity)
+    unexercised = _in_worker(unexercised)
+    record = _in_worker(stored.record)
+    padding = _in_worker(stored.padding_of)
+    measure = _in_worker(measuring.measure)
+    other_work = _in_worker(measuring.other_work)
 
     def __init__(self, target: Target, worker: Worker) -> None:
         self.target, self.worker = target, worker
@@ -46,23 +57,20 @@ class Session:
         """These calls have reached the engine since the last `restart`."""
         self.reference_crash = ""
         """It says how the reference crashed, if it has had to move to the CPU."""
-        self.setup = functools.cache(self._setup)
+        self.setup = functools.cache(lambda profile: self._ask(setup.set_up, profile))
         self.description = self._ask(Runner.describe)
         if target.is_guess:
             self.target = confirmed(target, self._ask(Runner.disagreement))
         self.notes = [self.target.guess_note] if self.target.is_guess else []
 
     def start_ahead(self, profile: int, *, cold_too: bool) -> None:
-        """Loads the reference while the first contexts compile. Nothing tells which of two threads has crashed, so
-        after a crash their work is done again in turn.
+        """Loads the reference while the first contexts compile.
+
+        Nothing tells which of two threads has crashed, so after a crash their work is done again in turn.
         """
         target = self.target
-        if (
-            self.description.has_cache
-            and target.behaviour is None
-            and target.reference
-            and target.reference == target.onnx
-        ):
+        has_onnx_reference = target.reference and target.reference == target.onnx
+        if self.description.has_cache and target.behaviour is None and has_onnx_reference:
             with contextlib.suppress(TrtcheckError):
                 try:
                     self._ask_once(Runner.start_ahead, profile, cold_too)
@@ -80,7 +88,9 @@ class Session:
                 try:
                     self._ask(Runner.load_reference)
                 except (LoadError, ReferenceCrash) as error:
-                    self.target = unloadable(self.target, error)
+                    # An ONNX file may hold what only TensorRT can run. Any other reference was named to be used.
+                    bare = self.target.without_reference(f"The reference cannot be loaded. {error}", keep_graph=True)
+                    self.target = replace(bare, is_broken=self.target.reference != self.target.onnx)
                 behaviour = self._ask(Runner.observe) if observe else ""
             self.target = replace(self.target, behaviour=behaviour)
         return self.target
@@ -90,14 +100,8 @@ class Session:
         self.settle()
         return self._ask(Runner.pairing)
 
-    def _setup(self, profile: int) -> Setup:
-        return self._ask(setup.set_up, profile)
-
     def space(self, profile: int) -> Space:
         return self.setup(profile).space
-
-    def reference_signature(self, profile: int) -> Signature | None:
-        return self._ask(setup.reference_signature, profile)
 
     @functools.cached_property
     def engine_digest(self) -> str:
@@ -116,23 +120,15 @@ class Session:
             name = path.name if namesakes[path.name] == 1 else f"{path.parent.name}/{path.name}"
             yield from self._ask(Runner.cases_in, path, nearby(path) if by_path else name, profile)
 
-    def sample_inputs(self, path: Path) -> list[Tensors]:
-        """Gives all that one sample holds, whether it fits a profile or not."""
-        return self._ask(Runner.sample_inputs, path)
-
     def named_sample(self, sample: SampleFile, profile: int, home: Path) -> Case:
-        """Finds the sample that a golden or a bundle names."""
-        return private.case_of(self.target, sample, profile, home, self.inputs)
-
-    def inputs(self, case: Case) -> Tensors:
-        return self._ask(Runner.inputs, case)
+        return stored.find_named_sample(self.target, sample, profile, home, self.inputs)
 
     def prepare(self, case: Case, *, expected: bool = True) -> Call:
         """Gives the case's inputs and the reference's outputs, or the reason why it cannot be run."""
         return self._ask(Runner.prepare if expected else Runner.prepare_inputs, case)
 
     def restart(self) -> None:
-        """The next call is the first on a fresh context."""
+        """Makes the next call the first on a fresh context."""
         self.history = []
 
     def call(self, case: Case, assess: Assessment | None, upcoming: Case | None = None) -> Call:
@@ -140,7 +136,7 @@ class Session:
         if len(self.history) >= LONGEST_HISTORY:
             self.restart()
         try:
-            call = self._ask(comparing.trial, case, assess, not self.history, upcoming)
+            call = self._ask(trial, case, assess, not self.history, upcoming)
         except Crash as crash:
             call = crash.as_call(case)
             if upcoming and self._ends_the_reference(upcoming):
@@ -154,13 +150,10 @@ class Session:
         self.restart()
         return _up_to_a_failure(self.call(case, assess) for case in cases)
 
-    def record(self, cases: Sequence[Case], budget: float) -> Recording:
-        return self._ask(stored.record, cases, budget)
-
-    def replay_stored(self, cases: Iterable[Case], outputs: Sequence[StoredOutputs]) -> list[Call]:
+    def replay_stored(self, cases: Iterable[Case], outputs: Sequence[stored.StoredOutputs]) -> list[Call]:
         """Does as `replay`, and judges each call by outputs that were stored."""
 
-        def judged(case: Case, against: StoredOutputs) -> Call:
+        def judged(case: Case, against: stored.StoredOutputs) -> Call:
             try:
                 return self._ask(stored.stored_trial, case, against)
             except Crash as crash:
@@ -168,7 +161,7 @@ class Session:
 
         return _up_to_a_failure(map(judged, cases, outputs))
 
-    def experiment(self, perform: Callable[[Runner, Sequence[Case]], list[Call]], cases: Sequence[Case]) -> list[Call]:
+    def experiment(self, perform: Perform, cases: Sequence[Case]) -> list[Call]:
         """Hands the engine to a check that runs several cases together, and gives a call for each."""
         try:
             return self._ask(_experiment, perform, cases)
@@ -184,30 +177,14 @@ class Session:
                 yield crash.as_call(Case(profile))
                 return
 
-    def coverage(self, passed: Sequence[Case], widest: dict[str, float]) -> Sensitivity:
-        return self._ask(coverage.sensitivity, passed, widest)
-
-    def unexercised(self, passed: Sequence[Case]) -> list[str]:
-        return self._ask(coverage.unexercised, passed)
-
-    def measure(self, case: Case, effort: Effort) -> Measurement | Call:
-        return self._ask(measuring.measure, case, effort)
-
-    def other_work(self, quiet_seconds: float = 0.0) -> str | None:
-        """Says what else keeps the GPU busy, if anything does."""
-        return self._ask(measuring.other_work, quiet_seconds)
-
     def explain(self, case: Case) -> str:
         """Gives a cause of the case's failure that is no fault of TensorRT, if the reference bears one out."""
         with contextlib.suppress(Crash, ReferenceCrash):
             return self._ask(hint_for, case)
         return ""
 
-    def padding(self, call: Call, recorded: StoredCase | None) -> Padding:
-        return self._ask(stored.padding_of, Call(call.case, call.inputs), recorded)
-
     def empty_cache(self) -> None:
-        """Later contexts get no kernel that earlier ones have compiled."""
+        """Keeps the kernels that earlier contexts have compiled from all later ones."""
         if self.description.has_cache:
             with contextlib.suppress(Crash):  # The next worker's is empty too.
                 self._ask(Runner.empty_cache)
@@ -217,8 +194,9 @@ class Session:
         self.worker.release(self.target.engine)
 
     def _ask(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **_: P.kwargs) -> R:
-        """After a crash of the reference it asks again, with the reference on the CPU."""
-        target, of_the_reference = self.target, (stages.LOADING_REFERENCE, stages.REFERENCE)
+        """Runs the function in the worker. After a crash of the reference it asks again, with that on the CPU."""
+        target = self.target
+        of_the_reference = (stages.LOADING_REFERENCE, stages.REFERENCE)
         try:
             return self._ask_once(function, *args)
         except Crash as crash:
@@ -250,7 +228,7 @@ class Session:
         """Tells whether it was the reference, at work on the next case, that ended the worker."""
         before = self.reference_crash
         try:
-            self._ask(_prepare_only, upcoming)
+            self.prepare(upcoming)
         except ReferenceCrash:
             return True
         return self.reference_crash != before
@@ -265,21 +243,15 @@ def _up_to_a_failure(calls: Iterable[Call]) -> list[Call]:
     return made
 
 
-def _prepare_only(runner: Runner, case: Case) -> None:
-    runner.prepare(case)
-
-
-def _experiment(
-    runner: Runner, perform: Callable[[Runner, Sequence[Case]], list[Call]], cases: Sequence[Case]
-) -> list[Call]:
-    """No call of an experiment can be made again by itself, so after a failure all bring their tensors."""
+def _experiment(runner: Runner, perform: Perform, cases: Sequence[Case]) -> list[Call]:
     runner.restart()
     calls = perform(runner, cases)
+    # No call of an experiment can be made again by itself, so after a failure all bring their tensors.
     return calls if any(call.failed for call in calls) else [call.lightened() for call in calls]
 
 
 def _step(runner: Runner, steps: Callable[[Runner], Iterator[R]], number: int) -> R:
-    """Steps are asked for in order. A new worker first catches up."""
+    """Gives the step with this number. They are asked for in order, and a new worker first catches up."""
     if not number or not runner.ongoing:
         runner.ongoing = enumerate(steps(runner))
     return cast(R, next(step for place, step in runner.ongoing if place == number))

@@ -4,17 +4,14 @@ import contextlib
 import json
 import mmap
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trtcheck.core import Finding, TrtcheckError
 from trtcheck.core.errors import DeviceMemoryError, Fatal
 from trtcheck.runtimes.device.gpu import Device
 
 
-@dataclass(frozen=True)
-class Stage:
-    """What the worker is about to do, so that a crash or a hang can be put down to it."""
-
+class Stage(NamedTuple):
     doing: str
     calls: float | None = None
     """It may take this many times the limit on one call. Work that is not under test has None."""
@@ -30,10 +27,18 @@ class Stage:
 
 
 STARTING = Stage("preparing")
+BUILDING = Stage("building the engine", patience=86400.0)
+LOADING = Stage("loading the engine", 10)
+UNLOADING = Stage("freeing the engine", 10)
+CREATING = Stage("creating a context", 10)
+CLOSING = Stage("freeing a context", 10)
+LOADING_REFERENCE = Stage("loading the reference")
+REFERENCE = Stage("running the reference")
+_OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory", re.IGNORECASE)  # In the words of CUDA and of TensorRT.
 
 
 class StatusPage:
-    """The current stage, in memory that both processes share: the first page of the worker's log.
+    """Holds the current stage in memory that both processes share: the first page of the worker's log.
 
     It outlives a crash, and costs far less than a message for each stage would.
     """
@@ -46,7 +51,7 @@ class StatusPage:
 
     def post(self, stage: Stage) -> None:
         self._serial += 1
-        data = json.dumps([self._serial, stage.doing, stage.calls, stage.call[:300], stage.patience]).encode()
+        data = json.dumps([self._serial, *stage._replace(call=stage.call[:300])]).encode()
         self._page[: len(data) + 1] = data + b"\0"
 
     def read(self) -> tuple[int, Stage]:
@@ -65,19 +70,9 @@ PAGES: list[StatusPage] = []
 
 
 def announce(stage: Stage) -> None:
-    """Outside a worker nobody is listening, and it does nothing."""
+    """Says what the worker is about to do. In any other process it does nothing."""
     for page in PAGES:
         page.post(stage)
-
-
-BUILDING = Stage("building the engine", patience=86400.0)
-LOADING = Stage("loading the engine", 10)
-UNLOADING = Stage("freeing the engine", 10)
-CREATING = Stage("creating a context", 10)
-CLOSING = Stage("freeing a context", 10)
-LOADING_REFERENCE = Stage("loading the reference")
-REFERENCE = Stage("running the reference")
-_OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory", re.IGNORECASE)  # In the words of CUDA and of TensorRT.
 
 
 def refusal(error: TrtcheckError, gpu: Device | None) -> Finding:

@@ -1,22 +1,83 @@
-"""Outputs that are kept: recording them with their tolerance, and judging a later call by them."""
+"""Calls that goldens and bundles keep: recording them with their tolerance, and judging a later call by them.
 
-from collections.abc import Sequence
+Samples are private, so a stored call only names its sample.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from trtcheck.core import Array, Call, Case, Mask, OutputFact, Score, Tensors, Verdict, dtypes, tensors
+from trtcheck.cases.samples import find_samples
+from trtcheck.config.emit import relative
+from trtcheck.config.settings import Target
+from trtcheck.core import (
+    Array,
+    Call,
+    Case,
+    ConfigError,
+    Mask,
+    OutputFact,
+    RecordError,
+    Score,
+    Tensors,
+    Verdict,
+    dtypes,
+    files,
+    nearby,
+    tensors,
+)
 from trtcheck.core.arrays import norms
-from trtcheck.judge import explain, tolerance
+from trtcheck.judge.explain import gaps
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.ruler import PEAK, Ruler
-from trtcheck.judge.tolerance import L2_FACTOR, PEAK_FACTOR, Reruns, Usual
+from trtcheck.judge.tolerance import FLOAT32_NOISE, L2_FACTOR, PEAK_FACTOR, Reruns, Usual, jump_size
 from trtcheck.judge.verdict import Judge
-from trtcheck.session import private
 from trtcheck.session.comparing import against_reference, assess_values
 from trtcheck.session.runner import Runner
 from trtcheck.store.goldens import StoredCase
+from trtcheck.store.storage import SampleFile, sha256
+
+
+def name_sample(target: Target, call: Call) -> SampleFile | None:
+    """Gives what is stored in place of the call's tensors, or None if they may be stored."""
+    if not call.case.is_users_sample or target.settings.copy_samples:
+        return None
+    path = Path(str(call.case.sample))
+    inputs = _digest(call.inputs) if target.settings.preprocess else None
+    return SampleFile(relative(path, target.engine.parent), files.digest([path]), call.case.sample_index, inputs)
+
+
+def find_named_sample(
+    target: Target, sample: SampleFile, profile: int, home: Path, read: Callable[[Case], Tensors]
+) -> Case:
+    """Looks for its file from `home`, from the engine's folder, and by its name among the engine's samples."""
+    paths = [Path(os.path.normpath(folder / sample.file)) for folder in (home, target.engine.parent)]
+    with contextlib.suppress(ConfigError):  # It is this sample that has to be named, and not the pattern.
+        paths += [path for path in find_samples(target)[0] if path.name == paths[0].name]
+    present = [path for path in paths if path.is_file()]
+    if not present:
+        raise RecordError(f"The sample {nearby(paths[0])} is missing. Restore it, or name its new folder as `samples`.")
+    same = next((path for path in present if files.digest([path]) == sample.sha256), None)
+    if not same:
+        raise RecordError(f"The sample {nearby(present[0])} has changed. Restore it.")
+    case = Case(profile, sample=str(same), sample_index=sample.index, label=same.name)
+    if sample.inputs_sha256 and not target.settings.preprocess:
+        raise RecordError(
+            f"The sample {nearby(same)} went through `preprocess`, which is not given. Name that function."
+        )
+    if target.settings.preprocess and sample.inputs_sha256 != _digest(read(case)):
+        raise RecordError(
+            f"The sample {nearby(same)} gives other inputs, since `preprocess` has changed or is random. Restore that."
+        )
+    return case
+
+
+def _digest(inputs: Tensors) -> str:
+    return sha256(tensors.encode(tensors.join([inputs])))
 
 
 @dataclass
@@ -31,7 +92,9 @@ class Recording:
 
 def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     """Records those of one profile's cases that pass and fit in `budget` bytes."""
-    recording, history, kept = Recording(), [], []
+    recording = Recording()
+    history = []
+    kept = []
     runner.restart()
     for case in cases:
         label = case.label or ", ".join(f"{name} {values}" for name, values in case.values)
@@ -45,7 +108,7 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
             history.append(call.lightened())
         if call.failed:
             return Recording(failure=history)
-        sample = private.name_of(runner.target, call)
+        sample = name_sample(runner.target, call)
         inputs = {} if sample else call.inputs
         size = sum(value.nbytes for value in (*inputs.values(), *call.outputs.values()))
         if call.status != "ok" or size > budget:
@@ -63,29 +126,28 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     return recording
 
 
-def _jump(recorded: Array, roundoff: float) -> float:
-    return tolerance.jump_size(norms(recorded)[1], roundoff) if dtypes.is_float(recorded) else 0
+def _count_jumps(recorded: Array, others: Sequence[Array], roundoff: float) -> int:
+    """Counts the places at which any of the others is further off than rounding could have moved it."""
+    jump = jump_size(norms(recorded)[1], roundoff) if dtypes.is_float(recorded) else 0
+    return int(np.count_nonzero(np.any([gaps(other, recorded) > jump for other in others], axis=0)))
 
 
 def _unstable(judge: Judge, reruns: Reruns, call: Call) -> dict[str, int]:
-    """Gives what near-ties could change, for a later run that has no reference to ask."""
+    """Counts the elements that near-ties could change, for a later run that has no reference to ask. -1 is any."""
     unstable = {}
     for name, value in reruns.padding.blanked(call.outputs).items():
-        if not (fact := judge.facts.get(name)):
-            continue
+        fact = judge.facts.get(name, OutputFact())
         probes = list(reruns.probes(name, 8)) if fact.can_jump and not fact.random else []
         if fact.random or any(probe.shape != value.shape for probe in probes):
             unstable[name] = -1
-        elif probes:
-            jump = _jump(value, judge.variants.roundoff)
-            if count := np.count_nonzero(np.any([explain.gaps(probe, value) > jump for probe in probes], axis=0)):
-                unstable[name] = int(count)
+        elif probes and (count := _count_jumps(value, probes, judge.variants.roundoff)):
+            unstable[name] = count
     return unstable
 
 
 @dataclass(frozen=True)
 class StoredOutputs:
-    """What a call on stored inputs is judged by."""
+    """Says what a call on stored inputs is judged by."""
 
     file: Path
     index: int
@@ -97,22 +159,20 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs) -> Call:
     stored = against.case
     if not against.index:
         runner.restart()
-    recorded = runner.stored_outputs(against.file)[against.index]
+    every_call = runner.stored_outputs(against.file)
+    recorded = every_call[against.index] if against.index < len(every_call) else {}
     call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
         return replace(call, expected=recorded).lightened()
     judge = _judge_for(runner, stored)
     padding = judge.reruns(call.inputs, seen=recorded).padding
-    got, wanted = padding.blanked(call.outputs, like=recorded), padding.blanked(recorded)
+    wanted = padding.blanked(recorded)
     floors = {
-        name: _allowance(wanted[name], score, judge.facts.get(name))
+        name: _allowance(wanted[name], score, judge.facts.get(name, OutputFact()))
         for name, score in stored.scores.items()
         if name in recorded
     }
     verdict = judge.by_table("golden", floors).compare(call.outputs, recorded, call.inputs)
-    errors = {
-        name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in stored.scores
-    }
     if against.same_reference:
         measured = against_reference(runner, call)
         errors = {name: score.error for name, score in measured.scores.items()}
@@ -121,41 +181,46 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs) -> Call:
         if verdict.findings and not measured.findings and not against_reference(runner, then).findings:
             verdict = measured
     else:
-        _excuse_ties(verdict, got, wanted, stored, judge.variants.roundoff)
+        errors = {
+            name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in floors
+        }
+        _excuse_ties(verdict, padding.blanked(call.outputs, like=recorded), wanted, stored, judge.variants.roundoff)
     verdict.true_errors = errors
     return call.judged(verdict, recorded).lightened()
 
 
 def _judge_for(runner: Runner, stored: StoredCase) -> Judge:
-    """It also knows the masks that were known when the case was recorded."""
+    """Gives a judge that also knows the masks that were known when the case was recorded."""
     known = {name: Mask.where_true_is(meaning) for name, meaning in stored.true_is.items()}
     return replace(runner.uncalibrated_judge, masks={**runner.uncalibrated_judge.masks, **known})
 
 
-def padding_of(runner: Runner, call: Call, stored: StoredCase | None) -> Padding:
-    judge = _judge_for(runner, stored) if stored else runner.judge(call.case.profile)
-    return judge.all_padding(call.inputs)
+def padding_of(runner: Runner, profile: int, inputs: Tensors, stored: StoredCase | None) -> Padding:
+    judge = _judge_for(runner, stored) if stored else runner.judge(profile)
+    return judge.all_padding(inputs)
 
 
-def _allowance(recorded: Array, score: Score, fact: OutputFact | None) -> Usual:
-    """The golden and the new result may each be as far from the truth as they were allowed."""
-    peak = float(Ruler.of(recorded, (), fact.fills if fact else ()).size[PEAK])
+def _allowance(recorded: Array, score: Score, fact: OutputFact) -> Usual:
+    """Gives the floor that lets the golden and the new result each be as far from the truth as they were allowed."""
+    peak = float(Ruler.of(recorded, (), fact.fills).size[PEAK])
     widened = 1 + min(score.used, 1)
     return Usual(
         score.allowed * widened / L2_FACTOR,
         score.allowed_peak * widened / PEAK_FACTOR / peak if peak else 0.0,
-        rms=0.0 if peak else score.allowed_peak / tolerance.FLOAT32_NOISE,
+        rms=0.0 if peak else score.allowed_peak / FLOAT32_NOISE,
         is_recorded=True,
     )
 
 
 def _excuse_ties(verdict: Verdict, outputs: Tensors, recorded: Tensors, stored: StoredCase, roundoff: float) -> None:
     for finding in list(verdict.findings):
-        name, room = finding.tensor, stored.unstable.get(finding.tensor, 0)
+        name = finding.tensor
+        room = stored.unstable.get(name, 0)
         if finding.kind == "value" and room > 0:
-            jump = _jump(recorded[name], roundoff)
-            room = -1 if 0 < np.count_nonzero(explain.gaps(outputs[name], recorded[name]) > jump) <= room else 0
-        if finding.kind in ("value", "shape") and room < 0:
+            is_tie = 0 < _count_jumps(recorded[name], [outputs[name]], roundoff) <= room
+        else:
+            is_tie = finding.kind in ("value", "shape") and room < 0
+        if is_tie:
             verdict.findings.remove(finding)
             verdict.unchecked = "out of range"
             verdict.reason = f"{name!r}: it is random, or differs where the golden was near a tie"

@@ -13,10 +13,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from trtcheck.core import Call, Case, Closing, ConfigError, Finding, TrtcheckError, Verdict, files
-from trtcheck.session.serve import Resource, send
+from trtcheck.session.serve import Reply, Resource, send
 from trtcheck.session.stages import Stage, StatusPage
 
 # It imports nothing before it has its path, which under -c starts with the current folder.
@@ -38,7 +38,8 @@ class Crash(TrtcheckError):
     """The worker died, hung or was left with a broken CUDA context."""
 
     def __init__(self, kind: str, cause: str, stage: Stage, log: tuple[str, ...], subject: Path) -> None:
-        self.cause, self.stage = cause, stage
+        self.cause = cause
+        self.stage = stage
         hint = "Raise --trt-timeout if it is only slow." if kind == "hang" else ""
         self._finding = Finding(kind, "", f"{cause} while {stage.doing}", hint=hint, log=log)
         advice = "Rebuild it, and check its plugins and" if stage.is_under_test else "Check"
@@ -47,14 +48,14 @@ class Crash(TrtcheckError):
         super().__init__(summary, *(f"log: {line}" for line in log), *call)
 
     def as_call(self, case: Case) -> Call:
-        """A crash of the engine is a verdict on the case. Any other stays an error."""
+        """Gives a crash of the engine as a verdict on the case. Any other is raised again."""
         if not self.stage.is_under_test:
             raise self
         return Call(case, verdict=Verdict([self._finding]), description=self.stage.call)
 
 
 class Process(Closing):
-    """A worker process, with its log, its stage and its replies. While idle it imports the modules in `ahead`."""
+    """Holds a worker process with its log, its stage and its replies. While idle it imports the modules in `ahead`."""
 
     def __init__(self, ahead: Sequence[str] = (), python: Path | None = None) -> None:
         with files.using_temporary_space():
@@ -62,9 +63,10 @@ class Process(Closing):
             while missing := StatusPage.SIZE - self._log.tell():
                 self._log.write(bytes(missing))
         self.status = StatusPage(self._log.fileno())
-        self.replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._surroundings = _surroundings()
-        start, paths = (_START_ELSEWHERE, [Path(__file__).parents[2]]) if python else (_START, sys.path)
+        start = _START_ELSEWHERE if python else _START
+        paths = [Path(__file__).parents[2]] if python else sys.path
         self.popen = subprocess.Popen(
             [python or sys.executable, "-c", start, str(os.getpid()), " ".join(ahead), *map(str, paths)],
             env={name: value for name, value in os.environ.items() if not (python and name in _OURS_ALONE)},
@@ -73,7 +75,44 @@ class Process(Closing):
             stderr=self._log,
             start_new_session=True,  # Ctrl-C is for pytest, which then ends the worker.
         )
-        threading.Thread(target=_listen, args=(self.popen.stdout, self.replies), daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self.popen.stdout
+        try:
+            with self.popen.stdout as pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                while True:
+                    self._replies.put(pickle.load(pipe))
+        finally:
+            self._replies.put(None)
+
+    def ask(self, request: object, timeout: float) -> Reply:
+        """Gives the reply. A process that dies, or stays too long in one stage, gets a fatal one made for it."""
+        assert self.popen.stdin
+        with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
+            send(request, self.popen.stdin)
+        watched = None
+        since = 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=min(0.1, timeout / 4)) or ("fatal", ("crash", self._ending()))
+            serial, stage = self.status.read()
+            limit = stage.limit(timeout)
+            if serial != watched:
+                watched = serial
+                since = time.monotonic()
+            elif time.monotonic() - since > limit:
+                return "fatal", ("hang", f"no answer in {limit:g} s")
+
+    def _ending(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(10)
+        code = self.popen.returncode
+        if code is None or code >= 0:
+            return f"the process exited with code {code}"
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        why = "often the host is out of memory" if name == "SIGKILL" else signal.strsignal(-code)
+        return f"the process died of {name} ({why})"
 
     @property
     def is_as_if_new(self) -> bool:
@@ -113,12 +152,14 @@ class Worker(Closing):
         self, timeout: float = DEFAULT_TIMEOUT, early: Process | None = None, *, python: Path | None = None
     ) -> None:
         """`early` was started before it was needed. `python` is another interpreter than this one."""
-        self.timeout, self._early, self._python = timeout, early, python
+        self.timeout = timeout
+        self._early = early
+        self._python = python
         self._process: Process | None = None
         self._code: list[str] = []
 
     def admit(self, code: list[str]) -> None:
-        """Modules and plugins stay in a process for good, where they would stand in for another engine's namesakes."""
+        """Ends a process that has loaded other code, whose modules and plugins would stand in for their namesakes."""
         if code and self._code not in ([], code):
             self.close()
         self._code = code or self._code
@@ -133,44 +174,25 @@ class Worker(Closing):
     ) -> T:
         """Runs the function, with the resource as its first argument. A crash is put down to the file `subject`."""
         process = self._process = self._process or self._start()
-        pipe, log_start = process.popen.stdin, process.log_size
-        assert pipe
+        log_start = process.log_size
         try:
-            with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
-                send((resource, function, arguments), pipe)
-            kind, body = self._await_reply(process)
+            kind, body = process.ask((resource, function, arguments), self.timeout)
         except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
             self.close()
             raise
         if kind == "result":
             return cast(T, body)
-        if kind == "retired":
-            self.close()
-            return self.request(subject, function, *arguments, resource=resource)
-        if kind == "ended":
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.popen.wait(10)
-            body = ("crash", _ending(process.popen.returncode))
-        if kind in ("ended", "fatal"):
+        if kind == "fatal":
             body = Crash(body[0], body[1], process.status.read()[1], process.log_tail(log_start), subject)
-        if kind != "error":  # After a bug, nobody knows what state it is in.
+        if kind != "error":  # After a bug too, nobody knows what state it is in.
             self.close()
+        if kind == "retired":
+            return self.request(subject, function, *arguments, resource=resource)
         if self._python and (lack := re.search("ModuleNotFoundError.*", str(body))):
             raise ConfigError(
                 f"{self._python} lacks a library ({lack[0]}). Install trtcheck there too, which leaves TensorRT alone."
             )
         raise body
-
-    def _await_reply(self, process: Process) -> tuple[str, Any]:
-        watched, since = None, 0.0
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return process.replies.get(timeout=min(0.1, self.timeout / 4))
-            serial, stage = process.status.read()
-            if serial != watched:
-                watched, since = serial, time.monotonic()
-            elif time.monotonic() - since > (limit := stage.limit(self.timeout)):
-                return "fatal", ("hang", f"no answer in {limit:g} s")
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -183,22 +205,3 @@ class Worker(Closing):
             early.close()
             return Process()
         return early or Process(python=self._python)
-
-
-def _listen(pipe: IO[bytes], replies: queue.SimpleQueue[tuple[str, Any]]) -> None:
-    with pipe:
-        try:
-            while True:
-                replies.put(pickle.load(pipe))
-        except (EOFError, OSError, pickle.UnpicklingError):
-            pass
-        finally:
-            replies.put(("ended", None))
-
-
-def _ending(code: int | None) -> str:
-    if code is None or code >= 0:
-        return f"the process exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    why = "often the host is out of memory" if name == "SIGKILL" else signal.strsignal(-code)
-    return f"the process died of {name} ({why})"
