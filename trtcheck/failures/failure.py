@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from trtcheck.core import Call, Case, Finding, TrtcheckError, first_failure
 from trtcheck.store.goldens import StoredCase
 
-SHOWN_CALLS, _WIDTH = 8, 100
-
+SHOWN_CALLS = 8
+_WIDTH = 100
 
 Replay = Callable[[Sequence[Case]], list[Call]]
 """It makes the cases' calls on a fresh context, in the way of the check that has failed."""
 
 # Several checks can fail for one of these causes, and only the first of them is red.
-VALUES, NO_INPUTS = "value", "no inputs"
+VALUES = "value"
+NO_INPUTS = "no inputs"
 
 
 class Failed(TrtcheckError):
@@ -28,7 +29,7 @@ class Failed(TrtcheckError):
 
 @dataclass(eq=False)
 class Failure(Failed):
-    """A fault that shows in calls. A check raises it, and its message and its bundle are views of it."""
+    """Holds the calls that show a fault. A check raises it, and its message and its bundle are views of it."""
 
     calls: Sequence[Call]
     circumstance: str = ""
@@ -52,7 +53,9 @@ class Failure(Failed):
 
     def lines(self, profile: int | None = None) -> Iterator[str]:
         """Gives a headline, then the details. `profile` is the one that the title names."""
-        calls, failing, first = self.calls, first_failure(self.calls), self.finding
+        calls = self.calls
+        failing = first_failure(calls)
+        first = self.finding
         yield f"{first.headline} {self.circumstance}".rstrip()
         names_profiles = len({profile, *(call.case.profile for call in calls)} - {None}) > 1
         shown = [number for number in range(len(calls)) if number < 2 or failing - SHOWN_CALLS + 2 < number <= failing]
@@ -72,17 +75,17 @@ class Failure(Failed):
 
 
 def _call_lines(title: str, inputs: str, outcome: str) -> list[str]:
-    """With many inputs, the error comes first."""
+    """Gives one line, or with many inputs the error first and then those."""
     if len(inputs) <= 2 * _WIDTH:
         return [f"{title:<8} {inputs}   {outcome}"]
-    indent, more = " " * 9, " ... the bundle has them all"
+    indent = " " * 9
     wrapped = textwrap.wrap(
         inputs,
         _WIDTH,
         initial_indent=indent,
         subsequent_indent=indent,
         max_lines=4,
-        placeholder=more,
+        placeholder=" ... the bundle has them all",
         break_on_hyphens=False,
     )
     return [f"{title:<8} {outcome}", *wrapped]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trtcheck.core import Case, Category, ConfigError, InputError, RecordError, nearby, sizes_of, tensors, tightest
 from trtcheck.failures.failure import Replay
-from trtcheck.failures.tries import as_cold
 from trtcheck.session.session import Session
 from trtcheck.session.stored import StoredOutputs
 from trtcheck.store import storage
@@ -18,12 +17,14 @@ _CATEGORIES: dict[str, Category] = {"ok": "ordinary", "failed": "sample"}
 
 
 def cases_of(session: Session, folder: Path, bundle: Bundle) -> list[Case]:
-    """Each call gets the profile that has the bounds it had, or else the tightest that takes it."""
-    path, profiles = folder / bundle.inputs.file, session.description.profiles
+    """Gives a case for each call, on the profile with the bounds that it had, or else the tightest that takes it."""
+    path = folder / bundle.inputs.file
+    profiles = session.description.profiles
     stored = tensors.split(tensors.decode(path.read_bytes(), path))
     held = [index for index, call in enumerate(bundle.calls) if not call.sample]
     if held != [index for index, inputs in enumerate(stored) if inputs]:
         raise storage.damaged(folder / MANIFEST, "its calls do not fit its inputs")
+    is_warm = WARM_CACHE.items() <= bundle.environment.items()
     cases = []
     for index, call in enumerate(bundle.calls):
         is_unchecked = any(finding.kind == "unchecked" for finding in call.findings)
@@ -40,8 +41,8 @@ def cases_of(session: Session, folder: Path, bundle: Bundle) -> list[Case]:
             raise RecordError(f"{nearby(folder)}: {error}") from None
         except InputError as error:
             raise RecordError(f"{folder}: call {index + 1} does not fit {session.target.engine}. {error}") from None
-        cases.append(replace(case, profile=profile.index, median_of=call.median_of))
-    return as_cold(cases, not WARM_CACHE.items() <= bundle.environment.items())
+        cases.append(replace(case, profile=profile.index, median_of=call.median_of, cold=not is_warm))
+    return cases
 
 
 def by_stored_outputs(session: Session, folder: Path, bundle: Bundle) -> Replay | None:

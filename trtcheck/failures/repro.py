@@ -66,7 +66,10 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 
 
 def run(trt: Any, engine: Any, context: Any, inputs: dict[str, Any], stream: int) -> dict[str, Any]:
-    addresses, shapes, allocators, blocks = {}, {}, [], []
+    addresses = {}
+    shapes = {}
+    allocators = []
+    blocks = []
 
     def reserve(name: str, size: int) -> int:
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
@@ -115,7 +118,8 @@ def fault(got: Any, wanted: Any, score: dict[str, float] | None, is_padding: Any
     if wanted.dtype.kind != "f" or not wanted.size:
         return "" if np.array_equal(got, wanted) else "differs"
     gap = got.astype(float) - wanted.astype(float)
-    error, peak = np.linalg.norm(gap) / (np.linalg.norm(wanted.astype(float)) or 1.0), np.abs(gap).max()
+    error = np.linalg.norm(gap) / (np.linalg.norm(wanted.astype(float)) or 1.0)
+    peak = np.abs(gap).max()
     allowed, allowed_peak = (score["allowed"], score["allowed_peak"]) if score else (np.inf, np.inf)
     if error <= allowed and peak <= allowed_peak and np.isfinite(peak):
         return ""
@@ -152,7 +156,8 @@ def load_engine(trt: Any, runtime: Any, args: argparse.Namespace) -> Any:
         plan = Path(args.engine).read_bytes()
     except OSError as error:
         refuse(f"{args.engine!r} cannot be read ({error.strerror}). Pass the engine's path.")
-    if plan[4:6] == b'{"' and (prefix := int.from_bytes(plan[:4], "little")) < len(plan):  # From Ultralytics.
+    prefix = int.from_bytes(plan[:4], "little")
+    if plan[4:6] == b'{"' and prefix < len(plan):  # From Ultralytics.
         plan = plan[4 + prefix :]
     runtime.engine_host_code_allowed = args.allow_host_code
     return runtime.deserialize_cuda_engine(plan) or refuse(
@@ -162,7 +167,7 @@ def load_engine(trt: Any, runtime: Any, args: argparse.Namespace) -> Any:
 
 
 def arguments(engine: str) -> argparse.Namespace:
-    """A bundle may come from anyone, so only the command line decides what code is loaded."""
+    """Reads the command line. It alone decides what code is loaded, since a bundle may come from anyone."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engine", nargs="?", default=engine, help="default: the engine that failed")
     parser.add_argument("--plugin", action="append", default=[], help="a library, a Python file or a module")
@@ -181,7 +186,8 @@ def main() -> int:
     trt.init_libnvinfer_plugins(logger, "")
     runtime = trt.Runtime(logger)
     engine = load_engine(trt, runtime, args)
-    failed, is_warm = False, bundle["environment"].get("runtime_cache") == "warm"
+    failed = False
+    is_warm = bundle["environment"].get("runtime_cache") == "warm"
     for attempt in range(1, 25 if is_warm else 13):
         if is_warm and attempt % 2:  # This try fills a new cache for the next.
             config = engine.create_runtime_config()
@@ -195,8 +201,9 @@ def main() -> int:
             padding = load(NOT_COMPARED, index) if (HERE / NOT_COMPARED).exists() else {}
             for name, wanted in load(bundle["expected"]["file"], index).items():
                 if name in blamed:
-                    score, is_padding = call["scores"].get(name), padding.get(name, False)
-                    problem = fault(outputs[name], wanted, score, is_padding) if name in outputs else "missing"
+                    problem = "missing"
+                    if name in outputs:
+                        problem = fault(outputs[name], wanted, call["scores"].get(name), padding.get(name, False))
                     print(f"try {attempt}, call {index + 1}, {name!r}: {problem or 'ok'}")
                     failed |= bool(problem)
         del context

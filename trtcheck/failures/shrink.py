@@ -12,11 +12,12 @@ from trtcheck.cases.space import Dim
 from trtcheck.cases.values import OTHER_RANGE, extreme_inputs
 from trtcheck.core import Call, Case, counted
 from trtcheck.failures.failure import SHOWN_CALLS, Failure, Replay
-from trtcheck.failures.tries import as_cold, has_failed, try_again
+from trtcheck.failures.tries import as_cold, attempts, has_failed, try_again
 from trtcheck.session.session import ReferenceCrash, Session
 
 SECONDS = 45.0
-_TRIES, _REPEATS = 3, 5
+_TRIES = 3
+_REPEATS = 5
 # Enough for a failure that shows on two fresh contexts in five, as a known one does.
 _PAIR_TRIES = 12
 
@@ -40,7 +41,10 @@ class _Shrinker:
     def __init__(
         self, session: Session, calls: Sequence[Call], replay: Replay, progress: Callable[[str], None]
     ) -> None:
-        self._session, self._best, self._replay, self._progress = session, list(calls), replay, progress
+        self._session = session
+        self._best = list(calls)
+        self._replay = replay
+        self._progress = progress
         self._deadline = time.monotonic() + SECONDS
         self._tried: set[tuple[Case, ...]] = set()
         self._tries = 1
@@ -53,33 +57,45 @@ class _Shrinker:
     def shrink(self) -> Failure:
         # Cold comes first wherever the failure was seen: it is how most people run, and needs the least to show.
         has_cache = self._session.description.has_cache
-        if seen_again := self._comes_back(cold=has_cache) or (has_cache and self._comes_back(cold=False)):
+        seen_again = self._comes_back(cold=has_cache) or (has_cache and self._comes_back(cold=False))
+        if seen_again:
             self._drop_calls()
-            self._simplify()
-        cases, self._deadline = self._cases, time.monotonic() + SECONDS / 2
-        alone: list[bool] = []
-        while len(cases) > 1 and len(alone) < _TRIES and (not alone or self._has_time):
-            alone.append([call.status for call in self._try(cases[-1:])] == ["ok"])
-        outcomes: list[bool] = []
-        while len(outcomes) < (_PAIR_TRIES if seen_again and not any(outcomes) else _REPEATS):
-            if outcomes and not self._has_time:
-                break
-            outcomes.append(has_failed(calls := self._try(cases)))
-            if outcomes[-1] and len(calls) == len(cases):
-                self._best = calls
-        failure = self._reproduced(outcomes, bool(alone) and all(alone)) if any(outcomes) else self._lost(len(outcomes))
-        failure.remarks = [*failure.remarks, "Shrinking ran out of time." if self._cut_short else ""]
+            for index in reversed(range(len(self._best))):
+                self._simplify(index)
+        failure = self._confirmed(_PAIR_TRIES if seen_again else _REPEATS)
+        if self._cut_short:
+            failure.remarks = [*failure.remarks, "Shrinking ran out of time."]
         return failure
 
-    def _reproduced(self, outcomes: Sequence[bool], is_right_alone: bool) -> Failure:
-        calls, how_often = self._best, f"Reproduced {counted(sum(outcomes), 'time')} in {len(outcomes)}."
-        if is_right_alone:
+    def _confirmed(self, most_tries: int) -> Failure:
+        """Finds how often the calls fail, and whether the last one needs those before it."""
+        cases = self._cases
+        deadline = time.monotonic() + SECONDS / 2
+        alone = []
+        if len(cases) > 1:
+            alone = [[call.status for call in self._try(cases[-1:])] == ["ok"] for _ in attempts(_TRIES, deadline)]
+        failures = 0
+        for tries in attempts(most_tries, deadline):
+            calls = self._try(cases)
+            if has_failed(calls):
+                failures += 1
+                if len(calls) == len(cases):
+                    self._best = calls
+            if failures and tries >= _REPEATS:
+                break
+
+        calls = self._best
+        if not failures:
+            return self._lost(tries)
+        how_often = f"Reproduced {counted(failures, 'time')} in {tries}."
+        if alone and all(alone):
             remarks = [f"Call {len(calls)} is right on a fresh context.", how_often]
             return Failure(calls, _circumstance(calls), remarks, replay=self._replay)
         return Failure(calls, remarks=[how_often], hints=self._hints() if len(calls) == 1 else (), replay=self._replay)
 
     def _lost(self, tries: int) -> Failure:
-        calls, remarks = self._best, [f"It comes and goes: seen, then not reproduced in {tries} replays."]
+        calls = self._best
+        remarks = [f"It comes and goes: seen, then not reproduced in {tries} replays."]
         if self._session.description.has_cache and not calls[0].case.cold:
             remarks.append("It was seen on a runtime cache that earlier contexts had filled, which no replay has.")
         if len(calls) > SHOWN_CALLS:  # The whole history could fill a disk, and has not brought it back.
@@ -88,8 +104,9 @@ class _Shrinker:
         return Failure(calls, remarks=remarks)
 
     def _hints(self) -> list[str]:
-        """A case keeps its extreme values only if ordinary ones pass. Its other range may well be the usual one."""
-        call, target = self._best[0], self._session.target
+        call = self._best[0]
+        target = self._session.target
+        # A case keeps its extreme values only if ordinary ones pass. Its other range may well be the usual one.
         if call.category != "extreme" or self._cut_short or OTHER_RANGE in dict(call.case.values).values():
             return []
         space = self._session.space(call.case.profile)
@@ -102,7 +119,8 @@ class _Shrinker:
         ]
 
     def _comes_back(self, *, cold: bool) -> bool:
-        whole, self._deadline = as_cold(self._cases, cold), time.monotonic() + SECONDS
+        whole = as_cold(self._cases, cold)
+        self._deadline = time.monotonic() + SECONDS
         # Most faults need no history, and most of the rest only the first call or the one before.
         guesses = [(whole[-1:], _TRIES), ([whole[0], whole[-1]], _PAIR_TRIES), (whole[-2:], _TRIES), (whole, _TRIES)]
         if len(whole) == 1:
@@ -113,22 +131,20 @@ class _Shrinker:
         self._progress("shrinking a failure")
         return [call for call in try_again(self._session, self._replay, cases) if call.reached_engine]
 
-    @property
-    def _has_time(self) -> bool:
-        return time.monotonic() < self._deadline
-
     def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:
         """Replays on a fresh context, and keeps the sequence if it fails. `always` grants one try out of time."""
         if tuple(cases) in self._tried:
             return False
         self._tried.add(tuple(cases))
         for attempt in range(tries or self._tries):
-            if not self._has_time and (attempt or not always):
+            if time.monotonic() >= self._deadline and (attempt or not always):
                 self._cut_short = True
                 break
-            if has_failed(calls := self._try(cases)):
+            calls = self._try(cases)
+            if has_failed(calls):
                 self._best = calls
-                self._tries = 2 if attempt else self._tries
+                if attempt:  # It comes and goes, so one good try clears nothing.
+                    self._tries = 2
                 return True
         return False
 
@@ -142,27 +158,19 @@ class _Shrinker:
                     start += chunk
             chunk //= 2
 
-    def _replace(self, index: int, case: Case) -> bool:
-        cases = self._cases
-        return index < len(cases) and case != cases[index] and self._fails([*cases[:index], case, *cases[index + 1 :]])
-
-    def _simplify(self) -> None:
-        for index in reversed(range(len(self._best))):
-            if index >= len(self._best) or self._cases[index].sample:
-                continue
-            case = self._cases[index]
-            space = self._session.space(case.profile)
-            if not self._replace(index, replace(case, values=(), offset=0.0)) and len(case.values) > 1:
-                for choice in case.values:
-                    now = self._at(index)
-                    self._replace(index, replace(now, values=tuple(v for v in now.values if v != choice)))
-            if not self._replace(index, self._at(index).resized(space.corner("min"))):
-                for dim in space.free:
-                    self._lower(index, dim)
-
-    def _at(self, index: int) -> Case:
-        """A replay that fails early shortens the sequence."""
-        return self._cases[min(index, len(self._best) - 1)]
+    def _simplify(self, index: int) -> None:
+        """Gives one call ordinary values, and then the smallest sizes that still fail."""
+        case = self._at(index)
+        if index >= len(self._best) or case.sample:
+            return
+        space = self._session.space(case.profile)
+        if not self._replace(index, replace(case, values=(), offset=0.0)) and len(case.values) > 1:
+            for choice in case.values:
+                now = self._at(index)
+                self._replace(index, replace(now, values=tuple(kept for kept in now.values if kept != choice)))
+        if not self._replace(index, self._at(index).resized(space.corner("min"))):
+            for dim in space.free:
+                self._lower(index, dim)
 
     def _lower(self, index: int, dim: Dim) -> None:
         """Tries the smallest few sizes first, since a fault may go by parity, and then bisects."""
@@ -172,13 +180,21 @@ class _Shrinker:
 
         def fails_at(nth: int) -> bool:
             case = self._at(index)
-            sizes = {**dict(case.sizes), dim.name: dim.nth(nth)}
+            sizes = dict(case.sizes) | {dim.name: dim.nth(nth)}
             return self._session.space(case.profile).admits(sizes) and self._replace(index, case.resized(sizes))
 
-        if any(fails_at(nth) for nth in range(min(3, position()))):
+        if any(map(fails_at, range(min(3, position())))):
             return
         good = 2
-        while (bad := position()) - good > 1:
-            middle = (good + bad) // 2
+        while position() - good > 1:
+            middle = (good + position()) // 2
             if not fails_at(middle):
                 good = middle
+
+    def _replace(self, index: int, case: Case) -> bool:
+        cases = self._cases
+        return index < len(cases) and case != cases[index] and self._fails([*cases[:index], case, *cases[index + 1 :]])
+
+    def _at(self, index: int) -> Case:
+        """Gives the case at that place, or the last one, since a replay that fails early shortens the sequence."""
+        return self._cases[min(index, len(self._best) - 1)]

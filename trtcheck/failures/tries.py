@@ -5,14 +5,15 @@ which the same calls have filled just before. That makes tries independent, and 
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trtcheck.core import Call, Case, counted
 from trtcheck.failures.failure import Failure, Replay
 from trtcheck.session.session import Session
 
-_TRIES, _SECONDS = 5, 15.0
+_TRIES = 5
+_SECONDS = 15.0
 
 
 def as_cold(cases: Iterable[Case], cold: bool = True) -> list[Case]:
@@ -21,6 +22,14 @@ def as_cold(cases: Iterable[Case], cold: bool = True) -> list[Case]:
 
 def has_failed(calls: Iterable[Call]) -> bool:
     return any(call.failed for call in calls)
+
+
+def attempts(most: int, deadline: float) -> Iterator[int]:
+    """Counts from 1 to `most`, while there is time. The first attempt is always made."""
+    for attempt in range(1, most + 1):
+        yield attempt
+        if time.monotonic() >= deadline:
+            break
 
 
 def try_again(session: Session, replay: Replay, cases: Sequence[Case], tries: int = 1) -> list[Call]:
@@ -38,12 +47,10 @@ def cache_remark(session: Session, failure: Failure) -> str:
     """Says which kind of context a failure needs, by trying its calls on the other kind."""
     if not (session.description.has_cache and failure.replay):
         return ""
-    was_cold, deadline = failure.calls[0].case.cold, time.monotonic() + _SECONDS
+    was_cold = failure.calls[0].case.cold
     cases = as_cold((call.case for call in failure.calls), not was_cold)
-    for tries in range(1, _TRIES + 1):  # noqa: B007
+    for tries in attempts(_TRIES, time.monotonic() + _SECONDS):  # noqa: B007
         if has_failed(try_again(session, failure.replay, cases)):
             return "It shows with and without a runtime cache."
-        if time.monotonic() > deadline:
-            break
     needed, other = ("no", "with a warm one") if was_cold else ("a warm", "without one")
     return f"It shows with {needed} runtime cache, and did not on {counted(tries, 'context')} {other}."
