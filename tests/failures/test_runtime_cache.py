@@ -79,7 +79,8 @@ def test_an_experiment_and_a_golden_say_it_too(plan, check):
     assert "with and without a runtime cache" in check("golden").message
 
 
-def test_a_crash_of_the_first_context_is_the_engines_although_the_reference_loads_beside_it(plan, check):
+def test_a_crash_of_the_first_context_is_the_engines_although_the_reference_loads_beside_it(plan, check, configure):
+    configure("precision = 'tf32'")  # So that no worker is spent on finding it out.
     plan("m", models.dense(), models.ROWS, on_context="os.abort()")
     result = check("batch")
     assert "the engine crashed" in result.message and "while creating a context" in result.message

@@ -12,7 +12,7 @@ import pytest
 from tests import models
 from trtcheck.config.discover import discover
 from trtcheck.session.session import Session
-from trtcheck.session.worker import Worker
+from trtcheck.session.worker import Crash, Worker
 from trtcheck.store.reports import read_report
 
 CUDA_FAULT = """
@@ -29,7 +29,6 @@ FAULTS = {
     "hang": ({"fault": "ctypes.PyDLL(None).sleep(600)"}, ["hung", "no answer in 1 s", "--trt-timeout"]),
     "free_crash": ({"fault": "state['k'] = state.get('k') or type('K', (), {'__del__': lambda self, abort=os.abort: abort()})()"}, ["cannot be freed", "SIGABRT", "freeing the engine"]),
     "load_crash": ({"on_load": "ctypes.string_at(0)"}, ["cannot be loaded", "SIGSEGV", "while loading the engine"]),
-    "load_hang": ({"on_load": "time.sleep(600)"}, ["no answer in 10 s while loading the engine"]),
 }  # fmt: skip
 
 
@@ -47,13 +46,26 @@ def test_each_fault_gets_its_own_message_and_the_next_engine_passes(plan, run_py
     for name, (header, _) in FAULTS.items():
         plan(name, models.dense(), models.ROWS, **header)
         plan(f"{name}_next", models.dense(), models.ROWS)
+    # The calls that find out a precision would cost each engine one more worker. One is left to show that.
+    told = "".join(f"{name}.precision = 'tf32'\n" for name in FAULTS if name != "abort")
+    (tmp_path / "engines/trtcheck.toml").write_text(f"[engines]\n{told}")
     (tmp_path / "conftest.py").write_text(FEW_REPLAYS)
-    done = run_pytest("-k", "accuracy", "--trt-timeout=1")
+    done = run_pytest("-k", "accuracy", "--trt-timeout=1", "--trt-examples=0")
     assert done.code == 1
     for name, (_, words) in FAULTS.items():
         message = done.failures()[f"accuracy[{name}-p0]"]
         assert [word for word in words if word not in message] == [], message
         assert done.outcomes()[f"accuracy[{name}_next-p0]"] == "passed"
+
+
+def test_loading_may_take_ten_times_a_call_and_the_next_engine_passes(plan, check, worker, monkeypatch):
+    plan("hung", models.dense(), models.ROWS, on_load="time.sleep(600)")
+    plan("next", models.dense(), models.ROWS)
+    worker.release(Path())
+    with monkeypatch.context() as patch, pytest.raises(Crash, match="no answer in 1 s while loading the engine"):
+        patch.setattr(worker, "timeout", 0.1)
+        check("accuracy", "hung")
+    assert check("accuracy", "next", examples=0).outcome == "passed"
 
 
 def wait_for(condition):
