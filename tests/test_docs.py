@@ -37,7 +37,7 @@ def commands(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
 )
-def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
+def test_commands(page, plan, engines, configure, run_inline, cli, tmp_path):
     environment = dict(os.environ)
     plan("encoder", models.dense(), models.ROWS, fault="milliseconds = 9")
     if page.name in ("README.md", "failures.md"):
@@ -47,20 +47,21 @@ def test_commands(page, plan, engines, configure, run_pytest, tmp_path):
             "backbone",
         )
     if page.name == "failures.md":
-        run_pytest("-k", "accuracy and backbone")
+        run_inline("-k", "accuracy and backbone")
     elif page.name == "README.md":  # Its demo needs no GPU.
         (engines / "encoder.engine").unlink()
         environment |= {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
     (tmp_path / "pytest.ini").write_text("[pytest]\n" + ("" if page.name == "ci.md" else "trt_examples = 2\n"))
     for line in commands(page):
-        done = subprocess.run(
-            [sys.executable, "-m", *shlex.split(line, comments=True)],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == ("# exits with 1" in line), f"{line}\n{done.stdout}{done.stderr}"
+        program, *words = shlex.split(line, comments=True)
+        if page.name == "README.md" or "-n" in words:
+            command = [sys.executable, "-m", program, *words]
+            ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+            done = SimpleNamespace(code=ended.returncode, text=ended.stdout + ended.stderr)
+        else:
+            done = run_inline(*words, folder=None) if program == "pytest" else cli(*words)
+        assert done.code == ("# exits with 1" in line), f"{line}
+{done.text}"
 
 
 @pytest.mark.torch
@@ -87,12 +88,12 @@ def test_the_tutorial(tmp_path):
     assert "No regression." in printed
 
 
-def test_python_examples(plan, run_pytest, tmp_path, monkeypatch):
+def test_python_examples(plan, run_inline, tmp_path, monkeypatch):
     plan("encoder", models.dense(), models.ROWS)
     plan("backbone", models.doubler(), models.ROWS)
     *own_tests, runner = blocks(ROOT / "docs/api.md", "python")
     (tmp_path / "test_own.py").write_text("\n".join(own_tests))
-    assert "2 passed" in run_pytest("-k", "test_own").text
+    assert "2 passed" in run_inline("-k", "test_own").text
     (tmp_path / "example.py").write_text(runner)
     monkeypatch.chdir(tmp_path)
     assert runpy.run_path("example.py")["outputs"]["y"].shape == (4, 6)

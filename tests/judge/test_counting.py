@@ -70,16 +70,21 @@ FAINT_MASK = (
 )
 
 
-def ending_in_float32(name, output):
-    """So that its values do not show its precision."""
-    return dataclasses.replace(HONEST[name], fault=f"{HONEST[name].fault}\n{output} = {output} * np.float32(1.00001)")
+def ending_in_float32(name, output, trace="0"):
+    """So that its values do not show its precision. `trace` lets the low bits of a float input through."""
+    ending = f"{output} = {output} * np.float32(1.00001 + 1e-3 * {trace})"
+    return dataclasses.replace(HONEST[name], fault=f"{HONEST[name].fault}\n{ending}")
 
 
 @pytest.mark.parametrize(
     ("subject", "hint"),
     [
         pytest.param(ending_in_float32("bf16_attention", "hidden"), 'set precision = "bf16"', marks=pytest.mark.torch),
-        pytest.param(ending_in_float32("ties_top_k", "v"), 'set precision = "bf16"', marks=pytest.mark.torch),
+        pytest.param(
+            ending_in_float32("ties_top_k", "v", "np.sin(1e3 * x.sum()) / 100"),
+            'set precision = "bf16"',
+            marks=pytest.mark.torch,
+        ),
         (planted.Subject(SQUARES, [models.ROWS], "y = np.where(abs(x) > 256, np.inf, y)"), 'set precision = "fp16"'),
         (planted.Subject(*planted.TEXT, FAINT_MASK), ""),
         (planted.Subject(*planted.DENSE, "y[:, 0] = np.nan"), ""),
@@ -91,7 +96,7 @@ def ending_in_float32(name, output):
 def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan, check, subject, hint):
     plan("m", subject.model, *subject.profiles, fault=subject.fault)
     result = check("accuracy")
-    assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint)
+    assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint), result.precision
 
 
 @pytest.mark.torch
@@ -120,3 +125,9 @@ def test_an_infinite_mask_is_not_taken_for_an_overflow(plan, check):
     )
     plan("m_fp16", model, models.ROWS, fault="y *= 1.04")
     assert "relative error 3.9%" in (message := check("accuracy").message) and "overflows" not in message
+
+
+def test_an_engine_that_ignores_its_input_is_not_taken_for_bf16(plan, check):
+    plan("m", models.dense(), models.ROWS, fault="y = compute({'x': np.ones_like(x)})['y']")
+    result = check("accuracy")
+    assert (result.outcome, result.precision_name) == ("failed", "tf32")

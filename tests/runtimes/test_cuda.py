@@ -49,7 +49,7 @@ def test_idle_blocks_make_room_and_pinned_memory_is_not_needed(gpu, monkeypatch)
 def test_cuda_bindings_are_imported_only_for_a_plan():
     script = """
 import sys
-import trtcheck.plugin.engines, trtcheck.references.opaque, trtcheck.runtimes.candidate
+import trtcheck.plugin.own_tests, trtcheck.references.opaque, trtcheck.runtimes.candidate
 assert "cuda.bindings" not in sys.modules
 sys.modules["cuda.bindings"] = None
 trtcheck.runtimes.device.open_gpu()"""

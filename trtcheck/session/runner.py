@@ -28,6 +28,7 @@ from trtcheck.core import (
     TrtcheckError,
     Verdict,
     __version__,
+    dtypes,
     show_shape,
     sizes_of,
     tensors,
@@ -262,22 +263,24 @@ class Runner(LoadedEngine):
         if half := half_that_fits(map(telling_values, outputs.values())):
             return half
         # Only BF16 can be told by the inputs, since a product in TF32 keeps as many of their bits as one in FP16.
-        return "bf16" if call.status == "ok" and call.expected and self._ignores_low_bits(call, set(outputs)) else ""
+        return "bf16" if outputs and call.status == "ok" and call.expected and self._ignores_low_bits(call) else ""
 
-    def _ignores_low_bits(self, call: Call, names: set[str]) -> bool:
-        """Tells whether inputs rounded to BF16 change these outputs of the reference, and none of the engine's."""
-        inputs = {
-            name: value.astype(DTYPES["bfloat16"].numpy).astype(np.float32) if value.dtype == np.float32 else value
-            for name, value in call.inputs.items()
-        }
+    def _ignores_low_bits(self, call: Call) -> bool:
+        """Tells whether rounding the inputs to BF16 moves the reference and not the engine, which does read them."""
+        floats = {name: value for name, value in call.inputs.items() if value.dtype == np.float32}
         outputs = tensors.copied(call.outputs)  # The next call may use their memory.
-        rounded = self.call(self.with_expected(replace(call, inputs=inputs)))
-        if rounded.status != "ok":
+
+        def changed(change: Callable[[Array], Array]) -> Call:
+            inputs = {**call.inputs, **{name: np.asarray(change(value), np.float32) for name, value in floats.items()}}
+            return self.call(self.with_expected(replace(call, inputs=inputs, outputs={})))
+
+        def has_moved(before: Tensors, after: Tensors) -> bool:
+            return any(not is_equal(before[name], value) for name, value in after.items() if dtypes.is_float(value))
+
+        rounded = changed(lambda value: value.astype(DTYPES["bfloat16"].numpy))
+        if rounded.status != "ok" or has_moved(outputs, rounded.outputs):
             return False
-        moved = [
-            name for name in names & set(call.expected) if not is_equal(rounded.expected[name], call.expected[name])
-        ]
-        return bool(moved) and all(is_equal(rounded.outputs[name], outputs[name]) for name in moved)
+        return has_moved(call.expected, rounded.expected) and has_moved(outputs, changed(lambda x: x / 2).outputs)
 
     def _drop_warm_spare(self) -> None:
         if spare := self._spares.pop("shared", None):

@@ -1,1 +1,0 @@
-from tests.plugin.conftest import run_inline  # noqa: F401
