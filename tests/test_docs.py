@@ -60,8 +60,7 @@ def test_commands(page, plan, engines, configure, run_inline, cli, tmp_path):
             done = SimpleNamespace(code=ended.returncode, text=ended.stdout + ended.stderr)
         else:
             done = run_inline(*words, folder=None) if program == "pytest" else cli(*words)
-        assert done.code == ("# exits with 1" in line), f"{line}
-{done.text}"
+        assert done.code == ("# exits with 1" in line), f"{line}\n{done.text}"
 
 
 @pytest.mark.torch
