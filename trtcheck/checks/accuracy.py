@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from trtcheck.cases import corners
 from trtcheck.cases.samples import SUFFIXES, find_samples
-from trtcheck.checks.earlier import try_last_failure, try_pinned
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
-from trtcheck.checks.search import Search, require_taken
+from trtcheck.checks.search import Search, require_taken, try_last_failure, try_pinned
 from trtcheck.core import Call, Case, Score, nearby, percent
 from trtcheck.core.facts import GUESSED
 from trtcheck.failures.failure import Failure
@@ -20,23 +19,30 @@ class Accuracy(BaseCheck):
     needs_reference = gates_recording = searches = True
 
     def run(self, run: CheckRun) -> None:
-        setup, result, target = run.setup, run.result, run.target
-        result.notes += setup.notes
-        result.not_checked += setup.not_checked
+        setup, target = run.setup, run.target
+        run.result.notes += setup.notes
+        run.result.not_checked += setup.not_checked
         if others := find_samples(target)[1]:
             more = f" and {len(others) - 1} more" if others[1:] else ""
-            result.not_checked.append(f"{nearby(others[0])}{more}, since samples end in {', '.join(SUFFIXES)}")
+            run.leave_out(f"{nearby(others[0])}{more}, since samples end in {', '.join(SUFFIXES)}")
         if target.reference and target.reference.is_file() and target.engine.samefile(target.reference):
             both = f"{nearby(target.engine)} is both the engine and the reference"
             raise Unchecked(both, f"Name the original as `onnx` under {target.where()}.")
-        passed = _try_samples_alone(run) if setup.why_unusable and target.settings.samples else _search(run)
+        passed = _try_samples_alone(run) if setup.why_unusable and run.settings.samples else _search(run)
         if setup.is_noisy:
-            widest = _hold_medians(run, passed)
+            scores = _hold_medians(run, passed)
         else:
-            scores = [entry for call in passed for entry in call.verdict.scores.items()]
-            ranked = sorted(scores, key=lambda entry: entry[1].relative.allowed)
-            widest = {name: score.relative.allowed for name, score in ranked}
-        _conclude(run, run.session.coverage(_most_telling(run, passed), widest))
+            scores = [(name, score.relative) for call in passed for name, score in call.verdict.scores.items()]
+        # Each output's largest tolerance comes last, and so stays.
+        widest = dict(sorted((name, score.allowed) for name, score in scores))
+        found = run.session.coverage(_most_telling(run, passed), widest)
+
+        # No case has failed. That is a pass only if one could have.
+        run.result.coverage.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
+        if reasons := list(_why_unchecked(run, found)):
+            raise Unchecked(*reasons[0], *(f"also     {line}. {advice}" for line, advice in reasons[1:]))
+        for which in found.missed:
+            run.leave_out(f"the profile's {which}. {_more_cases(run)}")
 
 
 def _search(run: CheckRun) -> list[Call]:
@@ -51,10 +57,9 @@ def _search(run: CheckRun) -> list[Call]:
         )
     try_last_failure(run)
     try_pinned(run)
-    search = Search(run, sweeps=True)
-    search.run()
-    run.result.coverage.unexercised += run.session.unexercised([call.case for call in search.passed])
-    return search.passed
+    passed = Search(run).run(sweeps=True)
+    run.result.coverage.unexercised += run.session.unexercised([call.case for call in passed])
+    return passed
 
 
 def _try_samples_alone(run: CheckRun) -> list[Call]:
@@ -62,7 +67,7 @@ def _try_samples_alone(run: CheckRun) -> list[Call]:
     run.session.restart()
     calls = [require_taken(run.call(case)) for case in run.session.samples(run.profile.index)]
     run.require_a_check()
-    run.result.not_checked.append(f"generated cases, since none is valid. {run.setup.why_unusable[-1]}")
+    run.leave_out(f"generated cases, since none is valid. {run.setup.why_unusable[-1]}")
     return [call for call in calls if call.status == "ok"]
 
 
@@ -70,12 +75,13 @@ def _sizes(run: CheckRun, which: str) -> str:
     return ", ".join(f"{name} {list(getattr(bounds, which))}" for name, bounds in run.profile.bounds.items())
 
 
-def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
+def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> list[tuple[str, Score]]:
     """A quantized engine's cases are noisy. So the one with the median error is held against the floor and the cap.
 
-    Samples have a median of their own. Gives each output's tolerance.
+    Samples have a median of their own. Gives each median's output and score.
     """
-    medians: dict[str, list[Score]] = {}
+    medians = []
+    worst: dict[str, Score] = {}
     for category in ("sample", "ordinary"):
         for name in run.signature.outputs:
             calls = [call for call in passed if call.category == category and name in call.verdict.scores]
@@ -87,11 +93,13 @@ def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> dict[str, float]:
             if call.failed:
                 remark = f"This is the median of {len(calls)} {'samples' if case.sample else 'ordinary cases'}."
                 advice = "If it was calibrated on other values than these, give `samples` or the inputs' `range`."
-                raise Failure([call], remarks=[remark], hints=[] if run.target.settings.samples else [advice])
-            medians.setdefault(name, []).append(call.verdict.scores.get(name, Score(0, 0, 0)).relative)
-    run.result.worst = {name: max(scores, key=lambda score: score.error) for name, scores in medians.items()}
+                raise Failure([call], remarks=[remark], hints=[] if run.settings.samples else [advice])
+            score = call.verdict.scores.get(name, Score(0, 0, 0)).relative
+            medians.append((name, score))
+            worst[name] = max(worst.get(name, score), score, key=lambda score: score.error)
+    run.result.worst = worst
     run.result.coverage.has_medians = True
-    return {name: max(score.allowed for score in scores) for name, scores in medians.items()}
+    return medians
 
 
 def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
@@ -105,19 +113,10 @@ def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
     return list(dict.fromkeys([first, *samples[:2], *(call.case for call in ranked)]))
 
 
-def _conclude(run: CheckRun, found: Sensitivity) -> None:
-    """No case has failed. That is a pass only if one could have."""
-    run.result.coverage.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
-    reasons = list(_reasons(run, found))
-    if reasons:
-        headline, advice = reasons[0]
-        raise Unchecked(headline, advice, *(f"also     {line}. {advice}" for line, advice in reasons[1:]))
-    run.result.not_checked += [f"the profile's {which}. {_more_cases(run)}" for which in found.missed]
-
-
-def _reasons(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
+def _why_unchecked(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
     """Gives each thing that keeps the engine unchecked, with what gets it checked."""
-    target, limit = run.target, run.target.settings.max_tolerance
+    target = run.target
+    limit = run.settings.max_tolerance
     for name, feed in run.setup.space.feeds.items():
         if feed.reason == GUESSED:
             yield f"{name!r} was only ever 0 or 1", f"Set its `range` under {target.where('inputs', name)}."
@@ -125,8 +124,8 @@ def _reasons(run: CheckRun, found: Sensitivity) -> Iterator[tuple[str, str]]:
         yield "the profile's opt and max never ran to a verdict", _more_cases(run)
     for name, size in found.detects.items():
         accept = f"To go without it, set `ignore = true` under {target.where('outputs', name)}."
-        rule = target.settings.outputs.get(name)
-        is_own = bool(rule and (rule.has_tolerance or rule.compare != "ordered"))
+        rule = run.settings.outputs.get(name)
+        is_own = rule and (rule.has_tolerance or rule.compare != "ordered")
         advice = "Tighten its `atol`, `rtol` or metric." if is_own else "Give `samples`, or the inputs' real `range`."
         if name in found.never_varied:
             yield f"the reference gave the same {name!r} for every input", f"Give `samples` that move it. {accept}"

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.checks.earlier import try_last_failure
 from trtcheck.checks.run import BaseCheck, CheckRun
-from trtcheck.checks.search import Search
+from trtcheck.checks.search import Search, try_last_failure
 from trtcheck.core import DTYPES, Array, Call, RunError, TrtcheckError, Verdict, extensions, sizes_of
 from trtcheck.session.comparing import Assessment
 from trtcheck.session.runner import Runner
@@ -50,8 +49,10 @@ class Added(BaseCheck):
     plain_calls = is_built_in = False
 
     def __init__(self, name: str, check: Check) -> None:
-        self._check, self.name, check.name = check, name, name
-        self.needs_reference, self.needs_plan = check.needs_reference, check.needs_plan
+        self._check = check
+        self.name = check.name = name
+        self.needs_reference = check.needs_reference
+        self.needs_plan = check.needs_plan
         self.gates_recording = check.gates_recording
 
     @property
@@ -65,7 +66,8 @@ class Added(BaseCheck):
 
     def run(self, run: CheckRun) -> None:
         """It runs a copy, so that `judge` never leans on what `run` has set: a replay calls `judge` alone."""
-        who, pinned = f"The check {self.name!r}", dict(run.result.counts)
+        who = f"The check {self.name!r}"
+        pinned = dict(run.result.counts)
         for finding in extensions.verdict_of(who, copy.copy(self._check).run, run).findings:
             run.fail(finding.headline, finding.summary, *finding.log)
         if type(self._check).judge is not Check.judge and run.result.counts == pinned:
@@ -77,7 +79,8 @@ class _EngineFault(RunError):
 
 
 def _assess(check: Check, runner: Runner, call: Call) -> Call:
-    signature, stage = runner.runtime.signature, Stage(f"running the check {check.name!r}")
+    signature = runner.runtime.signature
+    stage = Stage(f"running the check {check.name!r}")
     faults: list[Call] = []
 
     def infer(inputs: Mapping[str, Any]) -> dict[str, Array]:

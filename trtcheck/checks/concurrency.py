@@ -14,7 +14,8 @@ from trtcheck.session.comparing import agreement, identical
 from trtcheck.session.runner import Runner
 from trtcheck.session.stages import Stage, announce
 
-_THREADS, _ROUNDS = 4, 8
+_THREADS = 4
+_ROUNDS = 8
 
 
 class Concurrency(Experiment):
@@ -22,10 +23,10 @@ class Concurrency(Experiment):
     circumstance = "when contexts run at the same time"
 
     def run(self, run: CheckRun) -> None:
-        profiles, own = len(run.description.profiles), run.profile.index
-        cases = [run.space().case(run.space().corner("opt"), run.seed)]
-        for thread in range(1, _THREADS):
-            space = run.session.space(own if thread < 2 else (own + thread - 1) % profiles)
+        space = run.space()
+        cases = [space.case(space.corner("opt"), run.seed)]
+        for thread in range(1, _THREADS):  # Two threads share the check's own profile, and the others take the next.
+            space = run.session.space((run.profile.index + thread - 1) % len(run.description.profiles))
             drawn = draw_cases(space, _THREADS, run.seed)
             cases.append(space.case(dict(drawn[thread % len(drawn)].sizes), run.seed + thread))
         self.conduct(run, cases)
@@ -74,9 +75,8 @@ def _together(runner: Runner, serial: list[Call], contexts: dict[int, Context]) 
     for index, future in running.items():
         alone = serial[index].outputs
         for call in future.result():
-            calls[index] = call.judged(
-                agreement(runner, call, alone, "serial call") if call.outputs else Verdict(), alone
-            )
+            verdict = agreement(runner, call, alone, "serial call") if call.outputs else Verdict()
+            calls[index] = call.judged(verdict, alone)
             if calls[index].failed:
                 break
     return calls

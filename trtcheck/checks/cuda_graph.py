@@ -28,8 +28,9 @@ class CudaGraph(Experiment):
     def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
         """Captures the first case, and replays it with the values of each."""
         prepared = [runner.prepare(case) for case in cases]
-        if refused := next((call for call in prepared if not call.reached_engine), None):
-            return [call.with_verdict(refused.verdict) for call in prepared]
+        for refused in prepared:
+            if not refused.reached_engine:
+                return [call.with_verdict(refused.verdict) for call in prepared]
         with runner.new_context(cases[0]) as context:
             plain = [runner.call(call, context) for call in prepared]
             if any(call.status != "ok" for call in plain):
@@ -49,6 +50,5 @@ def _replayed(runner: Runner, graph: Callable[[Tensors], Guarded], plain: Call, 
     announce(Stage("replaying a CUDA graph", 1, plain.description))
     call = runner.answer(plain, graph)
     announce(stages.REFERENCE)
-    return call.judged(
-        agreement(runner, call, plain.outputs, "plain call") if call.outputs else Verdict(), plain.outputs
-    )
+    verdict = agreement(runner, call, plain.outputs, "plain call") if call.outputs else Verdict()
+    return call.judged(verdict, plain.outputs)

@@ -6,9 +6,8 @@ import contextlib
 import functools
 import math
 import time
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -16,10 +15,10 @@ from typing import NoReturn
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Target
-from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, counted, nearby
+from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, counted, nearby
 from trtcheck.core.errors import indented
 from trtcheck.core.extensions import is_function
-from trtcheck.core.results import Trial
+from trtcheck.core.results import Outcome, Trial
 from trtcheck.core.text import command
 from trtcheck.failures.bundling import bundle_files, replay_flags
 from trtcheck.failures.failure import NO_INPUTS, Failed, Failure, Replay
@@ -41,17 +40,15 @@ class Unchecked(Failed):
 class Skipped(TrtcheckError):
     """The check does not apply."""
 
+    outcome: Outcome = "skipped"
+
 
 class Lacking(Skipped):
     """The check lacks a reference, a golden or a baseline. --trt-strict makes that a failure."""
 
 
-class Inconclusive(Skipped):
-    """The check ran, under conditions that make its result worthless."""
-
-
 def no_inputs(*lines: str) -> Unchecked:
-    """This is for a cause that would stop the other checks too."""
+    """Gives the failure for a cause that would stop the other checks too."""
     return Unchecked(*lines, causes=[NO_INPUTS])
 
 
@@ -95,14 +92,14 @@ class BaseCheck:
         return self.needs_reference and not (target.reference if self.runs_reference else target.original)
 
 
-class Experiment(BaseCheck, ABC):
-    """A check that runs several cases together, and compares the engine with itself."""
+class Experiment(BaseCheck):
+    """Runs several cases together, and compares the engine with itself."""
 
     plain_calls = False
 
-    @abstractmethod
     def perform(self, runner: Runner, cases: Sequence[Case]) -> list[Call]:
         """Gives a call for each case, or raises Skipped."""
+        raise NotImplementedError
 
     def replay(self, session: Session, cases: Sequence[Case]) -> list[Call]:
         return session.experiment(self.perform, cases)
@@ -134,8 +131,11 @@ class CheckRun:
 
     def __init__(self, session: Session, check: BaseCheck, profile: int, options: Options) -> None:
         self.session, self.check, self.options = session, check, options
-        self.target, self.description = session.target, session.description
-        self.path, self.signature = self.target.engine, self.description.signature
+        self.target = session.target
+        self.path = self.target.engine
+        self.settings = self.target.settings
+        self.description = session.description
+        self.signature = self.description.signature
         self.profile = self.description.profiles[profile]
         self.result = Result(
             self.target.name,
@@ -147,7 +147,7 @@ class CheckRun:
         )
         self.seed = derive_seed(options.seed, self.target.name, profile, check.name)
         """It is the same whichever other tests run, and wherever."""
-        self.examples = self.target.settings.examples if options.examples is None else options.examples
+        self.examples = self.settings.examples if options.examples is None else options.examples
         self.replay: Replay = functools.partial(check.replay, session)
         self.writes: list[Write] = []
         self.cleanup = contextlib.ExitStack()
@@ -157,13 +157,21 @@ class CheckRun:
         self.progress: Callable[[str], None] = lambda text: None
         self.gates: Callable[[], Iterable[Result]] = tuple
         """It gives the results of the checks that decide on a recording, and runs those that are missing."""
-        self._unchecked: Counter[tuple[str, str]] = Counter()
+        self._unchecked: dict[str, Counter[str]] = defaultdict(Counter)
+        """By status, it counts the reasons why cases were neither a pass nor a failure."""
 
     def fail(self, headline: str, *details: str) -> NoReturn:
         raise Failed(headline, *details)
 
     def skip(self, reason: str) -> NoReturn:
         raise Skipped(reason)
+
+    def note(self, text: str) -> None:
+        self.result.notes.append(text)
+
+    def leave_out(self, what: str) -> None:
+        """Lists something as not checked."""
+        self.result.not_checked.append(what)
 
     @property
     def is_open_ended(self) -> bool:
@@ -191,9 +199,10 @@ class CheckRun:
 
     def need_reference(self) -> NoReturn:
         """Ends a check that has none. That is red unless the user has said so, or something else checks values."""
-        target, metrics = self.target, self.target.settings.metrics
+        target = self.target
+        metrics = self.settings.metrics
         accept = f"To go without a reference, set `reference = false` under {target.where()}."
-        if target.settings.reference is False:
+        if self.settings.reference is False:
             self.skip(target.no_reference)
         if target.is_broken or target.ambiguous or target.graph:
             raise no_inputs("the reference cannot be used", target.no_reference, accept)
@@ -205,17 +214,21 @@ class CheckRun:
 
     @functools.cached_property
     def setup(self) -> Setup:
-        """The result gets what it says of the profile."""
-        setup, pairing, result = self.session.setup(self.profile.index), self.session.pairing, self.result
-        result.reference, result.inferred = pairing.reference_runtime, setup.space.describe()
-        result.precision, result.precision_name = str(pairing.precision), pairing.precision.name
-        result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.free if dim.count > 1}
+        """Gives what was worked out about the profile, and puts that in the result."""
+        setup = self.session.setup(self.profile.index)
+        pairing = self.session.pairing
+        result = self.result
+        result.reference = pairing.reference_runtime
+        result.precision = str(pairing.precision)
+        result.precision_name = pairing.precision.name
+        result.inferred = setup.space.describe()
+        result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.varying}
         return setup
 
     def space(self) -> Space:
         """Gives the profile's valid inputs. The check ends if the reference runs none that can be made."""
         why = self.setup.why_unusable
-        if why and self.target.settings.samples:
+        if why and self.settings.samples:
             raise Lacking("No valid input can be generated.", *why)
         if why:
             raise no_inputs("no valid input can be generated", *why)
@@ -226,23 +239,24 @@ class CheckRun:
         call = self.session.call(case, self.check.assess, upcoming)
         self.count(call)
         if call.failed:
-            raise self.history_failure()
+            raise self.history_failure(self.session.history)
         return call
 
-    def history_failure(self, calls: Sequence[Call] = ()) -> Failure:
-        """By default the calls are those of the present context."""
-        return Failure(calls or self.session.history, replay=self.replay, is_history=True)
+    def history_failure(self, calls: Sequence[Call]) -> Failure:
+        """Gives a failure that is yet to be shrunk."""
+        return Failure(calls, replay=self.replay, is_history=True)
 
     def count(self, *calls: Call) -> None:
         result = self.result
         for call in calls:
-            case, scores = call.case, call.verdict.scores
+            case = call.case
+            scores = call.verdict.scores
             result.counts[call.status] = result.counts.get(call.status, 0) + 1
             if case.profile == result.profile and case.sizes and (len(result.trials) < _MOST_TRIALS or call.failed):
                 used = max((score.used for score in scores.values()), default=0.0)
                 result.trials.append(Trial(dict(case.sizes), call.status, round(min(used, 1e6), 3)))
             if call.status not in ("ok", "failed"):
-                self._unchecked[call.status, call.verdict.reason] += 1
+                self._unchecked[call.status][call.verdict.reason] += 1
                 continue
             for name, score in scores.items():
                 known = result.worst.get(name)
@@ -261,10 +275,9 @@ class CheckRun:
             raise no_inputs(HEADLINES["unchecked"], *self.result.not_checked, self.advice)
 
     def list_unchecked(self) -> None:
-        """The result gets a line for each status, with its most common reason."""
-        for status in dict.fromkeys(status for status, _ in self._unchecked):
-            reason = next(reason for (other, reason), _ in self._unchecked.most_common() if other == status)
-            self.result.not_checked.append(f"{counted(self.result.counts[status], 'case')} {status}: {reason}")
+        """Gives the result a line for each status, with its most common reason."""
+        for status, reasons in self._unchecked.items():
+            self.leave_out(f"{counted(reasons.total(), 'case')} {status}: {reasons.most_common(1)[0][0]}")
         self._unchecked.clear()
 
     def report(self, failure: Failure) -> Failed:
@@ -272,7 +285,8 @@ class CheckRun:
         session, target, result = self.session, self.target, self.result
         failure.circumstance = failure.circumstance or self.check.circumstance
         failure.remarks = [*failure.remarks, cache_remark(session, failure)]
-        failure.hints = [*self._how_to_accept(failure.call), *failure.hints]
+        if failure.call.is_too_coarse:
+            failure.hints = [*self._how_to_accept(failure.call.verdict), *failure.hints]
         lines = list(failure.lines(self.profile.index))
         if target.reference and not failure.stored:
             lines.append(self.compared_files)
@@ -292,20 +306,18 @@ class CheckRun:
             lines.append(f"No bundle could be made: {error.summary}")
         else:
             self.writes.append(writes.bundle(name, files))
-            result.bundle, trust = f"failures/{name}", replay_flags(target, failure.calls, nearby)
+            result.bundle = f"failures/{name}"
+            trust = replay_flags(target, failure.calls, nearby)
             lines.append(f"replay:  {command('trtcheck', 'replay', folder, *trust)}")
             if target.onnx and target.reference and self.check.plain_calls and not target.is_piece:
                 lines.append(f"locate:  {command('trtcheck', 'locate', folder, *trust)}")
         session.empty_cache()  # A wrong kernel could otherwise fail every later check too.
         return (Unchecked if failure.finding.kind == "unchecked" else Failed)(*lines)
 
-    def _how_to_accept(self, call: Call) -> list[str]:
-        if not call.is_too_coarse:
-            return []
-        error = max(call.verdict.scores[finding.tensor].relative.error for finding in call.verdict.findings)
-        enough = float(f"{1.5 * error:.1g}")
+    def _how_to_accept(self, verdict: Verdict) -> Iterator[str]:
         precision = self.session.pairing.precision.name.upper()
-        return [
-            f"Honest {precision} rounding explains this error. `trtcheck locate` finds the nodes.",
-            f"To accept it, set max_tolerance = {enough:g} under {self.target.where()}." if enough < 1 else "",
-        ]
+        yield f"Honest {precision} rounding explains this error. `trtcheck locate` finds the nodes."
+        error = max(verdict.scores[finding.tensor].relative.error for finding in verdict.findings)
+        enough = float(f"{1.5 * error:.1g}")
+        if enough < 1:
+            yield f"To accept it, set max_tolerance = {enough:g} under {self.target.where()}."

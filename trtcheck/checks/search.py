@@ -1,19 +1,92 @@
-"""The search for a failing case on one context: corners, samples, generated cases, then every size."""
+"""The search for a failing case: earlier failures, then corners, samples, generated cases and every size."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import derive_seed, draw_cases
-from trtcheck.checks.run import CheckRun
+from trtcheck.checks.run import CheckRun, Lacking, Skipped
 from trtcheck.checks.sweep import Sweep, spread_over_pairs
 from trtcheck.core import Call, Case, ConfigError, Finding, Shape, Verdict
-from trtcheck.failures.failure import Failure
-from trtcheck.failures.tries import has_failed
+from trtcheck.failures.failure import Failure, Replay
+from trtcheck.failures.replaying import by_stored_outputs, cases_of
+from trtcheck.failures.tries import has_failed, try_again
 from trtcheck.session.session import LONGEST_HISTORY
+from trtcheck.store import bundles, examples, writes
+from trtcheck.store.goldens import StoredCase
+
+_BISECTIONS = 16
+
+
+def remember_failure(run: CheckRun, failure: Failure) -> None:
+    key = f"{run.result.check} {run.result.subject}"
+    run.writes.append(writes.example(key, [asdict(call.case) for call in failure.calls]))
+
+
+def try_last_failure(run: CheckRun) -> None:
+    key = f"{run.result.check} {run.result.subject}"
+    cases = examples.recall(tuple[Case, ...], run.options.folders.examples, key)
+    if cases and all(_is_still_valid(run, case) for case in cases):
+        _retry(run, run.replay, cases)
+
+
+def _is_still_valid(run: CheckRun, case: Case) -> bool:
+    if case.sample or case.profile >= len(run.description.profiles):
+        return False
+    space = run.session.space(case.profile)
+    offered = {(feed.name, name) for feed in space.feeds.values() for name in feed.distributions}
+    return space.admits(dict(case.sizes)) and offered.issuperset(case.values)
+
+
+def try_pinned(run: CheckRun) -> None:
+    """A check of plain calls tries the bundles of all such checks. Any other tries its own."""
+    is_plain = run.check.plain_calls
+    for manifest in sorted(run.target.pinned.glob(f"*/{bundles.MANIFEST}")):
+        folder = manifest.parent
+        bundle = bundles.FORMAT.read(manifest)
+        if bundle.engine != run.target.name:
+            continue
+        owner = run.options.checks.get(bundle.check)
+        if not owner and is_plain:
+            reason = f"the pinned bundle {folder.name}: no check {bundle.check!r} is installed"
+            run.leave_out(reason)
+            if run.options.strict:
+                raise Lacking(reason, f"Install the package that adds it, or delete {folder}.")
+        elif owner and (owner.name == run.check.name or (owner.plain_calls and is_plain)):
+            _try_bundle(run, folder, bundles.read(folder))
+
+
+def _try_bundle(run: CheckRun, folder: Path, bundle: bundles.Bundle) -> None:
+    is_plain = run.check.plain_calls
+    cases = cases_of(run.session, folder, bundle)
+    # A sequence belongs to the profile that it ends on, and an experiment to the one that it starts from.
+    if cases[-1 if is_plain else 0].profile != run.profile.index:
+        return
+    run.note(f"The pinned bundle {folder.name} was tried.")
+    by_outputs = by_stored_outputs(run.session, folder, bundle) if is_plain and not run.target.reference else None
+    try:
+        _retry(run, by_outputs or run.replay, cases)
+    except Skipped as skip:
+        run.leave_out(f"the pinned bundle {folder.name}: {skip.summary}")
+    except Failure as failure:
+        if run.check.searches and not by_outputs:
+            raise
+        remark = f"These calls are pinned. If the change is meant, delete {folder}."
+        stored = (bundle.golden or StoredCase("")) if by_outputs else None
+        raise Failure(failure.calls, remarks=[remark], stored=stored) from None
+
+
+def _retry(run: CheckRun, replay: Replay, cases: Sequence[Case]) -> None:
+    """A failure that takes several calls may show on only some fresh contexts."""
+    calls = try_again(run.session, replay, cases, 1 if len(cases) == 1 else 6)
+    run.count(*calls)
+    if has_failed(calls):
+        raise run.history_failure(calls)
 
 
 def require_taken(call: Call) -> Call:
@@ -23,72 +96,78 @@ def require_taken(call: Call) -> Call:
 
 
 class Search:
-    def __init__(self, run: CheckRun, *, sweeps: bool = False) -> None:
-        self._run, self._space, self._session = run, run.space(), run.session
-        self._lengths, self._sweep = Lengths(run), Sweep(run) if sweeps else None
-        self.passed: list[Call] = []
-        self._coarsest: tuple[float, list[Call]] = 0.0, []
-        """This is the largest error that rounding explains and the cap refuses, with the calls that led to it."""
+    """Tries new cases, all on one context."""
 
-    def run(self) -> None:
-        """Fails the check on a finding, or if too few cases could be checked."""
+    def __init__(self, run: CheckRun) -> None:
+        self._run = run
+        self._space = run.space()
+        self._sweep = Sweep(run)
+        self._lengths = [_Lengths(name) for name in run.setup.data_dependent]
+        self._passed: list[Call] = []
+        self._coarsest: Sequence[Call] = ()
+        """These calls led to the largest error that rounding explains and the cap refuses."""
+
+    def run(self, *, sweeps: bool = False) -> list[Call]:
+        """Gives the calls that have passed. It fails the check on a finding, or if too few could be checked."""
         run = self._run
-        self._session.restart()
-        self._try_all()
-        if calls := self._coarsest[1]:
+        run.session.restart()
+        self._try_all(sweeps)
+        if self._coarsest:
             # Shrinking would make its error smaller. It is needed only if the call is right by itself.
-            alone = run.replay([calls[-1].case])
-            raise Failure(alone) if has_failed(alone) else run.history_failure(calls)
-        self._lengths.report()
-        first = next((call for call in self._session.history if call.verdict.unchecked), None)
-        if first and not run.has_checked_enough:
-            verdict = replace(first.verdict, findings=[Finding("unchecked", "", first.verdict.reason)])
-            raise Failure([first.with_verdict(verdict)], remarks=[run.advice])
+            alone = run.replay([self._coarsest[-1].case])
+            raise Failure(alone) if has_failed(alone) else run.history_failure(self._coarsest)
+        for lengths in self._lengths:
+            lengths.report(run)
+        for call in run.session.history:
+            if call.verdict.unchecked and not run.has_checked_enough:
+                verdict = replace(call.verdict, findings=[Finding("unchecked", "", call.verdict.reason)])
+                raise Failure([call.with_verdict(verdict)], remarks=[run.advice])
         run.require_a_check()
+        return self._passed
 
-    def _try_all(self) -> None:
-        run, typical = self._run, self._run.result.coverage.typical_error
+    def _try_all(self, sweeps: bool) -> None:
+        run, space = self._run, self._space
+        typical = run.result.coverage.typical_error
         # The bounds get the same values in every run, so that two runs' errors can be compared.
-        first = corners.bounds(self._space, 0)
+        bounds = corners.bounds(space, 0)
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the engine's context is created.
-            drawing = helper.submit(draw_cases, self._space, run.examples + 2, derive_seed(run.seed, 0))
-            for call in map(self._try, first):
-                typical |= {
-                    name: max(score.error, typical.get(name, 0.0)) for name, score in call.verdict.scores.items()
-                }
-        # Samples come first, since no time budget may take one away.
-        fixed = [*self._session.samples(run.profile.index), *corners.corners(self._space, run.seed)[len(first) :]]
-        for done, (case, upcoming) in enumerate(itertools.zip_longest(fixed, fixed[1:])):
-            if run.is_overdue and not case.sample:
-                left = f"{len(fixed) - done} corners, and all generated cases"
-                run.result.not_checked.append(f"{left}: the time budget is spent")
-                return
-            self._try(case, upcoming)
-        self._lengths.steer(self._try)
-        cases = itertools.pairwise(itertools.chain(self._generated(drawing.result()), [None]))
-        generated = self._try_generated(cases, run.examples)
-        if self._sweep and run.has_checked_enough:
-            self._sweep.run(self._try)
-        if run.is_open_ended:
-            generated += self._try_generated(cases, math.inf)
-        if run.deadline is not None:
-            run.result.notes.append(f"In its share of the time budget: every corner and {generated} generated cases.")
+            drawing = helper.submit(draw_cases, space, run.examples + 2, derive_seed(run.seed, 0))
+            for case in bounds:
+                for name, score in self._try(case).verdict.scores.items():
+                    typical[name] = max(score.error, typical.get(name, 0.0))
 
-    def _try_generated(self, cases: Iterator[tuple[Case | None, Case | None]], wanted: float) -> int:
-        generated = 0
-        while generated < wanted and not self._run.is_overdue:
-            case, upcoming = next(cases, (None, None))
-            if not case:
-                break
-            generated += self._try(case, upcoming).reached_engine
-        return generated
+        # Samples come first, since no time budget may take one away.
+        fixed = [*run.session.samples(run.profile.index), *corners.corners(space, run.seed)[len(bounds) :]]
+        if left := len(fixed) - sum(1 for _ in self._try_each(fixed)):
+            run.leave_out(f"{left} corners, and all generated cases: the time budget is spent")
+            return
+        for lengths in self._lengths:
+            lengths.steer(run, self._try)
+
+        reached = (1 for call in self._try_each(self._generated(drawing.result())) if call.reached_engine)
+        generated = sum(itertools.islice(reached, run.examples))
+        if sweeps and run.has_checked_enough:
+            self._sweep.run(self._try_each)
+        if run.is_open_ended:
+            generated += sum(reached)
+        if run.deadline is not None:
+            run.note(f"In its share of the time budget: every corner and {generated} generated cases.")
 
     def _generated(self, first: list[Case]) -> Iterator[Case]:
         """Gives more than were asked for, so that a rejected case can be drawn again."""
         run = self._run
         yield from spread_over_pairs(self._space, first, run.seed)
-        for batch in itertools.count(1) if run.is_open_ended else range(1, 3):
+        batches = itertools.count(1) if run.is_open_ended else (1, 2)
+        for batch in batches:
             yield from draw_cases(self._space, max(run.examples, 10), derive_seed(run.seed, batch))
+
+    def _try_each(self, cases: Iterable[Case]) -> Iterator[Call]:
+        """Tries each case while the next is made ready, until the time budget is spent."""
+        for case, upcoming in itertools.pairwise(itertools.chain(cases, [None])):
+            assert case
+            if self._run.is_overdue and not case.sample:
+                return
+            yield self._try(case, upcoming)
 
     def _try(self, case: Case, upcoming: Case | None = None) -> Call:
         try:
@@ -98,66 +177,65 @@ class Search:
             if not call.is_too_coarse:
                 raise
             # The search goes on, so that the setting which accepts the worst accepts them all.
-            error = max(score.relative.error for score in call.verdict.scores.values())
-            self._coarsest = max(self._coarsest, (error, list(failure.calls)), key=lambda entry: entry[0])
-            self._session.history[-1] = call.with_verdict(Verdict()).lightened()
-        if call.status == "ok" and len(self.passed) < LONGEST_HISTORY:
-            self.passed.append(call)
-        self._lengths.note(call)
-        if self._sweep:
+            self._coarsest = max(self._coarsest, list(failure.calls), key=_last_error)
+            self._run.session.history[-1] = call.with_verdict(Verdict()).lightened()
+        if call.status == "ok" and len(self._passed) < LONGEST_HISTORY:
+            self._passed.append(call)
+        if not case.sample:
             self._sweep.note(call)
+            for lengths in self._lengths:
+                lengths.note(call)
         return call
 
 
-_BISECTIONS = 16
+def _last_error(calls: Sequence[Call]) -> float:
+    return max(score.relative.error for score in calls[-1].verdict.scores.values()) if calls else 0.0
 
 
-class Lengths:
-    """Steers the outputs whose size depends on the data to their extremes, and says which lengths they had."""
+class _Lengths:
+    """Steers an output whose size depends on the data to its extremes, and says which lengths it had."""
 
-    def __init__(self, run: CheckRun) -> None:
-        self._run, self._space = run, run.space()
-        self._shapes: dict[str, dict[object, set[Shape]]] = {name: {} for name in run.setup.data_dependent}
-        """They go by output, and then by the sizes of the inputs."""
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._shapes: dict[object, set[Shape]] = defaultdict(set)
+        """They go by the sizes of the inputs."""
 
     def note(self, call: Call) -> None:
-        if call.status != "ok" or call.case.sample:
-            return
-        for name in self._shapes.keys() & call.shapes.keys():
-            self._shapes[name].setdefault(call.case.sizes, set()).add(call.shapes[name])
+        if call.status == "ok" and self._name in call.shapes:
+            self._shapes[call.case.sizes].add(call.shapes[self._name])
 
-    def steer(self, attempt: Callable[[Case], Call]) -> None:
-        """Shifts the float inputs until each has been empty, single and at its largest."""
-        for name in self._shapes:
+    def steer(self, run: CheckRun, attempt: Callable[[Case], Call]) -> None:
+        """Shifts the float inputs until the output has been empty, single and at its largest."""
+        space = run.space()
 
-            def is_empty(case: Case, offset: float, name: str = name) -> bool | None:
-                shapes = attempt(replace(case, offset=offset)).shapes
-                return 0 in shapes[name] if name in shapes else None
+        def is_empty(offset: float) -> bool | None:
+            shape = attempt(replace(case, offset=offset)).shapes.get(self._name)
+            return None if shape is None else 0 in shape
 
-            for which in ("max", "opt"):
-                case = self._space.case(self._space.corner(which), self._run.seed)
-                ends = {offset: is_empty(case, offset) for offset in (0.0, -8.0, 8.0)}
-            empty, full = (next((at for at, was in ends.items() if was is wanted), None) for wanted in (True, False))
-            for _ in range(_BISECTIONS):
-                if empty is None or full is None or 1 in self._lengths(name):
-                    break
-                middle = (empty + full) / 2
-                empty, full = (empty, middle) if is_empty(case, middle) is False else (middle, full)
+        for which in ("max", "opt"):
+            case = space.case(space.corner(which), run.seed)
+            offsets: dict[bool | None, float] = {}  # They go by whether the output is empty there.
+            for offset in (0.0, -8.0, 8.0):
+                offsets.setdefault(is_empty(offset), offset)
+        for _ in range(_BISECTIONS):
+            if True in offsets and False in offsets and 1 not in self._seen():
+                middle = (offsets[True] + offsets[False]) / 2
+                offsets[is_empty(middle) is not False] = middle
 
-    def report(self) -> None:
-        result = self._run.result
-        for name in filter(self._shapes.get, self._shapes):
-            if not (lengths := self._lengths(name)):
-                result.coverage.unexercised.append(f"the shape of {name!r} depends on the data, and no data changed it")
-                continue
-            words = ((0, "empty"), (1, "single"))
-            small = ", ".join(f"{word} {'reached' if size in lengths else 'not reached'}" for size, word in words)
-            result.notes.append(f"{name!r} had {len(lengths)} lengths from {min(lengths)} to {max(lengths)}: {small}.")
+    def report(self, run: CheckRun) -> None:
+        if lengths := self._seen():
+            empty, single = ("reached" if length in lengths else "not reached" for length in (0, 1))
+            span = f"{len(lengths)} lengths from {min(lengths)} to {max(lengths)}"
+            run.note(f"{self._name!r} had {span}: empty {empty}, single {single}.")
+        elif self._shapes:
+            line = f"the shape of {self._name!r} depends on the data, and no data changed it"
+            run.result.coverage.unexercised.append(line)
 
-    def _lengths(self, name: str) -> set[int]:
-        """They are counted along the axes that have differed between two calls with the same sizes."""
-        groups = self._shapes[name].values()
-        columns = (enumerate(zip(*shapes, strict=False)) for shapes in groups)
-        axes = {axis for column in columns for axis, sizes in column if len(set(sizes)) > 1}
-        shapes = (shape for group in groups for shape in group if axes)
+    def _seen(self) -> set[int]:
+        """Gives the lengths, along the axes that have differed between two calls with the same sizes."""
+        groups = self._shapes.values()
+        axes = {
+            axis for shapes in groups for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1
+        }
+        shapes = itertools.chain(*groups) if axes else ()
         return {math.prod(size for axis, size in enumerate(shape) if axis in axes) for shape in shapes}

@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from trtcheck.cases import corners, strategies
 from trtcheck.cases.space import Sizes, Space
-from trtcheck.checks.earlier import try_last_failure, try_pinned
 from trtcheck.checks.run import BaseCheck, CheckRun, no_inputs
+from trtcheck.checks.search import try_last_failure, try_pinned
 from trtcheck.core import Case
 from trtcheck.failures.tries import as_cold
 
@@ -28,15 +28,15 @@ class SequenceCheck(BaseCheck):
             run.need_reference()
         space = run.space()
         if not run.target.reference:
-            run.result.notes.append("With no reference, a reused context is compared with a fresh one.")
+            run.note("With no reference, a reused context is compared with a fresh one.")
             try_pinned(run)  # With one, `accuracy` has them.
         try_last_failure(run)
-        others = _others(run)
+        others = _other_profiles(run)
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.
             first = helper.submit(_walks, run, space, others, 0)
             for number, script in enumerate(_scripts(run, others)):
                 if number and run.is_overdue:
-                    run.result.not_checked.append("further sequences: the time budget is spent")
+                    run.leave_out("further sequences: the time budget is spent")
                     break
                 _follow(run, script)
         _explore(run, first.result())
@@ -68,17 +68,18 @@ def _follow(run: CheckRun, script: list[Case]) -> None:
 
 
 def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
-    """They go from small to large, from large to small and back, through other profiles, and on cold contexts."""
-    space, seeds = run.space(), itertools.count(run.seed)
+    """Gives sequences that go from small to large and back, through other profiles, and on cold contexts."""
+    space = run.space()
+    odd = corners.odd_sizes(space)
+    seeds = itertools.count(run.seed)
 
     def at(which: str, space: Space = space) -> Case:
         if which == "odd":
-            return space.case(corners.odd_sizes(space), next(seeds))
+            return space.case(odd, next(seeds))
         return space.case(space.corner(which), next(seeds), which)
 
     def second(number: int) -> Case:
         """With a runtime cache, only a shape that is new to it gets a kernel made."""
-        odd = corners.odd_sizes(space)
         sizes = space.fit({dim.name: dim.snap(odd[dim.name], 2 * number) for dim in space.free})
         return space.case(sizes if run.description.has_cache and space.admits(sizes) else odd, next(seeds))
 
@@ -94,9 +95,10 @@ def _scripts(run: CheckRun, others: Sequence[Space]) -> Iterator[list[Case]]:
         yield as_cold([at(which) for which in ("min", "odd", "opt", "max")])
 
 
-def _others(run: CheckRun) -> list[Space]:
+def _other_profiles(run: CheckRun) -> list[Space]:
     """Gives the two neighbours, and one that goes by the seed. With all, the work would grow with their square."""
-    own, count = run.profile.index, len(run.description.profiles)
+    own = run.profile.index
+    count = len(run.description.profiles)
     steps = (1, -1, 2 + run.seed % max(count - 3, 1))
     return [run.session.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
@@ -105,10 +107,11 @@ def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> 
     """Gives the calls of each context. They are drawn before any is made, so Hypothesis never shrinks them."""
     if not (run.examples or batch):
         return []
-    seed, contexts = strategies.derive_seed(run.seed, batch), max(2, run.examples // _STEPS)
+    seed = strategies.derive_seed(run.seed, batch)
+    contexts = max(2, run.examples // _STEPS)
     # Engines specialize on their first call, so each context starts on another shape.
-    edges, drawn = corners.openers(space, seed), strategies.draw_cases(space, contexts, seed)
-    openers = itertools.cycle([case for pair in itertools.zip_longest(drawn, edges) for case in pair if case])
+    pairs = itertools.zip_longest(strategies.draw_cases(space, contexts, seed), corners.openers(space, seed))
+    openers = itertools.cycle(filter(None, itertools.chain(*pairs)))
     walks: list[list[Case]] = []
 
     class Machine(RuleBasedStateMachine):
@@ -123,9 +126,8 @@ def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> 
 
         @rule(case=strategies.cases(space), pick=st.sampled_from([max, min]))
         def grow_or_shrink(self, case: Case, pick: Callable[[int, int], int]) -> None:
-            self.cases.append(
-                case.resized(space.fit({name: pick(size, self.sizes[name]) for name, size in case.sizes}))
-            )
+            sizes = {name: pick(size, self.sizes[name]) for name, size in case.sizes}
+            self.cases.append(case.resized(space.fit(sizes)))
 
         @rule(case=strategies.cases(space))
         def change_shape(self, case: Case) -> None:
@@ -142,7 +144,7 @@ def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> 
 
         @property
         def sizes(self) -> Sizes:
-            """They are those of the last call on the check's own profile."""
+            """Gives those of the last call on the check's own profile."""
             return next(dict(case.sizes) for case in reversed(self.cases) if case.profile == space.profile)
 
     settings = strategies.generation(contexts, stateful_step_count=_STEPS)

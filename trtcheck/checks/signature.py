@@ -11,10 +11,11 @@ class SignatureCheck(BaseCheck):
     runs_reference = False
 
     def run(self, run: CheckRun) -> None:
-        if not (graph := run.session.reference_signature(run.profile.index)):
+        graph = run.session.reference_signature(run.profile.index)
+        if not graph:
             run.skip("The reference runs no input that can be generated.")
         kind = "ONNX" if run.target.onnx else "reference"
-        if lines := list(differences(run.profile, graph, run.target.settings, other=f"the {kind}")):
+        if lines := list(differences(run.profile, graph, run.settings, other=f"the {kind}")):
             headline = f"the engine and its {kind} disagree"
             raise Failed(
                 headline, *lines, run.compared_files, "Was it built from that file?", causes=[VALUES, NO_INPUTS]

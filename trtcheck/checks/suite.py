@@ -1,11 +1,11 @@
-"""Running the checks of one engine, each to its result."""
+"""Runs the checks of one engine, each to its result."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from trtcheck.checks.earlier import remember_failure, try_pinned
-from trtcheck.checks.run import BaseCheck, CheckRun, Inconclusive, Lacking, Options, Skipped, Unchecked
+from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Options, Skipped, Unchecked
+from trtcheck.checks.search import remember_failure, try_pinned
 from trtcheck.core import ConfigError, LoadError, Result, TrtcheckError
 from trtcheck.failures.failure import NO_INPUTS, VALUES, Failed, Failure
 from trtcheck.failures.shrink import shrunk
@@ -19,7 +19,7 @@ class Suite:
         self.session, self.options = session, options
         self.wants_cold: set[int] = set()
         """A check that is to run takes a cold context for each of these profiles."""
-        self._reds: dict[tuple[int, str], str] = {}
+        self._reds: dict[tuple[int, str], BaseCheck] = {}
         """By profile and cause, this is the first check that has failed for it."""
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
@@ -35,7 +35,9 @@ class Suite:
         """Whatever happens to the engine, this returns with `result` filled in."""
         if run := self._ahead.pop((check.name, profile), None):
             return run
-        session, start, is_cold = self.session, time.monotonic(), profile in self.wants_cold
+        session = self.session
+        start = time.monotonic()
+        is_cold = profile in self.wants_cold
         # If contexts will be needed, they start compiling before `signature` has imported onnx.
         if check.runs_reference or not session.target.onnx or (session.description.has_cache and is_cold):
             session.start_ahead(profile, cold_too=is_cold)
@@ -53,8 +55,7 @@ class Suite:
         session.notes.clear()
         result.is_compared = _has_compared(run)
         if result.reference and (cause := session.reference_crash):
-            note = f'The reference crashed, and has run on the CPU since: {cause}. Set reference_device = "cpu".'
-            result.notes.append(note)
+            run.note(f'The reference crashed, and has run on the CPU since: {cause}. Set reference_device = "cpu".')
         result.seconds = round(time.monotonic() - start, 3)
         # A search that a time budget has cut short clears nothing.
         if check.gates_recording and (deadline is None or result.outcome == "failed"):
@@ -70,14 +71,15 @@ class Suite:
 
     def note_no_failure(self, check: BaseCheck, profile: int) -> None:
         """No other check may point to a test that is not red, as one that is expected to fail is not."""
-        self._reds = {key: name for key, name in self._reds.items() if (key[0], name) != (profile, check.name)}
+        self._reds = {key: red for key, red in self._reds.items() if (key[0], red.name) != (profile, check.name)}
 
     def _conclude(self, run: CheckRun) -> None:
         check, result = run.check, run.result
         try:
             self._perform(run)
         except Skipped as skip:
-            result.outcome, result.message = "inconclusive" if isinstance(skip, Inconclusive) else "skipped", str(skip)
+            result.outcome = skip.outcome
+            result.message = str(skip)
             if isinstance(skip, Lacking) and run.options.strict:
                 result.fail("not checked, under --trt-strict", *skip.args)
                 result.is_unchecked = True
@@ -108,16 +110,17 @@ class Suite:
 
     def _yield_to_the_first(self, run: CheckRun, causes: Sequence[str]) -> None:
         """One cause gets one red. One of the checks that decide on a recording has to show it, too."""
-        keys = [(run.profile.index, cause) for cause in causes]
-        for key in filter(self._reds.__contains__, keys):
-            first = self._reds[key]
-            must_show = self.options.update_golden and run.check.gates_recording and key[1] != NO_INPUTS
-            if first != run.check.name and not (must_show and not self.options.checks[first].gates_recording):
-                run.skip(f"It cannot pass while test_{first} fails, which says why.")
-        self._reds = dict.fromkeys(keys, run.check.name) | self._reds
+        check = run.check
+        for cause in causes:
+            first = self._reds.get((run.profile.index, cause), check)
+            is_first_gate = self.options.update_golden and check.gates_recording and not first.gates_recording
+            if first.name != check.name and (cause == NO_INPUTS or not is_first_gate):
+                run.skip(f"It cannot pass while test_{first.name} fails, which says why.")
+        for cause in causes:
+            self._reds.setdefault((run.profile.index, cause), check)
 
     def _all_gates(self, asking: CheckRun) -> Iterator[Result]:
-        """Those that are known come first. A check whose test has not come yet, or never will, is run now."""
+        """Gives the known results first. A check whose test has not come yet, or never will, is run now."""
         target = self.session.target
         gates = [
             (check.name, profile.index)
@@ -159,6 +162,6 @@ def _investigated(run: CheckRun, history: Failure) -> Failure:
 
 def _has_compared(run: CheckRun) -> bool:
     check = run.check
-    if run.target.settings.ignored.issuperset(run.signature.outputs) or not run.result.counts.get("ok"):
+    if run.settings.ignored.issuperset(run.signature.outputs) or not run.result.counts.get("ok"):
         return False
     return run.result.is_compared or bool(run.target.reference and (check.plain_calls or check.needs_reference))

@@ -1,11 +1,10 @@
-"""Trying every size that the other cases have left out, or an even share of them in a bounded time."""
-
-from __future__ import annotations
+"""Tries every size that the other cases have left out, or an even share of them in a bounded time."""
 
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -18,80 +17,107 @@ from trtcheck.core import Call, Case
 from trtcheck.core.results import SizesTried
 from trtcheck.store import examples, writes
 
-Attempt = Callable[[Case, Case | None], Call]
+TryEach = Callable[[Iterable[Case]], Iterator[Call]]
 SECONDS = 20.0
 # An engine that compiles for each shape would always use them up. It gets this share of what the check has taken.
-_COMPILING_SHARE, _LEAST_SECONDS = 0.25, 1.0
+_COMPILING_SHARE = 0.25
+_LEAST_SECONDS = 1.0
+TURNS = 1 << 16
+"""A seed's remainder by this is its turn, which says where a sweep starts."""
+_KEPT_SEEDS = 100
+_BANDS = 4
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A sweep that did not finish leaves this for the next run."""
+
+    engine: str = ""
+    """This is the digest of the engine that `tried` is about, with its runtime."""
+    tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    levels: dict[str, int] = field(default_factory=dict)
+    """It says for each seed how many levels there was time for."""
 
 
 class Sweep:
     def __init__(self, run: CheckRun) -> None:
-        self._run, self._space, self._start = run, run.space(), time.monotonic()
-        self._dims = swept(self._space)
+        self._run = run
+        self._space = run.space()
+        self._start = time.monotonic()
+        self._dims = _swept(self._space)
         self._tried: dict[str, set[int]] = {dim.name: set() for dim in self._dims}
-        self._impossible: dict[str, set[int]] = {dim.name: set() for dim in self._dims}
+        self._impossible: dict[str, set[int]] = defaultdict(set)
         self._compiled: dict[tuple[str, int], Sizes] = {}
 
     def note(self, call: Call) -> None:
         """Extreme values may hide a fault, so their shape is only kept for another try."""
-        if call.case.sample or not call.reached_engine:
-            return
         sizes = self._space.resolve(dict(call.case.sizes))
         for name, tried in self._tried.items():
             if call.status == "ok" and call.category == "ordinary":
                 tried.add(sizes[name])
-            elif self._run.description.has_cache:
+            elif call.reached_engine and self._run.description.has_cache:
                 self._compiled[name, sizes[name]] = dict(call.case.sizes)
 
-    def run(self, attempt: Attempt) -> None:
-        """A seed that has run before gets as many levels as it had then."""
-        run, seed = self._run, str(self._run.options.seed)
-        before = examples.recall(Progress, run.options.folders.examples, f"sweep {run.result.subject}") or Progress()
+    def run(self, try_each: TryEach) -> None:
+        """Tries level after level while the next fits in the time. A seed that has run before gets as many again."""
+        run = self._run
+        seed = run.options.seed
+        key = f"sweep {run.result.subject}"
+        before = examples.recall(Progress, run.options.folders.examples, key) or Progress()
+        known = before.levels.get(str(seed))
         every = max(map(depth, self._dims), default=-1) + 1
-        start, seconds, done, levels = time.monotonic(), self._seconds(), 0, 0
-        while run.examples and levels < before.levels.get(seed, every) and not run.is_overdue:
-            due = [(dim, size) for dim in self._dims for size in level(dim, levels, run.options.seed)]
-            due = [(dim, size) for dim, size in due if size not in self._tried[dim.name]]
-            if done and seed not in before.levels and (time.monotonic() - start) * (1 + len(due) / done) > seconds:
+        start = time.monotonic()
+        seconds = self._seconds(start)
+        done = levels = 0
+        while run.examples and levels < (known or every) and not run.is_overdue:
+            due = [
+                (dim, size)
+                for dim in self._dims
+                for size in level(dim, levels, seed)
+                if size not in self._tried[dim.name]
+            ]
+            if done and not known and (time.monotonic() - start) * (1 + len(due) / done) > seconds:
                 break
-            self._try(due, attempt)
-            done, levels = done + len(due), levels + 1
-        ever = self._carry_on(before, levels) if 0 < levels < every else {}
+            self._try(due, try_each)
+            done += len(due)
+            levels += 1
+
+        ever = self._carry_on(key, before, levels) if 0 < levels < every else {}
+        coverage = run.result.coverage.sizes
         for dim in self._dims:
             tried = self._tried[dim.name]
             valid = dim.count - len(self._impossible[dim.name] - tried)
-            run.result.coverage.sizes[dim.name] = SizesTried(
-                valid, len(tried), min(len(ever.get(dim.name, tried)), valid)
-            )
-        if ever and (
-            shares := ", ".join(_share(*entry) for entry in run.result.coverage.sizes.items() if entry[1].share < 1)
-        ):
-            run.result.notes.append(f"Sizes tried: {shares}. The next run goes on from there.")
+            coverage[dim.name] = SizesTried(valid, len(tried), min(len(ever.get(dim.name, tried)), valid))
+        shares = [_share(name, sizes) for name, sizes in coverage.items() if sizes.share < 1]
+        if ever and shares:
+            run.note(f"Sizes tried: {', '.join(shares)}. The next run goes on from there.")
 
-    def _try(self, due: Sequence[tuple[Dim, int]], attempt: Attempt) -> None:
-        cases = [self._case(dim, size) for dim, size in due]
-        for (dim, size), case, upcoming in zip(due, cases, [*cases[1:], None], strict=False):
-            if not self._run.is_overdue and (not case or attempt(case, upcoming).status == "rejected"):
-                self._impossible[dim.name].add(size)
-
-    def _case(self, dim: Dim, size: int) -> Case | None:
-        sizes = self._compiled.get((dim.name, size)) or with_others_small(self._space, dim, size)
-        return self._space.case(sizes, derive_seed(self._run.seed, dim.name, size)) if sizes else None
-
-    def _carry_on(self, before: Progress, levels: int) -> dict[str, tuple[int, ...]]:
+    def _carry_on(self, key: str, before: Progress, levels: int) -> dict[str, tuple[int, ...]]:
         """Stores what the next run needs, and gives the sizes that this very engine has had in all runs."""
-        run, seed = self._run, self._run.options.seed
+        run = self._run
+        seed = run.options.seed
         engine = f"{run.session.engine_digest} {run.description.runtime} {run.profile.key}"
         earlier = before.tried if before.engine == engine else {}
         ever = {name: tuple(sorted(tried.union(earlier.get(name, ())))) for name, tried in self._tried.items()}
         recent = dict(list({**before.levels, str(seed): levels}.items())[-_KEPT_SEEDS:])
-        run.writes.append(writes.example(f"sweep {run.result.subject}", asdict(Progress(engine, ever, recent))))
+        run.writes.append(writes.example(key, asdict(Progress(engine, ever, recent))))
         if str(seed) not in before.levels:
             run.writes.append(writes.example(f"turn {run.target.folder.name}", (seed + 1) % TURNS))
         return ever
 
-    def _seconds(self) -> float:
-        run, now = self._run, time.monotonic()
+    def _try(self, due: Iterable[tuple[Dim, int]], try_each: TryEach) -> None:
+        cases = {}
+        for dim, size in due:
+            if sizes := self._compiled.get((dim.name, size)) or _with_others_small(self._space, dim, size):
+                cases[dim.name, size] = self._space.case(sizes, derive_seed(self._run.seed, dim.name, size))
+            else:
+                self._impossible[dim.name].add(size)
+        for (name, size), call in zip(cases, try_each(cases.values()), strict=False):
+            if call.status == "rejected":
+                self._impossible[name].add(size)
+
+    def _seconds(self, now: float) -> float:
+        run = self._run
         if run.deadline is not None:
             return (run.deadline - now) / 2
         if run.description.has_cache:
@@ -104,10 +130,7 @@ def _share(name: str, sizes: SizesTried) -> str:
     return f"{sizes.tried} of {sizes.valid} for {name}{earlier}"
 
 
-_BANDS = 4
-
-
-def swept(space: Space) -> list[Dim]:
+def _swept(space: Space) -> list[Dim]:
     """Gives the free dimensions, and the sums of several, which reach sizes that no one of them does."""
     least, most = (space.resolve({dim.name: getattr(dim, end) for dim in space.free}) for end in ("min", "max"))
     sums = [
@@ -135,7 +158,7 @@ def level(dim: Dim, number: int, turn: int) -> list[int]:
     return list(dim.sizes[first :: 2 * stride])
 
 
-def with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
+def _with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
     """The others stay above 1, at which a wrong axis would broadcast. Gives None if no shape has that size."""
     pinned = space.with_dims(dim.limited_to([size], dim.reason))
     sizes = pinned.fit({other.name: other.snap(1, 1) if other.min < 2 else other.min for other in pinned.free})
@@ -144,11 +167,11 @@ def with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
 
 def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterator[Case]:
     """A case that brings no two dimensions to a new pair of quarters is moved to one."""
-    dims, rng = [dim for dim in space.free if dim.count > 1], random.Random(seed)
-    bands = {dim.name: _bands(dim) for dim in dims}
+    rng = random.Random(seed)
+    bands = {dim.name: _bands(dim) for dim in space.varying}
 
     def pairs_of(sizes: Sizes) -> set[tuple[tuple[str, int], ...]]:
-        places = [(dim.name, dim.index(sizes[dim.name]) * len(bands[dim.name]) // dim.count) for dim in dims]
+        places = [(dim.name, dim.index(sizes[dim.name]) * len(bands[dim.name]) // dim.count) for dim in space.varying]
         return set(itertools.combinations(places, 2))
 
     every = [[(name, band) for band in range(len(sizes))] for name, sizes in bands.items()]
@@ -156,9 +179,11 @@ def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterato
     for case in cases:
         sizes = dict(case.sizes)
         if missing and not missing & pairs_of(sizes):
-            missing.remove(pair := rng.choice(sorted(missing)))
+            pair = rng.choice(sorted(missing))
+            missing.remove(pair)
             moved = {name: rng.choice(bands[name][band]) for name, band in pair}
-            if space.admits(fitted := space.fit({**sizes, **moved}, set(moved))):
+            fitted = space.fit(sizes | moved, moved)
+            if space.admits(fitted):
                 sizes = fitted
         missing -= pairs_of(sizes)
         yield case.resized(sizes)
@@ -170,22 +195,8 @@ def _bands(dim: Dim) -> list[Sequence[int]]:
     return [dim.sizes[start:end] for start, end in itertools.pairwise(edges)]
 
 
-TURNS = 1 << 16
-"""A seed's remainder by this is its turn, which says where a sweep starts."""
-_KEPT_SEEDS = 100
-
-
-@dataclass(frozen=True)
-class Progress:
-    engine: str = ""
-    """This is the digest of the engine that `tried` is about, with its runtime."""
-    tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    levels: dict[str, int] = field(default_factory=dict)
-    """It says for each seed how many levels there was time for."""
-
-
 def new_seed(cache: Path, folders: Sequence[Path]) -> int:
-    """It is random, but for the turn that comes after that of the last sweep which did not finish."""
+    """Gives a random seed, with the turn that comes after that of the last sweep which did not finish."""
     seed = random.SystemRandom().randrange(10**9)
     turns = (examples.recall(int, cache, f"turn {folder.name}") for folder in folders)
     return seed - seed % TURNS + next((turn for turn in turns if turn is not None), seed % TURNS)

@@ -1,28 +1,31 @@
 """timing: the profile's min, opt and max are no slower than their baseline on this GPU model."""
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from trtcheck.cases import corners
-from trtcheck.checks.golden import namesakes, passes_golden
-from trtcheck.checks.run import BaseCheck, CheckRun, Inconclusive, Lacking, no_inputs
+from trtcheck.checks.golden import claim_folder
+from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import Case, Layer, Timing
+from trtcheck.core import Case, Timing
 from trtcheck.core.text import milliseconds
 from trtcheck.core.times import DISTURBANCE, merged
 from trtcheck.failures.failure import Failed, Failure
 from trtcheck.report import slowdown
 from trtcheck.session.measuring import Effort, Measurement
 from trtcheck.store import baselines, writes
-from trtcheck.store.baselines import Baseline
 
 _CAREFUL = Effort(warm_up_ms=200)
 # A neighbour's bursts of work can hit several measurements in a row and pause whenever NVML is asked. So a slowdown
 # is measured twice more, and after each the GPU must stay idle for this many seconds: longest before an alarm.
 _QUIET_AFTER_REPEATS = (1.0, 5.0)
 _QUIET_AFTER_RECORDING = 1.0
-Key = tuple[str, str, str]
+
+
+class Inconclusive(Skipped):
+    """The check ran, under conditions that make its result worthless."""
+
+    outcome = "inconclusive"
 
 
 class TimingCheck(BaseCheck):
@@ -33,35 +36,32 @@ class TimingCheck(BaseCheck):
         return not target.is_candidate
 
     def run(self, run: CheckRun) -> None:
-        result = run.result
-        recording = run.options.update_timings and not run.target.is_candidate
-        origin = busy = None
-        if recording:
-            origin, busy = namesakes.claim(run, functools.partial(passes_golden, run)), run.session.other_work()
-        result.speed.engine_bytes = run.target.engine.stat().st_size
-        result.speed.device_memory_bytes = run.description.device_memory[result.profile]
-        measured: dict[Case, Measurement] = {}
-        for case in corners.bounds(run.space(), 0):
-            if measurement := _measure(run, case, replace(_CAREFUL if recording else Effort(), by_layer=True)):
-                measured[case] = measurement
-                result.speed.timings += measurement.timings
-        if not measured:
-            raise no_inputs("no case could be timed", *result.not_checked, run.advice)
-        if reason := next((entry.not_captured for entry in measured.values() if entry.not_captured), None):
-            result.not_checked.append(f"the time as a CUDA graph: {reason}")
         if run.target.is_candidate:
-            result.notes.append("A candidate's CPU times are shown, and never gate.")
-            return
-        result.speed.layers = merged(entry.layers for entry in measured.values())
-        result.notes += [entry.float32_remark for entry in measured.values() if entry.float32_remark][:1]
-        if busy:
-            result.environment[DISTURBANCE] = busy
-        _look_around(run, measured.values(), _QUIET_AFTER_RECORDING if recording else 0.0)
-        if origin:
+            _measure_bounds(run, Effort())
+            run.note("A candidate's CPU times are shown, and never gate.")
+        elif run.options.update_timings:
             _record(run)
-            run.writes.append(origin)
         else:
-            _gate(run, measured)
+            _gate(run)
+
+
+def _measure_bounds(run: CheckRun, effort: Effort) -> dict[Case, Measurement]:
+    """Measures the profile's min, opt and max, and puts the figures in the result."""
+    speed = run.result.speed
+    speed.engine_bytes = run.path.stat().st_size
+    speed.device_memory_bytes = run.description.device_memory[run.profile.index]
+    measured = {}
+    for case in corners.bounds(run.space(), 0):
+        if measurement := _measure(run, case, replace(effort, by_layer=True)):
+            measured[case] = measurement
+            speed.timings += measurement.timings
+    if not measured:
+        raise no_inputs("no case could be timed", *run.result.not_checked, run.advice)
+    if reasons := [entry.not_captured for entry in measured.values() if entry.not_captured]:
+        run.leave_out(f"the time as a CUDA graph: {reasons[0]}")
+    speed.layers = merged(entry.layers for entry in measured.values())
+    run.result.notes += [entry.float32_remark for entry in measured.values() if entry.float32_remark][:1]
+    return measured
 
 
 def _measure(run: CheckRun, case: Case, effort: Effort) -> Measurement | None:
@@ -70,97 +70,114 @@ def _measure(run: CheckRun, case: Case, effort: Effort) -> Measurement | None:
         return found
     if found.failed:
         raise Failure([found])
-    run.result.not_checked.append(f"the time of {case.label}: {found.verdict.reason}")
+    run.leave_out(f"the time of {case.label}: {found.verdict.reason}")
     return None
 
 
-def _look_around(run: CheckRun, measurements: Iterable[Measurement], quiet_seconds: float) -> None:
-    """Puts what NVML sees besides the engine, if anything, in the result's environment."""
-    known = run.result.environment.get(DISTURBANCE)
+def _disturbance(run: CheckRun, measurements: Iterable[Measurement], quiet_seconds: float = 0.0) -> str | None:
+    """Gives the first thing that NVML has seen besides the engine, and keeps it in the result's environment."""
+    environment = run.result.environment
     throttling = next((entry.throttling for entry in measurements if entry.throttling), None)
-    if disturbance := known or throttling or run.session.other_work(quiet_seconds):
-        run.result.environment[DISTURBANCE] = disturbance
+    if found := environment.get(DISTURBANCE) or throttling or run.session.other_work(quiet_seconds):
+        environment[DISTURBANCE] = found
+    return found
 
 
 def _record(run: CheckRun) -> None:
-    result, environment = run.result, run.description.environment
-    if disturbance := result.environment.get(DISTURBANCE):
+    origin = claim_folder(run)
+    _disturbance(run, [])
+    measured = _measure_bounds(run, _CAREFUL)
+    if disturbance := _disturbance(run, measured.values(), _QUIET_AFTER_RECORDING):
         raise Failed(
             f"no baseline was recorded, since {disturbance}", "Record on an idle, cool GPU. The old baseline is kept."
         )
-    baseline = Baseline(
+    speed = run.result.speed
+    baseline = baselines.Baseline(
         engine=run.target.name,
-        gpu=environment["gpu"],
-        environment=dict(environment),
-        engine_bytes=result.speed.engine_bytes or 0,
-        device_memory_bytes=result.speed.device_memory_bytes or 0,
-        timings=tuple(result.speed.timings),
-        layers={result.bounds: tuple(result.speed.layers)},
+        gpu=run.description.environment["gpu"],
+        environment=dict(run.description.environment),
+        engine_bytes=speed.engine_bytes or 0,
+        device_memory_bytes=speed.device_memory_bytes or 0,
+        timings=tuple(speed.timings),
+        layers={run.profile.key: tuple(speed.layers)},
     )
-    run.writes.append(writes.baseline(baseline, [profile.key for profile in run.description.profiles]))
-    result.notes.append(f"Recorded a baseline for {environment['gpu']}.")
-    _note_unsteady(run, result.speed.timings)
+    run.writes += [writes.baseline(baseline, [profile.key for profile in run.description.profiles]), origin]
+    run.note(f"Recorded a baseline for {baseline.gpu}.")
+    _note_unsteady(run, speed.timings)
 
 
-def _note_unsteady(run: CheckRun, baselines: Iterable[Timing]) -> None:
-    if unsteady := [timing for timing in baselines if not timing.steady and timing.method != "blocking"]:
-        run.result.notes.append(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
-
-
-def _baselines(run: CheckRun) -> tuple[dict[Key, Timing], Sequence[Layer]]:
-    """Gives those of the timings that were measured, and the profile's layers."""
-    root, gpu, result = run.options.folders.golden, run.description.environment["gpu"], run.result
-    baseline = baselines.read(root, run.target.name, gpu)
-    recorded = {timing.key: timing for timing in baseline.timings} if baseline else {}
-    result.speed.baselines = [recorded[timing.key] for timing in result.speed.timings if timing.key in recorded]
-    advice = f"Record one: {run.command_with('--trt-update-timings')}"
-    if not (baseline and result.speed.baselines):
-        others = ", ".join(baselines.other_gpus(root, run.target.name))
-        why = f"; one from {others} is no gate" if others else ""
-        raise Lacking(f"No timing baseline for {gpu}{' has this profile and method' if baseline else why}. {advice}")
-    if new := [timing for timing in result.speed.timings if timing.key not in recorded]:
-        result.not_checked.append(f"the time of {_names(new)}: there is no baseline. {advice}")
-    _note_unsteady(run, result.speed.baselines)
-    return {timing.key: timing for timing in result.speed.baselines}, baseline.layers.get(result.bounds, ())
-
-
-def _gate(run: CheckRun, measured: Mapping[Case, Measurement]) -> None:
-    result, threshold = run.result, run.target.settings.timing_threshold
-    recorded, old_layers = _baselines(run)
+def _gate(run: CheckRun) -> None:
+    speed = run.result.speed
+    threshold = run.settings.timing_threshold
+    measured = _measure_bounds(run, Effort())
+    disturbance = _disturbance(run, measured.values())
+    baseline = _baseline(run)
+    recorded = {timing.key: timing for timing in speed.baselines}
 
     def is_over(timing: Timing) -> bool:
         return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
 
     # Whatever disturbs a measurement adds time, so a single one within the threshold clears a suspect.
-    suspects = {timing.key: [timing] for timing in result.speed.timings if is_over(timing)}
+    suspects = {timing.key: [timing] for timing in speed.timings if is_over(timing)}
     for quiet_seconds in _QUIET_AFTER_REPEATS:
-        if not suspects or DISTURBANCE in result.environment:
+        if disturbance:
             break
         cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
         repeats = [again for case in cases if (again := _measure(run, case, _CAREFUL))]
-        for timing in (timing for again in repeats for timing in again.timings if timing.key in suspects):
-            result.speed.timings = [timing if old.key == timing.key else old for old in result.speed.timings]
-            suspects[timing.key].append(timing)
+        latest = {timing.key: timing for again in repeats for timing in again.timings if timing.key in suspects}
+        speed.timings = [latest.get(timing.key, timing) for timing in speed.timings]
+        for key, timing in latest.items():
+            suspects[key].append(timing)
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
-            _look_around(run, repeats, quiet_seconds)
-    lines = [_versus(runs[-1], recorded[key]) for key, runs in suspects.items()]
+            disturbance = _disturbance(run, repeats, quiet_seconds)
+
+    slower = [(recorded[key], runs[-1]) for key, runs in suspects.items()]
+    lines = [_versus(*pair) for pair in slower]
     doubts = [_doubt(runs, recorded[key], threshold) for key, runs in suspects.items()]
-    if doubt := result.environment.get(DISTURBANCE) or (doubts and all(doubts) and doubts[0]):
-        raise Inconclusive(f"{'Slower' if suspects else 'No slower'}, but inconclusive: {doubt}.", *lines)
-    if suspects:
-        result.speed.baseline_layers = list(old_layers)
-        corner = slowdown.worst_corner((recorded[key], runs[-1]) for key, runs in suspects.items())
+    if disturbance or (doubts and all(doubts)):
+        raise Inconclusive(
+            f"{'Slower' if slower else 'No slower'}, but inconclusive: {disturbance or doubts[0]}.", *lines
+        )
+    if slower:
+        speed.baseline_layers = list(baseline.layers.get(run.profile.key, ()))
+        corner = slowdown.worst_corner(slower)
         raise Failed(
             f"slower than its baseline by over {threshold:.0%}",
             *lines,
-            *slowdown.lines(slowdown.parts(old_layers, result.speed.layers, corner), corner),
+            *slowdown.lines(slowdown.parts(speed.baseline_layers, speed.layers, corner), corner),
             "It held on further contexts. If that is meant, record again with --trt-update-timings.",
         )
 
 
+def _baseline(run: CheckRun) -> baselines.Baseline:
+    """Gives this GPU's baseline. The result gets its timings of the calls that were measured."""
+    root = run.options.folders.golden
+    gpu = run.description.environment["gpu"]
+    advice = f"Record one: {run.command_with('--trt-update-timings')}"
+    baseline = baselines.read(root, run.target.name, gpu)
+    if not baseline:
+        others = ", ".join(baselines.other_gpus(root, run.target.name))
+        why = f"; one from {others} is no gate" if others else ""
+        raise Lacking(f"No timing baseline for {gpu}{why}. {advice}")
+    speed = run.result.speed
+    recorded = {timing.key: timing for timing in baseline.timings}
+    speed.baselines = [recorded[timing.key] for timing in speed.timings if timing.key in recorded]
+    if not speed.baselines:
+        raise Lacking(f"No timing baseline for {gpu} has this profile and method. {advice}")
+    if new := [timing for timing in speed.timings if timing.key not in recorded]:
+        run.leave_out(f"the time of {_names(new)}: there is no baseline. {advice}")
+    _note_unsteady(run, speed.baselines)
+    return baseline
+
+
+def _note_unsteady(run: CheckRun, timings: Iterable[Timing]) -> None:
+    if unsteady := [timing for timing in timings if not timing.steady and timing.method != "blocking"]:
+        run.note(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
+
+
 def _doubt(runs: Sequence[Timing], baseline: Timing, threshold: float) -> str | None:
-    """None if two of the measurements leave no doubt."""
+    """Gives why the slowdown may not be the engine's, unless two of the measurements leave no doubt."""
     doubts = [timing.doubt(baseline, threshold) for timing in runs]
     return None if doubts.count(None) >= 2 else next(filter(None, doubts), "it could not be measured again")
 
@@ -169,7 +186,7 @@ def _names(listed: Iterable[Timing]) -> str:
     return ", ".join(f"{timing.corner} ({timing.method})" for timing in listed)
 
 
-def _versus(timing: Timing, baseline: Timing) -> str:
+def _versus(baseline: Timing, timing: Timing) -> str:
     change = f" ({timing.median / baseline.median - 1:+.1%})" if baseline.median else ""
     return (
         f"{timing.corner:<8} {timing.call}   {timing.method} {milliseconds(timing.median)} ms, "

@@ -33,7 +33,7 @@ class Figure:
 
     @property
     def is_doubtful(self) -> bool:
-        """It may reach `least` only by chance."""
+        """Tells whether it may reach `least` only by chance."""
         return self.low < self.least or self.count < 2
 
     def has_fallen_from(self, old: "Figure") -> bool:
@@ -43,7 +43,8 @@ class Figure:
 
 
 Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
-_GROWTH, _NEGLIGIBLE = 4.0, 1e-5
+_GROWTH = 4.0
+_NEGLIGIBLE = 1e-5
 
 
 def has_grown(old_error: float, new_error: float) -> bool:
@@ -61,7 +62,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class SizesTried:
-    """Of one dimension, with ordinary values."""
+    """Counts the sizes of one dimension that have run with ordinary values."""
 
     valid: int
     tried: int
@@ -74,7 +75,7 @@ class SizesTried:
 
 @dataclass(frozen=True)
 class ErrorMap:
-    """The largest error in each cell of a grid over a tensor: its last axis across, the others down."""
+    """Holds the largest error in each cell of a grid over a tensor: its last axis across, the others down."""
 
     tensor: str
     shape: tuple[int, ...]
@@ -83,7 +84,7 @@ class ErrorMap:
 
 @dataclass(frozen=True)
 class Drift:
-    """How far one output of a rollout is from the reference's, relative to its size."""
+    """Says how far one output of a rollout is from the reference's, relative to its size."""
 
     output: str
     step: int
@@ -97,7 +98,7 @@ class Drift:
 
 @dataclass
 class Coverage:
-    """What `accuracy` has measured, and how much it could have seen."""
+    """Holds what `accuracy` has measured, and how much it could have seen."""
 
     has_medians: bool = False
     """The errors are those of the median case, since the engine is quantized."""
@@ -116,7 +117,7 @@ class Coverage:
 
 @dataclass
 class Speed:
-    """What `timing` has measured."""
+    """Holds what `timing` has measured."""
 
     timings: list[Timing] = field(default_factory=list)
     baselines: list[Timing] = field(default_factory=list)
@@ -188,12 +189,14 @@ class Result:
             self.message = indented(self.message, headline, *details)
             return
         title = f"{one_line(self.engine)}, profile {self.profile}: {headline}      {self.runtime}".rstrip()
-        self.outcome, self.headline, self.message = "failed", headline, indented(title, *details)
+        self.outcome = "failed"
+        self.headline = headline
+        self.message = indented(title, *details)
         self.details = list(details)
 
 
 class CheckTraits(Protocol):
-    """What the views of a run need to know of a check. `Check` explains each."""
+    """Has what the views of a run need to know of a check. `BaseCheck` explains each."""
 
     needs_reference: bool
     searches: bool
