@@ -7,7 +7,7 @@ import pytest
 
 from tests import models
 from tests.plans import bounds
-from trtcheck.checks.quality.tasks import TaskMetric, figure_of
+from trtcheck.checks.quality.metrics import TaskMetric, figure_of
 from trtcheck.cli.demo.models import make_model
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import ConfigError, Figure
@@ -20,7 +20,7 @@ MASK = np.float32([[[1, 1], [1, -1]]])
 def figures(name, actual, expected):
     actual, expected = (side if isinstance(side, dict) else {"y": side} for side in (actual, expected))
     batch = len(next(iter(expected.values())))
-    return TaskMetric.named(name, expected).figures(actual, expected, dict.fromkeys(expected, OutputRule()), batch)
+    return TaskMetric(name, expected).figures(actual, expected, dict.fromkeys(expected, OutputRule()), batch)
 
 
 def apart(table, count):
@@ -189,7 +189,7 @@ def test_samples_are_streamed(plan, check, texts, engines):
 def test_figures_are_recorded_shown_and_compared(plan, texts, run_pytest, cli, golden, tmp_path):
     texts("top1 = 0.3")
     plan("m", models.dense(), models.ROWS)
-    assert run_pytest("-k", "golden or quality", "--trt-update-golden").code == 0
+    assert run_pytest("-k", "golden or quality", "--trt-update-golden", "--trt-examples=0").code == 0
     manifest = json.loads((golden / "m/manifest.json").read_text())
     assert manifest["profiles"][0]["quality"][0]["value"] == 1
     (tmp_path / "report").rename(tmp_path / "old")

@@ -2,16 +2,16 @@
 
 import array
 import contextlib
-import functools
+import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from trtcheck.checks.quality.padded import as_padded_batch
-from trtcheck.checks.quality.tasks import TaskMetric, figure_of
+from trtcheck.checks.quality.metrics import TaskMetric, figure_of
 from trtcheck.checks.run import BaseCheck, CheckRun
 from trtcheck.checks.search import require_taken
 from trtcheck.config.settings import Target
@@ -29,15 +29,13 @@ from trtcheck.core import (
     nearby,
     tensors,
 )
-from trtcheck.core.arrays import is_finite
+from trtcheck.core.arrays import all_finite
 from trtcheck.core.extensions import is_function
 from trtcheck.failures.failure import VALUES, Failed, Failure
 from trtcheck.judge.padding import valid_rows
 from trtcheck.session.runner import Runner
 from trtcheck.session.stages import Stage, announce
 from trtcheck.store import goldens
-
-_WORST = 5
 
 
 class Quality(BaseCheck):
@@ -55,27 +53,45 @@ class Quality(BaseCheck):
 
     @staticmethod
     def assess(runner: Runner, call: Call) -> Call:
-        return _measured(runner, call)
+        """A sample also runs in a padded batch, and gets the worse of its two figures."""
+        call = _figures(runner, call)
+        padded = None if call.failed else _as_padded_batch(runner, call)
+        if not padded:
+            return call
+        if not padded.failed:
+            padded = _figures(runner, padded)
+        if padded.failed:
+            return replace(padded, description=f"{call.description}, in a padded batch")
+        figures = call.verdict.figures
+        for key, values in padded.verdict.figures.items():
+            if len(values) == len(figures[key]):
+                figures[key] = list(map(min, figures[key], values))
+        return call
 
     def run(self, run: CheckRun) -> None:
-        measured = {key: _Measured(run, key) for key in run.target.settings.metrics}
+        names = {key: _name(run, key) for key in run.settings.metrics}
+        values = {key: array.array("d") for key in names}
+        by_sample = defaultdict(list)
         for case in run.session.samples(run.profile.index, by_path=True):
             call = require_taken(run.session.call(case, self.assess))
             run.count(call)
             if call.failed:
                 raise Failure([call])
-            for key, values in call.verdict.figures.items():
-                measured[key].add(case.label, values)
+            for key, rows in call.verdict.figures.items():
+                if rows:
+                    values[key].extend(rows)
+                    by_sample[key].append((statistics.fmean(rows), case.label))
         if not run.result.counts:
             run.skip("No sample fits this profile.")
         run.result.is_compared = True
-        run.result.quality = [each.figure() for each in measured.values() if each.values]
-        for key in (key for key, each in measured.items() if not each.values):
-            run.fail(
-                f"{_shown(key)} had nothing to measure",
-                "No sample gave a figure. Add some that hold what the model looks for.",
-            )
-        _judge(run)
+        for key, least in run.settings.metrics.items():
+            if values[key]:
+                is_share = is_function(key) or key.startswith("top")
+                run.result.quality.append(figure_of(names[key], values[key], least, by_sample[key], is_share))
+        if empty := [key for key in names if not values[key]]:
+            advice = "No sample gave a figure. Add some that hold what the model looks for."
+            run.fail(f"{_shown(empty[0])} had nothing to measure", advice)
+        _conclude(run, run.result.quality)
 
 
 def _shown(key: str) -> str:
@@ -83,48 +99,33 @@ def _shown(key: str) -> str:
     return Path(key).name if is_function(key) else key
 
 
-class _Measured:
-    """One metric's values over the samples."""
-
-    def __init__(self, run: CheckRun, key: str) -> None:
-        self._name, self._least, self._is_share = _shown(key), run.target.settings.metrics[key], True
-        if not is_function(key):
-            metric = _metric(run.target, run.signature, key)
-            self._is_share = bool(metric.count)
+def _name(run: CheckRun, key: str) -> str:
+    """Gives the name of a metric's figure, which tells the output where there are several."""
+    if not is_function(key):
+        with _built_in(run.target, run.signature, key) as metric:
             if metric.output and len(run.signature.outputs) > 1:
-                self._name = f"{metric.kind}({metric.output})"
-        self.values = array.array("d")
-        self._worst: list[tuple[float, str]] = []
-
-    def add(self, sample: str, values: Sequence[float]) -> None:
-        self.values.extend(values)
-        if values:
-            self._worst = sorted([*self._worst, (statistics.fmean(values), sample)])[:_WORST]
-
-    def figure(self) -> Figure:
-        return figure_of(self._name, self.values, self._least, self._worst, may_be_a_share=self._is_share)
-
-
-def _metric(target: Target, signature: Signature, key: str) -> TaskMetric:
-    ignored = target.settings.ignored
-    with _about(target, key):
-        return TaskMetric.named(key, [name for name in signature.outputs if name not in ignored])
+                return f"{metric.kind}({metric.output})"
+    return _shown(key)
 
 
 @contextlib.contextmanager
-def _about(target: Target, key: str) -> Iterator[None]:
+def _built_in(target: Target, signature: Signature, key: str) -> Iterator[TaskMetric]:
+    """Gives the metric, and puts its place in the configuration before any error in its name or its use."""
     try:
-        yield
+        yield TaskMetric(key, [name for name in signature.outputs if name not in target.settings.ignored])
     except ConfigError as error:
         raise ConfigError(f"{target.where('metrics', key)}: {error}") from None
 
 
-def _judge(run: CheckRun) -> None:
-    recorded, figures = _recorded(run), run.result.quality
+def _conclude(run: CheckRun, figures: Sequence[Figure]) -> None:
+    recorded = {}
+    with contextlib.suppress(RecordError):  # `golden` reports that.
+        if golden := goldens.read_manifest(run.options.folders.golden, run.target.name):
+            same = (stored for stored in golden.profiles if stored.bounds == run.profile.bounds)
+            recorded = {old.metric: f"; the golden has {old.value:.5g}" for stored in same for old in stored.quality}
 
     def lines(figure: Figure) -> Iterator[str]:
-        old = recorded.get(figure.metric)
-        yield f"{figure}; the golden has {old.value:.5g}" if old else str(figure)
+        yield f"{figure}{recorded.get(figure.metric, '')}"
         if figure.worst:
             yield f"worst    {', '.join(f'{sample} {value:.4g}' for sample, value in figure.worst[:3])}"
 
@@ -133,49 +134,23 @@ def _judge(run: CheckRun) -> None:
         details = (line for figure in low for line in lines(figure))
         raise Failed(f"{names} {'are' if low[1:] else 'is'} too low", *details, causes=[VALUES])
     run.result.notes += [next(lines(figure)) for figure in figures]
-    doubtful = (figure for figure in figures if figure.is_doubtful)
-    run.result.notes += [
-        f"{figure.metric} may be under {figure.least:g} by chance. Add samples." for figure in doubtful
-    ]
-
-
-def _recorded(run: CheckRun) -> dict[str, Figure]:
-    try:
-        golden = goldens.read_manifest(run.options.folders.golden, run.target.name)
-    except RecordError:  # `golden` reports that.
-        return {}
-    if not golden:
-        return {}
-    same = (stored for stored in golden.profiles if stored.bounds == dict(run.profile.bounds))
-    return {figure.metric: figure for stored in same for figure in stored.quality}
-
-
-def _measured(runner: Runner, call: Call) -> Call:
-    """A sample also runs in a padded batch, and gets the worse of its two figures."""
-    call = _figures(runner, call)
-    padded = None if call.failed else as_padded_batch(runner, call)
-    if not padded:
-        return call
-    padded = padded if padded.failed else _figures(runner, padded)
-    if padded.failed:
-        return replace(padded, description=f"{call.description}, in a padded batch")
-    pairs = {key: (values, padded.verdict.figures[key]) for key, values in call.verdict.figures.items()}
-    worse = {key: list(map(min, *pair)) if len(pair[0]) == len(pair[1]) else pair[0] for key, pair in pairs.items()}
-    return call.with_verdict(Verdict(figures=worse))
+    for figure in figures:
+        if figure.is_doubtful:
+            run.note(f"{figure.metric} may be under {figure.least:g} by chance. Add samples.")
 
 
 def _figures(runner: Runner, call: Call) -> Call:
-    """A NaN fails by name, since no mean could say what it does to the task."""
+    """Adds each metric's values. A NaN fails by name, since no mean could say what it does to the task."""
     rules = runner.rules
     judge = runner.uncalibrated_judge
     padding = judge.reruns(call.inputs, "sample").padding
     expected = padding.blanked(valid_rows(call.expected, judge.facts))
     actual = padding.blanked(valid_rows(call.outputs, judge.facts), like=expected)
-    for name in (name for name in actual if not (rules[name].ignore or rules[name].non_finite)):
-        if is_finite({name: actual[name]}):
+    for name, value in actual.items():
+        if rules[name].ignore or rules[name].non_finite or all_finite(value):
             continue
-        kind = "nan" if np.isnan(actual[name]).any() else "infinity"
-        if kind == "nan" or name not in expected or is_finite({name: expected[name]}):
+        kind = "nan" if np.isnan(value).any() else "infinity"
+        if kind == "nan" or name not in expected or all_finite(expected[name]):
             return call.judged(Verdict([Finding(kind, name, f"{name!r} is not finite")]), call.expected)
     if call.failed:
         return call
@@ -188,27 +163,66 @@ def _figures(runner: Runner, call: Call) -> Call:
         if is_function(key):
             values = _ask_user(runner, key, call)
         else:
-            metric = _metric(runner.target, runner.runtime.signature, key)
-            with _about(runner.target, key), np.errstate(invalid="ignore", divide="ignore"):
+            with _built_in(runner.target, runner.runtime.signature, key) as metric, np.errstate(all="ignore"):
                 values = metric.figures(actual, expected, rules, batch)
             if not np.isfinite(values).all():
                 why = f"{key} is no number here, since the engine and the reference are not finite in the same places"
-                return call.judged(
-                    Verdict([Finding("unjudged", metric.output or next(iter(actual)), why)]), call.expected
-                )
+                finding = Finding("unjudged", metric.output or next(iter(actual)), why)
+                return call.judged(Verdict([finding]), call.expected)
         figures[key] = values[:1] if is_repeated and len(values) == batch else values
-    return replace(call, verdict=Verdict(figures=figures))
+    return call.with_verdict(Verdict(figures=figures))
 
 
 def _ask_user(runner: Runner, key: str, call: Call) -> list[float]:
-    who, sample = f"The metric {_shown(key)}", runner.own_samples(str(call.case.sample))[call.case.sample_index]
-    function = functools.partial(extensions.named(key), tensors.copied(call.outputs), tensors.copied(call.expected))
+    who = f"The metric {_shown(key)}"
+    sample = runner.own_samples(str(call.case.sample))[call.case.sample_index]
+    function = extensions.named(key)
     announce(Stage(f"running the metric {_shown(key)}"))
     with extensions.blaming(f"{who}, on {nearby(sample.path)},"):
-        answer = function(sample)
-        values = np.zeros(0) if answer is None else dtypes.as_array(answer).astype(np.float64).reshape(-1)
-    if not np.isfinite(values).all():
-        raise TrtcheckError(
-            f"{who} gave {values[~np.isfinite(values)][0]} for {sample.path}. Return a number, or None to leave it out."
-        )
-    return list(map(float, values))
+        answer = function(tensors.copied(call.outputs), tensors.copied(call.expected), sample)
+        values = [] if answer is None else dtypes.as_array(answer).astype(np.float64).ravel().tolist()
+    for value in values:
+        if not math.isfinite(value):
+            raise TrtcheckError(f"{who} gave {value} for {sample.path}. Return a number, or None to leave it out.")
+    return values
+
+
+def _as_padded_batch(runner: Runner, call: Call) -> Call | None:
+    """Runs a sample as production would send it: padded, in a batch with a longer row.
+
+    Gives the call with its outputs cut back to the sample's, or None if there is no such batch.
+    """
+    space = runner.space(call.case.profile)
+    masks = runner.uncalibrated_judge.masks
+    mask = next((space.feeds[name] for name in masks if len(space.feeds[name].sizes) == 2), None)
+    if not mask or mask.padding == "left":
+        return None
+    batch, tokens = map(space.leader, mask.sizes)
+    if not isinstance(tokens, str):
+        return None
+    rows, length = call.inputs[mask.name].shape
+    more_rows = space.dims[batch].snap(rows + 1) if isinstance(batch, str) else rows
+    longer = space.dims[tokens].snap(max(2 * length, space.dims[tokens].opt))
+    if longer <= length:
+        return None
+
+    inputs = dict(call.inputs)
+    for name in inputs:
+        axes = [space.leader(size) for size in space.feeds[name].sizes]
+        if axes[:1] == [batch]:
+            inputs[name] = inputs[name][np.arange(more_rows) % rows]
+        if axes[:2] == [batch, tokens]:
+            # The further row is the sample over and over, so it has no padding.
+            inputs[name] = inputs[name][:, np.arange(longer) % length]
+            inputs[name][:rows, length:] = masks[name].pad if name in masks else 0
+    if runner.runtime.profiles[call.case.profile].refusal({name: value.shape for name, value in inputs.items()}):
+        return None
+    batched = runner.call(runner.with_expected(Call(call.case, inputs, description=f"{call.description}, padded")))
+    if not batched.outputs:
+        return batched if batched.failed else None
+    places = {name: tuple(map(slice, value.shape)) for name, value in call.outputs.items()}
+    outputs, expected = (
+        {name: value[places[name]] for name, value in side.items() if name in places}
+        for side in (batched.outputs, batched.expected)
+    )
+    return replace(call, outputs=outputs, expected=expected, verdict=batched.verdict)
