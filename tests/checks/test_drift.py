@@ -5,7 +5,7 @@ import statistics
 import numpy as np
 import pytest
 
-from trtcheck.checks.rollout.drift import Leak
+from trtcheck.checks.rollout import Leak
 from trtcheck.core import Call, Case, EnginePrecision
 from trtcheck.judge.tolerance import Variants
 from trtcheck.judge.verdict import Judge
