@@ -66,6 +66,18 @@ SIZES = """(float[n,8] x, float[m] a) => (float[?,?] y) { s = Shape <end = 1> (x
 RANGE = {"x": bounds([5, 8], [7, 8], [9, 8])}
 
 
+@pytest.fixture
+def failures(in_order):
+    """Runs every check, and gives the message of each that fails."""
+
+    def run():
+        results = [each.result for each in in_order(examples=4, seed=1).values()]
+        assert any(result.outcome == "failed" or result.is_compared for result in results)
+        return {f"{result.check}[{result.subject}]": result.message for result in results if result.outcome == "failed"}
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("graph", "profile", "advice", "cure"),
     [
@@ -73,12 +85,12 @@ RANGE = {"x": bounds([5, 8], [7, 8], [9, 8])}
         (SIZES, bounds([20], [50], [90]), "for n, m under trtcheck.toml: engines.m.dims.", "dims.m = 'n * n'"),
     ],
 )  # fmt: skip
-def test_with_no_valid_input_one_check_fails_and_names_the_setting(plan, run_pytest, configure, graph, profile, advice, cure):  # fmt: skip
+def test_with_no_valid_input_one_check_fails_and_names_the_setting(plan, failures, configure, graph, profile, advice, cure):  # fmt: skip
     plan("m", make_model(graph, table=weights(0, 2, 8)), {**RANGE, "a": profile})
-    ((test, message),) = run_pytest().failures().items()
+    ((test, message),) = failures().items()
     assert test == "accuracy[m-p0]" and advice in message
     configure(cure)
-    assert run_pytest().code == 0
+    assert not failures()
 
 
 def test_a_setting_that_fits_no_input_gets_one_red(plan, configure, run_pytest):
@@ -106,12 +118,12 @@ def test_any_check_fails_for_it_when_it_runs_alone(plan, check):
     assert check("timing").headline == check("sequence").headline == "no valid input can be generated"
 
 
-def test_a_reference_that_is_never_finite_gets_one_red(engines, configure, run_pytest):
+def test_a_reference_that_is_never_finite_gets_one_red(engines, configure, failures):
     model = make_model("(float[4,8] x) => (float[4,8] y) { a = Abs(x)  b = Sub(less, a)  y = Sqrt(b) }", less=-1.0)
     for name in ("m.onnx", "copy.onnx"):
         onnx.save(model, engines / name)
     configure("engine = 'copy.onnx'\nonnx = 'm.onnx'")
-    assert list(run_pytest().failures()) == ["accuracy[m-p0]"]
+    assert list(failures()) == ["accuracy[m-p0]"]
 
 
 @pytest.mark.parametrize(("fault", "outcome"), [("", "passed"), ("y *= 1.1", "failed")])
