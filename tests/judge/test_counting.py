@@ -96,7 +96,9 @@ def ending_in_float32(name, output, trace="0"):
 def test_a_coarser_precision_is_suggested_only_where_it_explains_the_error(plan, check, subject, hint):
     plan("m", subject.model, *subject.profiles, fault=subject.fault)
     result = check("accuracy")
-    assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint), result.precision
+    assert result.bundle and hint in result.message and ("set precision" in result.message) == bool(hint), (
+        result.precision
+    )
 
 
 @pytest.mark.torch
