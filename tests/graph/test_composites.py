@@ -70,6 +70,13 @@ def test_the_steps_compute_what_the_operator_does(reference, name):
     assert all(1e-5 < abs(rounded[output] - value).max() < 0.02 for output, value in wanted.items())
 
 
+def test_a_composite_that_reads_another_rounds_inside_too():
+    flow = flow_of(make_model("(float[16,8] x) => (float[16,8] y) { a = Softplus(x)  y = Elu(a) }", 18))
+    formats = formats_of(flow, EnginePrecision("fp16"))
+    composites.expand(flow, formats)
+    assert [formats.of(node).own for node in flow.model.graph if node.op_type == "Exp"] == ["fp16", "fp16"]
+
+
 def test_an_activation_may_round_inside_itself_and_is_still_checked(reference):
     loaded, x = reference(make_model("(float[16,8] x) => (float[16,8] y) { y = Elu(x) }"), "fp16"), X * np.float32(1e-3)
     half = x.astype(np.float16)

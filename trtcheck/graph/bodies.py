@@ -35,7 +35,7 @@ def _squares(node: ir.Node, opset: int) -> str | None:
     """From opset 18 on, ONNX has their bodies."""
     settings, last = attributes_of(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
     total = _sum("s", "q", list(settings.get("axes", [])), opset, settings.get("keepdims", 1))
-    return (f"q = Mul(in0, in0)  {total}  out0 = {last}(s)") if opset < 18 else None
+    return f"q = Mul(in0, in0)  {total}  out0 = {last}(s)" if opset < 18 else None
 
 
 def _lp_norm(node: ir.Node, opset: int) -> str | None:
@@ -57,7 +57,7 @@ def _remainder(node: ir.Node, opset: int) -> str | None:
     steps = (
         "q = Div(in0, in1)  a = Abs(q)  f = Floor(a)  s = Sign(q)  t = Mul(s, f)  m = Mul(t, in1)  out0 = Sub(in0, m)"
     )
-    return (steps) if attributes_of(node).get("fmod") else None
+    return steps if attributes_of(node).get("fmod") else None
 
 
 def _gemm(node: ir.Node, opset: int) -> str | None:

@@ -25,28 +25,29 @@ def watch_branches(model: ir.Model) -> list[str]:
     return names
 
 
-class _Watcher:
+class _Watcher(Builder):
     def __init__(self, model: ir.Model) -> None:
         def decides(node: ir.Node, slot: int) -> bool:
             return unchanged(node, slot) or node.op_type in _LOGIC or bool(linear_step(node, slot))
 
-        flow, self._builder = Flow(model), Builder(model)
+        super().__init__(model)
+        flow = Flow(model)
         guards = flow.downstream(flow.results_of("IsNaN", "IsInf"))
         direct = flow.downstream(set(flow.inputs) - flow.shape_inputs, decides)
         self._conditions = {"If": flow.data - guards, "Where": direct - guards}
 
     def watch(self, graph: ir.Graph) -> tuple[list[str], ir.Value]:
-        builder, seen = self._builder, set[Operand]()
+        seen: set[Operand] = set()
         names: list[str] = []
         flags = [self._zeros(0)]
         for node in list(graph):
-            builder.graph = graph
+            self.place = graph
             is_branch = node.op_type == "If" or (node.op_type == "Where" and is_float(node.outputs[0]))
             if is_branch and node.inputs[0] in self._conditions[node.op_type] and node.inputs[0] not in seen:
                 seen.add(condition := node.inputs[0])
                 which = repr(node.name) if node.name else f"that makes {node.outputs[0].name!r}"
                 names += [f"the {side} side of the {node.op_type} {which}" for side in ("true", "false")]
-                flags += [self._any(condition), self._any(builder.Not(condition))]
+                flags += [self._any(condition), self._any(self.Not(condition))]
             if node.op_type == "If":
                 names += self._watch_within(node)
                 flags.append(node.outputs[-1])
@@ -59,19 +60,18 @@ class _Watcher:
         first.outputs.append(self._joined(first, first_flags, self._zeros(len(second_names))))
         second.outputs.append(self._joined(second, self._zeros(len(first_names)), second_flags))
         node.resize_outputs(len(node.outputs) + 1)
-        node.outputs[-1].name = self._builder.new_name()
+        node.outputs[-1].name = self.new_name()
         return first_names + second_names
 
     def _joined(self, graph: ir.Graph, *flags: ir.Value) -> ir.Value:
-        self._builder.graph = graph
-        joined = self._builder.Concat(*flags, axis=0)
+        self.place = graph
+        joined = self.Concat(*flags, axis=0)
         joined.dtype = ir.DataType.FLOAT
         return joined
 
     def _any(self, condition: Operand) -> ir.Value:
-        builder = self._builder
-        row = builder.Flatten(builder.Cast(condition, to=ir.DataType.FLOAT), axis=0)
-        return builder.Reshape(builder.ReduceSum(row), [1])
+        row = self.Flatten(self.Cast(condition, to=ir.DataType.FLOAT), axis=0)
+        return self.Reshape(self.ReduceSum(row), [1])
 
     def _zeros(self, count: int) -> ir.Value:
-        return self._builder.constant(np.zeros(count, np.float32))
+        return self.constant(np.zeros(count, np.float32))

@@ -1,6 +1,5 @@
-"""Adding nodes to a model. They go at the end of their graph, so a rewrite ends with `model.graph.sort()`."""
+"""Adding nodes to a model. A rewrite that adds one ahead of its operands ends with `model.graph.sort()`."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtcheck.graph.values import Operand
+from trtcheck.graph.values import Operand, names_of, nodes_of, values_of
 
 Definition = Callable[["Builder", ir.Node], Sequence[ir.Value]]
 """It adds the nodes that take another's place, and gives their results. With none, that node stays."""
@@ -19,31 +18,32 @@ class Builder:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.graph = model.graph
-        """New nodes go here."""
-        taken = {*ir.convenience.create_value_mapping(model.graph), *(node.name for node in model.graph.all_nodes())}
+        self.place: ir.Graph | ir.Node = model.graph
+        """New nodes go at the end of this graph, or before this node."""
+        taken = {*names_of(values_of(model.graph)), *(node.name for node in nodes_of(model.graph))}
         self._names = (f"~{number}" for number in itertools.count() if f"~{number}" not in taken)
         self._scalars: dict[tuple[type, object], ir.Value] = {}
 
-    def work_beside(self, node: ir.Node) -> None:
-        assert node.graph is not None
-        self.graph = node.graph
-
     def __getattr__(self, operator: str) -> Callable[..., ir.Value]:
-        return functools.partial(self._first_result, operator)
+        return lambda *operands, **attributes: self.add(operator, operands, **attributes).outputs[0]
 
-    def _first_result(self, operator: str, *operands: Any, **attributes: Any) -> ir.Value:
-        return self.add(operator, operands, **attributes).outputs[0]
+    def _insert(self, nodes: list[ir.Node]) -> None:
+        if isinstance(self.place, ir.Node):
+            self.place.prepend(nodes)
+        else:
+            self.place.extend(nodes)
 
     def add(self, operator: str, operands: Sequence[Any], results: int = 1, **attributes: Any) -> ir.Node:
         peers = operands[1:] if operator == "Where" else operands
         like = next((value for value in peers if isinstance(value, ir.Value)), None)
-        inputs = [self._operand(operand, like) for operand in operands]
+        inputs = [self._as_value(operand, like) for operand in operands]
         outputs = [ir.Value(name=self.new_name()) for _ in range(results)]
         settings = ir.convenience.convert_attributes(attributes)
-        return ir.Node("", operator, inputs, settings, outputs=outputs, name=outputs[0].name, graph=self.graph)
+        node = ir.Node("", operator, inputs, settings, outputs=outputs, name=outputs[0].name)
+        self._insert([node])
+        return node
 
-    def _operand(self, operand: Any, like: Operand) -> Operand:
+    def _as_value(self, operand: Any, like: Operand) -> Operand:
         if operand is None or isinstance(operand, ir.Value):
             return operand
         if type(operand) is float:
@@ -69,7 +69,7 @@ class Builder:
         return value
 
     def size(self, tensor: Operand, axis: int) -> ir.Value:
-        """The result has one axis, as the parts of a shape do."""
+        """Gives it with one axis, as the parts of a shape have."""
         return self.Gather(self.Shape(tensor), [axis])
 
     def reshaped(self, tensor: Operand, *sizes: ir.Value | int) -> ir.Value:
@@ -87,31 +87,32 @@ class Builder:
         return changed
 
     def take_over_name(self, old: ir.Value, new: ir.Value) -> None:
-        """The new value also becomes the graph's output, if the old one was."""
+        """Swaps their names. The new value also becomes the graph's output, if the old one was."""
         old.name, new.name = new.name, old.name
-        for place, output in enumerate(self.graph.outputs):
+        assert old.graph is not None
+        outputs = old.graph.outputs
+        for place, output in enumerate(outputs):
             if output is old:
-                self.graph.outputs[place] = new
+                outputs[place] = new
 
     def replace(self, node: ir.Node, results: Sequence[Operand]) -> None:
         pairs = {old: self.Identity(new) for old, new in zip(node.outputs, results, strict=False) if old.name}
-        ir.convenience.replace_nodes_and_values(self.graph, node, [node], [], list(pairs), list(pairs.values()))
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], list(pairs), list(pairs.values()))
 
     def splice(self, body: ir.Graph, operands: Sequence[Operand]) -> list[ir.Value]:
         """Moves another graph's nodes here, to run on the operands, and gives its outputs."""
-        given = dict(itertools.zip_longest((value for value in body.inputs if not value.is_initializer()), operands))
+        given = dict(itertools.zip_longest(body.inputs, operands))
         given |= {value: self.constant(value.const_value) for value in body.initializers.values()}
         results, nodes = list(body.outputs), list(body)
-        inner_inputs = [value for graph in body.subgraphs() for value in graph.inputs]
-        for node in body.all_nodes():
+        for node in nodes_of(body):
             node.name = ""
             for slot, value in enumerate(node.inputs):
                 node.replace_input_with(slot, given.get(value, value))
-        for value in (*inner_inputs, *(value for node in body.all_nodes() for value in node.outputs)):
-            value.name = value.name and self.new_name()
-        for value in (value for node in nodes for value in node.outputs):
-            value.type = value.shape = None
+        for value in values_of(body):
+            if value.name and value not in given:
+                value.name = self.new_name()
         body.outputs.clear()
         body.remove(nodes)
-        self.graph.extend(nodes)
+        self._insert(nodes)
         return [given.get(value) or value for value in results]

@@ -8,13 +8,12 @@ import onnx_ir as ir
 from trtcheck.core import Shape
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import change_tensors, names_of, subgraphs
+from trtcheck.graph.values import change_tensors, names_of, nodes_of, outputs_of
 
 
 def reads(node: ir.Node) -> set[str]:
     """Gives its inputs, and whatever its subgraphs take from outside."""
-    inner = (child for body in subgraphs(node) for child in body.all_nodes())
-    return {name for reader in (node, *inner) for name in names_of(reader.inputs)}
+    return {name for reader in nodes_of([node]) for name in names_of(reader.inputs)}
 
 
 def needed(model: ir.Model, outputs: Collection[str], stop: Collection[str] = ()) -> tuple[list[ir.Node], set[str]]:
@@ -28,14 +27,14 @@ def needed(model: ir.Model, outputs: Collection[str], stop: Collection[str] = ()
 
 
 def piece(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], shapes: Mapping[str, Shape]) -> ir.Model:
-    """It has the `shapes` that were seen for some of its inputs, and none of those that were inferred."""
+    """Gives a part of the model. It has the `shapes` that were seen for some inputs, and none that were inferred."""
     graph = ir.convenience.extract(model.graph, inputs, outputs)
-    for value in (value for node in graph for value in node.outputs):
+    for value in outputs_of(graph):
         value.shape = None
     for value in graph.inputs:
         if value.name in shapes:
             value.shape = ir.Shape([None if size < 0 else size for size in shapes[str(value.name)]])
-    return ir.Model(graph, ir_version=max(model.ir_version, 4))
+    return ir.Model(graph, ir_version=model.ir_version)
 
 
 def exposing(model: ir.Model, names: Sequence[str], view: str = "values") -> ir.Model:

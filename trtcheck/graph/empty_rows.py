@@ -11,11 +11,11 @@ from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.values import is_float
 
-WEIGHT = "~empty"
+WEIGHT = "trtcheck.empty_row_weight"
 
 
 def masked_softmaxes(flow: Flow, masks: set[str]) -> list[ir.Node]:
-    """Token ids and lengths may turn into masks, too."""
+    """Gives those that a mask reaches. Token ids and lengths may turn into masks, too."""
     sources = {value for value in flow.inputs if value.name in masks or not is_float(value)}
     masked = flow.downstream(sources - flow.shape_inputs)
     return [node for node in flow.nodes if node.op_type == "Softmax" and node.inputs[0] in masked]
@@ -27,7 +27,7 @@ def weigh_empty_rows(model: ir.Model, masks: set[str]) -> None:
     weight = builder.scalar_input(WEIGHT)
 
     def weigh(softmax: ir.Node) -> None:
-        builder.work_beside(softmax)
+        builder.place = softmax
         scores = softmax.inputs[0]
         softmax.replace_input_with(0, builder.Max(scores, lowest))
         is_seen = builder.Greater(scores, lowest)

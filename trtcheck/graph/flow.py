@@ -12,11 +12,13 @@ from trtcheck.graph.values import (
     constant_of,
     dtype_of,
     is_float,
+    nodes_of,
     real_inputs,
     result_of,
     signature_of,
     spec_of,
     subgraphs,
+    values_of,
 )
 
 Passes = Callable[[ir.Node, int], bool]
@@ -106,7 +108,7 @@ class Flow:
     def __init__(self, model: ir.Model) -> None:
         self.model, self.signature = model, signature_of(model)
         self.inputs, self.outputs = real_inputs(model), list(model.graph.outputs)
-        self.nodes = list(model.graph.all_nodes())
+        self.nodes = list(nodes_of(model.graph))
         self.crosses_from: dict[Operand, list[Operand]] = defaultdict(list)
         self._crosses_to: dict[Operand, list[Operand]] = defaultdict(list)
         for node in self.nodes:
@@ -159,13 +161,12 @@ class Flow:
         return any(sets_size(node, slot) and node.op_type not in ("NonZero", "Unique") for node, slot in uses)
 
     def _floats(self) -> dict[ir.Value, str]:
-        every = (*self.inputs, *(value for node in self.nodes for value in (*node.inputs, *node.outputs)))
-        floats = {value: dtype for value in every if value and (dtype := dtype_of(value)) in _WIDE_FLOATS}
+        floats = {value: dtype for value in values_of(self.model.graph) if (dtype := dtype_of(value)) in _WIDE_FLOATS}
         # ONNX infers no types at or after an operator of another domain.
         for node in self.nodes:
             if node.inputs and node.op_type not in _NOT_LIKE_INPUT and "Sequence" not in node.op_type:
                 like = node.inputs[-1 if node.op_type == "Where" else 0]
-                if like in floats and result_of(node).type is None:
+                if like in floats and not result_of(node).dtype:
                     floats[result_of(node)] = floats[like]
         return floats
 

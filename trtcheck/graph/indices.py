@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.values import Operand, constant_of, opset_of
+from trtcheck.graph.values import Operand, constant_of, nodes_of, opset_of
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 # Which input of an operator is indexed, and which holds the indices.
@@ -22,10 +22,9 @@ def truncate_one_hot_indices(flow: Flow) -> None:
     builder = Builder(flow.model)
     for node in flow.nodes:
         if node.op_type == "OneHot" and node.inputs[0] in flow.floats:
-            builder.work_beside(node)
+            builder.place = node
             # They go back to floats, since it has kernels for only some mixes of types.
             node.replace_input_with(0, builder.Cast(builder.Cast(node.inputs[0], to=_INT64), to=_FLOAT))
-    flow.model.graph.sort()
 
 
 def guard_indices(model: ir.Model) -> None:
@@ -36,13 +35,12 @@ def guard_indices(model: ir.Model) -> None:
     if opset_of(model) < _OLDEST_OPSET:
         return
     builder = Builder(model)
-    for node in list(model.graph.all_nodes()):
+    for node in list(nodes_of(model.graph)):
         if node.op_type in _SLOTS and not node.domain:
             data, slot = _SLOTS[node.op_type]
             if slot < len(node.inputs) and node.inputs[slot] and constant_of(node.inputs[slot]) is None:
-                builder.work_beside(node)
+                builder.place = node
                 node.replace_input_with(slot, _checked(builder, node, node.inputs[data], node.inputs[slot]))
-    model.graph.sort()
 
 
 def _checked(builder: Builder, node: ir.Node, data: Operand, given: Operand) -> ir.Value:

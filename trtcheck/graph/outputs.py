@@ -22,7 +22,7 @@ from trtcheck.graph.flow import (
     sets_size,
     sources_of,
 )
-from trtcheck.graph.values import COUNTED_BY, PYTHON, dtype_of, is_float, names_of, spec_of
+from trtcheck.graph.values import COUNTED_BY, PYTHON, dtype_of, is_float, names_of, outputs_of, spec_of
 
 _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "ThresholdedRelu", "Shrink", "Mod", "Unique"}
 # A huge value in one of their operands comes out huge, and leaves the other elements alone.
@@ -55,7 +55,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     stepped = after(node for node in deciding if node.op_type in _STEPS or _casts_to_integer(node)) | tossed
     quantized = after(node for node in on_floats if node.op_type in QUANTIZERS)
     readers = (use for value in flow.data | random for use in value.uses())
-    resized = [result for node, slot in readers if sets_size(node, slot) for result in node.outputs]
+    resized = outputs_of(node for node, slot in readers if sets_size(node, slot))
     sized, varying = flow.downstream(resized), flow.downstream(resized, _hands_on_size)
     # The size of such a tensor is itself data.
     stepped |= after(node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.inputs[0] in sized)

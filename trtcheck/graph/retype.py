@@ -15,16 +15,19 @@ from trtcheck.graph.flow import Flow
 from trtcheck.graph.values import (
     FORMER_TYPE,
     HALF_TYPES,
+    change_attributes,
     change_tensors,
     constant_of,
     name_of,
+    nodes_of,
     real_inputs,
     spec_of,
     subgraphs,
+    values_of,
 )
 
 _FLOAT = ir.DataType.FLOAT
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
+_TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision"}
 
 
 def widen(model: ir.Model) -> None:
@@ -35,20 +38,17 @@ def widen(model: ir.Model) -> None:
 def retype(model: ir.Model, types: Container[int | None], dtype: str) -> None:
     """Turns every tensor of these types into `dtype`."""
     change_tensors(model, functools.partial(_converted, types, dtype))
-    for graph in model.graphs():
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            if value.dtype in types:
-                value.type = copy.deepcopy(value.type)  # Clones of the model share it.
-                value.dtype = ir.DataType(DTYPES[dtype].onnx)
-        for node in graph:
-            _retype_attributes(node, types, dtype)
+    for value in values_of(model.graph):
+        if value.dtype in types:
+            value.type = copy.deepcopy(value.type)  # Clones of the model share it.
+            value.dtype = ir.DataType(DTYPES[dtype].onnx)
+    for node in nodes_of(model.graph):
+        _retype_attributes(node, types, dtype)
 
 
 def _retype_attributes(node: ir.Node, types: Container[int | None], dtype: str) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if attribute.type == ir.AttributeType.TENSOR:
-            node.attributes.add(ir.AttrTensor(name, _converted(types, dtype, attribute.value)))
-        elif name in _TYPE_ATTRIBUTES and attribute.value in types:
+    for name in _TYPE_ATTRIBUTES.intersection(node.attributes):
+        if node.attributes[name].value in types:
             node.attributes.add(ir.AttrInt64(name, DTYPES[dtype].onnx))
 
 
@@ -115,6 +115,7 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
         elif name_of(node) in names and not subgraphs(node):
             node.name = name_of(node)
             _retype_attributes(node, HALF_TYPES, "float32")
+            change_attributes(node, functools.partial(_converted, HALF_TYPES, "float32"))
             for slot, value in enumerate(node.inputs):
                 if value in halves:
                     node.replace_input_with(slot, widened(node, slot))

@@ -10,13 +10,13 @@ import onnx_ir as ir
 from trtcheck.core import Array
 from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import FORMER_TYPE, opset_of
+from trtcheck.graph.values import FORMER_TYPE, array_of, opset_of
 
 # These become inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
-GAIN, SALT, OVERFLOW = "~gain", "~salt", "~overflow"
+GAIN, SALT, OVERFLOW = "trtcheck.gain", "trtcheck.salt", "trtcheck.overflow"
 # Another order of operations may overflow a little sooner.
-CEILING = FLOAT16_MAX / 2
-DOMAIN = "trtcheck.rounding"
+_CEILING = FLOAT16_MAX / 2
+_DOMAIN = "trtcheck.rounding"
 _USUAL = 0.35  # This is the mean size of a rounding error, as a share of the largest.
 _TINY = 1e-30
 _BLOCK = 1 << 16
@@ -53,23 +53,25 @@ _FUNCTIONS = (
 )
 
 
-class Rounder:
+class Rounder(Builder):
     """Each method takes a tensor, and gives its changed copy."""
 
     def __init__(self, model: ir.Model, *, probe: bool) -> None:
-        self.builder, self._probe = Builder(model), probe
+        super().__init__(model)
+        self._probe = probe
         self._turns = itertools.cycle(range(1, 98))
-        self._control, self._times = functools.cache(self.builder.scalar_input), functools.cache(self._product)
-        model.opset_imports[DOMAIN] = 1
+        self._control = functools.cache(self.scalar_input)
+        self._times = functools.cache(self._product)
+        model.opset_imports[_DOMAIN] = 1
         for text in _FUNCTIONS:
-            header = f'<domain: "{DOMAIN}", opset_import: ["": {opset_of(model)}]>'
+            header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model)}]>'
             function = ir.serde.deserialize_function(onnx.parser.parse_function(f"{header} {text}"))
             model.functions[function.identifier()] = function
 
     def round(self, value: ir.Value, precision: str, *, may_overflow: bool) -> ir.Value:
         """A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
         if precision == "fp16":
-            coarse = self._call("Half", value, CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
+            coarse = self._call("Half", value, _CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
         else:
             coarse = self._call("KeepBits", value, _splitter(ROUNDOFF[precision]))
         return self._dither(value, coarse, ROUNDOFF[precision])
@@ -78,10 +80,11 @@ class Rounder:
         """Rounds as a tensor of that type does, so float16 overflows."""
         if dtype == "bfloat16":
             return self._call("KeepBits", value, _splitter(ROUNDOFF["bf16"]))
-        return self.builder.Cast(self.builder.Cast(value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
+        return self.Cast(self.Cast(value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
 
-    def round_constant(self, values: Array, precision: str) -> ir.Value:
-        return self.builder.constant(np.asarray(values + _rounding_error(values, precision)))
+    def round_constant(self, constant: ir.Value, precision: str) -> ir.Value:
+        values = array_of(constant)
+        return self.constant(np.asarray(values + _rounding_error(values, precision)))
 
     def round_weight(self, weight: ir.Value, precision: str, errors: dict[str, ir.TensorProtocol]) -> ir.Value:
         """Its error is kept in `errors`, where other copies of the graph find it. A probe gives that one factor."""
@@ -92,12 +95,11 @@ class Rounder:
             return weight
         if key not in errors:
             errors[key] = ir.Tensor(_rounding_error(tensor.numpy(), precision))
-        builder = self.builder
-        error = builder.constant(errors[key])
+        error = self.constant(errors[key])
         if self._probe:
             offset, amplitude = self._noise()
-            error = builder.Mul(error, builder.Mul(builder.Sin(offset), amplitude))
-        return builder.Add(weight, error)
+            error = self.Mul(error, self.Mul(self.Sin(offset), amplitude))
+        return self.Add(weight, error)
 
     def shake(self, value: ir.Value, precision: str) -> ir.Value:
         """A probe adds the error of one more rounding, by position: also to values that are equal or exact."""
@@ -123,16 +125,16 @@ class Rounder:
         return self._times(SALT, next(self._turns)), self._times(GAIN, 2**0.5)
 
     def _product(self, control: str, factor: float) -> ir.Value:
-        """It lies in the main graph, where every subgraph can read it."""
-        builder = self.builder
-        inner, builder.graph = builder.graph, builder.model.graph
-        product = builder.Mul(self._control(control), np.float32(factor))
-        builder.graph = inner
+        """It lies at the start of the main graph, where every node can read it."""
+        place, graph = self.place, self.model.graph
+        self.place = next(iter(graph), graph)
+        product = self.Mul(self._control(control), np.float32(factor))
+        self.place = place
         return product
 
     def _call(self, function: str, *arguments: ir.Value | float) -> ir.Value:
-        node = self.builder.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
-        node.domain = DOMAIN
+        node = self.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
+        node.domain = _DOMAIN
         return node.outputs[0]
 
 

@@ -6,7 +6,6 @@ exactly, such as the ones and zeros of a mask, stay exact in both.
 """
 
 import functools
-from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -25,8 +24,9 @@ from trtcheck.graph.flow import (
     unchanged,
 )
 from trtcheck.graph.rounders import Rounder
-from trtcheck.graph.values import array_of, is_float, result_of, subgraphs
+from trtcheck.graph.values import forget_types, is_float, outputs_of, result_of, subgraphs
 
+_UNROUNDED = {*MOVES, *CASTS, "Constant"}
 # Their results are as exact as their operands.
 _EXACT = {"Concat", "Relu", "MaxPool", "Neg", "Abs", "Where", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"}
 # Inputs that are settings of an operator, which no engine holds in its compute precision.
@@ -55,36 +55,25 @@ def rounded(
     flow = Flow(model)
     formats = formats_of(flow, precision)
     if precision.floats in HALVES and composites.expand(flow, formats):
-        flow = Flow(protobuf.with_types(model))
-    _Rewriter(flow, formats, errors, probe=probe, imitated=precision if imitate else None).rewrite(
-        flow.model.graph, _Scope()
-    )
-    flow.model.graph.sort()
-    return flow.model
+        flow = Flow(model)
+    _Rewriter(flow, formats, errors, probe=probe, imitated=precision if imitate else None).rewrite(model.graph)
+    forget_types(outputs_of(model.graph))  # ONNX Runtime works them out again, and they are slow to hand over.
+    # ONNX Runtime finds a cycle where the body of a SequenceMap calls the functions that round.
+    return protobuf.inlined(model) if flow.results_of("SequenceMap") else model
 
 
 def emulate_halves(typed: Flow) -> None:
     """Rounds just the results that were float16 or bfloat16 before the flow's model was widened."""
     rounder = Rounder(typed.model, probe=False)
     for node in typed.nodes:
+        rounder.place = node
         for value in node.outputs:
             if typed.floats.get(value, "float32") != "float32" and node.op_type not in {*MOVES, "Constant"}:
-                rounder.builder.work_beside(node)
-                rounder.builder.intercept(value, functools.partial(rounder.store, typed.floats[value]))
+                rounder.intercept(value, functools.partial(rounder.store, typed.floats[value]))
     typed.model.graph.sort()
 
 
-@dataclass
-class _Scope:
-    """What a graph, and those within it, can read in place of the original tensors."""
-
-    stored: dict[ir.Value, tuple[ir.Value, str]] = field(default_factory=dict)
-    """It has each result as the engine holds it, with the precision that it has been rounded to."""
-    converted: dict[tuple[ir.Value, str], ir.Value] = field(default_factory=dict)
-    """It has each tensor in a coarser precision that a reader wanted."""
-
-
-class _Rewriter:
+class _Rewriter(Rounder):
     def __init__(
         self,
         flow: Flow,
@@ -94,80 +83,90 @@ class _Rewriter:
         probe: bool,
         imitated: EnginePrecision | None,
     ) -> None:
-        self._flow, self._formats, self._errors, self._probe, self._imitated = flow, formats, errors, probe, imitated
+        super().__init__(flow.model, probe=probe)
+        self._flow, self._formats, self._errors, self._imitated = flow, formats, errors, imitated
         self._weights = set(protobuf.weights_of(flow.model))
         self._coded = imitated.shown.quantized_tensors if imitated else frozenset()
-        self._exact, self._given = _exact_results(flow), flow.downstream(flow.inputs, unchanged)
-        self._rounder = Rounder(flow.model, probe=probe)
+        self._exact = _exact_results(flow)
+        self._given = flow.downstream(flow.inputs, unchanged)
+        self._stored: dict[ir.Value, tuple[ir.Value, str]] = {}
+        """It has each result as the engine holds it, with the precision that it has been rounded to."""
+        self._converted: dict[tuple[ir.Value, str], ir.Value] = {}
+        """It has each tensor in a coarser precision that a reader wanted."""
 
-    def rewrite(self, graph: ir.Graph, outer: _Scope) -> None:
-        scope, builder = _Scope(dict(outer.stored), dict(outer.converted)), self._rounder.builder
-        enclosing, builder.graph = builder.graph, graph
-        for node in list(graph):
-            self._rewrite_node(node, scope)
-        is_top = graph is self._flow.model.graph
-        for place, value in enumerate(graph.outputs):
+    def rewrite(self, graph: ir.Graph) -> None:
+        outer = dict(self._stored), dict(self._converted)
+        for node, following in zip(list(graph), [*graph, graph][1:], strict=True):
+            self._rewrite_node(node, following)
+        self.place = graph
+        for slot, value in enumerate(graph.outputs):
             if value in self._flow.floats:
-                precision = self._formats.outputs.get(str(value.name), self._formats.default.own) if is_top else ""
-                held = self._operand(value, precision if precision in HALVES else "", scope)
-                result = graph.outputs[place] = builder.Identity(self._as_quantized(value, held) if is_top else held)
+                held = self._output(value) if graph is self.model.graph else self._operand(value, "")
+                result = graph.outputs[slot] = self.Identity(held)
                 result.type, result.shape = value.type, value.shape
-        builder.graph = enclosing
+        # What a subgraph has made cannot be read outside it.
+        self._stored, self._converted = outer
 
-    def _rewrite_node(self, node: ir.Node, scope: _Scope) -> None:
+    def _output(self, value: ir.Value) -> ir.Value:
+        precision = self._formats.outputs.get(str(value.name), self._formats.default.own)
+        return self._as_quantized(value, self._operand(value, precision if precision in HALVES else ""))
+
+    def _rewrite_node(self, node: ir.Node, following: ir.Node | ir.Graph) -> None:
         format_, bodies, floats = self._formats.of(node), subgraphs(node), self._flow.floats
         # What is only moved is rounded by the node that reads it: the rows of a table, and not the whole table.
-        rounds = not (node.op_type in {*MOVES, *CASTS, "Constant"} or result_of(node) in self._exact or bodies)
+        rounds = not (node.op_type in _UNROUNDED or result_of(node) in self._exact or bodies)
         held = []
+        self.place = node
         for slot, value in enumerate(node.inputs):
             if value in floats and not self._is_setting(node, slot):
                 precision = _stored_as(node, slot, format_.of_operand(slot)) if rounds else ""
-                operand = self._operand(value, precision, scope)
-                node.replace_input_with(slot, self._for_reader(node, slot, value, operand, precision))
-                held.append(precision or scope.stored.get(value, (value, ""))[1])
+                node.replace_input_with(slot, self._for_reader(node, slot, value, precision))
+                held.append(precision or self._stored.get(value, (value, ""))[1])
         for body in bodies:
-            self.rewrite(body, scope)
+            self.rewrite(body)
+        self.place = following
         own = "fp32" if format_.own == "tf32" else format_.own
         for value in filter(floats.__contains__, node.outputs):
             if value.name in self._coded:
-                scope.stored[value] = self._quantized(value), own
+                self._stored[value] = self._quantized(value), own
             elif rounds and node.op_type not in _EXACT:
                 is_shaken = own in HALVES and (node.op_type in _SUMS or format_.is_approximate)
-                result = self._rounder.shake(value, own) if is_shaken else value
-                scope.stored[value] = self._rounder.round(result, own, may_overflow=value in self._flow.data), own
+                result = self.shake(value, own) if is_shaken else value
+                self._stored[value] = self.round(result, own, may_overflow=value in self._flow.data), own
             elif not bodies:
-                scope.stored[value] = value, min(held, key=_coarseness, default="")
+                self._stored[value] = value, min(held, key=_coarseness, default="")
 
     def _is_setting(self, node: ir.Node, slot: int) -> bool:
         is_fixed_exponent = (node.op_type, slot) == ("Pow", 1) and node.inputs[1] not in self._flow.data
         return is_fixed_exponent or slot in _SETTINGS.get(node.op_type, ())
 
-    def _operand(self, original: ir.Value, precision: str, scope: _Scope) -> ir.Value:
-        if original not in scope.stored and original.name in self._coded:
-            scope.stored[original] = self._quantized(original), self._formats.default.own
-        value, held = scope.stored.get(original, (original, ""))
+    def _operand(self, original: ir.Value, precision: str) -> ir.Value:
+        if original not in self._stored and original.name in self._coded:
+            self._stored[original] = self._quantized(original), self._formats.default.own
+        value, held = self._stored.get(original, (original, ""))
         if _coarseness(held) >= _coarseness(precision):
             return value
-        if (original, precision) not in scope.converted:
+        if (original, precision) not in self._converted:
             if value in self._weights:
-                coarse = self._rounder.round_weight(value, precision, self._errors)
+                coarse = self.round_weight(value, precision, self._errors)
             elif value.is_initializer() and not self._probe:  # A probe shakes it element by element.
-                coarse = self._rounder.round_constant(array_of(value), precision)
+                coarse = self.round_constant(value, precision)
             else:
-                coarse = self._rounder.round(value, precision, may_overflow=original in self._flow.data)
-            scope.converted[original, precision] = coarse
-        return scope.converted[original, precision]
+                coarse = self.round(value, precision, may_overflow=original in self._flow.data)
+            self._converted[original, precision] = coarse
+        return self._converted[original, precision]
 
-    def _for_reader(self, node: ir.Node, slot: int, original: ir.Value, value: ir.Value, precision: str) -> ir.Value:
-        """Adds what happens to an operand because of the operator that reads it."""
+    def _for_reader(self, node: ir.Node, slot: int, original: ir.Value, precision: str) -> ir.Value:
+        """Gives the operand, with what happens to it because of the operator that reads it."""
+        value = self._operand(original, precision)
         # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
         if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and original in self._given:
-            value = self._rounder.shake(value, precision)
+            value = self.shake(value, precision)
         if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
             return self._as_quantized(original, value)
         deciding = 0 if node.op_type in QUANTIZERS else SELECTIONS.get(node.op_type)
         if precision and slot == deciding and original in self._flow.data:  # Engines may break an exact tie either way.
-            return self._rounder.shake(value, precision)
+            return self.shake(value, precision)
         return value
 
     def _as_quantized(self, original: ir.Value, value: ir.Value) -> ir.Value:
@@ -179,7 +178,7 @@ class _Rewriter:
     def _quantized(self, value: ir.Value) -> ir.Value:
         assert self._imitated
         kind = "int4" if self._imitated.shown.quantizes == "4-bit weights" else self._imitated.name
-        return self._rounder.quantize(value, kind)
+        return self.quantize(value, kind)
 
 
 def _coarseness(precision: str) -> float:

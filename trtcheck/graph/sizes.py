@@ -12,6 +12,7 @@ import sympy
 from onnx_shape_inference import infer_symbolic_shapes
 
 from trtcheck.graph.flow import COMPARISONS
+from trtcheck.graph.values import nodes_of, outputs_of
 
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"}
 _BROADCASTS |= {"PRelu", *COMPARISONS}
@@ -46,9 +47,9 @@ def equations(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> lis
 
 def _inferred(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> ir.Graph:
     """The shapes that the file declares are dropped first, since their names may be wrong."""
-    for node in model.graph.all_nodes():
-        for value in node.outputs:
-            value.shape, value.type = None, copy.deepcopy(value.type)  # Clones of the model share the type.
+    for value in outputs_of(nodes_of(model.graph)):
+        value.shape = None
+        value.type = copy.deepcopy(value.type)  # Clones of the model share it.
     for value in model.graph.inputs:
         if value.name in shapes:
             value.shape = ir.Shape(shapes[str(value.name)])

@@ -1,15 +1,18 @@
 """What trtcheck asks of a graph's tensors and nodes. An operand that is left out is None."""
 
-import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from trtcheck.core import DTYPES, Array, Signature, TensorSpec
 
 Operand = ir.Value | None
+Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # The domain of a node that a Python function computes, and the key of its metadata that names the function.
@@ -79,11 +82,53 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+    return [attribute.value for attribute in node.attributes.data.values() if type(attribute.value) is ir.Graph]
+
+
+def nodes_of(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Gives each node, and then those within it.
+
+    onnx-ir's `all_nodes` is slower, and fails at a subgraph that a function takes as an attribute.
+    """
+    for node in graph:
+        yield node
+        for body in subgraphs(node):
+            yield from nodes_of(body)
+
+
+def graphs_of(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """Gives the graph, and all within it."""
+    yield graph
+    for node in graph:
+        for body in subgraphs(node):
+            yield from graphs_of(body)
+
+
+def outputs_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    return [value for node in nodes for value in node.outputs]
+
+
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Gives the inputs, initializers and results of the graph, and of all within it."""
+    for scope in graphs_of(graph):
+        yield from (*scope.inputs, *scope.initializers.values(), *outputs_of(scope))
+
+
+def forget_types(values: Iterable[ir.Value]) -> None:
+    """The outputs of a graph keep their types."""
+    for value in values:
+        if not value.is_graph_output():
+            value.type = value.shape = None
 
 
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+@functools.cache
+def schema_of(operator: str, opset: int) -> Any:
+    """Gives None for an operator that ONNX does not have in that opset."""
+    return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:
@@ -95,33 +140,43 @@ def signature_of(model: ir.Model) -> Signature:
     """Gives the model's inputs and outputs, with float64 as the float32 that an engine has for it."""
 
     def edges(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
-        specs = {spec.name: spec for spec in map(spec_of, values)}
-        doubles = (name for name, spec in specs.items() if spec.dtype == "double")
-        return specs | {name: dataclasses.replace(specs[name], dtype="float32") for name in doubles}
+        specs = map(spec_of, values)
+        return {spec.name: replace(spec, dtype="float32") if spec.dtype == "double" else spec for spec in specs}
 
     return Signature(edges(real_inputs(model)), edges(model.graph.outputs))
 
 
+def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
+    """Gives those of its local functions too."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from graphs_of(graph)
+
+
 def tensors_of(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
+    for graph in every_graph(model):
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-    yield from (attribute.value for _, attribute in _tensor_attributes(model))
+        yield from (attribute.value for node in graph for attribute in _tensor_attributes(node))
 
 
-def change_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+def change_tensors(model: ir.Model, change: Change) -> None:
     """Replaces each initializer, and each attribute that is a tensor."""
-    for graph in model.graphs():
+    for graph in every_graph(model):
         for value in graph.initializers.values():
             assert value.const_value is not None
             tensor = value.const_value = change(value.const_value)
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    for node, attribute in list(_tensor_attributes(model)):
-        node.attributes.add(ir.AttrTensor(attribute.name, change(attribute.value)))
+        for node in graph:
+            change_attributes(node, change)
 
 
-def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    yield node, attribute
+def change_attributes(node: ir.Node, change: Change) -> None:
+    for attribute in _tensor_attributes(node):
+        if (tensor := change(attribute.value)) is not attribute.value:
+            node.attributes.add(ir.AttrTensor(attribute.name, tensor))
+
+
+def _tensor_attributes(node: ir.Node) -> list[ir.Attr]:
+    attributes = node.attributes.data.values()
+    return [
+        attribute for attribute in attributes if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref()
+    ]

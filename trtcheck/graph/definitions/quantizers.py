@@ -12,7 +12,16 @@ import onnx_ir as ir
 from trtcheck.core import DTYPES
 from trtcheck.graph.builder import Builder, Definition
 from trtcheck.graph.flow import sources_of
-from trtcheck.graph.values import FORMER_TYPE, Operand, attributes_of, change_tensors, spec_of
+from trtcheck.graph.values import (
+    FORMER_TYPE,
+    Operand,
+    attributes_of,
+    change_tensors,
+    forget_types,
+    nodes_of,
+    outputs_of,
+    spec_of,
+)
 
 _FLOAT, _FP8 = ir.DataType.FLOAT, ir.DataType.FLOAT8E4M3FN
 _FP4_MAX, _FP8_MAX, _EXPONENT_BIAS = 6.0, 448.0, np.uint8(127)
@@ -31,9 +40,7 @@ def has_blocks(node: ir.Node) -> bool:
 def forget_code_types(model: ir.Model) -> None:
     """An exporter has to make up the types of quantized tensors."""
     made_up = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.FLOAT4E2M1, ir.DataType.FLOAT8E8M0)
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
-        if value.dtype in made_up and not value.is_graph_output():
-            value.type = value.shape = None
+    forget_types(value for value in outputs_of(nodes_of(model.graph)) if value.dtype in made_up)
 
 
 def retype_narrow_constants(model: ir.Model) -> None:
@@ -46,9 +53,7 @@ def retype_narrow_constants(model: ir.Model) -> None:
         return ir.Tensor(tensor.numpy().view(np.uint8)) if tensor.dtype == ir.DataType.FLOAT8E8M0 else tensor
 
     change_tensors(model, retyped)
-    for node in model.graph.all_nodes():
-        if node.op_type == "Constant" and not node.outputs[0].is_graph_output():
-            node.outputs[0].type = node.outputs[0].shape = None
+    forget_types(outputs_of(node for node in nodes_of(model.graph) if node.op_type == "Constant"))
 
 
 def _layout(node: ir.Node) -> dict[str, int]:

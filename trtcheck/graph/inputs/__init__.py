@@ -80,7 +80,7 @@ def _sampled(given: Input) -> InputFact | None:
 def _regions(given: Input, use: Use) -> InputFact:
     """Boxes lie all over the feature map. Where its size is not known, they lie all over the image."""
     features, inputs = use.node.inputs[0], given.flow.signature.inputs
-    cell = 1 / abs(use.node.attributes.get_float("spatial_scale", 1.0) * use.scale)
+    cell = 1 / abs((use.node.attributes.get_float("spatial_scale") or 1.0) * use.scale)
     area: Sequence[Extent | None] = [given.extent(features, axis) for axis in (3, 2)]
     if not all(area):
         image = next((name for name, spec in inputs.items() if len(spec.shape or ()) == 4), None)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtcheck.core import InputFact, is_named
 from trtcheck.core.facts import names_positions
 from trtcheck.graph.flow import COMPARISONS, scalar, unchanged
-from trtcheck.graph.inputs.uses import Input, Use
+from trtcheck.graph.inputs.uses import Input, Use, size_of
 from trtcheck.graph.values import Operand, is_float, names_of, spec_of
 
 _LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
@@ -29,8 +29,7 @@ def index(given: Input) -> InputFact | None:
             return _write_index(given, use.node)
         sizes = [scalar(use.node.inputs[1])] if use.place == ("OneHot", 0) else []
         for table, axis in _indexed(use):
-            shape = spec_of(table).shape
-            size = shape[axis] if shape else -1
+            size = size_of(table, axis)
             if size < 0 and (use.scale, use.offset) == (1, 0):
                 limit = given.same_axis(table, axis) or limit
             # Every batch has a first image.

@@ -58,8 +58,14 @@ class Input:
         return None
 
     def extent(self, tensor: Operand, axis: int) -> Extent | None:
-        shape = spec_of(tensor).shape
-        return shape[axis] if shape and shape[axis] >= 0 else self.same_axis(tensor, axis)
+        size = size_of(tensor, axis)
+        return size if size >= 0 else self.same_axis(tensor, axis)
+
+
+def size_of(tensor: Operand, axis: int) -> int:
+    """Gives -1 if it is not known. An axis that the tensor lacks is left for ONNX Runtime to refuse."""
+    shape = spec_of(tensor).shape or (-1,)
+    return shape[axis % len(shape)]
 
 
 def uses_of(flow: Flow, value: ir.Value) -> list[Use]:

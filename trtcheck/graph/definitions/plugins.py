@@ -1,13 +1,15 @@
-"""EfficientNMS_TRT: by image, the count, boxes, scores and classes of the best boxes that no better one overlaps."""
+"""TensorRT's own plugins: EfficientNMS, and multi-scale deformable attention."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from trtcheck.core import LoadError
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import COUNTED_BY, attributes_of
+from trtcheck.graph.values import COUNTED_BY, attributes_of, spec_of
 
 # The plugin looks at no more pairs of a box and a class. On a Jetson TX1 or TX2 it takes 2000.
 _MOST_CANDIDATES = 5000
@@ -18,6 +20,7 @@ _DEFAULTS = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 1
 
 
 def efficient_nms(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """Gives, by image, the count, boxes, scores and classes of the best boxes that no better one overlaps."""
     options: dict[str, Any] = {
         **_DEFAULTS,
         **{name: np.ravel(value)[0].item() for name, value in attributes_of(node).items()},
@@ -64,22 +67,20 @@ def _rows(builder: Builder, table: ir.Value, indices: ir.Value) -> ir.Value:
     return builder.GatherND(table, builder.Unsqueeze(indices, [2]), batch_dims=1)
 
 
+def _halves(builder: Builder, boxes: ir.Value, indices: ir.Value) -> Sequence[ir.Value]:
+    """Gives the first two and the last two numbers of these boxes."""
+    return builder.add("Split", [_rows(builder, boxes, indices)], 2, axis=2, num_outputs=2).outputs
+
+
 def _boxes(builder: Builder, node: ir.Node, anchor: ir.Value, label: ir.Value, *, is_centred: bool) -> ir.Value:
     """Gives the corners of each candidate. A box is shared by all classes, or there is one for each."""
     given = node.inputs[0]
     batch, count = builder.size(given, 0), builder.size(given, 1)
     each = builder.Div(builder.Size(given), builder.Mul(builder.Mul(batch, count), [4]))
     place = builder.Add(builder.Mul(anchor, each), builder.Mod(label, each))
-    first, second = builder.add(
-        "Split",
-        [_rows(builder, builder.reshaped(given, batch, builder.Mul(count, each), 4), place)],
-        2,
-        axis=2,
-        num_outputs=2,
-    ).outputs
+    first, second = _halves(builder, builder.reshaped(given, batch, builder.Mul(count, each), 4), place)
     if node.inputs[2:]:
-        priors = _rows(builder, builder.Expand(node.inputs[2], builder.Concat(batch, [1, 1], axis=0)), anchor)
-        start, end = builder.add("Split", [priors], 2, axis=2, num_outputs=2).outputs
+        start, end = _halves(builder, builder.Expand(node.inputs[2], builder.Concat(batch, [1, 1], axis=0)), anchor)
         if is_centred:
             first, second = builder.Add(builder.Mul(first, end), start), builder.Mul(builder.Exp(second), end)
         else:
@@ -106,3 +107,32 @@ def _survivors(
     )
     zeros = builder.Expand(0, builder.Shape(ranked))
     return builder.ScatterND(zeros, builder.Gather(chosen, [0, 2], axis=1), builder.Expand(1, builder.size(chosen, 0)))
+
+
+def deformable_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """Each query sums weighted bilinear samples from several feature maps."""
+    value, shapes, starts, locations, weights = node.inputs
+    batch, heads, depth = (builder.size(value, axis) for axis in (0, 2, 3))
+    queries, points, groups = builder.size(weights, 1), builder.size(weights, 4), builder.Mul(batch, heads)
+    shapes, starts = (builder.Cast(tensor, to=ir.DataType.INT64) for tensor in (shapes, starts))
+    maps = builder.Transpose(value, perm=[0, 2, 3, 1])
+    grids = builder.Transpose(builder.Sub(builder.Mul(locations, 2.0), 1.0), perm=[3, 0, 2, 1, 4, 5])
+    shares, parts = builder.Transpose(weights, perm=[3, 0, 2, 1, 4]), []
+    for level in range(_levels(node)):
+        size, start = builder.Gather(shapes, level), builder.Gather(starts, [level])
+        pixels = builder.Slice(maps, start, builder.Add(start, builder.ReduceProd(size)), [3])
+        grid = builder.reshaped(builder.Gather(grids, level), groups, queries, points, 2)
+        sampled = builder.GridSample(builder.reshaped(pixels, groups, depth, size), grid)
+        share = builder.reshaped(builder.Gather(shares, level), groups, 1, queries, points)
+        parts.append(builder.ReduceSum(builder.Mul(sampled, share), [3], keepdims=0))
+    return [builder.Transpose(builder.reshaped(builder.Sum(*parts), batch, heads, depth, queries), perm=[0, 3, 1, 2])]
+
+
+def _levels(node: ir.Node) -> int:
+    for value, axis in zip(node.inputs[1:], (0, 0, 3, 3), strict=True):
+        shape = spec_of(value).shape or ()
+        if len(shape) > axis and shape[axis] > 0:
+            return shape[axis]
+    raise LoadError(
+        f"the number of feature maps of {node.name or node.op_type!r} is not fixed. Export it as a constant."
+    )
