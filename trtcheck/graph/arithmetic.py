@@ -85,7 +85,9 @@ def arithmetic_of(flow: Flow) -> Arithmetic:
 
 def formats_of(flow: Flow, precision: EnginePrecision) -> Formats:
     """Gives those of the reference's graph. Where nothing says more, every node has the engine's precision."""
-    floats, shown, wide = precision.floats, precision.shown, Format(precision.float32)
+    floats = precision.floats
+    shown = precision.shown
+    wide = Format(precision.float32)
     if floats not in HALVES:
         return Formats(Format(floats), outputs=precision.outputs)
     if not any(floats in (step.result, *step.operands) for step in shown.steps):

@@ -67,7 +67,8 @@ class Blocks:
         }
         if not found:
             return layers
-        placed, block = [], ""
+        placed = []
+        block = ""
         for place, layer in enumerate(layers):
             block = layer.block or found.get(place) or block
             placed.append(dataclasses.replace(layer, block=block))

@@ -33,7 +33,8 @@ def _sum(result: str, terms: str, axes: list[int], opset: int, keep: int = 1) ->
 
 def _squares(node: ir.Node, opset: int) -> str | None:
     """From opset 18 on, ONNX has their bodies."""
-    settings, last = attributes_of(node), "Sqrt" if node.op_type == "ReduceL2" else "Identity"
+    settings = attributes_of(node)
+    last = "Sqrt" if node.op_type == "ReduceL2" else "Identity"
     total = _sum("s", "q", list(settings.get("axes", [])), opset, settings.get("keepdims", 1))
     return f"q = Mul(in0, in0)  {total}  out0 = {last}(s)" if opset < 18 else None
 
@@ -92,7 +93,8 @@ def _normalization(node: ir.Node, opset: int) -> str | None:
 
 def _recurrence(node: ir.Node, opset: int) -> str | None:
     """It is a Scan for each direction, in which the state is rounded at every step."""
-    settings, kind = attributes_of(node), node.op_type
+    settings = attributes_of(node)
+    kind = node.op_type
     direction = settings.get("direction", "forward")
     reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
     activations = [name.lower() for name in settings.get("activations", [])]
@@ -100,7 +102,8 @@ def _recurrence(node: ir.Node, opset: int) -> str | None:
     is_usual = activations in ([], _USUAL_ACTIVATIONS[kind] * len(reverses)) and 7 not in given
     if not is_usual or "hidden_size" not in settings or any(map(settings.get, ("clip", "input_forget", "layout"))):
         return None
-    size, gates = settings["hidden_size"], _GATES[kind]
+    size = settings["hidden_size"]
+    gates = _GATES[kind]
     text = "".join(_integers(f"at{number}", number * size) for number in range(2 * gates + 1))
     text += _integers("last", -1) + _integers("steps", 0, 1, -1, size) + _integers("state", 1, -1, size)
     text += f"""{_integers("down", -1, 1, 1)} {_integers("across", 1, -1, 1)}
@@ -119,7 +122,8 @@ def _recurrence(node: ir.Node, opset: int) -> str | None:
 
 def _direction(node: ir.Node, given: set[int], index: str, reverse: int) -> str:
     """The `_` that ends a name stands for the direction's number."""
-    kind, gates = node.op_type, _GATES[node.op_type]
+    kind = node.op_type
+    gates = _GATES[node.op_type]
 
     def gate(name: str, source: str, number: int) -> str:
         return f"{name} = Slice({source}, at{number}, at{number + 1}, last)\n"

@@ -56,7 +56,8 @@ class _Watcher(Builder):
     def _watch_within(self, node: ir.Node) -> list[str]:
         """The node gains an output: the flags of the side that ran, and zeros for those of the other."""
         first, second = subgraphs(node)
-        (first_names, first_flags), (second_names, second_flags) = self.watch(first), self.watch(second)
+        (first_names, first_flags) = self.watch(first)
+        (second_names, second_flags) = self.watch(second)
         first.outputs.append(self._joined(first, first_flags, self._zeros(len(second_names))))
         second.outputs.append(self._joined(second, self._zeros(len(first_names)), second_flags))
         node.resize_outputs(len(node.outputs) + 1)

@@ -78,8 +78,10 @@ class Builder:
 
     def intercept(self, value: ir.Value, change: Callable[[ir.Value], ir.Value]) -> ir.Value:
         """Gives all that read the value its changed copy. That takes over its type, and the name of a node's result."""
-        uses, changed = value.uses(), change(value)
-        changed.type, changed.shape = value.type, value.shape
+        uses = value.uses()
+        changed = change(value)
+        changed.type = value.type
+        changed.shape = value.shape
         for node, slot in uses:
             node.replace_input_with(slot, changed)
         if value.producer():
@@ -104,7 +106,8 @@ class Builder:
         """Moves another graph's nodes here, to run on the operands, and gives its outputs."""
         given = dict(itertools.zip_longest(body.inputs, operands))
         given |= {value: self.constant(value.const_value) for value in body.initializers.values()}
-        results, nodes = list(body.outputs), list(body)
+        results = list(body.outputs)
+        nodes = list(body)
         for node in nodes_of(body):
             node.name = ""
             for slot, value in enumerate(node.inputs):

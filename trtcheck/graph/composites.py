@@ -88,7 +88,8 @@ def _typed(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
 
 @functools.lru_cache
 def _our_body(alone: bytes, text: str, opset: int) -> ir.Graph:
-    graph, steps = onnx.GraphProto.FromString(alone), onnx.parser.parse_graph(f"body () => () {{ {text} }}")
+    graph = onnx.GraphProto.FromString(alone)
+    steps = onnx.parser.parse_graph(f"body () => () {{ {text} }}")
     graph.ClearField("node")
     graph.node.extend(steps.node)
     return ir.from_proto(_typed(graph, opset)).graph
@@ -102,12 +103,14 @@ def _onnx_body(alone: bytes, opset: int) -> ir.Graph | None:
     given = {attribute.name for attribute in call.attribute}
     if not all(value.type.tensor_type.elem_type for value in graph.input):
         return None
-    schema, later = schema_of(call.op_type, opset), max(opset, _FIRST_BODIES)
+    schema = schema_of(call.op_type, opset)
+    later = max(opset, _FIRST_BODIES)
     defaults = (entry.default_value for entry in schema.attributes.values())
     call.attribute.extend(default for default in defaults if default.name and default.name not in given)
     is_same_later = schema.has_function and schema_of(call.op_type, later).since_version == schema.since_version
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {"": opset}
     with contextlib.suppress(onnx.checker.ValidationError, onnx.defs.SchemaError, RuntimeError):
         typed = _typed(graph, later if is_same_later else opset)
         inlined = onnx.inliner.inline_selected_functions(typed, [("", call.op_type)], inline_schema_functions=True)
@@ -125,7 +128,8 @@ def _onnx_body(alone: bytes, opset: int) -> ir.Graph | None:
 
 def _for_older_opsets(step: ir.Node) -> None:
     if step.op_type == "CastLike" and step.inputs[1] and step.inputs[1].dtype:
-        step.op_type, step.attributes["to"] = "Cast", ir.AttrInt64("to", step.inputs[1].dtype)
+        step.op_type = "Cast"
+        step.attributes["to"] = ir.AttrInt64("to", step.inputs[1].dtype)
         step.resize_inputs(1)
     elif (tensor := constant_of(step.outputs[0])) is not None:
         step.attributes.clear()

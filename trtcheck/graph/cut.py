@@ -18,7 +18,8 @@ def reads(node: ir.Node) -> set[str]:
 
 def needed(model: ir.Model, outputs: Collection[str], stop: Collection[str] = ()) -> tuple[list[ir.Node], set[str]]:
     """Gives the nodes that compute `outputs` when the tensors in `stop` are given, and all that they read."""
-    wanted, nodes = set(outputs), []
+    wanted = set(outputs)
+    nodes = []
     for node in reversed(model.graph):
         if any(name in wanted and name not in stop for name in names_of(node.outputs)):
             nodes.append(node)
@@ -40,7 +41,8 @@ def piece(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], shapes
 def exposing(model: ir.Model, names: Sequence[str], view: str = "values") -> ir.Model:
     """Gives a copy whose outputs are the "values", the "shapes" or the "peaks" of these tensors, in order."""
     model = model.clone()
-    builder, values = Builder(model), ir.convenience.create_value_mapping(model.graph)
+    builder = Builder(model)
+    values = ir.convenience.create_value_mapping(model.graph)
     views = {"values": builder.Identity, "shapes": builder.Shape, "peaks": lambda x: builder.ReduceMax(builder.Abs(x))}
     model.graph.outputs[:] = [views[view](values[name]) for name in names]
     if view == "peaks":
@@ -49,7 +51,7 @@ def exposing(model: ir.Model, names: Sequence[str], view: str = "values") -> ir.
 
 
 def _within_float16(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A conversion to float16 clamps constants, so a mask's -1e9 is no overflow."""
+    """Clamps a constant as a conversion to float16 does, so that a mask's -1e9 is no overflow."""
     if tensor.dtype != ir.DataType.FLOAT:
         return tensor
     return ir.Tensor(np.asarray(np.clip(tensor.numpy(), -FLOAT16_MAX, FLOAT16_MAX), np.float32))

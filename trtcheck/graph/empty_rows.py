@@ -23,7 +23,9 @@ def masked_softmaxes(flow: Flow, masks: set[str]) -> list[ir.Node]:
 
 def weigh_empty_rows(model: ir.Model, masks: set[str]) -> None:
     """Makes an empty row's probabilities add up to the new input WEIGHT. Other rows stay as they are."""
-    softmaxes, builder, lowest = masked_softmaxes(Flow(model), masks), Builder(model), np.float32(-MASKED)
+    softmaxes = masked_softmaxes(Flow(model), masks)
+    builder = Builder(model)
+    lowest = np.float32(-MASKED)
     weight = builder.scalar_input(WEIGHT)
 
     def weigh(softmax: ir.Node) -> None:

@@ -58,6 +58,11 @@ def unchanged(node: ir.Node, slot: int) -> bool:
     return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | CASTS)
 
 
+def unchanged_or(*operators: str) -> Passes:
+    """Gives a walk that also goes through these operators."""
+    return lambda node, slot: unchanged(node, slot) or node.op_type in operators
+
+
 def sets_size(node: ir.Node, slot: int) -> bool:
     return slot in SIZE_SLOTS.get(node.op_type, ())
 
@@ -106,7 +111,8 @@ class Flow:
     """It needs a model that has its types. What it has worked out once stays as it is if the model then changes."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.signature = model, signature_of(model)
+        self.model = model
+        self.signature = signature_of(model)
         self.inputs, self.outputs = real_inputs(model), list(model.graph.outputs)
         self.nodes = list(nodes_of(model.graph))
         self.crosses_from: dict[Operand, list[Operand]] = defaultdict(list)
@@ -150,14 +156,10 @@ class Flow:
 
     def _is_shape_tensor(self, value: ir.Value) -> bool:
         """That is TensorRT's word for a small integer input that is used as sizes."""
-
-        def arithmetic(node: ir.Node, slot: int) -> bool:
-            return unchanged(node, slot) or node.op_type in ("Add", "Sub", "Mul", "Div", "Min", "Max")
-
         shape = spec_of(value).shape
         if dtype_of(value) not in WIDE_INTEGERS or shape is None or shape[1:] or not all(0 < n <= 16 for n in shape):
             return False
-        uses = self.uses(value, arithmetic)
+        uses = self.uses(value, unchanged_or("Add", "Sub", "Mul", "Div", "Min", "Max"))
         return any(sets_size(node, slot) and node.op_type not in ("NonZero", "Unique") for node, slot in uses)
 
     def _floats(self) -> dict[ir.Value, str]:

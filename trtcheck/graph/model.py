@@ -74,7 +74,8 @@ def load(path: Path) -> ir.Model:
 
 def _settle_names(graph: ir.Graph) -> None:
     """Makes sure that each name of the main graph stands for one tensor, and that all that is read exists."""
-    made, outer = set(values_of(graph)), ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    made = set(values_of(graph))
+    outer = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     for value in made:
         if outer.get(value.name or "", value) is not value:
             value.name = f"{value.name}~inner"

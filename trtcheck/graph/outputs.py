@@ -28,7 +28,8 @@ _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "Thresholde
 # A huge value in one of their operands comes out huge, and leaves the other elements alone.
 _CARRIERS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Concat", "Pad", "Trilu", "LogSoftmax"}
 _CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "ReduceMin", *MOVES, *CASTS}
-_MASKING, _HUGE = -100, 1e4
+_MASKING = -100
+_HUGE = 1e4
 _EXACT_IN_ANY_FLOAT = 256
 
 
@@ -63,7 +64,8 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     powers = [node for node in flow.nodes if node.op_type == "Pow" and not is_float(node.inputs[0])]
     stepped |= after(node for node in powers if is_float(node.inputs[1]))
     converted = after([*powers, *filter(_casts_to_integer, on_floats)])
-    huge, facts = functools.cache(_huge), {}
+    huge = functools.cache(_huge)
+    facts = {}
     for value in flow.outputs:
         spec = spec_of(value)
         carried = flow.upstream([value], lambda node, _: node.op_type in _CARRIERS).intersection(flow.floats)
@@ -139,5 +141,6 @@ def _ranking(output: ir.Value) -> Ranking | None:
     is_top_k = node.op_type == "TopK" and indices is node.outputs[1]
     if not (is_top_k or node.op_type in ("ArgMax", "ArgMin")):
         return None
-    axis, is_sorted = node.attributes.get_int("axis", -1 if is_top_k else 0), node.attributes.get_int("sorted", 1)
+    axis = node.attributes.get_int("axis", -1 if is_top_k else 0)
+    is_sorted = node.attributes.get_int("sorted", 1)
     return Ranking(spec_of(node.inputs[0]).name, axis, bool(is_sorted))

@@ -44,7 +44,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def deserialized(message: onnx.ModelProto) -> ir.Model:
-    """First rewrites what ONNX Runtime takes, but onnx-ir drops or refuses."""
+    """Gives the model, after rewriting what ONNX Runtime takes but onnx-ir drops or refuses."""
     for graph in _graphs(message.graph):
         for entry in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
             for field in ("name", "doc_string"):
@@ -86,8 +86,9 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def serialized(model: ir.Model, left_out: Collection[ir.Value] | None = None) -> onnx.ModelProto:
-    """The constants that are `left_out` become inputs. By default those are all the large ones."""
-    graph, inputs = model.graph, dict.fromkeys(_large_constants(model) if left_out is None else left_out)
+    """Gives the model with the `left_out` constants as inputs. By default those are all the large ones."""
+    graph = model.graph
+    inputs = dict.fromkeys(_large_constants(model) if left_out is None else left_out)
     view: Any = ir.GraphView(
         [*real_inputs(model), *inputs],
         graph.outputs,
@@ -102,7 +103,8 @@ def serialized(model: ir.Model, left_out: Collection[ir.Value] | None = None) ->
 def _rewritten(model: ir.Model, tool: Callable[[onnx.ModelProto], onnx.ModelProto]) -> ir.Model:
     """Gives what one of onnx's tools makes of the model, with the same weights and the same declared outputs."""
     result = ir.from_proto(tool(serialized(model)))
-    graph, originals = result.graph, model.graph.initializers
+    graph = result.graph
+    originals = model.graph.initializers
     for value in [value for value in graph.inputs if value.name in originals]:
         graph.inputs.remove(value)
         value.const_value = originals[str(value.name)].const_value
@@ -129,7 +131,8 @@ def inlined(model: ir.Model) -> ir.Model:
 
 def with_types(model: ir.Model) -> ir.Model:
     """Adds the type and the shape of each tensor, as far as ONNX can tell them. Outputs keep their declared shapes."""
-    message, declared = serialized(model), {value: value.shape for value in model.graph.outputs}
+    message = serialized(model)
+    declared = {value: value.shape for value in model.graph.outputs}
     with contextlib.suppress(*_INFERENCE_ERRORS):
         message = onnx.shape_inference.infer_shapes(message)
         for graph, inferred in zip(graphs_of(model.graph), _graphs(message.graph), strict=True):

@@ -53,10 +53,11 @@ def _retype_attributes(node: ir.Node, types: Container[int | None], dtype: str) 
 
 
 def _converted(types: Container[int | None], dtype: str, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A finite value stays finite."""
+    """Gives it in `dtype` if it has one of the `types`. A finite value stays finite."""
     if tensor.dtype not in types:
         return tensor
-    values, row = tensor.numpy(), DTYPES[dtype]
+    values = tensor.numpy()
+    row = DTYPES[dtype]
     if values.itemsize > row.numpy.itemsize:
         values = np.where(np.isinf(values), values, np.clip(values, *row.limits))
     return ir.Tensor(values.astype(row.numpy), metadata_props={FORMER_TYPE: tensor.dtype.name})
@@ -74,7 +75,8 @@ def cast_edges(model: ir.Model, dtypes: Mapping[str, str]) -> None:
             value.type = outer_type
         else:
             outer = builder.Cast(value, to=outer_type.dtype)
-            outer.type, outer.shape = outer_type, value.shape
+            outer.type = outer_type
+            outer.shape = value.shape
             builder.take_over_name(value, outer)
     model.graph.sort()
 
@@ -94,7 +96,8 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
 
     The model has its types. The nodes' constants come from the float32 `original`, where it has the same ones.
     """
-    builder, floats = Builder(model), Flow(model).floats
+    builder = Builder(model)
+    floats = Flow(model).floats
     halves = {value: DTYPES[dtype].onnx for value, dtype in floats.items() if dtype != "float32"}
     originals = {name_of(node): node.inputs for node in original.graph} if original else {}
     wide: dict[ir.Value | None, ir.Value | None] = {}  # It has a float32 form of a half-precision tensor.
@@ -121,7 +124,9 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
                     node.replace_input_with(slot, widened(node, slot))
             for value in filter(halves.__contains__, node.outputs):
                 half = builder.intercept(value, functools.partial(builder.Cast, to=halves[value]))
-                value.type, wide[half], halves[half] = ir.TensorType(_FLOAT), value, halves[value]
+                value.type = ir.TensorType(_FLOAT)
+                wide[half] = value
+                halves[half] = halves[value]
                 kept.add(half)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)

@@ -69,7 +69,7 @@ class Rounder(Builder):
             model.functions[function.identifier()] = function
 
     def round(self, value: ir.Value, precision: str, *, may_overflow: bool) -> ir.Value:
-        """A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
+        """Rounds it. A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
         if precision == "fp16":
             coarse = self._call("Half", value, _CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
         else:
@@ -87,8 +87,9 @@ class Rounder(Builder):
         return self.constant(np.asarray(values + _rounding_error(values, precision)))
 
     def round_weight(self, weight: ir.Value, precision: str, errors: dict[str, ir.TensorProtocol]) -> ir.Value:
-        """Its error is kept in `errors`, where other copies of the graph find it. A probe gives that one factor."""
-        tensor, key = weight.const_value, f"{weight.name} {precision}"
+        """Adds its error, which `errors` keeps for other copies of the graph. A probe gives that one factor."""
+        tensor = weight.const_value
+        key = f"{weight.name} {precision}"
         assert tensor is not None
         half = {"FLOAT16": "fp16", "BFLOAT16": "bf16"}.get(tensor.metadata_props.get(FORMER_TYPE, ""))
         if half and precision in (half, "tf32", "fp32"):
@@ -125,8 +126,9 @@ class Rounder(Builder):
         return self._times(SALT, next(self._turns)), self._times(GAIN, 2**0.5)
 
     def _product(self, control: str, factor: float) -> ir.Value:
-        """It lies at the start of the main graph, where every node can read it."""
-        place, graph = self.place, self.model.graph
+        """Multiplies a control at the start of the main graph, where every node can read it."""
+        place = self.place
+        graph = self.model.graph
         self.place = next(iter(graph), graph)
         product = self.Mul(self._control(control), np.float32(factor))
         self.place = place
@@ -144,7 +146,8 @@ def _splitter(roundoff: float) -> float:
 
 def _rounding_error(values: Array, precision: str) -> Array:
     """Works block by block, since a weight may take gigabytes. What would overflow stays as it is."""
-    flat, errors = values.reshape(-1), np.empty(values.size, np.float32)
+    flat = values.reshape(-1)
+    errors = np.empty(values.size, np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK]

@@ -103,7 +103,8 @@ class _Rewriter(Rounder):
             if value in self._flow.floats:
                 held = self._output(value) if graph is self.model.graph else self._operand(value, "")
                 result = graph.outputs[slot] = self.Identity(held)
-                result.type, result.shape = value.type, value.shape
+                result.type = value.type
+                result.shape = value.shape
         # What a subgraph has made cannot be read outside it.
         self._stored, self._converted = outer
 
@@ -112,7 +113,9 @@ class _Rewriter(Rounder):
         return self._as_quantized(value, self._operand(value, precision if precision in HALVES else ""))
 
     def _rewrite_node(self, node: ir.Node, following: ir.Node | ir.Graph) -> None:
-        format_, bodies, floats = self._formats.of(node), subgraphs(node), self._flow.floats
+        format_ = self._formats.of(node)
+        bodies = subgraphs(node)
+        floats = self._flow.floats
         # What is only moved is rounded by the node that reads it: the rows of a table, and not the whole table.
         rounds = not (node.op_type in _UNROUNDED or result_of(node) in self._exact or bodies)
         held = []
@@ -186,14 +189,16 @@ def _coarseness(precision: str) -> float:
 
 
 def _stored_as(node: ir.Node, slot: int, precision: str) -> str:
-    """What an operator of another domain does is not known, so it counts as a product."""
+    """Gives the operand's precision. An operator of another domain is not known, so it counts as a product."""
     is_multiplied = node.domain or slot in _MULTIPLIED.get(node.op_type, ())
     return "fp32" if precision == "tf32" and not is_multiplied else precision
 
 
 def _exact_results(flow: Flow) -> set[ir.Value]:
     """Gives those that work out a size, an integer or a condition in floats, from whole numbers alone."""
-    ends, sinks, rounding = set(), [], flow.inexact & flow.data
+    ends = set()
+    sinks = []
+    rounding = flow.inexact & flow.data
     for node in flow.nodes:
         floats = {slot: value for slot, value in enumerate(node.inputs) if value in flow.floats}
         sinks += [value for slot, value in floats.items() if sets_size(node, slot) and value not in flow.data]

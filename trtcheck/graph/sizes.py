@@ -46,7 +46,7 @@ def equations(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> lis
 
 
 def _inferred(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> ir.Graph:
-    """The shapes that the file declares are dropped first, since their names may be wrong."""
+    """Gives the graph with symbolic shapes. Those that the file declares are dropped, since they may be wrong."""
     for value in outputs_of(nodes_of(model.graph)):
         value.shape = None
         value.type = copy.deepcopy(value.type)  # Clones of the model share it.

@@ -115,7 +115,7 @@ def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def forget_types(values: Iterable[ir.Value]) -> None:
-    """The outputs of a graph keep their types."""
+    """Drops their types and shapes, except for the outputs of a graph."""
     for value in values:
         if not value.is_graph_output():
             value.type = value.shape = None
@@ -132,7 +132,7 @@ def schema_of(operator: str, opset: int) -> Any:
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:
-    """Older exporters list the weights as inputs too."""
+    """Leaves out the weights, which older exporters list as inputs too."""
     return [value for value in model.graph.inputs if not value.is_initializer()]
 
 
@@ -164,7 +164,8 @@ def change_tensors(model: ir.Model, change: Change) -> None:
         for value in graph.initializers.values():
             assert value.const_value is not None
             tensor = value.const_value = change(value.const_value)
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            value.type = ir.TensorType(tensor.dtype)
+            value.shape = ir.Shape(tensor.shape.numpy())
         for node in graph:
             change_attributes(node, change)
 

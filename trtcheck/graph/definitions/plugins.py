@@ -25,7 +25,8 @@ def efficient_nms(builder: Builder, node: ir.Node) -> list[ir.Value]:
         **_DEFAULTS,
         **{name: np.ravel(value)[0].item() for name, value in attributes_of(node).items()},
     }
-    scores, most = node.inputs[1], int(options["max_output_boxes"])
+    scores = node.inputs[1]
+    most = int(options["max_output_boxes"])
     batch, anchors, classes = (builder.size(scores, axis) for axis in range(3))
     labels = builder.Range(0, builder.Squeeze(classes), 1)
     is_background = builder.Equal(labels, int(options["background_class"]))
@@ -75,7 +76,8 @@ def _halves(builder: Builder, boxes: ir.Value, indices: ir.Value) -> Sequence[ir
 def _boxes(builder: Builder, node: ir.Node, anchor: ir.Value, label: ir.Value, *, is_centred: bool) -> ir.Value:
     """Gives the corners of each candidate. A box is shared by all classes, or there is one for each."""
     given = node.inputs[0]
-    batch, count = builder.size(given, 0), builder.size(given, 1)
+    batch = builder.size(given, 0)
+    count = builder.size(given, 1)
     each = builder.Div(builder.Size(given), builder.Mul(builder.Mul(batch, count), [4]))
     place = builder.Add(builder.Mul(anchor, each), builder.Mod(label, each))
     first, second = _halves(builder, builder.reshaped(given, batch, builder.Mul(count, each), 4), place)
@@ -113,13 +115,17 @@ def deformable_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """Each query sums weighted bilinear samples from several feature maps."""
     value, shapes, starts, locations, weights = node.inputs
     batch, heads, depth = (builder.size(value, axis) for axis in (0, 2, 3))
-    queries, points, groups = builder.size(weights, 1), builder.size(weights, 4), builder.Mul(batch, heads)
+    queries = builder.size(weights, 1)
+    points = builder.size(weights, 4)
+    groups = builder.Mul(batch, heads)
     shapes, starts = (builder.Cast(tensor, to=ir.DataType.INT64) for tensor in (shapes, starts))
     maps = builder.Transpose(value, perm=[0, 2, 3, 1])
     grids = builder.Transpose(builder.Sub(builder.Mul(locations, 2.0), 1.0), perm=[3, 0, 2, 1, 4, 5])
-    shares, parts = builder.Transpose(weights, perm=[3, 0, 2, 1, 4]), []
+    shares = builder.Transpose(weights, perm=[3, 0, 2, 1, 4])
+    parts = []
     for level in range(_levels(node)):
-        size, start = builder.Gather(shapes, level), builder.Gather(starts, [level])
+        size = builder.Gather(shapes, level)
+        start = builder.Gather(starts, [level])
         pixels = builder.Slice(maps, start, builder.Add(start, builder.ReduceProd(size)), [3])
         grid = builder.reshaped(builder.Gather(grids, level), groups, queries, points, 2)
         sampled = builder.GridSample(builder.reshaped(pixels, groups, depth, size), grid)

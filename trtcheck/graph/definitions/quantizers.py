@@ -33,12 +33,12 @@ def is_standard(node: ir.Node) -> bool:
 
 
 def has_blocks(node: ir.Node) -> bool:
-    """TensorRT takes them at any opset."""
+    """Tells whether it quantizes by blocks, which TensorRT takes at any opset."""
     return is_standard(node) and bool(node.attributes.get_int("block_size", 0))
 
 
 def forget_code_types(model: ir.Model) -> None:
-    """An exporter has to make up the types of quantized tensors."""
+    """Drops the types of quantized tensors, which an exporter has to make up."""
     made_up = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.FLOAT4E2M1, ir.DataType.FLOAT8E8M0)
     forget_types(value for value in outputs_of(nodes_of(model.graph)) if value.dtype in made_up)
 
@@ -60,7 +60,8 @@ def _layout(node: ir.Node) -> dict[str, int]:
     """TensorRT's scales lie along the first axis by default, and it tells a block's size from their shape."""
     given = {name: value for name, value in attributes_of(node).items() if name in ("axis", "block_size")}
     shapes = (spec_of(value).shape for value in sources_of(node.inputs[0], {"Identity", "QuantizeLinear"}))
-    data, scale = next(filter(None, shapes), ()), spec_of(node.inputs[1]).shape or ()
+    data = next(filter(None, shapes), ())
+    scale = spec_of(node.inputs[1]).shape or ()
     if "block_size" not in given and len(data) == len(scale) > 1 and math.prod(scale) > 1:
         for axis in (axis for axis in range(len(data)) if data[axis] > scale[axis] > 0):
             given |= {"axis": axis, "block_size": data[axis] // scale[axis]}
@@ -83,8 +84,11 @@ class _Blocks:
     """A tensor in float32, with one axis split into blocks."""
 
     def __init__(self, builder: Builder, node: ir.Node, default_size: int) -> None:
-        self._builder, self._shape = builder, builder.Shape(data := node.inputs[0])
-        axis, size = node.attributes.get_int("axis", -1), node.attributes.get_int("block_size", default_size)
+        data = node.inputs[0]
+        self._builder = builder
+        self._shape = builder.Shape(data)
+        axis = node.attributes.get_int("axis", -1)
+        size = node.attributes.get_int("block_size", default_size)
         after = [] if axis == -1 else [builder.Shape(data, start=axis + 1)]
         count = builder.Div(builder.size(data, axis), [size])
         self.values = builder.reshaped(
@@ -106,7 +110,8 @@ def _as_fp8(builder: Builder, values: ir.Value) -> ir.Value:
 def _to_fp4(builder: Builder, blocks: _Blocks, overall: ir.Value) -> list[ir.Value]:
     """Each block has a scale in FP8, which `overall` scales in turn."""
     scales = _as_fp8(builder, builder.Div(blocks.peaks, builder.Mul(overall, _FP4_MAX)))
-    rest, parts = blocks.divided(builder.DequantizeLinear(scales, overall)), []
+    rest = blocks.divided(builder.DequantizeLinear(scales, overall))
+    parts = []
     # FP4 goes in steps of 0.5 up to 2, of 1 up to 4, and of 2 up to 6. As quantizers, the judge knows these roundings.
     for step in map(np.float32, (0.5, 1, 2)):
         part = builder.Clip(rest, -2.0, 2.0)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name, is_named
 from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, Extent, Range, is_small
-from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, scalar, sets_size, unchanged
+from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, scalar, sets_size, unchanged, unchanged_or
 from trtcheck.graph.inputs import integers
 from trtcheck.graph.inputs.masks import mask_fact
 from trtcheck.graph.inputs.uses import Input, Use, linear_step, uses_of
@@ -79,7 +79,8 @@ def _sampled(given: Input) -> InputFact | None:
 
 def _regions(given: Input, use: Use) -> InputFact:
     """Boxes lie all over the feature map. Where its size is not known, they lie all over the image."""
-    features, inputs = use.node.inputs[0], given.flow.signature.inputs
+    features = use.node.inputs[0]
+    inputs = given.flow.signature.inputs
     cell = 1 / abs((use.node.attributes.get_float("spatial_scale") or 1.0) * use.scale)
     area: Sequence[Extent | None] = [given.extent(features, axis) for axis in (3, 2)]
     if not all(area):
@@ -91,10 +92,7 @@ def _regions(given: Input, use: Use) -> InputFact:
 
 def _suppressed(given: Input) -> InputFact | None:
     """Finds boxes, and the classes by which torchvision's batched NMS moves them apart."""
-
-    def shifts(node: ir.Node, slot: int) -> bool:
-        return unchanged(node, slot) or node.op_type in (("Add",) if given.is_float else ("Add", "Mul"))
-
+    shifts = unchanged_or("Add") if given.is_float else unchanged_or("Add", "Mul")
     if not any((node.op_type, slot) == ("NonMaxSuppression", 0) for node, slot in given.flow.uses(given.value, shifts)):
         return None
     if given.is_float and given.shape and given.shape[-1] == 4:
@@ -182,7 +180,8 @@ def _with_constants(given: Input, fact: InputFact | None) -> InputFact | None:
     # After a Cast to bool it has been compared.
     for use in (use for use in given.uses if not is_bool(use.operand)):
         constant = _compared_with(use)
-        if constant is None or not math.isfinite(value := float(f"{use.source_of(constant):.12g}")):
+        value = math.nan if constant is None else float(f"{use.source_of(constant):.12g}")
+        if not math.isfinite(value):
             passes_on = unchanged(use.node, use.slot) or linear_step(use.node, use.slot)
             is_label &= bool(passes_on) or not by_value(use.node, use.slot)
         elif use.node.op_type in COMPARISONS - {"Equal"}:
@@ -190,7 +189,8 @@ def _with_constants(given: Input, fact: InputFact | None) -> InputFact | None:
         elif given.is_float or value.is_integer():
             equal.add(value)
     low, high = (fact and not is_label and fact.range) or DTYPES[given.spec.dtype].limits
-    if is_label and (equal := {value for value in equal if low <= value <= high}):
+    equal = {value for value in equal if low <= value <= high}
+    if is_label and equal:
         # For the other side: a sample rate's half, or else 0 or the next label.
         top = max(equal)
         others = (value for value in (top // 2 if top > 1000 else 0, top + 1) if value not in equal and value <= high)

@@ -23,7 +23,8 @@ _TABLES = {
 
 
 def index(given: Input) -> InputFact | None:
-    ranges, limit = [], None
+    ranges = []
+    limit = None
     for use in given.uses:
         if use.place == ("TensorScatter", 2):
             return _write_index(given, use.node)

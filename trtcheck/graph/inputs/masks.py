@@ -67,7 +67,8 @@ def _effects(flow: Flow, mask: ir.Value) -> tuple[list[Array], list[Array]]:
         slots = [slot for slot, tensor in enumerate(node.inputs) if tensor in known]
         if not slots:
             continue
-        own, operands = known[node.inputs[slots[0]]], list(map(value, node.inputs[:3]))
+        own = known[node.inputs[slots[0]]]
+        operands = list(map(value, node.inputs[:3]))
         meets_data = any(tensor in flow.data and tensor not in known for tensor in node.inputs)
         if node.op_type in ("Softmax", "LogSoftmax"):
             scores.append(own)

@@ -41,14 +41,19 @@ class Input:
     """What a rule gets to see of one input of the graph."""
 
     def __init__(self, flow: Flow, value: ir.Value) -> None:
-        self.flow, self.value, self.spec = flow, value, spec_of(value)
-        self.name, self.shape, self.rank = self.spec.name, self.spec.shape, len(self.spec.shape or ())
+        self.flow = flow
+        self.value = value
+        self.spec = spec_of(value)
+        self.name = self.spec.name
+        self.shape = self.spec.shape
+        self.rank = len(self.spec.shape or ())
         self.is_float, self.is_bool = is_float(value), is_bool(value)
         self.uses = uses_of(flow, value)
 
     def same_axis(self, tensor: Operand, axis: int) -> tuple[str, int] | None:
         """Gives the axis of an input that has the same size as this axis of a tensor."""
-        table, inputs = spec_of(tensor), self.flow.signature.inputs
+        table = spec_of(tensor)
+        inputs = self.flow.signature.inputs
         axis %= len(table.shape or (0,))
         if table.name in inputs:
             return table.name, axis
@@ -69,7 +74,9 @@ def size_of(tensor: Operand, axis: int) -> int:
 
 
 def uses_of(flow: Flow, value: ir.Value) -> list[Use]:
-    found, pending, seen = [], [(value, 1.0, 0.0)], set()
+    found = []
+    pending = [(value, 1.0, 0.0)]
+    seen = set()
     while pending:
         source, scale, offset = pending.pop()
         for node, slot in flow.uses(source):
