@@ -57,7 +57,7 @@ def test_an_fp8_engine_is_checked_against_its_own_file(plan, check, dtype):
     result = check("accuracy")
     assert (result.outcome, result.precision_name) == ("passed", "fp8"), result.message
     plan("m", wrong, rows, reference=honest)
-    assert "'y' is wrong" in check("accuracy").message
+    assert "'y' is wrong" in check("accuracy", examples=0).message
 
 
 def nvfp4(values, overall):
@@ -233,12 +233,12 @@ STALE = "for image, found in enumerate(count[:, 0]): kept[image, found:], classe
 def test_a_detector_is_checked_with_no_configuration(plan, check, dtype):
     typed = (lambda model: model) if dtype == "float32" else (lambda model: narrowed(model, dtype))
     plan(f"m.{dtype}", typed(detector()), ANCHORS, reference=detector(), fault=STALE)
-    result = check("accuracy")
+    result = check("accuracy", examples=4)
     assert result.outcome == check("signature").outcome == check("golden", update_golden=True).outcome == "passed", (
         result.message
     )
     plan(f"m.{dtype}", typed(detector(iou_threshold=0.45)), ANCHORS, reference=detector())
-    assert "is wrong" in check("accuracy").message and check("golden").outcome == "failed"
+    assert "is wrong" in check("accuracy", examples=0).message and check("golden").outcome == "failed"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -246,9 +246,9 @@ def test_a_detector_with_a_low_threshold_is_checked(plan, check, dtype):
     model = detector(score_threshold=0.001, background_class=0)
     built = model if dtype == "float32" else narrowed(model, dtype)
     plan(f"m.{dtype}", built, ANCHORS, reference=model)
-    assert check("accuracy").message == ""
+    assert check("accuracy", examples=4).message == ""
     plan(f"m.{dtype}", built, ANCHORS, reference=model, fault="best[best > 0] *= 0.9")
-    assert "is wrong" in check("accuracy").message
+    assert "is wrong" in check("accuracy", examples=0).message
 
 
 @pytest.mark.parametrize("name", ["accuracy", "golden"])
