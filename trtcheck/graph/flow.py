@@ -12,11 +12,13 @@ from trtcheck.graph.values import (
     constant_of,
     dtype_of,
     is_float,
+    nodes_of,
     real_inputs,
     result_of,
     signature_of,
     spec_of,
     subgraphs,
+    values_of,
 )
 
 Passes = Callable[[ir.Node, int], bool]
@@ -54,6 +56,11 @@ def by_value(node: ir.Node, slot: int) -> bool:
 def unchanged(node: ir.Node, slot: int) -> bool:
     """Tells whether this input's values come out as they went in."""
     return node.op_type == "Concat" or (slot == 0 and node.op_type in MOVES | CASTS)
+
+
+def unchanged_or(*operators: str) -> Passes:
+    """Gives a walk that also goes through these operators."""
+    return lambda node, slot: unchanged(node, slot) or node.op_type in operators
 
 
 def sets_size(node: ir.Node, slot: int) -> bool:
@@ -104,9 +111,10 @@ class Flow:
     """It needs a model that has its types. What it has worked out once stays as it is if the model then changes."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.signature = model, signature_of(model)
+        self.model = model
+        self.signature = signature_of(model)
         self.inputs, self.outputs = real_inputs(model), list(model.graph.outputs)
-        self.nodes = list(model.graph.all_nodes())
+        self.nodes = list(nodes_of(model.graph))
         self.crosses_from: dict[Operand, list[Operand]] = defaultdict(list)
         self._crosses_to: dict[Operand, list[Operand]] = defaultdict(list)
         for node in self.nodes:
@@ -148,24 +156,19 @@ class Flow:
 
     def _is_shape_tensor(self, value: ir.Value) -> bool:
         """That is TensorRT's word for a small integer input that is used as sizes."""
-
-        def arithmetic(node: ir.Node, slot: int) -> bool:
-            return unchanged(node, slot) or node.op_type in ("Add", "Sub", "Mul", "Div", "Min", "Max")
-
         shape = spec_of(value).shape
         if dtype_of(value) not in WIDE_INTEGERS or shape is None or shape[1:] or not all(0 < n <= 16 for n in shape):
             return False
-        uses = self.uses(value, arithmetic)
+        uses = self.uses(value, unchanged_or("Add", "Sub", "Mul", "Div", "Min", "Max"))
         return any(sets_size(node, slot) and node.op_type not in ("NonZero", "Unique") for node, slot in uses)
 
     def _floats(self) -> dict[ir.Value, str]:
-        every = (*self.inputs, *(value for node in self.nodes for value in (*node.inputs, *node.outputs)))
-        floats = {value: dtype for value in every if value and (dtype := dtype_of(value)) in _WIDE_FLOATS}
+        floats = {value: dtype for value in values_of(self.model.graph) if (dtype := dtype_of(value)) in _WIDE_FLOATS}
         # ONNX infers no types at or after an operator of another domain.
         for node in self.nodes:
             if node.inputs and node.op_type not in _NOT_LIKE_INPUT and "Sequence" not in node.op_type:
                 like = node.inputs[-1 if node.op_type == "Where" else 0]
-                if like in floats and result_of(node).type is None:
+                if like in floats and not result_of(node).dtype:
                     floats[result_of(node)] = floats[like]
         return floats
 

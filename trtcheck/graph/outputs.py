@@ -22,13 +22,14 @@ from trtcheck.graph.flow import (
     sets_size,
     sources_of,
 )
-from trtcheck.graph.values import COUNTED_BY, PYTHON, dtype_of, is_float, names_of, spec_of
+from trtcheck.graph.values import COUNTED_BY, PYTHON, dtype_of, is_float, names_of, outputs_of, spec_of
 
 _STEPS = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "NonZero", "ThresholdedRelu", "Shrink", "Mod", "Unique"}
 # A huge value in one of their operands comes out huge, and leaves the other elements alone.
 _CARRIERS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Concat", "Pad", "Trilu", "LogSoftmax"}
 _CARRIERS |= {"ScatterND", "ScatterElements", "Clip", "TopK", "ReduceMax", "ReduceMin", *MOVES, *CASTS}
-_MASKING, _HUGE = -100, 1e4
+_MASKING = -100
+_HUGE = 1e4
 _EXACT_IN_ANY_FLOAT = 256
 
 
@@ -55,7 +56,7 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     stepped = after(node for node in deciding if node.op_type in _STEPS or _casts_to_integer(node)) | tossed
     quantized = after(node for node in on_floats if node.op_type in QUANTIZERS)
     readers = (use for value in flow.data | random for use in value.uses())
-    resized = [result for node, slot in readers if sets_size(node, slot) for result in node.outputs]
+    resized = outputs_of(node for node, slot in readers if sets_size(node, slot))
     sized, varying = flow.downstream(resized), flow.downstream(resized, _hands_on_size)
     # The size of such a tensor is itself data.
     stepped |= after(node for node in flow.nodes if node.op_type in ("Shape", "Size") and node.inputs[0] in sized)
@@ -63,7 +64,8 @@ def output_facts(flow: Flow) -> dict[str, OutputFact]:
     powers = [node for node in flow.nodes if node.op_type == "Pow" and not is_float(node.inputs[0])]
     stepped |= after(node for node in powers if is_float(node.inputs[1]))
     converted = after([*powers, *filter(_casts_to_integer, on_floats)])
-    huge, facts = functools.cache(_huge), {}
+    huge = functools.cache(_huge)
+    facts = {}
     for value in flow.outputs:
         spec = spec_of(value)
         carried = flow.upstream([value], lambda node, _: node.op_type in _CARRIERS).intersection(flow.floats)
@@ -139,5 +141,6 @@ def _ranking(output: ir.Value) -> Ranking | None:
     is_top_k = node.op_type == "TopK" and indices is node.outputs[1]
     if not (is_top_k or node.op_type in ("ArgMax", "ArgMin")):
         return None
-    axis, is_sorted = node.attributes.get_int("axis", -1 if is_top_k else 0), node.attributes.get_int("sorted", 1)
+    axis = node.attributes.get_int("axis", -1 if is_top_k else 0)
+    is_sorted = node.attributes.get_int("sorted", 1)
     return Ranking(spec_of(node.inputs[0]).name, axis, bool(is_sorted))

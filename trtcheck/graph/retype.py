@@ -15,16 +15,19 @@ from trtcheck.graph.flow import Flow
 from trtcheck.graph.values import (
     FORMER_TYPE,
     HALF_TYPES,
+    change_attributes,
     change_tensors,
     constant_of,
     name_of,
+    nodes_of,
     real_inputs,
     spec_of,
     subgraphs,
+    values_of,
 )
 
 _FLOAT = ir.DataType.FLOAT
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
+_TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision"}
 
 
 def widen(model: ir.Model) -> None:
@@ -35,28 +38,26 @@ def widen(model: ir.Model) -> None:
 def retype(model: ir.Model, types: Container[int | None], dtype: str) -> None:
     """Turns every tensor of these types into `dtype`."""
     change_tensors(model, functools.partial(_converted, types, dtype))
-    for graph in model.graphs():
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            if value.dtype in types:
-                value.type = copy.deepcopy(value.type)  # Clones of the model share it.
-                value.dtype = ir.DataType(DTYPES[dtype].onnx)
-        for node in graph:
-            _retype_attributes(node, types, dtype)
+    for value in values_of(model.graph):
+        if value.dtype in types:
+            value.type = copy.deepcopy(value.type)  # Clones of the model share it.
+            value.dtype = ir.DataType(DTYPES[dtype].onnx)
+    for node in nodes_of(model.graph):
+        _retype_attributes(node, types, dtype)
 
 
 def _retype_attributes(node: ir.Node, types: Container[int | None], dtype: str) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if attribute.type == ir.AttributeType.TENSOR:
-            node.attributes.add(ir.AttrTensor(name, _converted(types, dtype, attribute.value)))
-        elif name in _TYPE_ATTRIBUTES and attribute.value in types:
+    for name in _TYPE_ATTRIBUTES.intersection(node.attributes):
+        if node.attributes[name].value in types:
             node.attributes.add(ir.AttrInt64(name, DTYPES[dtype].onnx))
 
 
 def _converted(types: Container[int | None], dtype: str, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A finite value stays finite."""
+    """Gives it in `dtype` if it has one of the `types`. A finite value stays finite."""
     if tensor.dtype not in types:
         return tensor
-    values, row = tensor.numpy(), DTYPES[dtype]
+    values = tensor.numpy()
+    row = DTYPES[dtype]
     if values.itemsize > row.numpy.itemsize:
         values = np.where(np.isinf(values), values, np.clip(values, *row.limits))
     return ir.Tensor(values.astype(row.numpy), metadata_props={FORMER_TYPE: tensor.dtype.name})
@@ -74,7 +75,8 @@ def cast_edges(model: ir.Model, dtypes: Mapping[str, str]) -> None:
             value.type = outer_type
         else:
             outer = builder.Cast(value, to=outer_type.dtype)
-            outer.type, outer.shape = outer_type, value.shape
+            outer.type = outer_type
+            outer.shape = value.shape
             builder.take_over_name(value, outer)
     model.graph.sort()
 
@@ -94,7 +96,8 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
 
     The model has its types. The nodes' constants come from the float32 `original`, where it has the same ones.
     """
-    builder, floats = Builder(model), Flow(model).floats
+    builder = Builder(model)
+    floats = Flow(model).floats
     halves = {value: DTYPES[dtype].onnx for value, dtype in floats.items() if dtype != "float32"}
     originals = {name_of(node): node.inputs for node in original.graph} if original else {}
     wide: dict[ir.Value | None, ir.Value | None] = {}  # It has a float32 form of a half-precision tensor.
@@ -115,12 +118,15 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
         elif name_of(node) in names and not subgraphs(node):
             node.name = name_of(node)
             _retype_attributes(node, HALF_TYPES, "float32")
+            change_attributes(node, functools.partial(_converted, HALF_TYPES, "float32"))
             for slot, value in enumerate(node.inputs):
                 if value in halves:
                     node.replace_input_with(slot, widened(node, slot))
             for value in filter(halves.__contains__, node.outputs):
                 half = builder.intercept(value, functools.partial(builder.Cast, to=halves[value]))
-                value.type, wide[half], halves[half] = ir.TensorType(_FLOAT), value, halves[value]
+                value.type = ir.TensorType(_FLOAT)
+                wide[half] = value
+                halves[half] = halves[value]
                 kept.add(half)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)
