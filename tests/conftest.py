@@ -2,6 +2,7 @@ import contextlib
 import functools
 import importlib
 import os
+import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -196,9 +197,12 @@ def reference(tmp_path):
 
 
 @pytest.fixture
-def modelopt(pytestconfig):
-    """For a test with the marker `modelopt`: the Python that has it."""
-    return pytestconfig.getoption("modelopt")
+def modelopt(pytestconfig, tmp_path_factory):
+    """For a test with the marker `modelopt`: the Python that has it, which must not take the double for TensorRT."""
+    script = tmp_path_factory.mktemp("modelopt") / "python"
+    script.write_text(f'#!/bin/sh\nunset PYTHONPATH\nexec {shlex.quote(pytestconfig.getoption("modelopt"))} "$@"\n')
+    script.chmod(0o755)
+    return str(script)
 
 
 @pytest.fixture
