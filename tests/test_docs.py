@@ -15,10 +15,19 @@ import onnx
 import pytest
 
 from tests import models
+from trtcheck.checks import registry
+from trtcheck.checks.run import Options
+from trtcheck.checks.suite import Suite
 from trtcheck.cli.demo.models import make_model
 from trtcheck.config import settings as config
+from trtcheck.config.discover import discover
 from trtcheck.config.reading import read_config
+from trtcheck.core import EnginePrecision
+from trtcheck.judge.tolerance import Variants
+from trtcheck.judge.verdict import Judge
 from trtcheck.plugin import options
+from trtcheck.session.session import Session
+from trtcheck.session.worker import Worker
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -145,3 +154,29 @@ def test_links(page):
 def test_every_benchmark_that_the_manual_names_can_be_imported():
     names = {name for page in PAGES for name in re.findall(r"-m (benchmarks\.\w+)", page.read_text(encoding="utf-8"))}
     assert names and all(map(importlib.import_module, sorted(names)))
+
+
+def test_every_check_is_documented():
+    page = (ROOT / "docs/checks.md").read_text(encoding="utf-8")
+    assert re.findall(r"(?m)^\| \[?`(\w+)`", page) == list(registry())
+
+
+def test_the_default_caps_are_those_of_the_manual():
+    page = (ROOT / "docs/tolerances.md").read_text(encoding="utf-8")
+    caps = [Judge(Variants(EnginePrecision(name))).cap for name in ("fp16", "bf16", "int8")]
+    assert caps == [int(share) / 100 for share in re.findall(r"\| (\d+)%", page)]
+
+
+def test_the_architectures_example_check_works(plan, check, tmp_path, monkeypatch):
+    source, test = blocks(ROOT / "docs/architecture.md", "python")
+    (tmp_path / "repeat.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    checks = {**registry(), "repeat": importlib.import_module("repeat").Repeat()}
+    exec(test, scope := {})
+
+    def run(name):
+        with Worker() as worker:  # A new one, which finds that module.
+            session = Session(discover([tmp_path / "engines"])[0], worker)
+            return Suite(session, Options(checks=checks)).run(checks[name], 0).result
+
+    scope["test_a_drifting_engine_fails"](plan, run)

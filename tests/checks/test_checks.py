@@ -11,7 +11,7 @@ from trtcheck.cli.demo.models import make_model
 GENERAL = [name for name in registry() if name not in ("quality", "rollout")]
 
 
-@pytest.mark.parametrize("name", GENERAL[:6])
+@pytest.mark.parametrize("name", [name for name in GENERAL if name not in ("golden", "timing")])
 @pytest.mark.parametrize("profile", [0, 1])
 def test_an_honest_engine_passes(plan, check, name, profile):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS)

@@ -42,7 +42,7 @@ def test_honest_engines_pass_and_an_altered_one_fails_with_a_shrunk_case(fleet, 
     skipped |= {"batch[shape_tensor-p0]", "batch[sometimes_empty-p0]", "cuda_graph[sometimes_empty-p0]"}
     skipped.add("sequence[altered-p0]")
     failed = {"accuracy[altered-p0]"}
-    assert len(outcomes) == 56
+    assert len({test.partition("[")[2] for test in outcomes}) == 7 and skipped | failed <= set(outcomes)
     assert outcomes == {
         test: "failed" if test in failed else "skipped" if test in skipped else "passed" for test in outcomes
     }

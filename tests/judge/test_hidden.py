@@ -30,6 +30,8 @@ def test_an_index_in_a_float_is_exact(plan, check, first_finding):
     assert verdict(check("accuracy")) == "passed"
     plan("m_fp16", model, profile, fault=HALF)
     assert "is wrong" in first_finding().headline
+    plan("m_fp16", model, profile, fault="y += y > 8000")
+    assert "is wrong" in first_finding().headline
 
 
 @pytest.mark.parametrize(("fault", "expected"), [("", "passed"), ("y[:, 400:] = 1 - y[:, 400:]", "wrong")])

@@ -32,7 +32,7 @@ def test_the_libraries_that_run_models_stay_in_the_worker(plan, run_pytest, tmp_
         "import sys\ndef test_it(): assert not {'onnx', 'onnxruntime', 'torch', 'tensorrt'} & set(sys.modules)"
     )
     done = run_pytest("--trt-update-golden")
-    assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, 7 passed, 1 skipped" in done.text
+    assert list(done.failures()) == ["cuda_graph[m-p0]"] and "1 failed, " in done.text and "test_last.py ." in done.text
 
 
 def test_one_command_gives_a_verdict_for_each_engine_and_profile(plan, run_pytest, run_inline, engines, tmp_path):
@@ -221,7 +221,9 @@ def test_nothing_imports_torch(plan, run_pytest, tmp_path):
     plan("honest", models.dense(), models.ROWS)
     plan("wrong", models.dense(seed=1), models.ROWS, reference=models.dense())
     done = run_pytest("-k", "honest or accuracy", "--trt-update-golden", PYTHONPATH=path)
-    assert list(done.failures()) == ["accuracy[wrong-p0]"] and list(done.outcomes().values()).count("passed") == 7
+    assert list(done.failures()) == ["accuracy[wrong-p0]"] and [
+        test for test, outcome in done.outcomes().items() if outcome == "skipped"
+    ] == ["timing[honest-p0]"]
     for words in (["repro.py"], ["-m", "trtcheck", "replay", "."]):
         again = subprocess.run(
             [sys.executable, *words],

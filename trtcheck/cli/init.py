@@ -33,7 +33,10 @@ def run(args: argparse.Namespace) -> int:
     folder = absolute(args.folder)
     path = folder / CONFIG_NAME
     if path.exists() or path.is_symlink():
-        raise ConfigError(f"{path} exists, and is left as it is. Move it away to write a new one.")
+        raise ConfigError(
+            f"{path} exists, and is left as it is. Move it away to write a new one, "
+            "or run `trtcheck inspect` to see what is inferred."
+        )
     # A subfolder's own file goes on describing its engines, so no code that it names is run.
     targets = discover([folder], untrusted=args.untrusted)
     with Worker() as worker:

@@ -10,6 +10,7 @@
 | Small values, compared apart      | `ruler`                                                                   |
 | NaN, infinity and shapes          | `metrics._screen`                                                         |
 | Whole numbers, and ties           | `ties`, and `rows` where a tie can change the order or the number of rows |
+| Which of these an output gets     | `metrics._compare_elements`; whole floats have to pass the floor too      |
 | Random outputs                    | `draws`                                                                   |
 | Which cases count                 | `verdict._why_out_of_range`, and `cases.values.extreme_inputs`            |
 | Outputs at padding                | `padding`                                                                 |

@@ -1,9 +1,18 @@
 """The double's engine and context.
 
-A plan's header may hold Python source as `fault`. It runs after each computation, with the inputs
-and outputs as variables and with `profile`, `history`, `state`, `context` and `captured` besides.
-`warm` says whether an earlier context has filled this one's runtime cache. It may set `milliseconds`, and `layers`
-to the milliseconds of each layer by its name.
+A plan's header may hold Python source as `fault`. It runs after each computation, and may change the outputs. It has the
+inputs and outputs as variables, and these:
+
+    profile     the index of the context's profile
+    history     this context's earlier calls, each with `profile`, `inputs` and `outputs`
+    state       a dict that all of the engine's contexts share
+    context     the execution context
+    captured    the inputs that a CUDA graph was captured with, or None in a plain call
+    warm        whether an earlier context has filled this one's runtime cache
+    compute     a function from inputs to the right outputs
+
+It may set `refusal` to a line for the log, `unwritten[NAME]` to the places that stay unwritten, `milliseconds`, and
+`layers` to the milliseconds of each layer by its name.
 """
 
 import ctypes

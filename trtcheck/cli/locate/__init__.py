@@ -211,7 +211,7 @@ def _keep(piece: FailingPiece, out: Path, seed: int) -> None:
     # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
     calls = try_again(session, session.replay, [call.case for call in piece.calls], TRIES)
     say(
-        f"It is in {nearby(out / REFERENCE)}.",
+        f"The piece is in {nearby(out)}: {REFERENCE} is the reference's, and {SOURCE} the engine's.",
         "",
         str(run.report(Failure(calls if has_failed(calls) else piece.calls))),
     )
