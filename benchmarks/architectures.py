@@ -4,7 +4,6 @@
     python -m benchmarks.architectures mutants DIR [--jobs 2]
     python -m benchmarks.architectures rare DIR [--jobs 2]
     python -m benchmarks.architectures itself DIR [--jobs 2]
-    python -m benchmarks.architectures honest DIR [--jobs 12]      # needs a GPU
 
 `export` needs timm, torchvision, transformers and onnxscript. `mutants` and `rare` run on the TensorRT double in tests/.
 """
@@ -29,7 +28,6 @@ from trtcheck.config import emit
 from trtcheck.config.discover import discover
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Settings, Target
-from trtcheck.core import LoadError
 from trtcheck.failures import shrink
 from trtcheck.session.runner import Runner
 from trtcheck.session.worker import Worker
@@ -121,19 +119,6 @@ def try_itself(home):
     }
 
 
-def try_honest(home):
-    """`accuracy` on a real engine. Kernel specialization is off, since it has a fault of its own."""
-    from trtcheck.runtimes.tensorrt.builder import build_plan
-
-    (engines := home / "honest").mkdir(exist_ok=True)
-    try:
-        (engines / "net.engine").write_bytes(build_plan(home / "net.onnx", profiles_of(home)))
-    except LoadError as error:
-        return {"model": home.name, "outcome": "not built", "message": str(error)}
-    (engines / "trtcheck.toml").write_text('[engines.net]\nonnx = "../net.onnx"\nkernel_specialization = "none"\n')
-    return _accuracy(*discover([engines]), home)
-
-
 def _accuracy(target, home):
     with Worker() as worker:
         folders = Folders(home / "golden", home / "examples", home / "failures")
@@ -172,23 +157,10 @@ def show_itself(rows):
     return all(not row["failures"] and row["counted"] >= 0.9 for row in rows)
 
 
-def show_honest(rows):
-    print("| Model | Outcome | Cases | Error | Detects |\n|---|---|---|---|---|")
-    for row in rows:
-        if "counts" in row:
-            print(f"| {row['model']} | {row['outcome']} | {row['counts']} | {row['error']:.1e} | {row['detects']} |")
-    print(dict(Counter(row["outcome"] for row in rows)))
-    for row in rows:
-        if row["message"]:
-            print(f"{row['model']}: {row['message']}")
-    return True
-
-
 STEPS = {
     "mutants": (try_mutants, show_mutants),
     "rare": (try_rare, show_mutants),
     "itself": (try_itself, show_itself),
-    "honest": (try_honest, show_honest),
 }
 
 
