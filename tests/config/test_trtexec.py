@@ -146,7 +146,7 @@ def test_a_shared_file_must_name_the_engine(read):
         (f"trtexec {LINE} @flags", "what @flags stands for"),
         ("trtexec --onnx=$(realpath $(dirname a) b)/net.onnx --fp16", "stands for"),
         (f"trtexec {LINE} || trtexec --onnx=net.onnx --saveEngine=net.engine", "has 2 trtexec commands"),
-        (f"trtexec --onnx=net.onnx --saveEngine=$OUT --int8 || trtexec {LINE}", "has 2 trtexec commands"),
+        (f"trtexec --onnx=net.onnx --saveEngine=$PLAN --int8 || trtexec {LINE}", "has 2 trtexec commands"),
         (f"trtexec --onnx=small.onnx --saveEngine=net.engine --int8 || trtexec {LINE}", "has 2 trtexec commands"),
         (f"trtexec $COMMON --int8 || trtexec {LINE}", "what $COMMON stands for"),
         (f"{RUNNING}{LINE}\n[E] Out of memory\n{FAILED}{LINE}\n", "has FAILED"),
