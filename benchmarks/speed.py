@@ -1,7 +1,7 @@
 """What a user waits for: whole processes, start-up included, on FP16 engines with dynamic shapes. Needs a GPU.
 
     python -m benchmarks.architectures export DIR --exporter script bert vit llama mobilenet_v3_any_size
-    python -m benchmarks.speed DIR [--old CHECKOUT] [--no-peer] [--jobs 1] [NAME ...]
+    python -m benchmarks.speed DIR [--old CHECKOUT] [--repeats 3] [--no-peer] [--jobs 1] [NAME ...]
 
 CHECKOUT has the commit to compare with, which needs torch. Each process starts with an empty cache of the driver's
 compiler, as in CI. Under each row stands where the worker's time went.
@@ -77,21 +77,33 @@ def show(name, row, ours, other, seconds, cases):
     print(f"| {' | '.join(map(str, cells))} |\n    {ours.profile}{ours.failures}", flush=True)
 
 
-def measure(homes, old, threads, peer):
-    """The longest start first."""
-    path = os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])
-    pairs, others = {}, []
+def against_checkout(home, old, repeats):
+    """The two take turns, and the one that goes first changes. Each side's median run is shown."""
+    paths = {
+        "old": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")]),
+        "new": os.environ.get("PYTHONPATH", ""),
+    }
+    runs = {side: [] for side in paths}
+    for turn in range(repeats):
+        for side in sorted(paths, reverse=bool(turn % 2)):
+            folder = home / f"{side}-{turn}"
+            runs[side].append(timed_pytest(folder, home / "engines", watched=False, PYTHONPATH=paths[side]))
+    before, ours = (sorted(runs[side], key=lambda run: run.seconds)[repeats // 2] for side in ("old", "new"))
+    show(home.name, "whole", ours, old.name, before.seconds, before.cases)
+    print(f"    {old.name} {before.profile}{before.failures}")
+    print(
+        *(f"    {side}: {', '.join(f'{run.seconds:.1f}' for run in runs[side])}" for side in runs), sep="\n", flush=True
+    )
+
+
+def measure(homes, args, threads):
+    jobs = []
     for name, home in homes.items():
-        if old:
-            theirs = threads.submit(timed_pytest, home / "old", home / "engines", watched=False, PYTHONPATH=path)
-            pairs[name] = threads.submit(timed_pytest, home / "new", home / "engines"), theirs
-        rows = [row for row in ROWS if peer and (name, row) != TOO_LONG]
-        others += [threads.submit(against_polygraphy, home, row) for row in rows]
-    for name, (ours, theirs) in reversed(pairs.items()):
-        before = theirs.result()
-        show(name, "whole", ours.result(), old.name, before.seconds, before.cases)
-        print(f"    {old.name} {before.profile}{before.failures}", flush=True)
-    for job in others:
+        if args.old:
+            jobs.append(threads.submit(against_checkout, home, args.old, args.repeats))
+        rows = [row for row in ROWS if args.peer and (name, row) != TOO_LONG]
+        jobs += [threads.submit(against_polygraphy, home, row) for row in rows]
+    for job in jobs:
         job.result()
 
 
@@ -100,6 +112,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--old", type=lambda text: Path(text).absolute())
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each checkout")
     parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True, help="the rows of Polygraphy")
     args = parser.parse_intermixed_args()
@@ -115,7 +128,7 @@ def main():
         homes = {name: Path(scratch, name) for name in args.names or MODELS}
         for name, home in homes.items():
             prepare(args.folder / f"{name}-script-fp16", home)
-        measure(homes, args.old, threads, args.peer)
+        measure(homes, args, threads)
 
 
 if __name__ == "__main__":

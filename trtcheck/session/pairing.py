@@ -1,5 +1,6 @@
 """An engine, its reference and its precision, and the evidence that decides them."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,7 +71,7 @@ class Evidence:
 
     def decision(self, behaviour: str) -> Decision:
         shown = {sign: arithmetic.precisions for sign, arithmetic in self._shown.items()}
-        return decide(self._target.settings.precision, shown, self._said, lambda: behaviour, self._sizes)
+        return decide(self._target.settings.precision, shown, self._said, lambda: behaviour, lambda: self._sizes)
 
     def precision(self, behaviour: str) -> EnginePrecision:
         decision = self.decision(behaviour)
@@ -85,6 +86,7 @@ class Evidence:
         name = precisions.coarsest(decision.precisions) or float32
         return EnginePrecision(name, source, shown, float32, self._outputs)
 
+    @functools.cached_property
     def _sizes(self) -> Sizes:
         if not (self._facts and self._reference):
             return Sizes()
