@@ -5,7 +5,7 @@ import pytest
 
 from tests.narrowing import narrowed
 from tests.plans import double_plan
-from trtcheck.cli.build import making
+from trtcheck.building import making
 from trtcheck.cli.demo.models import make_model, weights
 
 

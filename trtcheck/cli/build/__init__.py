@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtcheck.building import making
+from trtcheck.building.old import OldEngine
+from trtcheck.building.recipe import Recipe, with_its_command
 from trtcheck.cli import common
-from trtcheck.cli.build import making
 from trtcheck.cli.build.destination import NewFolder, check_destination
-from trtcheck.cli.build.old import OldEngine
-from trtcheck.cli.build.recipe import Recipe, with_its_command
 from trtcheck.cli.common import say
 from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME, Target

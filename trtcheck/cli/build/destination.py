@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trtcheck.building import making
+from trtcheck.building.recipe import Recipe
+from trtcheck.building.wanted import CONVERTED
 from trtcheck.cases.samples import find_samples
-from trtcheck.cli.build import making
-from trtcheck.cli.build.recipe import Recipe
-from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.config import emit
 from trtcheck.config.discover import absolute
 from trtcheck.config.profiles import ranges

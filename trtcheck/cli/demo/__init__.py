@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from trtcheck.building.programs import run_program
 from trtcheck.cli.common import say
 from trtcheck.cli.demo import models
-from trtcheck.cli.programs import run_program
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Settings

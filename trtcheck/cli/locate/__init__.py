@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trtcheck.building.old import OldEngine
+from trtcheck.building.recipe import Recipe
 from trtcheck.checks.run import CheckRun, Options
-from trtcheck.cli.build.old import OldEngine
-from trtcheck.cli.build.recipe import Recipe
 from trtcheck.cli.common import add_modelopt, say
 from trtcheck.cli.locate.correspondence import differences
 from trtcheck.cli.locate.cure import Cure, how_to_apply

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trtcheck.building import making
+from trtcheck.building.recipe import Recipe
+from trtcheck.building.wanted import CONVERTED
 from trtcheck.cases import corners
-from trtcheck.cli.build import making
-from trtcheck.cli.build.recipe import Recipe
-from trtcheck.cli.build.wanted import CONVERTED
 from trtcheck.cli.common import say
 from trtcheck.cli.locate.correspondence import align
 from trtcheck.config.profiles import ranges

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trtcheck.cli.build.old import OldEngine
-from trtcheck.cli.build.wanted import FILES_TYPES, Source, Wanted, wanted_for
+from trtcheck.building.old import OldEngine
+from trtcheck.building.wanted import FILES_TYPES, Source, Wanted, wanted_for
 from trtcheck.config import trtexec
 from trtcheck.config.profiles import declared_profiles, ranges
 from trtcheck.config.settings import Target

@@ -16,11 +16,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trtcheck.building.programs import run_program
+from trtcheck.building.recipe import Recipe
+from trtcheck.building.wanted import Source
 from trtcheck.cases import corners
 from trtcheck.cases.samples import find_samples
-from trtcheck.cli.build.recipe import Recipe
-from trtcheck.cli.build.wanted import Source
-from trtcheck.cli.programs import run_program
 from trtcheck.config.profiles import ranges
 from trtcheck.core import DTYPES, ConfigError, LoadError, Tensors, counted, files, nearby
 from trtcheck.core.text import command

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.cli.build.old import OldEngine
+from trtcheck.building.old import OldEngine
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
 from trtcheck.core import HALVES, QUANTIZED, Array, ConfigError, coarsest

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from trtcheck.cli.build import modelopt
-from trtcheck.cli.build.recipe import OR, Recipe, Setting
-from trtcheck.cli.build.wanted import Source
-from trtcheck.cli.programs import run_program
+from trtcheck.building import modelopt
+from trtcheck.building.programs import run_program
+from trtcheck.building.recipe import OR, Recipe, Setting
+from trtcheck.building.wanted import Source
 from trtcheck.core import Bounds, ConfigError, LoadError, TrtcheckError, files, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph import protobuf, retype

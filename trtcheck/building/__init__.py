@@ -1,0 +1,1 @@
+"""Building an engine again: the settings that it was shipped with, conversions, and the builder."""
