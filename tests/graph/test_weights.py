@@ -36,7 +36,7 @@ MODELS = {
 def test_each_variant_computes_with_the_one_copy(tmp_path, monkeypatch, name, is_external, is_large):
     if is_large:
         monkeypatch.setattr(ort, "_MOST_EMBEDDED", 0)
-        monkeypatch.setattr("trtcheck.references.onnx._QUICK_SECONDS", 0)
+        monkeypatch.setattr("trtcheck.references.rewrites._QUICK_SECONDS", 0)
     model = onnx.load_from_string(MODELS[name].SerializeToString())
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external)
     reference = Reference(tmp_path / "m.onnx", precision="fp16")

@@ -14,7 +14,7 @@ from trtcheck.session.worker import Worker
 STAND_IN = """
 import os, signal, time
 from trtcheck.core.errors import RunError
-from trtcheck.references import onnx
+from trtcheck.references import rewrites
 from trtcheck.runtimes import cuda_provider, ort
 
 class Session(ort.Inference):
@@ -27,7 +27,7 @@ class Session(ort.Inference):
             {trouble}
         return super().run(inputs)
 
-ort.Inference, cuda_provider.problem, onnx._QUICK_SECONDS = Session, lambda: None, 0
+ort.Inference, cuda_provider.problem, rewrites._QUICK_SECONDS = Session, lambda: None, 0
 """
 LAX = """
 from trtcheck.graph.builder import Builder

@@ -5,12 +5,12 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trtcheck.building import modelopt
 from trtcheck.building.programs import run_program
 from trtcheck.building.recipe import OR, Recipe, Setting
-from trtcheck.building.wanted import Source
+from trtcheck.building.wanted import CONVERTED, Source
 from trtcheck.core import Bounds, ConfigError, LoadError, TrtcheckError, files, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph import protobuf, retype
@@ -36,8 +36,8 @@ def _version() -> str:
     return library().version
 
 
-def _why_convert(recipe: Recipe, *, by_types: bool = False) -> str | None:
-    """Says why Model Optimizer is needed, if it is. With `by_types`, no flag of the builder may stand in for it."""
+def _why_convert(recipe: Recipe) -> str | None:
+    """Says why Model Optimizer is needed, if it is."""
     name = nearby(recipe.source.path)
     build = recipe.target.settings.build
     if build.command and not build.convert:
@@ -46,7 +46,7 @@ def _why_convert(recipe: Recipe, *, by_types: bool = False) -> str | None:
         return f"{name} has no Q/DQ nodes"
     if not recipe.lacks_half:
         return None
-    if by_types or build.convert or recipe.keep_float32 or recipe.target.is_candidate:
+    if build.convert or recipe.keep_float32 or recipe.target.is_candidate:
         return f"{name} is float32, and is to get {recipe.precision.half} types"
     if _ask(recipe, builder.has_precision_flags):
         return None
@@ -59,6 +59,8 @@ def explain(recipe: Recipe, *, may_lack_tensorrt: bool) -> None:
     if build.command:
         for flag, setting in recipe.flags.items():
             recipe.refuse(flag, setting.value, "your `build.command` sets the builder, and is not given it")
+        if build.unfuse:
+            recipe.refuse("unfuse", "", "your `build.command` makes the network")
     elif not recipe.target.is_candidate:
         try:
             refused = _ask(recipe, functools.partial(builder.refused_flags, recipe.builder_flags))
@@ -96,11 +98,11 @@ def _explain_conversion(recipe: Recipe) -> None:
         recipe.notes.append("keep_float32 leaves the Q/DQ nodes that the file already has.")
 
 
-def typed(recipe: Recipe, out: Path, *, by_types: bool = False) -> Path:
+def typed(recipe: Recipe, out: Path) -> Path:
     """Gives the file to build from: the source itself, or `out` if its types have to change."""
     path = recipe.source.path
     original = recipe.target.onnx
-    if why := _why_convert(recipe, by_types=by_types):
+    if why := _why_convert(recipe):
         modelopt.convert(recipe, out, why)
         original = path
         path = out
@@ -113,19 +115,21 @@ def typed(recipe: Recipe, out: Path, *, by_types: bool = False) -> Path:
     return path
 
 
-def converted(recipe: Recipe, out: Path, *, by_types: bool = False) -> Recipe:
-    """Gives a copy of the recipe whose source is what `typed` gives."""
-    path = typed(recipe, out, by_types=by_types)
+def converted(recipe: Recipe, scratch: Path) -> Recipe:
+    """Gives a copy of the recipe whose source has the engine's types. A candidate has them already."""
+    if recipe.target.is_candidate:
+        return recipe
+    path = typed(recipe, scratch / f"{recipe.source.path.stem}{CONVERTED}")
     recipe = copy.copy(recipe)
     if path != recipe.source.path:
         recipe.source = Source(path)
     return recipe
 
 
-def plan(recipe: Recipe, path: Path) -> bytes:
-    """Builds the whole engine from the file that `typed` has given."""
+def plan(recipe: Recipe, path: Path, *, as_twin: bool = False) -> bytes:
+    """Builds the whole engine from the file that `typed` has given. The user's command cannot make a twin."""
     with files.temporary_folder() as scratch:
-        if recipe.target.settings.build.command:
+        if recipe.target.settings.build.command and not as_twin:
             return _by_command(recipe, path, scratch / recipe.target.engine.name)
         is_converted = path != recipe.source.path
         if recipe.dtypes:
@@ -134,16 +138,18 @@ def plan(recipe: Recipe, path: Path) -> bytes:
             path = scratch / path.name
             models.save(model, path)
         layouts = {name: setting.value.split(OR) for name, setting in recipe.layouts.items()}
-        return by_builder(recipe, path, recipe.profiles, layouts, is_converted=is_converted)
+        unfuse = recipe.target.settings.build.unfuse
+        options = {"layouts": layouts, "unfuse": unfuse, "as_twin": as_twin}
+        return by_builder(recipe, path, recipe.profiles, is_converted=is_converted, **options)
 
 
 def by_builder(
     recipe: Recipe,
     path: Path,
     profiles: Sequence[Mapping[str, Bounds]],
-    layouts: Mapping[str, list[str]] | None = None,
     *,
     is_converted: bool = False,
+    **options: Any,
 ) -> bytes:
     """Builds the source or a piece of it, with the flag for half precision unless a conversion has seen to that."""
     by_flag = recipe.lacks_half and not is_converted
@@ -153,8 +159,8 @@ def by_builder(
         profiles,
         lowered_to=[name for name in (recipe.precision.half, recipe.source.quantized) if name and by_flag],
         flags=recipe.builder_flags,
-        layouts=layouts,
         plugins=recipe.target.settings.plugins,
+        **options,
     )
     return _ask(recipe, build)
 

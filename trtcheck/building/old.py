@@ -16,11 +16,11 @@ from trtcheck.store.goldens import StoredCase, StoredProfile
 class OldEngine:
     """The golden comes first. The plan is loaded only for what that lacks."""
 
-    def __init__(self, target: Target, golden_dir: Path, worker: Worker) -> None:
+    def __init__(self, target: Target, golden_dir: Path | None, worker: Worker, session: Session | None = None) -> None:
         self.worker = worker
         self._target = target
-        self._folder = goldens.folder_of(golden_dir, target.name)
-        self.golden = golden = goldens.read_manifest(golden_dir, target.name)
+        self._folder = goldens.folder_of(golden_dir or Path(), target.name)
+        self.golden = golden = goldens.read_manifest(golden_dir, target.name) if golden_dir else None
         self.origin = self.facts_origin = "the golden"
         self.facts = golden.plan if golden else None
         self.profiles: Sequence[Profile | StoredProfile] = ()
@@ -29,7 +29,7 @@ class OldEngine:
         self._session = None
         if not self.facts:
             with contextlib.suppress(TrtcheckError):
-                self._session = Session(target, worker)
+                self._session = session or Session(target, worker)
                 self.facts = self._session.description.plan
                 self.facts_origin = "the old plan"
         if golden:

@@ -13,14 +13,16 @@ from trtcheck.config import trtexec
 from trtcheck.config.profiles import declared_profiles, ranges
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
-from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, counted, dtypes, nearby, suggest
+from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, LoadError, counted, dtypes, nearby, suggest
 from trtcheck.core.specs import show_bounds
 from trtcheck.core.text import command as command_line
+from trtcheck.core.text import some_of
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of
 from trtcheck.judge.precision import CONFIGURATION
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
+from trtcheck.session.session import Session
 
 OR = " or "
 """It stands between the layouts that a tensor may have."""
@@ -35,7 +37,6 @@ _READ = {
     *(*_PLUGINS, *_PER_LAYER, *_FORMATS, *trtexec_flags.SETTERS),
 }
 _EDGE_TYPES = ("float32", "float16", "bfloat16")
-_SHOWN_NODES = 4
 
 
 class Setting(NamedTuple):
@@ -61,7 +62,7 @@ class Recipe:
         # `making.explain` sets these two, since they depend on the installed TensorRT.
         self.builder = ""
         self.conversion: Setting | None = None
-        self._command = command
+        self.command = command
         self._choose_source()
         self._choose_profiles()
         self._read_old_engine()
@@ -74,6 +75,11 @@ class Recipe:
                 if not self.calibration_cache:
                     self.refuse("--calib", text, "that file is not here")
         self._choose_kept_nodes()
+        for name in target.settings.build.unfuse:
+            if name not in self.source.tensors:
+                where = target.where("build", "unfuse")
+                hint = suggest(name, self.source.tensors)
+                raise ConfigError(f"{where}: no node of {nearby(self.source.path)} makes {name!r}. {hint}")
         for plugin in target.settings.plugins:
             if Path(plugin).parent.name and not Path(plugin).exists():
                 self.notes.append(
@@ -111,13 +117,12 @@ class Recipe:
         for prefix, settings in (("type of ", self.dtypes), ("", self.flags), ("layout of ", self.layouts)):
             yield from ((prefix + name, *settings[name]) for name in settings if prefix + name not in self.refused)
         if self.keep_float32:
-            shown = ", ".join(self.keep_float32[:_SHOWN_NODES])
-            if more := self.keep_float32[_SHOWN_NODES:]:
-                shown += f" and {len(more)} more"
-            yield "in float32", shown, self._kept_origin
-        logged = {trtexec.as_path(text).name for text in self._command.values(*_PLUGINS)}
+            yield "in float32", some_of(self.keep_float32), self._kept_origin
+        if (unfuse := self.target.settings.build.unfuse) and "unfuse" not in self.refused:
+            yield "not fused across", some_of(unfuse), CONFIGURATION
+        logged = {trtexec.as_path(text).name for text in self.command.values(*_PLUGINS)}
         for plugin in map(Path, self.target.settings.plugins):
-            yield f"plugin {nearby(plugin)}", "", self._command.origin if plugin.name in logged else CONFIGURATION
+            yield f"plugin {nearby(plugin)}", "", self.command.origin if plugin.name in logged else CONFIGURATION
         if words := self.target.settings.build.command:
             yield "command", command_line(*words), CONFIGURATION
         if self.builder:
@@ -130,7 +135,7 @@ class Recipe:
         target = self.target
         path, self._source_origin = self._named_source()
         source = Source(path)
-        wanted = wanted_for(target, source, self._command, self.old)
+        wanted = wanted_for(target, source, self.command, self.old)
         is_outdated = (
             not wanted.fits(source)
             or wanted.quantized != source.quantized
@@ -139,8 +144,8 @@ class Recipe:
         if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
             self._source_origin = f"the reference, since {path.name} was converted with other settings"
             source = Source(target.onnx)
-            wanted = wanted_for(target, source, self._command, self.old)
-        self._is_half_asked_for = wanted.half in self._command.precisions or target.settings.build.convert
+            wanted = wanted_for(target, source, self.command, self.old)
+        self._is_half_asked_for = wanted.half in self.command.precisions or target.settings.build.convert
         if not wanted.fits(source):
             names = {source.half or wanted.half, source.quantized or wanted.quantized, wanted.float32}
             own = Wanted(names, FILES_TYPES)
@@ -156,7 +161,7 @@ class Recipe:
 
     def _named_source(self) -> tuple[Path, str]:
         target = self.target
-        command = self._command
+        command = self.command
         if target.is_candidate:
             return target.engine, CONFIGURATION
         if target.settings.build_from:
@@ -180,8 +185,8 @@ class Recipe:
         where = target.where("profiles")
         if given := target.settings.profiles:
             self.profiles_origin = CONFIGURATION
-        elif given := self._command.profiles(list(signature.inputs)):
-            self.profiles_origin = where = self._command.origin
+        elif given := self.command.profiles(list(signature.inputs)):
+            self.profiles_origin = where = self.command.origin
         else:
             given = ranges([profile.bounds for profile in self.old.profiles])
             self.profiles_origin = self.old.origin if given else "the ONNX"
@@ -215,7 +220,7 @@ class Recipe:
         return is_castable
 
     def _read_flags(self) -> None:
-        command = self._command
+        command = self.command
         precision = self.precision
         # A few flags with no --onnx are for an engine that trtexec never built.
         if "--onnx" in command and not self.target.settings.build.command:
@@ -233,11 +238,11 @@ class Recipe:
     def _why_not(self, flag: str, value: str) -> str | None:
         if (flag, value) == ("--sparsity", "force"):
             return "it would prune the weights; prune the ONNX file, and use --sparsity=enable"
-        if flag in _PER_LAYER and not _is_constrained(self._command):
+        if flag in _PER_LAYER and not _is_constrained(self.command):
             return "it has no effect without --precisionConstraints"
         if flag in ("--fp8", "--int4") and not self.precision.quantized:
             return "it has no effect without Q/DQ nodes"
-        if flag in _LOWERING and "--stronglyTyped" in self._command:
+        if flag in _LOWERING and "--stronglyTyped" in self.command:
             return "it has no effect with --stronglyTyped"
         if flag == "--timingCacheFile":
             return "a timing cache does not outlive its version of TensorRT"
@@ -247,7 +252,7 @@ class Recipe:
 
     def _read_formats(self) -> None:
         """One entry stands for all tensors. TensorRT 11's entries have no type."""
-        command = self._command
+        command = self.command
         signature = self.source.signature
         for flag, names in zip(_FORMATS, (signature.inputs, signature.outputs), strict=True):
             for text in command.values(flag):
@@ -281,9 +286,9 @@ class Recipe:
                     f"{target.where('build', 'keep_float32')}: {nearby(self.source.path)} has no node {pattern!r}. "
                     f"{suggest(pattern, nodes)}"
                 )
-        for flag, text in self._command.flags:
-            if flag in _PER_LAYER and _is_constrained(self._command):
-                by_origin[self._command.origin] |= self._float32_layers(flag, text)
+        for flag, text in self.command.flags:
+            if flag in _PER_LAYER and _is_constrained(self.command):
+                by_origin[self.command.origin] |= self._float32_layers(flag, text)
         kept = set().union(*by_origin.values())
         is_lowered = self.precision.half or self.precision.quantized
         self.keep_float32 = [name for name in nodes if is_lowered and name in kept]
@@ -291,7 +296,7 @@ class Recipe:
 
     def _float32_layers(self, flag: str, text: str) -> set[str]:
         """A name overrides a pattern, and a pattern the bare star."""
-        types = self._command.pairs(flag, text)
+        types = self.command.pairs(flag, text)
         chosen: dict[str, str] = {}
         for pattern in sorted(types, key=lambda pattern: (pattern != "*", "*" not in pattern)):
             kind = types[pattern]
@@ -302,6 +307,24 @@ class Recipe:
             elif not set(kind.split("+")) <= {"fp32", self.precision.half, self.precision.quantized}:
                 self.refuse(flag, f"{pattern}:{kind}", "only float32 can be set for a node")
         return {name for name, kind in chosen.items() if "fp32" in kind}
+
+
+def recipe_of(session: Session, source: Path | None = None, modelopt_python: Path | None = None) -> Recipe:
+    """Gives the recipe of an engine that is loaded. Without its trtexec command, the precision has to do."""
+    profiles = ranges([profile.bounds for profile in session.description.profiles])
+    precision = session.pairing.precision.name
+    target = session.target.with_settings(precision=precision, profiles=profiles)
+    if source:
+        target = replace(target, engine=source) if target.is_candidate else target.with_settings(build_from=str(source))
+    command = None
+    notes = []
+    try:
+        command = None if target.is_candidate else trtexec.command_of(target)
+    except (ConfigError, LoadError) as error:
+        notes.append(f"Building without trtexec's flags. {error}")
+    recipe = Recipe(target, command or Command(), OldEngine(target, None, session.worker, session), modelopt_python)
+    recipe.notes += notes
+    return recipe
 
 
 def with_its_command(target: Target, shared: Path | None) -> tuple[Target, Command]:

@@ -13,7 +13,7 @@ from trtcheck.core.precision import DEFAULT, from_file_name
 from trtcheck.graph import definitions, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import PRODUCTS
-from trtcheck.graph.values import name_of
+from trtcheck.graph.values import name_of, names_of, outputs_of
 from trtcheck.judge.precision import Sizes, decide, half_that_fits, telling_values
 from trtcheck.runtimes.candidate import engine_signature
 
@@ -30,6 +30,7 @@ class Source:
         self.path = path
         self.signature = engine_signature(flow, path)
         self.nodes = list(map(name_of, flow.nodes))
+        self.tensors = names_of(outputs_of(flow.nodes))
         computed = {step.result for step in own.steps if step.key[0] != "output"} or own.precisions
         self.half = coarsest(computed.intersection(HALVES))
         """It computes in this type. Inputs that are cast to float32 at once do not count."""

@@ -244,6 +244,11 @@ class Space:
         sizes = self.resolve(dict(case.sizes))
         return {name: spell(feed.input_shape, sizes) for name, feed in self.feeds.items()}
 
+    def sizes_in(self, shapes: Mapping[str, Shape]) -> Sizes:
+        """Gives the valid sizes that are nearest to these shapes. A shape tensor's values stand for its shape."""
+        pairs = (pair for name, feed in self.feeds.items() for pair in zip(feed.sizes, shapes[name], strict=True))
+        return self.fit(self.corner("opt") | {size: count for size, count in pairs if isinstance(size, str)})
+
     def input_bytes(self, case: Case) -> int:
         shapes = self.shapes(case)
         return sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in self.feeds.items())

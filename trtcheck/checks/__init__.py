@@ -6,6 +6,7 @@ from trtcheck.checks.batch import Batch
 from trtcheck.checks.concurrency import Concurrency
 from trtcheck.checks.cuda_graph import CudaGraph
 from trtcheck.checks.golden import GoldenCheck
+from trtcheck.checks.layers import Layers
 from trtcheck.checks.quality import Quality
 from trtcheck.checks.rollout import Rollout
 from trtcheck.checks.run import BaseCheck
@@ -25,6 +26,7 @@ _BUILT_IN = (
     CudaGraph,
     GoldenCheck,
     TimingCheck,
+    Layers,  # Building its twin unloads the engine, so it comes last.
 )
 
 

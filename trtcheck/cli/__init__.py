@@ -21,7 +21,8 @@ COMMANDS = {
     "bench": "time one engine, or two in turns",
     "diff": "compare two runs' reports",
     "replay": "run a failure bundle again",
-    "locate": "find the smallest piece of the graph that shows a bundle's failure",
+    "layers": "show each layer's own error, apart from what it inherits",
+    "locate": "find where in the graph a bundle's failure lies, and a build that passes",
 }
 
 

@@ -64,6 +64,16 @@ def add_modelopt(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--source",
+        type=absolute,
+        metavar="FILE",
+        help="the ONNX that the engine was built from, if it is not the reference",
+    )
+    add_modelopt(parser)
+
+
 def name_code(targets: Iterable[Target]) -> None:
     for line in code_lines(targets):
         say(one_line(line))

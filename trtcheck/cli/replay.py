@@ -1,6 +1,7 @@
 """trtcheck replay"""
 
 import argparse
+import contextlib
 import glob
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from trtcheck.checks import registry
 from trtcheck.checks.run import BaseCheck, CheckRun, Options, Skipped
 from trtcheck.cli import common
 from trtcheck.cli.common import say
-from trtcheck.config.discover import absolute
+from trtcheck.config.discover import absolute, discover
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target, file_of, is_code
 from trtcheck.core import Case, ConfigError, nearby
@@ -39,6 +40,10 @@ def _reference(text: str) -> Path:
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=absolute, metavar="BUNDLE", help="a folder from failures/")
+    add_bundle_options(parser)
+
+
+def add_bundle_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", type=absolute, metavar="FILE", help="default: the engine that failed")
     parser.add_argument(
         "--reference",
@@ -72,6 +77,21 @@ def target_of(bundle: Bundle, args: argparse.Namespace) -> Target:
         is_piece=bundle.check == Piece.name,
     )
     return common.with_loading(target, args)
+
+
+def as_it_was_built(bundle: Bundle, args: argparse.Namespace) -> tuple[Target, Target]:
+    """Gives the bundle's engine, and the same as its folder's configuration has it, if that is at hand.
+
+    The first gets the second's settings for the builder and its samples, but none of its code.
+    """
+    owner = target = target_of(bundle, args)
+    with contextlib.suppress(ConfigError):
+        owner = next((other for other in discover([target.folder]) if other.engine == target.engine), target)
+    target = target.with_settings(precision=bundle.precision, build=replace(owner.settings.build, command=()))
+    are_readable = owner.settings.preprocess == target.settings.preprocess and not owner.settings.metrics
+    if are_readable and not target.settings.samples:
+        target = target.with_settings(samples=owner.settings.samples)
+    return replace(target, config=owner.config, table=owner.table), owner
 
 
 def check_of(bundle: Bundle, folder: Path) -> BaseCheck:

@@ -92,6 +92,7 @@ class Build:
     """It is a log, a script, or the command line itself."""
     convert: Literal["autocast", "quantize"] | None = None
     keep_float32: Strings = ()
+    unfuse: Strings = ()
     command: tuple[str, ...] = ()
 
 
@@ -111,6 +112,7 @@ class Defaults:
     copy_samples: bool = False
     independent_rows: bool | None = None
     max_tolerance: Amount | None = None
+    layers: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from trtcheck.core.errors import ConfigError, InputError, LoadError, RecordError
 from trtcheck.core.facts import InputFact, Mask, OutputFact, Ranking, TrueIs, fact_from_name, is_named
 from trtcheck.core.files import Closing
 from trtcheck.core.precision import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, EnginePrecision, coarsest
-from trtcheck.core.results import Drift, Figure, Report, Result
+from trtcheck.core.results import Drift, Figure, LayerComparison, LayerError, Report, Result
 from trtcheck.core.specs import (
     CORNERS,
     Bounds,

@@ -95,6 +95,49 @@ class Drift:
     def used(self) -> float:
         return self.error / self.allowed if self.allowed else 0.0
 
+    @property
+    def is_out(self) -> bool:
+        return self.error > self.allowed
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Says how far one layer's result is off, relative to its size."""
+
+    tensor: str
+    label: str
+    """It names the main node, for people to read."""
+    nodes: tuple[str, ...]
+    error: float
+    """This is its own error, on the very inputs that it had."""
+    allowed: float
+    so_far: float
+    """This is the error with all that it has inherited."""
+    fault: str = ""
+    """It says how it is out of tolerance, if it is."""
+
+    @property
+    def used(self) -> float:
+        return self.error / self.allowed if self.allowed else 0.0
+
+
+@dataclass(frozen=True)
+class LayerComparison:
+    """Holds the layers of a twin against its ONNX file, or those of that file against the reference."""
+
+    subject: str
+    against: str
+    call: str
+    layers: tuple[LayerError, ...]
+    offered: int
+    """The subject gave this many tensors, the outputs among them. Each that was matched ends a layer."""
+    quantizes: bool = False
+    """The subject is quantized and the other is not, so the layers' own errors are what that costs."""
+
+    @property
+    def wrong(self) -> list[LayerError]:
+        return [layer for layer in self.layers if layer.fault]
+
 
 @dataclass
 class Coverage:
@@ -169,6 +212,7 @@ class Result:
     quality: list[Figure] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
     """This is of the output that came nearest to its tolerance, or left it first."""
+    inside: list[LayerComparison] = field(default_factory=list)
 
     @property
     def subject(self) -> str:

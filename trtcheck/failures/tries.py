@@ -12,6 +12,7 @@ from trtcheck.core import Call, Case, counted
 from trtcheck.failures.failure import Failure, Replay
 from trtcheck.session.session import Session
 
+TRIES_WITH_HISTORY = 8  # A fault that depends on earlier calls has shown on about half of the contexts.
 _TRIES = 5
 _SECONDS = 15.0
 

@@ -26,7 +26,7 @@ from trtcheck.graph.values import (
     tensors_of,
 )
 
-_PASSED_THROUGH = MOVES | CASTS | {"QuantizeLinear", "DequantizeLinear"}
+PASSED_THROUGH = MOVES | CASTS | {"QuantizeLinear", "DequantizeLinear"}
 _INTEGER_KERNEL = re.compile("QLinear|DynamicQuantize|QGemm|QAttention|QEmbed|MatMulInteger|ConvInteger")
 
 
@@ -76,7 +76,7 @@ def arithmetic_of(flow: Flow) -> Arithmetic:
     restored = (reader.outputs[0] for node in quantizers for reader in node.outputs[0].consumers())
     return Arithmetic(
         precisions=frozenset(found),
-        steps=tuple(step for _, step in _steps(flow)) if found & set(HALVES) else (),
+        steps=tuple(step for _, step in steps_of(flow)) if found & set(HALVES) else (),
         quantized_tensors=frozenset(names_of((*(node.inputs[0] for node in quantizers), *restored))),
         is_dynamic=any(node.op_type.startswith("DynamicQuantize") for node in flow.nodes),
         quantizes=quantizes,
@@ -96,7 +96,7 @@ def formats_of(flow: Flow, precision: EnginePrecision) -> Formats:
     # A quantizer is no step, and what it reads has been rounded, if only by a cast.
     nodes = dict.fromkeys(names_of(flow.data.intersection(flow.results_of(*QUANTIZERS))), Format(floats))
     outputs = {}
-    for (name, ours), theirs in _matched(list(_steps(flow)), shown.steps):
+    for (name, ours), theirs in _matched(list(steps_of(flow)), shown.steps):
         if ours.key[0] != "output":
             nodes[name] = Format(theirs.result or wide.own, theirs.operands)
         elif half := theirs.result:
@@ -116,19 +116,19 @@ def _matched(ours: list[tuple[str, Step]], theirs: tuple[Step, ...]) -> Iterator
         yield from ((entry, Step((), half or "", ())) for entry in ours[start:end])
 
 
-def _steps(flow: Flow) -> Iterator[tuple[str, Step]]:
+def steps_of(flow: Flow) -> Iterator[tuple[str, Step]]:
     """Gives each with the name of its result. An output of the graph counts as a step too."""
     outputs = sorted(flow.outputs, key=lambda value: str(value.name))
     for node in _in_order(flow, outputs):
         typed = [value for value in (*node.outputs, *node.inputs) if value in flow.floats]
-        if typed and node.op_type not in {*_PASSED_THROUGH, "Constant", "Shape", "Size"}:
-            chains = [sources_of(value, _PASSED_THROUGH) for value in node.inputs]
+        if typed and node.op_type not in {*PASSED_THROUGH, "Constant", "Shape", "Size"}:
+            chains = [sources_of(value, PASSED_THROUGH) for value in node.inputs]
             constants = (constant_of(chain[-1]) for chain in chains if chain)
             key = (node.op_type, *(tensor.size for tensor in constants if tensor is not None and tensor.size > 1))
             operands = tuple(_half(flow, chain) for chain in chains)
             yield str(result_of(node).name), Step(key, _half(flow, typed[:1]), operands)
     for value in outputs:
-        yield str(value.name), Step(("output", value.name), _half(flow, sources_of(value, _PASSED_THROUGH)), ())
+        yield str(value.name), Step(("output", value.name), _half(flow, sources_of(value, PASSED_THROUGH)), ())
 
 
 def _in_order(flow: Flow, outputs: list[ir.Value]) -> Iterator[ir.Node]:

@@ -1,11 +1,12 @@
 """Pieces of a graph, and a look at the tensors inside it. Tensors go by their names, which two graphs can share."""
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from trtcheck.core import Shape
+from trtcheck.core import Tensors
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.values import change_tensors, names_of, nodes_of, outputs_of
@@ -16,26 +17,53 @@ def reads(node: ir.Node) -> set[str]:
     return {name for reader in nodes_of([node]) for name in names_of(reader.inputs)}
 
 
-def needed(model: ir.Model, outputs: Collection[str], stop: Collection[str] = ()) -> tuple[list[ir.Node], set[str]]:
-    """Gives the nodes that compute `outputs` when the tensors in `stop` are given, and all that they read."""
-    wanted = set(outputs)
-    nodes = []
-    for node in reversed(model.graph):
-        if any(name in wanted and name not in stop for name in names_of(node.outputs)):
-            nodes.append(node)
-            wanted |= reads(node)
-    return nodes[::-1], wanted
+class Cutter:
+    """Cuts pieces from a model, which must not change meanwhile."""
 
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        self.outputs = names_of(model.graph.outputs)
+        self._places = {node: place for place, node in enumerate(model.graph)}
+        self._reads = functools.cache(lambda node: reads(node) & self.values.keys())
 
-def piece(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], shapes: Mapping[str, Shape]) -> ir.Model:
-    """Gives a part of the model. It has the `shapes` that were seen for some inputs, and none that were inferred."""
-    graph = ir.convenience.extract(model.graph, inputs, outputs)
-    for value in outputs_of(graph):
-        value.shape = None
-    for value in graph.inputs:
-        if value.name in shapes:
-            value.shape = ir.Shape([None if size < 0 else size for size in shapes[str(value.name)]])
-    return ir.Model(graph, ir_version=model.ir_version)
+    def needed(self, outputs: Iterable[str], given: Container[str] = ()) -> tuple[list[ir.Node], set[str]]:
+        """Gives the nodes that compute `outputs` from the `given` tensors, in order, and all the tensors on the way."""
+        nodes = set()
+        tensors = set(outputs)
+        pending = list(tensors)
+        while pending:
+            name = pending.pop()
+            if name not in given and (node := self.values[name].producer()):
+                nodes.add(node)
+                pending += self._reads(node) - tensors
+                tensors |= self._reads(node)
+        return sorted(nodes, key=self._places.__getitem__), tensors
+
+    def piece(self, outputs: Sequence[str], given: Collection[str], *, with_unread: bool = False) -> ir.Model:
+        """Gives those nodes as a model. Its inputs are the `given` tensors that they read, or else all."""
+        nodes, tensors = self.needed(outputs, given)
+        tensors.update(given if with_unread else ())
+        tensors -= set(names_of(outputs_of(nodes)))
+        edge = [self.values[name] for name in sorted(tensors)]
+        view = ir.GraphView(
+            [self.values[name] for name in given if name in tensors],
+            [self.values[name] for name in outputs],
+            nodes=nodes,
+            initializers=[value for value in edge if value.is_initializer()],
+            opset_imports=dict(self.model.opset_imports),
+            name=self.model.graph.name,
+        )
+        return ir.Model(view.clone(), ir_version=self.model.ir_version, functions=list(self.model.functions.values()))
+
+    def piece_for(self, outputs: Sequence[str], given: Tensors) -> ir.Model:
+        """Gives a piece whose inputs have the ranks of these arrays, and their types where the model has none."""
+        model = self.piece(outputs, given)
+        for value in model.graph.inputs:
+            array = given[str(value.name)]
+            value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
+            value.shape = ir.Shape([None] * array.ndim)
+        return model
 
 
 def exposing(model: ir.Model, names: Sequence[str], view: str = "values") -> ir.Model:

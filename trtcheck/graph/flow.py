@@ -39,9 +39,12 @@ CASTS = {"Cast", "CastLike"}
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 # Operators that pick among values, by the input that holds them.
 SELECTIONS = {"ArgMax": 0, "ArgMin": 0, "TopK": 0, "Hardmax": 0, "NonMaxSuppression": 1}
-# Operators that do most of a model's work.
-PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
+# Operators that do most of a model's work. The first have a weight as their second input.
+WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+PRODUCTS = {*WEIGHTED, "Einsum", "Attention", "LSTM", "GRU", "RNN"}
 QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
+# These change only how values are stored.
+PLUMBING = {*CASTS, *QUANTIZERS, "DequantizeLinear"}
 # The type of their result is not that of their first input.
 _NOT_LIKE_INPUT = {"Shape", "Size", "IsNaN", "IsInf", "If", "Loop", "Scan", "NonZero", "ArgMax", "ArgMin"}
 _NOT_LIKE_INPUT |= {"NonMaxSuppression", *CASTS, *QUANTIZERS, *COMPARISONS}

@@ -19,6 +19,7 @@ from trtcheck.graph.flow import (
     QUANTIZERS,
     SELECTIONS,
     SIZE_SLOTS,
+    WEIGHTED,
     Flow,
     sets_size,
     unchanged,
@@ -34,11 +35,10 @@ _SETTINGS = {
     **{operator: SIZE_SLOTS[operator] for operator in ("Resize", "Upsample", "Range", "OneHot")},
     "NonMaxSuppression": (2, 3, 4), "QuantizeLinear": (1, 2), "DequantizeLinear": (1, 2), "Shape": (0,), "Size": (0,),
 }  # fmt: skip
-_WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _RECURRENT = ("RNN", "GRU", "LSTM")
 # The operands that tensor cores multiply, which are all that TF32 rounds.
 _MULTIPLIED = {
-    **dict.fromkeys((*_WEIGHTED, "DeformConv"), (0, 1)),
+    **dict.fromkeys((*WEIGHTED, "DeformConv"), (0, 1)),
     **dict.fromkeys(("Einsum", "Attention"), (0, 1, 2, 4, 5)),
     **dict.fromkeys(_RECURRENT, (0, 1, 2, 5)),
 }
@@ -165,7 +165,7 @@ class _Rewriter(Rounder):
         # Each partial sum rounds, and terms that cancel show it. An operand that was itself rounded stands for that.
         if precision in HALVES and slot == 0 and node.op_type in {*_SUMS, *_MULTIPLIED} and original in self._given:
             value = self.shake(value, precision)
-        if (node.op_type in _WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
+        if (node.op_type in WEIGHTED and slot < 2) or (node.op_type in _RECURRENT and slot < 3):
             return self._as_quantized(original, value)
         deciding = 0 if node.op_type in QUANTIZERS else SELECTIONS.get(node.op_type)
         if precision and slot == deciding and original in self._flow.data:  # Engines may break an exact tie either way.

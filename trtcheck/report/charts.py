@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from trtcheck.core import Drift, Result, Score
+from trtcheck.core import Result, Score
 from trtcheck.report import slowdown
 
 _MOST_POINTS, _MOST_BARS = 120, 12
@@ -54,25 +54,19 @@ class Curve:
 
     lowest: float
     highest: float
-    errors: list[Point]
-    allowed: list[Point]
-    first_out: int | None
-    """This is the index of the first point that is out of tolerance."""
+    lines: list[list[Point]]
 
 
-def curve(drifts: Sequence[Drift]) -> Curve:
-    values = [value for drift in drifts for value in (drift.error, drift.allowed) if 0 < value < math.inf] or [1.0]
+def curve(steps: Sequence[int], *series: Sequence[float]) -> Curve:
+    values = [value for value in itertools.chain(*series) if 0 < value < math.inf] or [1.0]
     top = math.floor(math.log10(max(values))) + 1
     bottom = max(math.floor(math.log10(min(values))), top - 6)
 
     def point(step: int, value: float) -> Point:
         height = (math.log10(value) - bottom) / (top - bottom) if value > 0 else 0
-        return round(step / drifts[-1].step, 3), round(min(max(height, 0), 1), 3)
+        return round(step / steps[-1], 3), round(min(max(height, 0), 1), 3)
 
-    errors = [point(drift.step, drift.error) for drift in drifts]
-    allowed = [point(drift.step, drift.allowed) for drift in drifts]
-    first_out = next((index for index, drift in enumerate(drifts) if drift.error > drift.allowed), None)
-    return Curve(10.0**bottom, 10.0**top, errors, allowed, first_out)
+    return Curve(10.0**bottom, 10.0**top, [list(map(point, steps, own)) for own in series])
 
 
 def scores(results: Iterable[Result]) -> list[tuple[Result, str, Score, float]]:

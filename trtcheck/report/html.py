@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from trtcheck.core import text
-from trtcheck.report import changes, charts
+from trtcheck.report import changes, charts, layers
 from trtcheck.report.overview import Overview, detected, doubts_on, mark, notes_on, shortened
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -27,9 +27,11 @@ _JINJA.globals.update(
     charts=charts,
     detected=detected,
     doubts_on=doubts_on,
+    layers=layers,
     mark=mark,
     notes_on=notes_on,
     shortened=shortened,
+    percent=text.percent,
     size=text.size,
     ms=text.milliseconds,
 )

@@ -190,7 +190,7 @@ class _Spliced(Inference):
     provider = CPU
 
     def __init__(self, model: ir.Model, path: Path, *, names: Sequence[str] = (), **options: Any) -> None:
-        self._model, self._path = model, path
+        self._cutter, self._path = cut.Cutter(model), path
         self._options: dict[str, Any] = options | {"provider": CPU}
         self._outputs = names_of(model.graph.outputs)
         self._names = list(names) or self._outputs
@@ -217,17 +217,17 @@ class _Spliced(Inference):
         """A part is opened at its first run, which tells the types of what the functions give."""
         given = {name: value for name, value in known.items() if name in read}
         if results[0] not in self._parts:
-            part = cut.piece(self._model, list(given), results, {})
-            part.functions.update(self._model.functions)
-            for value, array in zip(part.graph.inputs, given.values(), strict=True):
-                value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), None
+            part = self._cutter.piece(results, given)
+            for value in part.graph.inputs:
+                value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(given[str(value.name)].dtype)), None
             for value in part.graph.outputs:
                 value.type = None
             try:
                 self._parts[results[0]] = Inference(part, self._path, **self._options)
             except LoadError as error:
                 raise RunError(*error.args) from None
-        return self._parts[results[0]].run(given)
+        session = self._parts[results[0]]
+        return session.run({name: given[name] for name in session.inputs})
 
 
 def _function(node: ir.Node) -> _Step:

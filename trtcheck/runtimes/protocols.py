@@ -1,6 +1,6 @@
 """What the checks ask of an engine, or of what stands in its place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -11,6 +11,8 @@ Inputs = Mapping[str, Any]
 """A caller's arrays may be those of any library."""
 Guarded = tuple[dict[str, Array], list[Finding]]
 """It holds a call's outputs, and what it did to memory that it must not have."""
+Listener = Callable[[str, Collection[str], Array], None]
+"""It takes a tensor between two layers: its name in TensorRT, the ONNX nodes that may have made it, and its values."""
 Cache = Literal["none", "shared", "twins", "copy"]
 """It says where a context keeps the kernels that it compiles. With "none" it is cold.
 
@@ -55,6 +57,10 @@ class Context(Closing, Protocol):
     def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
         """Gives the layers in the order in which they run. The context stays slow afterwards, so this comes last."""
         return []
+
+    def listen(self, inputs: Tensors, listener: Listener) -> dict[str, Array]:
+        """Runs a twin, which waits for the listener after each layer."""
+        return self.run(inputs)
 
 
 class ContextLender(Protocol):

@@ -145,7 +145,7 @@ class Session:
             self.history.append(call)
         return call
 
-    def replay(self, cases: Iterable[Case], assess: Assessment = assess_values) -> list[Call]:
+    def replay(self, cases: Iterable[Case], assess: Assessment | None = assess_values) -> list[Call]:
         """Makes the calls on a fresh context, up to the first that fails."""
         self.restart()
         return _up_to_a_failure(self.call(case, assess) for case in cases)
@@ -176,6 +176,10 @@ class Session:
             except Crash as crash:
                 yield crash.as_call(Case(profile))
                 return
+
+    def perform(self, function: Callable[Concatenate[Runner, P], R], *args: P.args, **_: P.kwargs) -> R:
+        """Hands the engine to work that gives no call, so that a crash is an error."""
+        return self._ask(function, *args, **_)
 
     def explain(self, case: Case) -> str:
         """Gives a cause of the case's failure that is no fault of TensorRT, if the reference bears one out."""

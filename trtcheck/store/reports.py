@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trtcheck.core import Drift, Figure, Layer, Report, Result, Score, Timing
+from trtcheck.core import Drift, Figure, Layer, LayerComparison, LayerError, Report, Result, Score, Timing
 from trtcheck.core.results import ErrorMap, SizesTried, Trial
 from trtcheck.store.baselines import LAYER_FIELDS, TIMING_FIELDS
 from trtcheck.store.goldens import FIGURE_FIELDS
@@ -17,7 +17,8 @@ _FIELDS = {
     Result: "engine profile check outcome headline message runtime reference precision precision_name environment "
     "bounds seconds counts worst coverage.has_medians coverage.typical_error coverage.detects is_compared is_unchecked "
     "quality drift dims coverage.sizes coverage.unexercised trials inferred notes not_checked speed.timings "
-    "speed.baselines speed.layers speed.baseline_layers speed.engine_bytes speed.device_memory_bytes bundle error_map",
+    "speed.baselines speed.layers speed.baseline_layers speed.engine_bytes speed.device_memory_bytes bundle error_map "
+    "inside",
     Score: "error allowed allowed_peak",
     SizesTried: "valid tried in_all_runs",
     Figure: FIGURE_FIELDS,
@@ -25,6 +26,8 @@ _FIELDS = {
     Trial: "sizes status used",
     Timing: TIMING_FIELDS,
     Layer: LAYER_FIELDS,
+    LayerComparison: "subject against call layers offered quantizes",
+    LayerError: "tensor label nodes error allowed so_far fault",
     ErrorMap: "tensor shape cells",
 }
 
@@ -46,13 +49,14 @@ def _migrate(report: Document, version: int) -> None:
         # Version 5 lacked `has_medians` and `is_unchecked`. It could mark a pass as weak, which becomes a note.
         if version < 6:
             result["notes"] = [*(f"weak: {text}" for text in result.pop("weak", ())), *result.get("notes", ())]
+        # Version 6 lacked `inside`, which has a default.
         # In every version, a check's own figures lie beside the rest of its result.
         for group, name in re.findall(r"(\w+)\.(\w+)", _FIELDS[Result]):
             if name in result:
                 result.setdefault(group, {})[name] = result.pop(name)
 
 
-FORMAT = Format("report", Report, _FIELDS, version=6, migrate=_migrate)
+FORMAT = Format("report", Report, _FIELDS, version=7, migrate=_migrate)
 
 
 def read_report(path: Path) -> Report:

@@ -14,6 +14,7 @@ from .api import (  # noqa: F401
     EngineStat,
     HardwareCompatibilityLevel,
     ICudaEngine,
+    IDebugListener,
     IExecutionContext,
     ILogger,
     IOutputAllocator,

@@ -9,6 +9,7 @@ inputs and outputs as variables, and these:
     context     the execution context
     captured    the inputs that a CUDA graph was captured with, or None in a plain call
     warm        whether an earlier context has filled this one's runtime cache
+    specializes whether kernel specialization is on
     compute     a function from inputs to the right outputs
 
 It may set `refusal` to a line for the log, `unwritten[NAME]` to the places that stay unwritten, `milliseconds`, and
@@ -29,6 +30,7 @@ import numpy as np
 import onnx
 from cuda.bindings import driver
 
+from .layers import Layers
 from .network import Network, Refusal
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
@@ -47,6 +49,10 @@ class ILogger:
 
 
 class IProfiler:
+    pass
+
+
+class IDebugListener:
     pass
 
 
@@ -79,6 +85,9 @@ class ICudaEngine:
         self._logger, self._header, self._state = logger, header, {}
         exec(header.get("on_load", ""), {"os": os, "ctypes": ctypes, "time": time})
         self._network = Network(onnx.load_from_string(model))
+        self._layers = Layers(onnx.load_from_string(model)) if header.get("twin") else None
+        if self._layers:
+            header["layers"] = self._layers.inspected()
         self._inputs, self._outputs = self._network.inputs, self._network.outputs
         self._specs = {**self._inputs, **self._outputs}
         fixed = {name: dict.fromkeys(("min", "opt", "max"), spec.shape) for name, spec in self._inputs.items()}
@@ -156,7 +165,7 @@ class ICudaEngine:
         exec(self._header.get("on_context", ""), {"os": os, "time": time, "cache": config and config.cache})
         if self.weight_streaming_budget_v2 > self.get_weight_streaming_automatic_budget():
             return self._logger.log(ILogger.Severity.ERROR, "OutOfMemory: the weights do not fit.")
-        return IExecutionContext(self, config and config.cache)
+        return IExecutionContext(self, config or RuntimeConfig())
 
 
 class RuntimeCache:
@@ -175,7 +184,7 @@ class RuntimeCache:
 
 
 class RuntimeConfig:
-    cache = None
+    cache = dynamic_shapes_kernel_specialization_strategy = None
 
     def create_runtime_cache(self):
         return RuntimeCache()
@@ -186,7 +195,10 @@ class RuntimeConfig:
 
 
 class IExecutionContext:
-    def __init__(self, engine, cache):
+    unfused_tensors_debug_state = False
+
+    def __init__(self, engine, config):
+        cache, self._specialization = config.cache, config.dynamic_shapes_kernel_specialization_strategy
         self._engine, self._cache, self._warm = engine, cache, bool(cache and cache.is_filled)
         if cache:
             assert not cache.contexts, "Another context has this cache."
@@ -202,6 +214,10 @@ class IExecutionContext:
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self.active_optimization_profile = profile_index
         self._shapes.clear()
+        return True
+
+    def set_debug_listener(self, listener):
+        self._listener = listener
         return True
 
     def set_input_shape(self, name, shape):
@@ -263,7 +279,8 @@ class IExecutionContext:
         stream = driver.STREAMS[stream_handle]
         is_captured = stream.captured is not None
         # A data-dependent shape makes TensorRT wait, and a refusal has to be known now.
-        if engine._network.waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
+        waits = engine._network.waits or self.unfused_tensors_debug_state
+        if waits or ("refusal" in engine._header.get("fault", "") and not is_captured):
             try:
                 stream.wait()
             except driver.Failure as failure:
@@ -303,13 +320,15 @@ class IExecutionContext:
             outputs = engine._network.run(inputs)
         except Refusal as error:
             return self._refuse(str(error))
+        if self.unfused_tensors_debug_state and engine._layers:
+            engine._layers.hand_out(inputs, self._listener, TensorLocation.HOST, AUXILIARY)
         if engine._is_stripped:
             outputs = {name: np.zeros_like(value) for name, value in outputs.items()}
         scope = {
             "np": np, "os": os, "time": time, "ctypes": ctypes, "context": self, "history": self._history,
             "profile": self.active_optimization_profile, "state": engine._state, "captured": captured,
             "compute": engine._network.run, "unwritten": {}, "refusal": None, "milliseconds": 0.1,
-            "warm": self._warm, "layers": None,
+            "warm": self._warm, "specializes": getattr(self._specialization, "name", "") != "NONE", "layers": None,
             **inputs, **{name: value.copy() for name, value in outputs.items()},
         }  # fmt: skip
         with np.errstate(all="ignore"):

@@ -1,7 +1,12 @@
-"""The double's builder. Its plans round and overflow in float16 as a GPU does, and list their settings as `built`."""
+"""The double's builder. Its plans round and overflow in float16 as a GPU does, and list their settings as `built`.
+
+A node's doc_string plants a fault of the builder. "factor: EXPRESSION" multiplies the node's result, and can read `marked`,
+the tensors that are kept apart, `level`, `profiles` and `half`. "fault: CODE" becomes the plan's `fault`.
+"""
 
 import enum
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -18,7 +23,23 @@ class Network:
     def __init__(self, flags):
         self.is_typed, self.model, self.inputs, self.outputs = bool(flags), None, [], []
         self.get_input, self.get_output = self.inputs.__getitem__, self.outputs.__getitem__
+        self.marked, self.is_twin = set(), False
 
+    def get_layer(self, index):
+        names = self.model.graph.node[index].output
+        return SimpleNamespace(num_outputs=len(names), get_output=lambda slot: SimpleNamespace(name=names[slot]))
+
+    def mark_debug(self, tensor):
+        self.marked.add(tensor.name)
+        return True
+
+    if os.environ.get("DOUBLE_VERSION", "10.16") >= "10.12":
+
+        def mark_unfused_tensors_as_debug_tensors(self):
+            self.is_twin = True
+            return True
+
+    num_layers = property(lambda self: len(self.model.graph.node))
     num_inputs = property(lambda self: len(self.inputs))
     num_outputs = property(lambda self: len(self.outputs))
 
@@ -69,6 +90,22 @@ class Config:
         self.profiles.append(profile)
 
 
+def plant(model, header, **scope):
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    kinds = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    for place, node in reversed(list(enumerate(model.graph.node))):
+        how, _, code = node.doc_string.partition(": ")
+        if how == "fault":
+            header["fault"] = code
+        elif how == "factor":
+            result, kind = node.output[0], kinds[node.output[0]]
+            factor = eval(code, {**scope, "profiles": header["profiles"], "half": kind in graphs.HALVES})
+            node.output[0] = f"{result}~right"
+            model.graph.initializer.append(onnx.helper.make_tensor(f"{result}~factor", kind, [], [factor]))
+            wrong = onnx.helper.make_node("Mul", [node.output[0], f"{result}~factor"], [result], node.name)
+            model.graph.node.insert(place + 1, wrong)
+
+
 class Builder:
     def __init__(self, logger):
         self.create_network, self.create_builder_config, self.create_optimization_profile = Network, Config, Profile
@@ -86,6 +123,8 @@ class Builder:
             "built": built,
             "formats": {edge.name: TensorFormat(edge.allowed_formats.bit_length() - 1).name for edge in edges},
         }
+        header |= {"twin": network.is_twin, "marked": sorted(network.marked)}
+        plant(model, header, marked=network.marked, level=built.get("builder_optimization_level"))
         if built.get("profiling_verbosity") == "DETAILED":
             header["layers"] = '{"Layers": []}'
         body = json.dumps(header).encode() + b"\0" + model.SerializeToString()

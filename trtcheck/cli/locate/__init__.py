@@ -1,24 +1,25 @@
 """trtcheck locate"""
 
 import argparse
-import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtcheck.building.old import OldEngine
-from trtcheck.building.recipe import Recipe
+from trtcheck.building import making
+from trtcheck.building.recipe import Recipe, recipe_of
 from trtcheck.checks.run import CheckRun, Options
-from trtcheck.cli.common import add_modelopt, say
-from trtcheck.cli.locate.correspondence import differences
-from trtcheck.cli.locate.cure import Cure, how_to_apply
+from trtcheck.cli.common import add_source, say
+from trtcheck.cli.layers import look
+from trtcheck.cli.locate import changes
+from trtcheck.cli.locate.cure import Cure, other_cases
+from trtcheck.cli.locate.differences import differences
+from trtcheck.cli.locate.overflow import first_overflow
 from trtcheck.cli.locate.pieces import REFERENCE, SOURCE, FailingPiece, Locator
-from trtcheck.cli.replay import TRIES, Piece, add_bundle, check_of, target_of
-from trtcheck.config import trtexec
-from trtcheck.config.discover import absolute, discover
+from trtcheck.cli.replay import TRIES, Piece, add_bundle, as_it_was_built, check_of
+from trtcheck.config.discover import absolute
 from trtcheck.config.settings import Target
-from trtcheck.core import HALVES, ConfigError, LoadError, TrtcheckError, counted, nearby
+from trtcheck.core import ConfigError, TrtcheckError, counted, nearby, sizes_of
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.precision import DEFAULT
 from trtcheck.failures.failure import Failure
@@ -27,6 +28,7 @@ from trtcheck.failures.tries import has_failed, try_again
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of
+from trtcheck.layers import Survey
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import bundles, writes
@@ -35,135 +37,142 @@ from trtcheck.store.folder import Folder, ListedFolder
 from trtcheck.store.storage import is_occupied
 
 _LISTED = 12
+_PRIVATE = ".trtcheck/located"
+_OF_VALUES = {"value", "coarse", "nan", "infinity", "unchecked"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle(parser)
-    parser.add_argument(
-        "--source",
-        type=absolute,
-        metavar="FILE",
-        help="the ONNX that the engine was built from, if it is not the reference",
-    )
     parser.add_argument("--out", type=absolute, metavar="DIR", help="default: located/ in the bundle")
-    add_modelopt(parser)
+    add_source(parser)
 
 
-def _subject(bundle: Bundle, args: argparse.Namespace) -> Target:
-    target = target_of(bundle, args)
+def run(args: argparse.Namespace) -> int:
+    bundle = bundles.read(args.bundle)
+    target, owner = as_it_was_built(bundle, args)
     if not (target.reference and target.onnx):
         raise ConfigError(f"{args.bundle}: there is no graph to cut. Pass --reference FILE.")
     if not check_of(bundle, args.bundle).plain_calls:
         raise ConfigError(
             f"{args.bundle}: a {bundle.check} failure is not one of plain calls, which is all that locate replays."
         )
-    return target
-
-
-def run(args: argparse.Namespace) -> int:
-    bundle = bundles.read(args.bundle)
-    target = _subject(bundle, args)
+    kinds = {finding.kind for call in bundle.calls for finding in call.findings}
     # A piece's inputs come from the bundle's, and must stay out of a report if those do.
-    private = absolute(".trtcheck/located")
-    out = args.out or (private / args.bundle.name if bundle.names_samples else args.bundle / bundles.LOCATED)
+    out = args.out or (absolute(_PRIVATE) / args.bundle.name if bundle.names_samples else args.bundle / bundles.LOCATED)
     if is_occupied(out):
         raise ConfigError(f"{out} is not an empty folder. Delete it, or pass another as --out.")
-    owner = _owner(target)
     with Worker(args.timeout) as worker, temporary_folder() as scratch:
-        whole = Session(_as_it_was_built(target, owner, bundle), worker)
-        cases = cases_of(whole, args.bundle, bundle)
-        for profile in whole.description.profiles:
-            whole.setup(profile.index)
-        kinds = {finding.kind for call in bundle.calls for finding in call.findings}
-        may_be_precision = len(cases) == 1 and kinds <= {"value", "coarse", "nan", "infinity", "unchecked"}
+        search = _Search(Session(target, worker), owner, bundle, args, scratch)
         # Where nothing has told the precision, a result that is not finite is a sign of FP16.
-        if may_be_precision and (bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)):
-            cure = Cure(whole, _recipe(whole.target.with_settings(precision="fp16"), worker, args), cases, scratch)
-            if overflow := cure.overflow():
-                say(
-                    f"The first tensor to leave float16's range is {overflow.tensor!r}: it reaches "
-                    f"{overflow.peak:.3g}, and float16 ends at 65504.",
-                    f"It comes from {cut.label(overflow.node)}.",
-                )
-                _try_float32(cure, owner, needed=overflow.nodes)
-                return 0
-        recipe = _recipe(whole.target, worker, args)
-        may_be_cured = may_be_precision and bundle.precision in HALVES
-        if may_be_cured and kinds == {"coarse"}:
-            say(f"No node is wrong: {bundle.precision.upper()} is too coarse for some of them.")
-            _try_float32(Cure(whole, recipe, cases, scratch), owner)
+        may_overflow = bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)
+        if may_overflow and len(bundle.calls) == 1 and kinds <= _OF_VALUES and search.overflow():
             return 0
-        locator = Locator(whole, recipe, cases, scratch)
-        piece = locator.locate()
-        if not piece and locator.unbuilt:
+        if kinds <= {"unchecked", "unjudged"}:
             raise ConfigError(
                 f"{args.bundle}: the reference cannot judge its calls, so there is no wrong node to find. "
                 "The bundle's README.txt says why, and what to set."
             )
-        if not piece:
+        return int(not search.fault(kinds, out))
+
+
+class _Search:
+    def __init__(self, whole: Session, owner: Target, bundle: Bundle, args: argparse.Namespace, scratch: Path) -> None:
+        self._whole = whole
+        self._owner = owner
+        self._bundle = bundle
+        self._args = args
+        self._scratch = scratch
+        self._cases_of = functools.partial(cases_of, folder=args.bundle, bundle=bundle)
+        self._cases = self._cases_of(whole)
+        for profile in whole.description.profiles:
+            whole.setup(profile.index)
+
+    def overflow(self) -> bool:
+        """Tells whether the model leaves float16's range on the failing call. If so, that is the whole story."""
+        half = Session(self._whole.target.with_settings(precision="fp16"), self._whole.worker)
+        recipe = self._recipe(half if self._bundle.precision == DEFAULT else self._whole)
+        others = other_cases(self._whole, self._cases[-1].profile)
+        if not (found := first_overflow(self._whole, recipe.source.path, self._cases, others)):
+            return False
+        say(
+            f"The first tensor to leave float16's range is {found.tensor!r}: it reaches "
+            f"{found.peak:.3g}, and float16 ends at 65504.",
+            f"It comes from {cut.label(found.node)}.",
+        )
+        cure = self._cure(recipe)
+        options = list(changes.in_float32(recipe, changes.Place(recipe, found.tensor, found.nodes), widening=True))
+        if not cure.search(options):
+            say("If such an input cannot occur, give the inputs' real `range`.")
+            if cure.untried == options:
+                say("", "The likeliest is the first.", *cure.how_to_apply(options[0]))
+        return True
+
+    def fault(self, kinds: set[str], out: Path) -> bool:
+        """Finds the place, and then a way out. Tells whether a rebuild shows the failure at all."""
+        recipe = self._recipe(self._whole)
+        typed = making.converted(recipe, self._scratch)
+        # A crash would end the twin too, and earlier calls leave their traces in no one layer.
+        survey = self._survey(typed) if len(self._cases) == 1 and kinds <= _OF_VALUES else Survey()
+        wrong = survey.first_wrong
+        is_half = bool(recipe.precision.half)
+        if (is_half and survey.is_all_rounding) or (kinds == {"coarse"} and not wrong):
+            rise = survey.steepest_rise
+            where = f" The error grows most at {rise!r}." if rise else ""
+            say("", f"No node is wrong: {self._bundle.precision.upper()} is too coarse for some of them.{where}")
+            if is_half:
+                self._cure(recipe).search(changes.in_float32(recipe, changes.Place(recipe, rise), widening=True))
+            return True
+
+        is_in_the_file = bool(survey.pairs and wrong is survey.comparisons[0])
+        pairs = survey.pairs if is_in_the_file or self._whole.target.is_candidate else {}
+        locator = Locator(self._whole, typed, self._cases, self._scratch, pairs)
+        say("")
+        piece = locator.cut_out(wrong.wrong[0]) if wrong else locator.bisect()
+        if piece:
+            _explain(piece, locator, is_in_the_file=bool(pairs))
+            _keep(piece, out, self._bundle.seed)
+        elif wrong:
+            say("Cut out of the graph, that layer does not fail.")
+        else:
             say(
                 f"A rebuild of {nearby(recipe.source.path)} does not show the failure, so it lies in that one plan: "
                 "it was built from another file, with other flags or by another TensorRT, or got other kernels. "
                 "If it came from another ONNX file, pass that as --source."
             )
-            return 1
-        _explain(piece, locator)
-        _keep(piece, out, bundle.seed)
-        if out.parent == private:
-            Folder(private.parent).hide_from_git()
-        if may_be_cured:
-            say("")
-            _try_float32(Cure(whole, recipe, cases, scratch), owner, likely=list(map(name_of, piece.nodes)))
-    return 0
+            return False
 
+        if wrong:
+            place = changes.Place(recipe, pairs.get(wrong.wrong[0].tensor, wrong.wrong[0].tensor), wrong.wrong[0].nodes)
+        elif piece:
+            place = changes.Place(
+                recipe, pairs.get(piece.outputs[-1], piece.outputs[-1]), list(map(name_of, piece.nodes))
+            )
+        options = (
+            list(changes.in_float32(recipe, place, widening=not wrong and len(self._cases) == 1)) if is_half else []
+        )
+        if is_in_the_file:
+            say("", f"The fault is in {nearby(recipe.source.path)}, and not in TensorRT. Export or convert it again.")
+        elif not self._whole.target.is_candidate:
+            options += changes.of_the_builder(recipe, place, specializes=self._whole.description.has_cache)
+            last = self._cases[-1]
+            failing = sizes_of(self._whole.description.signature, self._whole.inputs(last))
+            options += changes.of_the_profile(recipe, self._whole.space(last.profile), failing)
+        if options:
+            self._cure(recipe).search(options)
+        return True
 
-def _owner(target: Target) -> Target:
-    """Gives the engine as its folder's configuration has it, if that is at hand."""
-    with contextlib.suppress(ConfigError):
-        return next((other for other in discover([target.folder]) if other.engine == target.engine), target)
-    return target
+    def _recipe(self, session: Session) -> Recipe:
+        return recipe_of(session, self._args.source, self._args.modelopt_python)
 
+    def _cure(self, recipe: Recipe) -> Cure:
+        return Cure(self._whole, recipe, self._owner, self._cases_of, self._scratch)
 
-def _as_it_was_built(target: Target, owner: Target, bundle: Bundle) -> Target:
-    """Gives it the owner's settings for the builder and its samples, but none of its code."""
-    target = target.with_settings(precision=bundle.precision, build=replace(owner.settings.build, command=()))
-    are_readable = owner.settings.preprocess == target.settings.preprocess and not owner.settings.metrics
-    if are_readable and not target.settings.samples:
-        target = target.with_settings(samples=owner.settings.samples)
-    return replace(target, config=owner.config, table=owner.table)
-
-
-def _recipe(target: Target, worker: Worker, args: argparse.Namespace) -> Recipe:
-    old = OldEngine(target, Path("golden"), worker)
-    command = None
-    if target.is_candidate:
-        target = replace(target, engine=args.source or target.engine)
-    else:
-        if args.source:
-            target = target.with_settings(build_from=str(args.source))
+    def _survey(self, typed: Recipe) -> Survey:
         try:
-            command = trtexec.command_of(target)
-        except (ConfigError, LoadError) as error:  # The bundle has the precision, which is enough for most faults.
-            say(f"Building without trtexec's flags. {error}")
-    return Recipe(target, command or trtexec.Command(), old, args.modelopt_python)
-
-
-def _try_float32(cure: Cure, owner: Target, *, needed: Sequence[str] = (), likely: Sequence[str] = ()) -> None:
-    try:
-        names = cure.search(needed, likely)
-    except TrtcheckError as error:
-        say(f"Whether float32 cures it could not be tried: {error}")
-        if needed:
-            say(*how_to_apply(needed, owner, cure.recipe))
-        return
-    if names is None:
-        advice = " If such an input cannot occur, give the inputs' real `range`." if needed else ""
-        say(f"Keeping nodes in float32 does not cure it.{advice}")
-    elif names or not cure.recipe.source.half:
-        kept = f"With {counted(len(names), 'node')} in float32" if names else "Converted by Model Optimizer"
-        say("", f"{kept}, the bundle's calls pass, and so do {counted(len(cure.others), 'other case')}.")
-        _list([cut.label(node) for node in cure.nodes if name_of(node) in names])
-        say(*how_to_apply(names, owner, cure.recipe))
+            return look(self._whole, typed, self._cases)
+        except TrtcheckError as error:
+            say(f"Its layers cannot be seen, so the graph is cut in halves. {error.summary}")
+            return Survey()
 
 
 def _list(labels: list[str]) -> None:
@@ -174,26 +183,23 @@ def _list(labels: list[str]) -> None:
         say(f"  {label}")
 
 
-def _explain(piece: FailingPiece, locator: Locator) -> None:
-    lacking = [node for node in piece.nodes if not locator.has_counterpart(node)]
+def _explain(piece: FailingPiece, locator: Locator, *, is_in_the_file: bool) -> None:
     say(
         "",
         f"The smallest piece found to fail, in {counted(locator.builds, 'build')}, "
         f"has {len(piece.nodes)} of {counted(len(locator.nodes), 'node')}:",
     )
-    _list([cut.label(node) + (" (not in the engine's ONNX file)" if node in lacking else "") for node in piece.nodes])
-    if lacking:
-        say("The engine's ONNX file differs from the reference there, so it cannot be cut further.")
-    elif len(piece.nodes) > 1:
-        say(
-            "Cutting further hides the fault: it needs these nodes together, "
-            "as one in a fusion or in a choice of kernel does."
-        )
-    if locator.has_another_source:
+    _list(list(map(cut.label, piece.nodes)))
+    if is_in_the_file:
         folder = piece.session.target.folder
         lines = differences(models.read(folder / REFERENCE), models.read(folder / SOURCE))
         for line in itertools.islice(lines, _LISTED):
             say(line)
+    elif len(piece.nodes) > 1 and locator.builds > 2:
+        say(
+            "Cutting further hides the fault: it needs these nodes together, "
+            "as one in a fusion or in a choice of kernel does."
+        )
     if locator.unbuilt:
         say(f"{counted(locator.unbuilt, 'piece')} could not be built or judged, so a smaller one may fail too.")
 
@@ -217,3 +223,5 @@ def _keep(piece: FailingPiece, out: Path, seed: int) -> None:
     )
     for entry in run.writes:
         folder.write({f"{entry['name']}/{name}": data for name, data in entry["files"].items()})
+    if out.parent == absolute(_PRIVATE):
+        Folder(out.parents[1]).hide_from_git()

@@ -1,160 +1,139 @@
-"""Finding a few nodes which, kept in float32, make a half-precision engine pass."""
+"""Trying changes until one makes the engine pass, and saying how to apply it."""
 
-import copy
-import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-import onnx_ir as ir
 
 from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
 from trtcheck.building.wanted import CONVERTED
 from trtcheck.cases import corners
 from trtcheck.cli.common import say
-from trtcheck.config import emit
+from trtcheck.cli.locate.changes import Change
+from trtcheck.config import emit, trtexec
 from trtcheck.config.settings import CONFIG_NAME, Build, Target, table_name
-from trtcheck.core import Case, RunError, counted, nearby
-from trtcheck.core.precision import FLOAT16_MAX
-from trtcheck.core.text import command
-from trtcheck.graph import cut, protobuf
-from trtcheck.graph import model as models
-from trtcheck.graph.flow import CASTS, Flow
-from trtcheck.graph.retype import widen
-from trtcheck.graph.values import name_of, names_of
-from trtcheck.runtimes import ort
-from trtcheck.session.comparing import assess_values
+from trtcheck.core import Case, TrtcheckError, counted, nearby, one_line, sizes_of
+from trtcheck.core.text import command, milliseconds
+from trtcheck.failures.tries import TRIES_WITH_HISTORY, try_again
+from trtcheck.session.measuring import Effort, Measurement
 from trtcheck.session.session import Session
 
-_HEADROOM = 8  # Inputs that were not tried may go further than those that were.
-_MOST_TRIES, _ROUNDS = 40, 4
 
-
-@dataclasses.dataclass(frozen=True)
-class Overflow:
-    node: ir.Node
-    tensor: str
-    peak: float
-    nodes: list[str]
-    """These make or read a tensor which is beyond float16's range, or near its end."""
+def other_cases(session: Session, profile: int) -> list[Case]:
+    generated = [] if session.setup(profile).why_unusable else corners.corners(session.space(profile), 0)
+    return [*session.samples(profile), *generated]
 
 
 class Cure:
-    def __init__(self, whole: Session, recipe: Recipe, cases: Sequence[Case], scratch: Path) -> None:
+    def __init__(
+        self, whole: Session, recipe: Recipe, owner: Target, cases_of: Callable[[Session], list[Case]], scratch: Path
+    ) -> None:
+        """`owner` is the engine as its folder's configuration has it. `cases_of` gives the bundle's calls."""
         self._whole = whole
-        self.recipe = recipe
-        self._cases = list(cases)
+        self._recipe = recipe
+        self._owner = owner
+        self._cases_of = cases_of
         self._scratch = scratch
-        self._path = recipe.source.path
-        self._model = protobuf.with_types(models.load(self._path))
-        flow = Flow(self._model)
-        self._floats = flow.data.intersection(flow.floats)
-        live = (node for node in cut.needed(self._model, flow.signature.outputs)[0] if node.op_type not in CASTS)
-        self.nodes = [node for node in live if self._floats.intersection((*node.inputs, *node.outputs))]
-        profile = cases[-1].profile
-        self.others = [*whole.samples(profile), *corners.corners(whole.space(profile), 0)]
-        """These cases have to pass too."""
-        self._base: Recipe | None = None
-        self._tries = 0
+        self.untried: list[Change] = []
+        """These could not be built or run."""
 
-    def overflow(self) -> Overflow | None:
-        """Gives the first tensor that the failing calls take beyond float16's range, if any."""
-        makers = {
-            str(value.name): node for node in self._model.graph for value in node.outputs if value in self._floats
-        }
-        wide = self._model.clone()
-        widen(wide)
-        session = ort.Inference(
-            cut.exposing(wide, list(makers), "peaks"), self._path, optimize=False, names=list(makers)
-        )
+    def search(self, changes: Iterable[Change]) -> bool:
+        """Prints the first change that passes, or else that none does."""
+        say("")
+        for number, change in enumerate(changes, 1):
+            # A new folder each time, since the worker goes by the path to tell whether it has an engine loaded.
+            (folder := self._scratch / f"try-{number}").mkdir()
+            try:
+                session = self._changed(change, folder)
+                failure, others = self._failure(session)
+            except TrtcheckError as error:
+                failure = f"could not be tried: {error}"
+                self.untried.append(change)
+            say(f"try {number}: {one_line(change.words)}: {failure or 'passes'}")
+            if not failure:
+                passes = f"the bundle's calls pass, and so do {counted(others, 'other case')}"
+                say("", one_line(f"With {change.words}, {passes}."), *self._cost(session, change))
+                say(*self.how_to_apply(change))
+                return True
+            shutil.rmtree(folder)
+        say("", "None of these makes it pass.")
+        return False
 
-        def peaks(cases: Sequence[Case]) -> dict[str, float]:
-            found = dict.fromkeys(makers, 0.0)
-            for call in (self._whole.prepare(case, expected=False) for case in cases):
-                try:
-                    results = session.run(call.inputs) if call.reached_engine else {}
-                except RunError:
-                    continue
-                for name, peak in results.items():
-                    found[name] = max(found[name], float(np.nan_to_num(peak, posinf=0).max(initial=0)))
-            return found
-
-        failing = peaks(self._cases)
-        # What lies right at the end of the range is a mask's fill.
-        if not (first := next((name for name, peak in failing.items() if peak > 1.01 * FLOAT16_MAX), None)):
-            return None
-        ordinary = peaks([case for case in self.others if not case.values])
-        shares = {name: max(failing[name], ordinary[name]) / FLOAT16_MAX for name in makers}
-        large = {name for name, share in shares.items() if share > 1 / _HEADROOM and abs(share - 1) > 0.01}
-        nodes = [name_of(node) for node in self.nodes if large.intersection(names_of((*node.inputs, *node.outputs)))]
-        return Overflow(makers[first], first, failing[first], nodes)
-
-    def search(self, needed: Sequence[str], likely: Sequence[str]) -> list[str] | None:
-        """Gives `needed`, and as few more as it takes. Gives None if not even all nodes cure it."""
-        every = list(map(name_of, self.nodes))
-        kept = list(needed)
-        for _ in range(_ROUNDS):
-            if not (failed := self._failure(kept, self.others)):
-                return [name for name in every if name in kept]
-            if failed not in self._cases:
-                self._cases.append(failed)
-            for pool in dict.fromkeys((tuple(name for name in every if name in likely), tuple(every))):
-                rest = [name for name in pool if name not in kept]
-                if rest and not self._failure([*kept, *rest]):
-                    kept += self._fewest(kept, rest)
-                    break
-            else:
-                return None
-        return None
-
-    def _fewest(self, kept: list[str], rest: list[str]) -> list[str]:
-        """Picks from `rest`, given that all of them cure it and `kept` alone does not. This is Junker's QuickXplain."""
-        if len(rest) == 1 or self._tries >= _MOST_TRIES:
-            return rest
-        first, second = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-        if not self._failure([*kept, *first]):
-            return self._fewest(kept, first)
-        later = self._fewest([*kept, *first], second)
-        return later if not self._failure([*kept, *later]) else [*self._fewest([*kept, *later], first), *later]
-
-    def _failure(self, kept: Sequence[str], others: Sequence[Case] = ()) -> Case | None:
-        """Builds it with these nodes in float32, and gives the first case that fails."""
-        self._tries += 1
-        self._base = self._base or making.converted(self.recipe, self._scratch / f"cure{CONVERTED}", by_types=True)
-        recipe = copy.copy(self._base)
-        recipe.keep_float32 = [*recipe.keep_float32, *kept]
-        target = self._whole.target
-        # A new name each time, since the worker goes by it to tell whether it has this engine loaded.
-        typed = making.typed(recipe, self._scratch / f"cure-{self._tries}.onnx")
-        engine = typed if target.is_candidate else self._scratch / f"cure-{self._tries}.engine"
+    def _changed(self, change: Change, folder: Path) -> Session:
+        """Builds it as `trtcheck build` would with that setting."""
+        old = self._recipe
+        target = replace(old.target, settings=change.applied_to(old.target.settings))
+        if "kernel_specialization" in change.settings:
+            return Session(target, self._whole.worker)
+        flags = trtexec.command_of(target) if "trtexec" in change.settings else None
+        recipe = Recipe(target, flags or old.command, old.old, old.modelopt_python)
+        engine = typed = making.typed(recipe, folder / f"source{CONVERTED}")
         if not target.is_candidate:
-            engine.write_bytes(making.plan(recipe, typed))
-        settings = replace(recipe.target.settings, build_from=str(typed))
-        session = Session(replace(target, engine=engine, settings=settings), self._whole.worker)
-        failed = next((case for case in self._cases if session.call(case, assess_values).status != "ok"), None)
-        failed = failed or next((case for case in others if session.call(case, assess_values).failed), None)
-        say(f"try {self._tries}: {counted(len(kept), 'node')} in float32: {'fails' if failed else 'passes'}")
-        for path in self._scratch.glob(f"cure-{self._tries - 1}.*"):
-            path.unlink()
-        return failed
+            (engine := folder / "cure.engine").write_bytes(making.plan(recipe, typed))
+        return Session(replace(target.with_settings(build_from=str(typed)), engine=engine), self._whole.worker)
+
+    def _failure(self, session: Session) -> tuple[str, int]:
+        """Says what still fails, if anything, and counts the other cases."""
+        cases = self._cases_of(session)
+        calls = try_again(session, session.replay, cases, TRIES_WITH_HISTORY if cases[1:] else 1)
+        if calls[-1].status != "ok":
+            return "the bundle still fails", 0
+        count = 0
+        for profile in session.description.profiles:
+            others = other_cases(session, profile.index)
+            # A fault that has only moved to the next size may need a first call to show.
+            for calls in map(
+                session.replay, [*([case] for case in _beside(session, cases[-1], profile.index)), others]
+            ):
+                count += len(calls)
+                if calls and calls[-1].failed:
+                    return one_line(f"the bundle passes, but it fails on {calls[-1].description}"), count
+        return "", count
+
+    def _cost(self, session: Session, change: Change) -> list[str]:
+        """Times both at opt, which for a new profile is the failing call."""
+        timings = []
+        for engine in (session, self._whole):
+            case = self._cases_of(engine)[-1]
+            if "profiles" not in change.settings and not engine.setup(case.profile).why_unusable:
+                space = engine.space(case.profile)
+                case = space.case(space.corner("opt"))
+            found = engine.measure(case, Effort(methods=("queued",)))
+            if not isinstance(found, Measurement):
+                return []
+            timings.append(found.timings[0])
+        new, old = (timing.median for timing in timings)
+        growth = f" ({new / old - 1:+.0%})" if old else ""
+        return [f"A call with {timings[0].call} takes {milliseconds(new)} ms, and took {milliseconds(old)}{growth}."]
+
+    def how_to_apply(self, change: Change) -> Iterator[str]:
+        owner = self._owner
+        keys = ("engines", owner.table or owner.name, *["build"] * change.of_the_build)
+        header = f"[{table_name(*keys)}]"
+        lines = [emit.line(value, key) for key, value in change.settings.items()]
+        config = nearby(owner.config or owner.folder / CONFIG_NAME)
+        is_new = owner.settings.build == Build() if change.of_the_build else not owner.table
+        if is_new:
+            yield from (f"Add this to {config}:", "", header, *lines, "")
+        else:
+            yield from (f"In {config}, set this under {header}:", "", *lines, "")
+        if "kernel_specialization" in change.settings:
+            yield "It needs no new build, but whatever runs the engine has to turn specialization off too."
+            return
+        folders = (owner.folder.with_name(f"{owner.folder.name}-{number}") for number in itertools.count(2))
+        words: list[str | Path] = ["--out", next(folder for folder in folders if not folder.exists())]
+        if self._recipe.modelopt_python:
+            words += ["--modelopt-python", self._recipe.modelopt_python]
+        yield f"Then: {command('trtcheck', 'build', owner.folder, *words)}"
 
 
-def how_to_apply(names: Sequence[str], owner: Target, recipe: Recipe) -> Iterator[str]:
-    """`owner` is the engine as its folder's configuration has it."""
-    build, header = owner.settings.build, f"[{table_name('engines', owner.table or owner.name, 'build')}]"
-    lines = [emit.line([*dict.fromkeys((*build.keep_float32, *names))], "keep_float32")] if names else []
-    if not (recipe.source.half or build.convert):
-        lines.append(emit.line("autocast", "convert"))
-    config = nearby(owner.config or owner.folder / CONFIG_NAME)
-    if build == Build():
-        yield from (f"Add this to {config}:", "", header, *lines, "")
-    else:
-        yield from (f"In {config}, set this under {header}:", "", *lines, "")
-    folders = (owner.folder.with_name(f"{owner.folder.name}-{number}") for number in itertools.count(2))
-    words: list[str | Path] = ["--out", next(folder for folder in folders if not folder.exists())]
-    if recipe.modelopt_python:
-        words += ["--modelopt-python", recipe.modelopt_python]
-    yield f"Then: {command('trtcheck', 'build', owner.folder, *words)}"
+def _beside(session: Session, case: Case, profile: int) -> list[Case]:
+    """Gives the profile's valid sizes on either side of the case's, in each dimension."""
+    if session.setup(profile).why_unusable:
+        return []
+    space = session.space(profile)
+    sizes = space.sizes_in(sizes_of(session.description.signature, session.inputs(case)))
+    moved = (sizes | {dim.name: dim.snap(sizes[dim.name], step)} for dim in space.varying for step in (-1, 1))
+    return list(dict.fromkeys(space.case(other) for other in moved if other != sizes and space.admits(other)))

@@ -29,10 +29,13 @@ def build_plan(
     flags: Mapping[str, str] | None = None,
     layouts: Mapping[str, Sequence[str]] | None = None,
     plugins: Iterable[str] = (),
+    unfuse: Collection[str] = (),
+    as_twin: bool = False,
 ) -> bytes:
     """`lowered_to` are precisions for TensorRT 10 to choose from. With none, the graph's own types hold.
 
-    `flags` are trtexec's, and those that are refused are left out.
+    `flags` are trtexec's, and those that are refused are left out. No layer is fused across a tensor in `unfuse`.
+    A twin can hand out the tensors between its layers.
     """
     found = library()
     trt = found.trt
@@ -56,6 +59,9 @@ def build_plan(
         for precision in lowered_to:
             config.set_flag(getattr(trt.BuilderFlag, precision.upper()))
         trtexec_flags.apply(config, flags or {})
+        _mark_tensors(network, unfuse, onnx)
+        if as_twin:
+            _show_layers(network, config)
         if found.is_rtx:  # Its default targets leave out the data-centre cards. With no GPU they have to do.
             with suppress(LoadError):
                 open_gpu()
@@ -65,6 +71,27 @@ def build_plan(
         if plan is None:
             raise LoadError(f"{onnx}: {found.version} could not build this model.")
         return bytes(plan)
+
+
+def _mark_tensors(network: Any, names: Collection[str], onnx: Path) -> None:
+    """A debug tensor has to exist in memory, and unlike an output it leaves the engine's signature as it is."""
+    layers = map(network.get_layer, range(network.num_layers)) if names else ()
+    results = (layer.get_output(slot) for layer in layers for slot in range(layer.num_outputs))
+    tensors = {tensor.name: tensor for tensor in results if tensor}
+    for name in names:
+        if not (name in tensors and network.mark_debug(tensors[name])):
+            raise LoadError(f"{onnx}: TensorRT cannot keep {name!r} apart. Take that out of `build.unfuse`.")
+
+
+def _show_layers(network: Any, config: Any) -> None:
+    found = library()
+    mark = getattr(network, "mark_unfused_tensors_as_debug_tensors", None)
+    if not (mark and mark()):
+        raise LoadError(
+            f"{found.version} cannot hand out the tensors between its layers. "
+            "That takes a later one, whose trtexec has --markUnfusedTensorsAsDebugTensors."
+        )
+    config.profiling_verbosity = found.trt.ProfilingVerbosity.DETAILED  # The inspector then names each layer's nodes.
 
 
 def _builder() -> Any:

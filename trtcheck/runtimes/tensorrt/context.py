@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trtcheck.core import InputError, Profile, ProfiledLayer, RunError, Tensors, sizes_of
+from trtcheck.core import Array, InputError, Profile, ProfiledLayer, RunError, Tensors, sizes_of
 from trtcheck.core.specs import pick_profile
 from trtcheck.runtimes import protocols
 from trtcheck.runtimes.device.driver import Event
 from trtcheck.runtimes.device.gpu import Memory
-from trtcheck.runtimes.protocols import Cache, Guarded, Inputs
+from trtcheck.runtimes.protocols import Cache, Guarded, Inputs, Listener
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext, convert
 from trtcheck.runtimes.tensorrt.inspector import described
+from trtcheck.runtimes.tensorrt.listener import listening
 from trtcheck.runtimes.tensorrt.memory import POISONS, with_poison
 from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch, time_layers
@@ -160,6 +161,10 @@ class Context(protocols.Context):
     def profile_layers(self, inputs: Tensors) -> list[ProfiledLayer]:
         with self._bound(inputs) as binding:
             return described(time_layers(binding), self._plan.inspected(self._native.handle))
+
+    def listen(self, inputs: Tensors, listener: Listener) -> dict[str, Array]:
+        with listening(self._native, listener):
+            return self.enqueue(inputs).wait()
 
     def close(self) -> None:
         if self.is_closed:

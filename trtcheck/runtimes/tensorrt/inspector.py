@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,6 +34,16 @@ def described(times: Mapping[str, float], inspected: str) -> list[ProfiledLayer]
     return [ProfiledLayer(name, spent, *known.get(name, ())) for name, spent in times.items()]
 
 
+def makers(inspected: str) -> dict[str, set[str]]:
+    """Gives the ONNX nodes that may have made each of TensorRT's tensors. A layer with none has its inputs'."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for layer in _entries(inspected):
+        nodes = _nodes(layer) or [node for tensor in layer.get("Inputs", ()) for node in found[tensor["Name"]]]
+        for tensor in layer.get("Outputs", ()):
+            found[tensor["Name"]].update(nodes)
+    return found
+
+
 def _has(text: str, types: str) -> bool:
     """The key is "Format/Datatype" up to TensorRT 10, and "Datatype" after that."""
     return bool(re.search(rf'Datatype"\s*:\s*"[^"]*\b({types})\b', text))
@@ -42,14 +53,20 @@ def _reduced(text: str) -> set[str]:
     return {name for name, types in _TYPES.items() if _has(text, types)}
 
 
+def _entries(inspected: str) -> list[Any]:
+    try:
+        return list(json.loads(inspected, strict=False)["Layers"])
+    except (ValueError, KeyError):  # The types can be read without it, and only detail is lost.
+        return []
+
+
+def _nodes(layer: Any) -> tuple[str, ...]:
+    return tuple(filter(None, _NODE.findall(layer.get("Metadata", ""))))
+
+
 def _layers(inspected: str) -> Iterator[ProfiledLayer]:
     """Gives each layer with its ONNX nodes and the narrowest precision among its tensors, but with no time."""
-    try:
-        layers = json.loads(inspected, strict=False)["Layers"]
-    except (ValueError, KeyError):  # The types can be read without it, and only detail is lost.
-        return
-    for layer in layers:
+    for layer in _entries(inspected):
         text = json.dumps(layer)
         precision = coarsest(_reduced(text)) or ("fp32" if _has(text, "Float|FP32") else "")
-        nodes = filter(None, _NODE.findall(layer.get("Metadata", "")))
-        yield ProfiledLayer(layer.get("Name", ""), 0, tuple(nodes), precision)
+        yield ProfiledLayer(layer.get("Name", ""), 0, _nodes(layer), precision)

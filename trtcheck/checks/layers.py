@@ -1,0 +1,43 @@
+"""layers: each layer's own error, on the very inputs that it had, is within its tolerance."""
+
+from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
+from trtcheck.config.settings import Target
+from trtcheck.core import ConfigError, files, nearby
+from trtcheck.core.text import command
+from trtcheck.failures.failure import Failed
+from trtcheck.report import layers as shown
+
+
+class Layers(BaseCheck):
+    name = "layers"
+    needs_reference = gates_recording = True
+    plain_calls = False
+
+    def applies_to(self, target: Target) -> bool:
+        return target.settings.layers
+
+    def run(self, run: CheckRun) -> None:
+        from trtcheck import layers  # These import onnx, which pytest's own process is otherwise spared.
+        from trtcheck.building.making import converted
+        from trtcheck.building.recipe import recipe_of
+
+        session, target = run.session, run.target
+        if run.setup.why_unusable and not run.settings.samples:
+            raise no_inputs("no valid input can be generated", *run.setup.why_unusable)
+        with files.temporary_folder() as scratch:
+            try:
+                recipe = converted(recipe_of(session), scratch)
+            except ConfigError as error:
+                advice = f"Name the file that has the engine's types as `build_from`, under {target.where()}."
+                raise Unchecked("no twin of it can be built", error.summary.partition(" Install ")[0], advice) from None
+            survey = layers.survey(session, recipe, [layers.telling_case(session, run.profile.index)], run.progress)
+
+        run.result.inside = survey.comparisons
+        run.result.notes += recipe.notes
+        again = f"layers:  {command('trtcheck', 'layers', nearby(target.engine), '--all')}"
+        if not survey.is_of_the_engine:
+            advice = f"Say how it was built, with `build_from` or `build.trtexec` under {target.where()}."
+            raise Unchecked("its layers cannot be seen", survey.twin, advice, again)
+        if comparison := survey.first_wrong:
+            raise Failed(f"the layer of {comparison.wrong[0].label} is wrong", *shown.lines(comparison), again)
+        run.result.counts["ok"] = 1

@@ -1,0 +1,126 @@
+"""Each layer's own error, apart from what it inherits.
+
+Two things are compared: TensorRT with the ONNX file that it was given, and that file with the reference.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
+
+from trtcheck.building import making
+from trtcheck.building.recipe import Recipe
+from trtcheck.cases import corners
+from trtcheck.core import ROUNDOFF, Call, Case, ConfigError, LayerComparison, Tensors, files, nearby, percent
+from trtcheck.core.arrays import is_equal
+from trtcheck.judge.tolerance import L2_FACTOR, TABLE_ROUNDINGS
+from trtcheck.layers.compare import source_against_reference, twin_against_source
+from trtcheck.layers.pieces import distance
+from trtcheck.session.comparing import assess_values
+from trtcheck.session.session import Session
+
+_SAMPLES = 4
+
+
+@dataclass
+class Survey:
+    comparisons: list[LayerComparison] = field(default_factory=list)
+    pairs: dict[str, str] = field(default_factory=dict)
+    """It has the source's tensor for each of the reference that was matched, if those are two files."""
+    twin: str = ""
+    """It says whether the twin gives the engine's outputs."""
+    is_of_the_engine: bool = True
+
+    @property
+    def first_wrong(self) -> LayerComparison | None:
+        return next((comparison for comparison in self.comparisons if comparison.wrong), None)
+
+    @property
+    def is_all_rounding(self) -> bool:
+        return bool(self.comparisons and self.is_of_the_engine and not self.first_wrong)
+
+    @property
+    def steepest_rise(self) -> str:
+        """Gives the source's tensor at which the error so far grows most."""
+        layers = self.comparisons[0].layers if self.comparisons else ()
+        peaks = accumulate((layer.so_far for layer in layers), max, initial=0.0)
+        rises = {layer.tensor: layer.so_far - peak for layer, peak in zip(layers, peaks, strict=False)}
+        tensor = max(rises, key=rises.__getitem__, default="")
+        return self.pairs.get(tensor, tensor)
+
+
+def telling_case(session: Session, profile: int) -> Case:
+    """Gives the first of a few samples and corners that fails. If none does, it gives the first, or else opt."""
+    cases = list(islice(session.samples(profile), _SAMPLES))
+    if not session.setup(profile).why_unusable:
+        space = session.space(profile)
+        sizes = (space.corner("opt"), corners.odd_sizes(space), space.corner("max"), space.corner("min"))
+        cases += dict.fromkeys(map(space.case, sizes))
+    calls = [call for call in session.replay(cases) if call.reached_engine]
+    if not calls:
+        raise ConfigError(f"There is no valid input for it. Set `samples` under {session.target.where()}.")
+    return calls[-1 if calls[-1].failed else 0].case
+
+
+def survey(session: Session, recipe: Recipe, cases: Sequence[Case], progress: Callable[[str], None]) -> Survey:
+    """Looks at the last of these calls. The recipe's source has the engine's types, as `making.converted` gives it."""
+    target = session.target
+    found = Survey()
+    history = [session.prepare(case, expected=False) for case in cases]
+    if target.onnx and (target.is_candidate or recipe.source.path != target.onnx):
+        progress(f"comparing {_shown(recipe)} with {nearby(target.onnx)}")
+        comparison, found.pairs = session.perform(source_against_reference, recipe.source.path, history[-1])
+        found.comparisons.append(replace(comparison, subject=_shown(recipe), against=nearby(target.onnx)))
+    if not target.is_candidate:
+        _add_twin(found, session, recipe, history, progress)
+    return found
+
+
+def _add_twin(
+    found: Survey, session: Session, recipe: Recipe, history: list[Call], progress: Callable[[str], None]
+) -> None:
+    precision = session.pairing.precision
+    cases = [call.case for call in history]
+    last = session.replay(cases, None)[-1]
+    scores = session.call(cases[-1], assess_values).verdict.scores if session.target.reference else {}
+    setup = session.setup(cases[-1].profile)
+
+    with files.temporary_folder() as scratch:
+        progress("building a twin")
+        (path := scratch / "twin.engine").write_bytes(making.plan(recipe, recipe.source.path, as_twin=True))
+        bare = session.target.without_reference("", keep_graph=False)
+        twin = Session(replace(bare, engine=path), session.worker)
+        progress("following the twin, layer by layer")
+        comparison, outputs = twin.perform(twin_against_source, recipe.source.path, precision, history)
+        twin.release()
+    found.comparisons.append(replace(comparison, against=_shown(recipe)))
+
+    # A quantized engine's tolerance is so wide that another model would pass for the same.
+    allowed = {name: score.allowed for name, score in scores.items() if not setup.is_noisy}
+    gaps = _gaps(last.outputs, outputs, session.target.settings.ignored)
+    rounding = L2_FACTOR * TABLE_ROUNDINGS * ROUNDOFF[precision.floats]
+    found.is_of_the_engine = all(gap <= max(allowed.get(name, 0), rounding) for name, gap in gaps.items())
+    found.twin = f"A twin built from {_shown(recipe)} gives the engine's outputs"
+    if not gaps:
+        found.twin += " bit for bit."
+    elif found.is_of_the_engine:
+        found.twin += f" to within {percent(max(gaps.values()))}."
+    else:
+        found.twin = (
+            f"A twin built from {_shown(recipe)} does not give the engine's outputs: they are "
+            f"{percent(max(gaps.values()))} apart. So the layers are the twin's, and not the engine's."
+        )
+
+
+def _shown(recipe: Recipe) -> str:
+    path = recipe.source.path
+    return nearby(path) if path in (recipe.target.engine, *recipe.target.sources) else path.name
+
+
+def _gaps(engine: Tensors, twin: Tensors, ignored: set[str]) -> dict[str, float]:
+    """Gives the relative distance of each output that is not the same in both."""
+    shared = {name: engine.get(name) for name in twin if name not in ignored}
+    return {
+        name: distance(value, twin[name])
+        for name, value in shared.items()
+        if value is None or not is_equal(value, twin[name])
+    }

@@ -1,0 +1,119 @@
+"""Following one call through the graph, with each layer judged on the very inputs that it had.
+
+A tensor may have been matched wrongly, so none is blamed by its own error alone. It waits as a doubt, and a later one
+decides: if that follows from the doubt and not from the reference's own value, the match was right.
+"""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from trtcheck.core import Array, LayerError, RunError, Tensors
+from trtcheck.layers.pieces import Piece, Standard, distance
+
+_MOST_DOUBTS = 8
+_TRIED_TOGETHER = 4  # Attention reads three tensors and a bias.
+
+
+class _Taken(NamedTuple):
+    piece: Piece
+    layer: LayerError
+    pure: Array
+
+
+class _Suspect(NamedTuple):
+    """Holds a blamed tensor, with the walk as it was before it."""
+
+    name: str
+    held: dict[str, Array]
+    pure: dict[str, Array]
+
+
+class Walk:
+    def __init__(self, standard: Standard, inputs: Tensors) -> None:
+        self.standard = standard
+        self.held = dict(inputs)
+        """The subject has made these tensors, and later layers start from them."""
+        self.layers: dict[str, LayerError] = {}
+        self._pure = dict(inputs)
+        """It has the same tensors as the reference makes them by itself."""
+        self._doubts: dict[str, _Taken] = {}
+        self._suspects: deque[_Suspect] = deque(maxlen=2)
+
+    @property
+    def doubts(self) -> dict[str, Array]:
+        return {name: doubt.piece.actual for name, doubt in self._doubts.items()}
+
+    def take(self, name: str, actual: Array) -> None:
+        """Takes what the subject has made of this tensor. Those before it in the graph come first."""
+        taken = self._judged(name, actual, self.held, self._pure)
+        if taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs:
+            return
+        upstream = self.standard.plain.needed([name], self.held)[1] - {name}
+        pending = [other for other in self._doubts if other in upstream]
+        if taken.piece.is_doubtful and (confirmed := self._explanation(taken.piece, pending[-_TRIED_TOGETHER:])):
+            for other in confirmed:
+                self._accept(self._doubts.pop(other))
+            taken = self._judged(name, actual, self.held, self._pure)
+
+        if not taken.piece.is_doubtful or name in self.standard.plain.outputs:
+            for other in (*pending, name):
+                self._doubts.pop(other, None)
+            self._accept(taken)
+            self.standard.plain.release(self.held, self._pure)
+        elif name not in self._doubts or taken.layer.error < self._doubts[name].layer.error:
+            self._doubts = dict([*self._doubts.items(), (name, taken)][-_MOST_DOUBTS:])
+
+    def _judged(self, name: str, actual: Array, held: Tensors, pure: Tensors) -> _Taken:
+        own, alone = (outputs[name] for outputs in self.standard.plain.run([name], held, pure))
+        if actual.size == own.size and name not in self.standard.plain.outputs:  # A Gemm stands for a MatMul.
+            actual = actual.reshape(own.shape)
+        piece = Piece(self.standard, name, actual, held)
+        label, nodes = self.standard.describe(name, held)
+        # The subject's quantizers are part of its own error, and so of what is allowed.
+        allowed = piece.score.allowed + distance(piece.expected, own)
+        return _Taken(
+            piece, LayerError(name, label, nodes, distance(actual, own), allowed, distance(actual, alone)), alone
+        )
+
+    def _explanation(self, piece: Piece, pending: Sequence[str]) -> Sequence[str]:
+        """Gives the fewest doubts that this tensor follows from."""
+        doubts = self.doubts
+        best: Sequence[str] = ()
+        least = distance(piece.expected, piece.actual)
+        for count in range(1, len(pending) + 1):
+            for names in itertools.combinations(pending, count):
+                given = self.held | {name: doubts[name] for name in names}
+                with contextlib.suppress(RunError):
+                    error = distance(self.standard.quantized.run([piece.name], given)[0][piece.name], piece.actual)
+                    if error < least / 2:
+                        best, least = names, error
+        return best
+
+    def _accept(self, taken: _Taken) -> None:
+        name = taken.piece.name
+        if taken.piece.fault():
+            taken = self._unless_it_undoes(taken)
+        if fault := taken.piece.fault():
+            self._suspects.append(_Suspect(name, dict(self.held), dict(self._pure)))
+        allowed = max(taken.layer.allowed, taken.piece.score.allowed)
+        self.layers[name] = replace(taken.layer, fault=fault, allowed=allowed)
+        self.held[name] = taken.piece.actual
+        self._pure[name] = taken.pure
+
+    def _unless_it_undoes(self, taken: _Taken) -> _Taken:
+        """Two errors that cancel are no fault: a factor or a bias has moved. All between them becomes one layer."""
+        name = taken.piece.name
+        for suspect in self._suspects:
+            between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
+            if suspect.name in between:
+                whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure)
+                if whole.layer.error < taken.layer.error / 2 and not whole.piece.fault():
+                    self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
+                    self._pure |= suspect.pure
+                    self.layers = {key: layer for key, layer in self.layers.items() if key not in between}
+                    return whole
+        return taken

@@ -1,0 +1,54 @@
+"""The few layers that matter, for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from trtcheck.core import LayerComparison, LayerError, counted, one_line, percent
+from trtcheck.core.text import some_of
+from trtcheck.report.overview import shortened
+from trtcheck.report.terminal import table
+
+_SHOWN = 5
+
+
+def matched(comparison: LayerComparison) -> str:
+    layers = comparison.layers
+    nodes = {node for layer in layers for node in layer.nodes}
+    largest = max((len(layer.nodes) for layer in layers), default=0)
+    return (
+        f"{len(layers)} of {counted(comparison.offered, 'tensor')} were matched, and each ends a layer. "
+        f"The largest layer has {largest} of the {counted(len(nodes), 'node')}."
+    )
+
+
+def notable(comparison: LayerComparison) -> tuple[str, Sequence[LayerError]]:
+    """Gives a title, and the layers to show under it."""
+    if wrong := comparison.wrong:
+        first = f" These are the first {_SHOWN}." if wrong[_SHOWN:] else ""
+        return f"Out of tolerance: {counted(len(wrong), 'layer')}.{first}", wrong[:_SHOWN]
+    if comparison.quantizes:
+        costliest = sorted(comparison.layers, key=lambda layer: -layer.error)
+        return "No layer is out of tolerance. Quantization costs most in these.", costliest[:_SHOWN]
+    nearest = sorted(comparison.layers, key=lambda layer: -layer.used)
+    return "No layer is out of tolerance. These come nearest.", nearest[:_SHOWN]
+
+
+def lines(comparison: LayerComparison, *, every: bool = False) -> Iterator[str]:
+    title, shown = notable(comparison)
+    yield one_line(f"{comparison.subject} against {comparison.against}, on {comparison.call}")
+    yield f"  {matched(comparison)}"
+    yield f"  {title.partition('.')[0]}." if every else f"  {title}"
+    rows = (
+        (
+            str(comparison.layers.index(layer) + 1),
+            "FAIL" if layer.fault else "ok",
+            *map(percent, (layer.error, layer.allowed, layer.so_far)),
+            f"{layer.label}, of {', '.join(layer.nodes)}" if every and layer.nodes[1:] else shortened(layer.label, 70),
+        )
+        for layer in (comparison.layers if every else shown)
+    )
+    grid = table(("layer", "", "own error", "allowed", "so far", "main node"), rows)
+    yield from (f"  {line}" for line in grid.splitlines())
+    for layer in comparison.wrong[:1]:
+        yield one_line(f"  Layer {comparison.layers.index(layer) + 1} makes {layer.tensor!r}: {layer.fault}.")
+        if layer.nodes[1:]:
+            yield one_line(f"  Its nodes are {some_of(layer.nodes, 12)}.")
