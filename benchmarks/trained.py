@@ -3,6 +3,7 @@
     python -m benchmarks.trained export DIR
     python -m benchmarks.trained halves DIR [--seeds 5] [NAME ...]
     python -m benchmarks.trained quantized DIR [--seeds 5]
+    python -m benchmarks.trained layers DIR [--jobs 2] [NAME ...]
 
 It needs no GPU. The models come from Hugging Face, and each runs as a candidate with float32 inputs and outputs, a
 plain name, and no setting but its profile.
@@ -141,9 +142,18 @@ def attempt(folder, name, kind, seeds):
     return name, kind, rows
 
 
+def by_layer(folder, name, kind):
+    settings = Settings(profiles=ranges([PROFILES[name]]), layers=True)
+    target = Target("net", folder / name / kind / "net.onnx", folder / name / "fp32/net.onnx", settings)
+    with Worker(600) as worker:
+        result = run_one(worker, target, "layers")
+    counts = [(len(entry.wrong), len(entry.layers), entry.offered) for entry in result.inside] or ["???"]
+    return f"| {name} | {kind} | {' | '.join(map(str, counts[0]))} | {result.seconds:.0f} |\n{result.message}".strip()
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("step", choices=("export", "halves", "quantized"))
+    parser.add_argument("step", choices=("export", "halves", "quantized", "layers"))
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--seeds", type=int, default=5)
@@ -152,6 +162,13 @@ def main():
     if args.step == "export":
         for name in args.names or [*MODELS, "others"]:
             export_others(args.folder) if name == "others" else export(args.folder, name)
+        return
+    if args.step == "layers":
+        homes = [home for home in sorted(args.folder.glob("*/*")) if home.parent.name in (args.names or PROFILES)]
+        jobs = [(args.folder, home.parent.name, home.name) for home in homes if home.name != "fp32"]
+        print("| Model | As | Layers blamed | Layers | Tensors paired | Seconds |\n|---|---|---|---|---|---|")
+        for row in in_parallel(by_layer, jobs, args.jobs, limit=3000):
+            print(row, flush=True)
         return
     homes = sorted(args.folder.glob("*/int8*" if args.step == "quantized" else "*/??16"))
     jobs = [(args.folder, home.parent.name, home.name, args.seeds) for home in homes if home.parent.name in (args.names or PROFILES)]  # fmt: skip

@@ -16,12 +16,12 @@ def residual_chain(altered=None, depth=30):
 
 
 @pytest.mark.parametrize(("altered", "precision"), [(0, "float32"), (17, "float16"), (29, "float32")])
-def test_locate_finds_an_altered_node_in_few_builds(candidate, cli, altered, precision):
+def test_locate_finds_an_altered_node_in_one_build(candidate, cli, altered, precision):
     source = residual_chain(altered)
     folder = candidate(narrowed(source, precision) if precision != "float32" else source, residual_chain())
     done = cli("locate", folder)
     assert done.code == 0 and f"has 1 of 90 nodes:\n  MatMul, which makes 'm{altered}'" in done.text
-    assert done.text.count("\nbuild ") < 11
+    assert done.text.count("\nbuild ") == 1 and "not in TensorRT" in done.text
     assert len(onnx.load(folder / "located/piece.onnx").graph.node) == 1
     assert cli("replay", folder / "located/m-p0-locate").code == 1
     assert "not an empty folder" in cli("locate", folder).text
@@ -38,17 +38,18 @@ def test_locate_has_nothing_to_find_where_the_reference_is_not_finite(candidate,
     assert "cannot judge its calls" in done.text and "another file" not in done.text
 
 
-def test_locate_says_when_cutting_hides_the_fault(failing, cli, monkeypatch):
+def test_locate_bisects_a_fault_that_depends_on_earlier_calls(failing, cli, monkeypatch):
     fused = "{'Neg', 'Exp'} <= {node.op_type for node in context._engine._network.nodes}"
     model = make_model("(float[n,8] x) => (float[n,8] y) { a = Tanh(x)  b = Neg(a)  c = Exp(b)  y = Add(c, c) }")
-    fault = f"if {fused}: locals()[next(iter(context._engine._outputs))] *= 2"
+    fault = f"if history and {fused}: locals()[next(iter(context._engine._outputs))] *= 2"
 
-    def faulty(_, path, profiles):
+    def faulty(_, path, profiles, **options):
         return double_plan(onnx.load(path), profiles, fault=fault)
 
     monkeypatch.setattr(making, "by_builder", faulty)
     done = cli("locate", failing(model=model, fault=fault))
     assert "has 2 of 4 nodes" in done.text and "Cutting further hides the fault" in done.text
+    assert "twin" not in done.text and "None of these makes it pass" in done.text
 
 
 def attention(masked, numbers):
@@ -77,18 +78,15 @@ def attention(masked, numbers):
 def test_locate_blames_no_namesake_from_another_export(candidate, cli, numbers):
     done = cli("locate", candidate(attention(False, numbers), attention(True, range(30))))
     listed = done.text.partition("nodes:\n")[2].partition("Compared with the reference")[0].splitlines()
-    assert listed[-2:] == [
-        "  Add, which makes 't8'",
-        "The engine's ONNX file differs from the reference there, so it cannot be cut further.",
-    ]
-    assert all(line.endswith("(not in the engine's ONNX file)") for line in listed[:-2])
+    assert listed[-2:] == ["  Add, which makes 't8'", "  Softmax, which makes 't9'"]
+    assert "1 Add fewer there" in done.text and "sample" not in done.text
 
 
 def test_locate_finds_a_weight_although_all_names_differ(candidate, cli):
     source = attention(True, range(30, 0, -1))
     source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights(1, 4, 4), "w1"))
     done = cli("locate", candidate(source, attention(True, range(30))))
-    assert "has 1 of 21 nodes:\n  MatMul, which makes 't14'" in done.text
+    assert "Out of tolerance: 1 layer" in done.text and "makes 't14': relative error" in done.text
     assert "no weight there that equals the reference's 'w1'" in done.text
 
 
@@ -117,7 +115,7 @@ def test_locate_blames_the_product_whose_weight_was_swapped_or_copied(candidate,
 
 def test_locate_blames_the_node_whose_operands_were_swapped(candidate, cli):
     text = cli("locate", candidate(keys_and_values(last="Sub(q, o)"), keys_and_values())).text
-    assert "has 1 of 10 nodes:\n  Sub, which makes 'y'" in text, text
+    assert "has 2 of 10 nodes:\n  Transpose, which makes 'q'\n  Sub, which makes 'y'" in text, text
 
 
 def test_locate_sees_past_an_operator_that_one_export_writes_in_steps(candidate, cli):

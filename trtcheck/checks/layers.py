@@ -2,7 +2,7 @@
 
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import ConfigError, files, nearby
+from trtcheck.core import ConfigError, files
 from trtcheck.core.text import command
 from trtcheck.failures.failure import Failed
 from trtcheck.report import layers as shown
@@ -34,7 +34,8 @@ class Layers(BaseCheck):
 
         run.result.inside = survey.comparisons
         run.result.notes += recipe.notes
-        again = f"layers:  {command('trtcheck', 'layers', nearby(target.engine), '--all')}"
+        config = ["--config", target.config] if target.config and target.config.parent != target.engine.parent else []
+        again = f"layers:  {command('trtcheck', 'layers', target.engine, *config, '--all')}"
         if not survey.is_of_the_engine:
             advice = f"Say how it was built, with `build_from` or `build.trtexec` under {target.where()}."
             raise Unchecked("its layers cannot be seen", survey.twin, advice, again)

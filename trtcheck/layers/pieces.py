@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from trtcheck.config.settings import OutputRule
 from trtcheck.core import HALVES, ROUNDOFF, Arithmetic, Array, EnginePrecision, Finding, Score, Tensors
 from trtcheck.core.arrays import norms
 from trtcheck.core.facts import MASKED
@@ -16,7 +17,6 @@ from trtcheck.graph.arithmetic import formats_of
 from trtcheck.graph.flow import MOVES, PLUMBING, PRODUCTS, QUANTIZERS, WEIGHTED, Flow
 from trtcheck.graph.retype import cast_edges, widen
 from trtcheck.graph.values import Operand, constant_of, is_float, name_of, names_of, values_of
-from trtcheck.judge.ruler import L2, Ruler
 from trtcheck.judge.tolerance import VACUOUS, Usual
 from trtcheck.judge.verdict import Judge
 from trtcheck.references.rewrites import Rewrites, WideGraph
@@ -129,7 +129,8 @@ class Piece:
         facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
         summed = _summing_floor(graph.model) if standard.may_sum_in_half else 0.0
         usual = {name: Usual(l2=summed, peak=summed)}
-        self._judge = Judge(self._floor, facts=facts, usual=usual, max_tolerance=VACUOUS)
+        rules = {name: OutputRule(non_finite=True)}  # It may have inherited them.
+        self._judge = Judge(self._floor, rules, facts, usual, max_tolerance=VACUOUS)
         self._outputs = {name: actual}
         self._expected = self._floor.exact(self._inputs) or {}
         self.finding, self.score = self._compare()
@@ -173,15 +174,15 @@ def channel_axis(node: ir.Node) -> int:
 
 
 def distance(other: Array | None, base: Array) -> float:
-    """Gives it relative to the size of `base`, and leaves out where that holds a mask's fill."""
+    """Gives it relative to the size of `base`. Equal NaN and infinities agree, and so do any two fills of a mask."""
     if other is None or other.shape != base.shape:
         return _HUGE
     size, peak = norms(base)
-    if peak < MASKED and math.isfinite(error := norms(other, base)[0]):
-        return min(error / (size or 1), _HUGE)
-
-    def finite(array: Array) -> Array:
-        return np.clip(np.nan_to_num(np.asarray(array, np.float32), nan=_HUGE), -_HUGE, _HUGE)
-
-    ruler = Ruler.of(finite(base), (), (MASKED,))
-    return min(float(ruler.measure(finite(other))[L2] / (ruler.size[L2] or 1)), _HUGE)
+    error = norms(other, base)[0]
+    if peak >= MASKED or math.isinf(error):
+        sides = [
+            np.clip(np.nan_to_num(np.asarray(side, np.float32), nan=_HUGE), -_HUGE, _HUGE) for side in (other, base)
+        ]
+        other, base = (np.where(np.maximum(*sides) <= -MASKED, 0, side) for side in sides)
+        size, error = norms(base)[0], norms(other, base)[0]
+    return min(error / (size or 1), _HUGE)

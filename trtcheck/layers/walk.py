@@ -8,13 +8,14 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trtcheck.core import Array, LayerError, RunError, Tensors
 from trtcheck.layers.pieces import Piece, Standard, distance
 
 _MOST_DOUBTS = 8
+_ABSORBED = 1e-4  # A real fault thins out on its way too, but not this far.
 _TRIED_TOGETHER = 4  # Attention reads three tensors and a bias.
 
 
@@ -24,10 +25,12 @@ class _Taken(NamedTuple):
     pure: Array
 
 
-class _Suspect(NamedTuple):
+@dataclass(eq=False)
+class _Suspect:
     """Holds a blamed tensor, with the walk as it was before it."""
 
     name: str
+    error: float
     held: dict[str, Array]
     pure: dict[str, Array]
 
@@ -54,7 +57,9 @@ class Walk:
             return
         upstream = self.standard.plain.needed([name], self.held)[1] - {name}
         pending = [other for other in self._doubts if other in upstream]
-        if taken.piece.is_doubtful and (confirmed := self._explanation(taken.piece, pending[-_TRIED_TOGETHER:])):
+        # A doubt that leaves no trace here says nothing: a Softmax takes no notice of a shift.
+        traced = [other for other in pending if taken.piece.is_doubtful or self._shows_in(taken, other)]
+        if confirmed := self._explanation(taken.piece, traced[-_TRIED_TOGETHER:]):
             for other in confirmed:
                 self._accept(self._doubts.pop(other))
             taken = self._judged(name, actual, self.held, self._pure)
@@ -79,8 +84,13 @@ class Walk:
             piece, LayerError(name, label, nodes, distance(actual, own), allowed, distance(actual, alone)), alone
         )
 
+    def _shows_in(self, taken: _Taken, doubt: str) -> bool:
+        return taken.piece.score.error > self._doubts[doubt].piece.score.error / 4 > 0
+
     def _explanation(self, piece: Piece, pending: Sequence[str]) -> Sequence[str]:
         """Gives the fewest doubts that this tensor follows from."""
+        if not pending:
+            return ()
         doubts = self.doubts
         best: Sequence[str] = ()
         least = distance(piece.expected, piece.actual)
@@ -95,23 +105,28 @@ class Walk:
 
     def _accept(self, taken: _Taken) -> None:
         name = taken.piece.name
-        if taken.piece.fault():
-            taken = self._unless_it_undoes(taken)
+        taken = self._unless_it_undoes(taken)
         if fault := taken.piece.fault():
-            self._suspects.append(_Suspect(name, dict(self.held), dict(self._pure)))
+            self._suspects.append(_Suspect(name, taken.layer.error, dict(self.held), dict(self._pure)))
         allowed = max(taken.layer.allowed, taken.piece.score.allowed)
         self.layers[name] = replace(taken.layer, fault=fault, allowed=allowed)
         self.held[name] = taken.piece.actual
         self._pure[name] = taken.pure
 
     def _unless_it_undoes(self, taken: _Taken) -> _Taken:
-        """Two errors that cancel are no fault: a factor or a bias has moved. All between them becomes one layer."""
+        """An error that a later layer cancels or absorbs is no fault, and all up to there becomes one layer.
+
+        A factor or a bias may have been moved, and a Tanh makes nothing of an overflow.
+        """
         name = taken.piece.name
+        is_wrong = bool(taken.piece.fault())
         for suspect in self._suspects:
+            if not (is_wrong or taken.layer.so_far < suspect.error * _ABSORBED) or suspect.name not in self.layers:
+                continue
             between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
             if suspect.name in between:
                 whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure)
-                if whole.layer.error < taken.layer.error / 2 and not whole.piece.fault():
+                if not (is_wrong and whole.layer.error > taken.layer.error / 2) and not whole.piece.fault():
                     self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
                     self._pure |= suspect.pure
                     self.layers = {key: layer for key, layer in self.layers.items() if key not in between}

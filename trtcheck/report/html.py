@@ -31,7 +31,6 @@ _JINJA.globals.update(
     mark=mark,
     notes_on=notes_on,
     shortened=shortened,
-    percent=text.percent,
     size=text.size,
     ms=text.milliseconds,
 )

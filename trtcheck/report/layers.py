@@ -10,6 +10,10 @@ from trtcheck.report.terminal import table
 _SHOWN = 5
 
 
+def share(error: float) -> str:
+    return percent(error) if error < 100 else "huge"
+
+
 def matched(comparison: LayerComparison) -> str:
     layers = comparison.layers
     nodes = {node for layer in layers for node in layer.nodes}
@@ -41,7 +45,7 @@ def lines(comparison: LayerComparison, *, every: bool = False) -> Iterator[str]:
         (
             str(comparison.layers.index(layer) + 1),
             "FAIL" if layer.fault else "ok",
-            *map(percent, (layer.error, layer.allowed, layer.so_far)),
+            *map(share, (layer.error, layer.allowed, layer.so_far)),
             f"{layer.label}, of {', '.join(layer.nodes)}" if every and layer.nodes[1:] else shortened(layer.label, 70),
         )
         for layer in (comparison.layers if every else shown)

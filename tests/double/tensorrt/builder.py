@@ -100,9 +100,9 @@ def plant(model, header, **scope):
         elif how == "factor":
             result, kind = node.output[0], kinds[node.output[0]]
             factor = eval(code, {**scope, "profiles": header["profiles"], "half": kind in graphs.HALVES})
-            node.output[0] = f"{result}~right"
+            node.name, node.output[0] = node.name or f"node_of_{result}", f"{result}~right"
             model.graph.initializer.append(onnx.helper.make_tensor(f"{result}~factor", kind, [], [factor]))
-            wrong = onnx.helper.make_node("Mul", [node.output[0], f"{result}~factor"], [result], node.name)
+            wrong = onnx.helper.make_node("Mul", [node.output[0], f"{result}~factor"], [result], f"{result}~wrong")
             model.graph.node.insert(place + 1, wrong)
 
 

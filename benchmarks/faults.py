@@ -1,0 +1,140 @@
+"""Two real faults of TensorRT-RTX, each placed and cured. Needs a GPU, torch, transformers and onnx-graphsurgeon.
+
+    python -m benchmarks.faults DIR [--limit 600] [segformer] [wav2vec2]
+
+For each, `trtcheck layers`, trtcheck's bisection and Polygraphy's `debug reduce` start at the same time, beside `locate`.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.running import run_pytest
+from tests.plans import bounds
+
+# By name: the profile, and the shape of a call that goes wrong.
+FAULTS = {
+    "segformer": (bounds([1, 3, 512, 512], [2, 3, 512, 512], [4, 3, 512, 512]), [2, 3, 512, 512]),
+    "wav2vec2": (bounds([1, 1600], [1, 8000], [2, 16000]), [1, 2960]),
+}
+
+
+def export(name, path):
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            return self.model(x.to(self.model.dtype)).logits.float()
+
+    torch.manual_seed(0)
+    if name == "segformer":
+        sizes = {"hidden_sizes": [64, 128, 320, 512], "depths": [3, 4, 6, 3], "decoder_hidden_size": 768}
+        model = transformers.SegformerForSemanticSegmentation(
+            transformers.SegformerConfig(num_labels=150, **sizes)
+        ).half()
+        axes = {0: "batch"}
+    else:
+        sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+        sizes |= {"conv_dim": [32] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
+        model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(attn_implementation="eager", **sizes))
+        axes = {0: "batch", 1: "samples"}
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": axes}}
+        example = torch.randn(1, *FAULTS[name][0].opt[1:])
+        torch.onnx.export(Logits(model).eval(), (example,), path, dynamo=False, opset_version=17, **names)
+
+
+def bisect(folder):
+    """What `locate` does where it cannot see the layers."""
+    from trtcheck.building.recipe import recipe_of
+    from trtcheck.cli.locate.pieces import Locator
+    from trtcheck.config.discover import discover
+    from trtcheck.failures.replaying import cases_of
+    from trtcheck.graph.cut import label
+    from trtcheck.session.session import Session
+    from trtcheck.session.worker import Worker
+    from trtcheck.store import bundles
+
+    with Worker() as worker, tempfile.TemporaryDirectory() as scratch:
+        session = Session(*discover([Path("engines")]), worker)
+        cases = cases_of(session, folder, bundles.read(folder))
+        piece = Locator(session, recipe_of(session), cases, Path(scratch), {}).bisect()
+    print(f"{len(piece.nodes)} nodes, up to {label(piece.nodes[-1])}")
+
+
+def polygraphy(name):
+    """It gets the profile and the failing shape. New inputs for a piece would lose both, so it only finds the end."""
+    limits, failing = FAULTS[name]
+    shapes = {f"--trt-{corner}-shapes": getattr(limits, corner) for corner in ("min", "opt", "max")}
+    options = [word for flag, shape in {**shapes, "--input-shapes": failing}.items() for word in (flag, f"x:{list(shape)}".replace(" ", ""))]  # fmt: skip
+    tool = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+    check = [*tool, "run", "polygraphy_debug.onnx", "--trt", "--onnxrt", *options, "--data-loader-script", "normal.py"]
+    check += ["--use-gpu", "--compare", "cosine_similarity", "--cosine-similarity-threshold", "0.9998"]
+    return [*tool, "debug", "reduce", "engines/net.onnx", "-o", "reduced.onnx", "--mode=bisect", "--no-reduce-inputs", "--check", *check]  # fmt: skip
+
+
+def timed(command, home, limit):
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        environment = {"POLYGRAPHY_USE_TENSORRT_RTX": "1", "PYTHONUNBUFFERED": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+        subprocess.run(
+            ["timeout", str(limit), *command], cwd=home, env=os.environ | environment, stdout=log, stderr=log
+        )
+        log.seek(0)
+        return time.perf_counter() - start, log.read()
+
+
+def measure(home, name, limit):
+    from trtcheck.runtimes.tensorrt.builder import build_plan
+
+    (engines := home / "engines").mkdir(parents=True)
+    export(name, engines / "net.onnx")
+    (engines / "net.engine").write_bytes(build_plan(engines / "net.onnx", [{"x": FAULTS[name][0]}]))
+    loader = f"import numpy as np\ndef load_data():\n    yield {{'x': np.random.default_rng(0).standard_normal({FAULTS[name][1]}, 'f4')}}\n"  # fmt: skip
+    (home / "normal.py").write_text(loader)
+    start = time.perf_counter()
+    result = run_pytest(home, engines, "--trt-seed=1", "-x", "-k", "accuracy or sequence")[-1]
+    print(f"{name}, after {time.perf_counter() - start:.0f} s: {result['message']}", flush=True)
+    bundle, ours = home / "report" / result["bundle"], [sys.executable, "-m", "trtcheck"]
+    commands = {
+        "layers": ([*ours, "layers", bundle], "building a twin"),
+        "bisection": ([sys.executable, "-c", f"from benchmarks.faults import *; bisect(Path({str(bundle)!r}))"], "^build "),
+        "debug reduce": (polygraphy(name), "RUNNING \\| Iteration"),
+        "locate": ([*ours, "locate", bundle], "building a twin|^build |^try "),
+    }  # fmt: skip
+    with ThreadPoolExecutor(len(commands)) as threads:
+        runs = {title: threads.submit(timed, command, home, limit) for title, (command, _) in commands.items()}
+        for title, run in runs.items():
+            seconds, text = run.result()
+            (home / f"{title}.log").write_text(text)
+            builds = len(re.findall(commands[title][1], text, re.MULTILINE))
+            print(f"| {name} | {title} | {builds} | {'over ' * (seconds > limit)}{seconds:.0f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="it gets each command's output")
+    parser.add_argument("names", nargs="*", help="default: both")
+    parser.add_argument("--limit", type=int, default=600, help="seconds for each command")
+    args = parser.parse_intermixed_args()
+    print("| Fault | Method | Builds | Seconds |\n|---|---|---|---|")
+    for name in args.names or FAULTS:
+        measure(args.folder / name, name, args.limit)
+
+
+if __name__ == "__main__":
+    main()
