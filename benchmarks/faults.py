@@ -8,6 +8,7 @@ For each, `trtcheck layers`, trtcheck's bisection and Polygraphy's `debug reduce
 import argparse
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.running import run_pytest
 from tests.plans import bounds
 
 # By name: the profile, and the shape of a call that goes wrong.
@@ -24,6 +24,8 @@ FAULTS = {
     "segformer": (bounds([1, 3, 512, 512], [2, 3, 512, 512], [4, 3, 512, 512]), [2, 3, 512, 512]),
     "wav2vec2": (bounds([1, 1600], [1, 8000], [2, 16000]), [1, 2960]),
 }
+# This one shows with fixed shapes too, which Polygraphy does better with.
+STATIC = "segformer"
 
 
 def export(name, path):
@@ -75,15 +77,40 @@ def bisect(folder):
     print(f"{len(piece.nodes)} nodes, up to {label(piece.nodes[-1])}")
 
 
-def polygraphy(name):
-    """It gets the profile and the failing shape. New inputs for a piece would lose both, so it only finds the end."""
+def check_piece(name):
+    """The check of `debug reduce`. `polygraphy run` cannot build for a data-centre card, and its API is quicker."""
+    sys.modules["torch"] = None
+    import numpy as np
+    from polygraphy.backend import onnxrt, trt
+    from polygraphy.comparator import Comparator, CosineSimilarityCompareFunc
+
     limits, failing = FAULTS[name]
-    shapes = {f"--trt-{corner}-shapes": getattr(limits, corner) for corner in ("min", "opt", "max")}
-    options = [word for flag, shape in {**shapes, "--input-shapes": failing}.items() for word in (flag, f"x:{list(shape)}".replace(" ", ""))]  # fmt: skip
+
+    def config(builder, network):
+        import tensorrt_rtx
+
+        profiles = None if name == STATIC else [trt.Profile().add("x", limits.min, limits.opt, limits.max)]
+        made = trt.CreateConfig(tf32=True, profiles=profiles)(builder, network)
+        made.num_compute_capabilities = 1
+        made.set_compute_capability(tensorrt_rtx.ComputeCapability.CURRENT, 0)
+        return made
+
+    engine = trt.EngineFromNetwork(trt.NetworkFromOnnxPath("polygraphy_debug.onnx", strongly_typed=True), config)
+    runners = [trt.TrtRunner(engine), onnxrt.OnnxrtRunner(onnxrt.SessionFromOnnx("polygraphy_debug.onnx"))]
+    results = Comparator.run(runners, [{"x": np.random.default_rng(0).standard_normal(failing, "f4")}])
+    agree = Comparator.compare_accuracy(results, compare_func=CosineSimilarityCompareFunc(0.9998))  # That is 2%.
+    sys.exit(0 if agree else 3)
+
+
+def polygraphy(name):
+    """It only looks for the piece's end, which halves its work."""
     tool = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
-    check = [*tool, "run", "polygraphy_debug.onnx", "--trt", "--onnxrt", *options, "--data-loader-script", "normal.py"]
-    check += ["--use-gpu", "--compare", "cosine_similarity", "--cosine-similarity-threshold", "0.9998"]
-    return [*tool, "debug", "reduce", "engines/net.onnx", "-o", "reduced.onnx", "--mode=bisect", "--no-reduce-inputs", "--check", *check]  # fmt: skip
+    fold = [*tool, "surgeon", "sanitize", "engines/net.onnx", "--fold-constants", "-o", "folded.onnx"]
+    if name == STATIC:
+        fold += ["--override-input-shapes", f"x:{FAULTS[name][1]}".replace(" ", "")]
+    options = ["-o", "reduced.onnx", "--mode=bisect", "--no-reduce-inputs", "--fail-code=3", "--show-output"]
+    check = [sys.executable, "-c", f"from benchmarks.faults import check_piece; check_piece({name!r})"]
+    return ["sh", "-c", f"{shlex.join(fold)} && exec {shlex.join([*tool, 'debug', 'reduce', 'folded.onnx', *options, '--check', *check])}"]  # fmt: skip
 
 
 def timed(command, home, limit):
@@ -99,13 +126,12 @@ def timed(command, home, limit):
 
 
 def measure(home, name, limit):
+    from benchmarks.running import run_pytest
     from trtcheck.runtimes.tensorrt.builder import build_plan
 
     (engines := home / "engines").mkdir(parents=True)
     export(name, engines / "net.onnx")
     (engines / "net.engine").write_bytes(build_plan(engines / "net.onnx", [{"x": FAULTS[name][0]}]))
-    loader = f"import numpy as np\ndef load_data():\n    yield {{'x': np.random.default_rng(0).standard_normal({FAULTS[name][1]}, 'f4')}}\n"  # fmt: skip
-    (home / "normal.py").write_text(loader)
     start = time.perf_counter()
     result = run_pytest(home, engines, "--trt-seed=1", "-x", "-k", "accuracy or sequence")[-1]
     print(f"{name}, after {time.perf_counter() - start:.0f} s: {result['message']}", flush=True)

@@ -130,7 +130,7 @@ def test_wrong_matches_are_never_blamed(tmp_path, seed):
     inputs = {"h0": rng.standard_normal((32, 32), "f4")}
     names = [f"{kind}{n + (kind == 'h')}" for n in range(5) for kind in "mth"]
     values = standard.plain.run(names, inputs)[0]
-    walk = Walk(standard, inputs)
+    walk = Walk(standard, inputs, {})
     for number, name in enumerate(names):
         value = values[name]
         if name != "h5" and rng.random() < 0.4:

@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from trtcheck.checks import registry
-from trtcheck.core import Drift, Figure, Report, Result, Score, Timing, text
+from trtcheck.core import Drift, Figure, LayerComparison, LayerError, Report, Result, Score, Timing, text
 from trtcheck.core.results import ErrorMap, SizesTried, Trial
 from trtcheck.plugin.reporter import write_report
 from trtcheck.report import changes, html, markdown, terminal
@@ -347,3 +347,28 @@ def test_diff_says_what_to_pass_instead_of_a_page_or_an_engine(cli, tmp_path, na
     (tmp_path / name).write_bytes(b"\xff<")
     done = cli("diff", name, name)
     assert done.code == 4 and f"{name} is no report.json. Pass the folder" in done.text
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [400, 1280])
+def test_the_chart_of_the_layers_marks_the_wrong_one_above_its_tolerance(tmp_path, width):
+    layers = [
+        LayerError(f"t{n}", f"Conv 'c{n}'", (f"c{n}",), 3e-4, 2e-3, 4e-4 if n < 200 else 0.04) for n in range(300)
+    ]
+    layers[200] = dataclasses.replace(layers[200], label=HOSTILE, nodes=(HOSTILE,), error=0.04, fault="4% off")
+    result = Result("m", 0, "layers", inside=[LayerComparison("TensorRT", HOSTILE, "x [4,8]", tuple(layers), 360)])
+    result.fail("a layer is wrong")
+    script = """
+        const [chart] = all(".depth svg"), [mark, ...others] = all(".depth path"), dots = all(".depth circle");
+        const [allowed, soFar] = all(".depth polyline").map(box), frame = box(all(".depth .frame")[0]);
+        return {
+            counts: [dots.length, others.length, all("img").length],
+            along: (box(mark).left + box(mark).width / 2 - frame.left) / frame.width,
+            order: box(mark).bottom < allowed.top && allowed.bottom < box(dots[0]).top && soFar.top < allowed.top,
+            fits: box(chart).right <= innerWidth && dots.every(dot => box(dot).right <= frame.right + 1),
+            tip: mark.textContent, text: all(".depth")[0].innerText,
+        }"""
+    found = measured(html.report_page(report([result])), tmp_path, width, script)
+    assert found["counts"] == [299, 0, 0] and found["order"] and found["fits"]
+    assert found["along"] == pytest.approx(2 / 3, abs=0.02) and found["tip"].startswith("201: <img src=x")
+    assert "300 of 360 tensors were matched" in found["text"] and "Out of tolerance: 1 layer" in found["text"]

@@ -55,6 +55,7 @@ CALLS = {
     "IExecutionContext.get_tensor_address": ["str"],
     "IExecutionContext.get_tensor_shape": ["str"],
     "IExecutionContext.infer_shapes": [],
+    "IExecutionContext.set_debug_listener": ["listener"],
     "IExecutionContext.set_input_shape": ["str", "tuple"],
     "IExecutionContext.set_optimization_profile_async": ["int", "int"],
     "IExecutionContext.set_output_allocator": ["str", "allocator"],
@@ -70,11 +71,14 @@ NAMES = [
     "LayerInformationFormat.JSON", "BuilderFlag.TF32", "get_plugin_registry", "init_libnvinfer_plugins",
     "ICudaEngine.hardware_compatibility_level", "ICudaEngine.refittable", "ICudaEngine.streamable_weights_size",
     "ICudaEngine.num_aux_streams", "ICudaEngine.tactic_sources", "EngineStat.TOTAL_WEIGHTS_SIZE", "IProfiler",
-    "IExecutionContext.profiler", "EngineInspector.execution_context",
+    "IExecutionContext.profiler", "EngineInspector.execution_context", "IDebugListener",
+    "IExecutionContext.unfused_tensors_debug_state",
     "EngineStat.STRIPPED_WEIGHTS_SIZE", "SerializationFlag.EXCLUDE_WEIGHTS", "ICudaEngine.weight_streaming_budget_v2",
     *(f"DataType.{row.tensorrt}" for row in DTYPES.values()), *(f"TensorFormat.{name}" for name in LAYOUTS),
 ]  # fmt: skip
 RTX_ONLY = [
+    "INetworkDefinition.mark_debug",
+    "INetworkDefinition.mark_unfused_tensors_as_debug_tensors",
     "IRuntimeCache.deserialize",
     "IRuntimeCache.serialize",
     "IRuntimeConfig.create_runtime_cache",

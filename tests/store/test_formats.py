@@ -16,7 +16,7 @@ from trtcheck.core import RecordError, tensors
 from trtcheck.store import baselines, benches, bundles, goldens, origins, reports
 from trtcheck.store.reports import read_report
 
-V1, V2, V3, V4, V5, V6 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 7))
+V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 8))
 
 
 def test_golden():
@@ -116,6 +116,7 @@ FILES = [
     (goldens.FORMAT, V6 / "golden/m/manifest.json"),
     (bundles.FORMAT, V6 / "bundle/bundle.json"),
     (reports.FORMAT, V6 / "report.json"),
+    (reports.FORMAT, V7 / "report.json"),
 ]
 
 
@@ -162,7 +163,7 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
         ("", "tf32"),
     ]
     added = {"detects": {}, "sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": []}
-    added |= {"layers": [], "baseline_layers": [], "has_medians": False, "is_unchecked": False}
+    added |= {"layers": [], "baseline_layers": [], "has_medians": False, "is_unchecked": False, "inside": []}
     assert new == [{**result, **added} for result in old]
 
 
@@ -182,11 +183,12 @@ def test_a_later_report_loses_nothing(folder):
             "drift": [],
             "layers": [],
             "baseline_layers": [],
+            "inside": [],
             **row,
         }
         for row in old["results"]
     ]
-    assert new == {"problems": [], **old, "version": 6, "results": rows}
+    assert new == {"problems": [], **old, "version": 7, "results": rows}
 
 
 def test_an_earlier_report_has_compared_where_accuracy_counted_a_case(tmp_path):

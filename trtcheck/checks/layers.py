@@ -2,7 +2,7 @@
 
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import ConfigError, files
+from trtcheck.core import ConfigError, files, nearby
 from trtcheck.core.text import command
 from trtcheck.failures.failure import Failed
 from trtcheck.report import layers as shown
@@ -11,7 +11,6 @@ from trtcheck.report import layers as shown
 class Layers(BaseCheck):
     name = "layers"
     needs_reference = gates_recording = True
-    plain_calls = False
 
     def applies_to(self, target: Target) -> bool:
         return target.settings.layers
@@ -24,17 +23,24 @@ class Layers(BaseCheck):
         session, target = run.session, run.target
         if run.setup.why_unusable and not run.settings.samples:
             raise no_inputs("no valid input can be generated", *run.setup.why_unusable)
+        call = layers.telling_call(session, run.profile.index)
+        if call.failed and call.verdict.findings[0].kind not in layers.OF_VALUES:
+            raise run.history_failure(session.history)
         with files.temporary_folder() as scratch:
             try:
                 recipe = converted(recipe_of(session), scratch)
             except ConfigError as error:
                 advice = f"Name the file that has the engine's types as `build_from`, under {target.where()}."
                 raise Unchecked("no twin of it can be built", error.summary.partition(" Install ")[0], advice) from None
-            survey = layers.survey(session, recipe, [layers.telling_case(session, run.profile.index)], run.progress)
+            survey = layers.survey(session, recipe, [call.case], run.progress)
 
         run.result.inside = survey.comparisons
         run.result.notes += recipe.notes
-        config = ["--config", target.config] if target.config and target.config.parent != target.engine.parent else []
+        config = (
+            [f"--config={nearby(target.config)}"]
+            if target.config and target.config.parent != target.engine.parent
+            else []
+        )
         again = f"layers:  {command('trtcheck', 'layers', target.engine, *config, '--all')}"
         if not survey.is_of_the_engine:
             advice = f"Say how it was built, with `build_from` or `build.trtexec` under {target.where()}."

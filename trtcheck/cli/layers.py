@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
                     histories = [cases_of(session, args.bundle, bundle)]
                 else:
                     histories = [
-                        [layers.telling_case(session, profile.index)] for profile in session.description.profiles
+                        [layers.telling_call(session, profile.index).case] for profile in session.description.profiles
                     ]
                 for cases in histories:
                     survey = look(session, recipe, cases, every=args.all)

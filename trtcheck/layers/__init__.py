@@ -18,6 +18,8 @@ from trtcheck.layers.pieces import distance
 from trtcheck.session.comparing import assess_values
 from trtcheck.session.session import Session
 
+OF_VALUES = {"value", "coarse", "nan", "infinity"}
+"""Only these kinds of finding can lie in a layer's result."""
 _SAMPLES = 4
 
 
@@ -48,7 +50,7 @@ class Survey:
         return self.pairs.get(tensor, tensor)
 
 
-def telling_case(session: Session, profile: int) -> Case:
+def telling_call(session: Session, profile: int) -> Call:
     """Gives the first of a few samples and corners that fails. If none does, it gives the first, or else opt."""
     cases = list(islice(session.samples(profile), _SAMPLES))
     if not session.setup(profile).why_unusable:
@@ -58,7 +60,7 @@ def telling_case(session: Session, profile: int) -> Case:
     calls = [call for call in session.replay(cases) if call.reached_engine]
     if not calls:
         raise ConfigError(f"There is no valid input for it. Set `samples` under {session.target.where()}.")
-    return calls[-1 if calls[-1].failed else 0].case
+    return calls[-1 if calls[-1].failed else 0]
 
 
 def survey(session: Session, recipe: Recipe, cases: Sequence[Case], progress: Callable[[str], None]) -> Survey:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trtcheck.cases.feeds import masks_of
 from trtcheck.config.settings import Settings
 from trtcheck.core import HALVES, Array, Call, EnginePrecision, LayerComparison, Tensors, coarsest
 from trtcheck.core.precision import combined
 from trtcheck.graph import definitions
 from trtcheck.graph.arithmetic import arithmetic_of
+from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.layers.pieces import Runnable, Standard
 from trtcheck.layers.quantizing import quantize_alike
@@ -36,6 +38,7 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
     own, other = arithmetic_of(reference), arithmetic_of(source)
     shown = combined([other, own])
     pairs = paired(reference, source)
+    masks = masks_of(reference.signature, input_facts(reference), target.settings.inputs)
     floats = coarsest(shown.precisions.intersection(HALVES)) or "fp32"
     standard = Standard(reference, target.onnx, EnginePrecision(floats, shown=shown, float32="fp32"))
     places = {*standard.places.difference(standard.plain.outputs), *_outputs(standard, target.settings)}
@@ -46,7 +49,7 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
         quantize_alike(standard, source, other, pairs)
     pairs = {name: theirs for name, theirs in pairs.items() if name in places}
 
-    walk = Walk(standard, call.inputs)
+    walk = Walk(standard, call.inputs, masks)
     values = tensors_of(Runnable(as_candidate(source), path), list(pairs.values()), call.inputs)
     for name, value in zip(pairs, values, strict=True):
         announce(stages.REFERENCE)
@@ -64,9 +67,10 @@ def twin_against_source(
     *earlier, call = history
     settings = runner.target.settings
     flow = definitions.load(path, settings.operators)
+    masks = masks_of(flow.signature, input_facts(flow), settings.inputs)
     standard = Standard(flow, path, replace(precision, shown=combined([arithmetic_of(flow), precision.shown])))
     standard.may_sum_in_half = precision.floats == "fp16"
-    walk = Walk(standard, call.inputs)
+    walk = Walk(standard, call.inputs, masks)
     matcher = Matcher(walk)
     running = Stage("running the twin", 10, call.description)
 

@@ -7,11 +7,14 @@ decides: if that follows from the doubt and not from the reference's own value, 
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trtcheck.core import Array, LayerError, RunError, Tensors
+import numpy as np
+
+from trtcheck.core import Array, LayerError, Mask, RunError, Tensors
+from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 
 _MOST_DOUBTS = 8
@@ -36,8 +39,9 @@ class _Suspect:
 
 
 class Walk:
-    def __init__(self, standard: Standard, inputs: Tensors) -> None:
+    def __init__(self, standard: Standard, inputs: Tensors, masks: Mapping[str, Mask]) -> None:
         self.standard = standard
+        self._padding = Padding(masks, inputs)
         self.held = dict(inputs)
         """The subject has made these tensors, and later layers start from them."""
         self.layers: dict[str, LayerError] = {}
@@ -64,6 +68,8 @@ class Walk:
                 self._accept(self._doubts.pop(other))
             taken = self._judged(name, actual, self.held, self._pure)
 
+        if taken.piece.is_doubtful:
+            taken = self._outside_padding(taken)
         if not taken.piece.is_doubtful or name in self.standard.plain.outputs:
             for other in (*pending, name):
                 self._doubts.pop(other, None)
@@ -83,6 +89,15 @@ class Walk:
         return _Taken(
             piece, LayerError(name, label, nodes, distance(actual, own), allowed, distance(actual, alone)), alone
         )
+
+    def _outside_padding(self, taken: _Taken) -> _Taken:
+        """What differs only where outputs are not compared gets the reference's values there."""
+        piece = taken.piece
+        places = self._padding.places(piece.name, piece.actual.shape)
+        if piece.expected is None or piece.expected.shape != piece.actual.shape or not places.any():
+            return taken
+        outside = self._judged(piece.name, np.where(places, piece.expected, piece.actual), self.held, self._pure)
+        return taken if outside.piece.is_doubtful else outside
 
     def _shows_in(self, taken: _Taken, doubt: str) -> bool:
         return taken.piece.score.error > self._doubts[doubt].piece.score.error / 4 > 0

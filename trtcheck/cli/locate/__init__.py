@@ -28,7 +28,7 @@ from trtcheck.failures.tries import has_failed, try_again
 from trtcheck.graph import cut
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of
-from trtcheck.layers import Survey
+from trtcheck.layers import OF_VALUES, Survey
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import bundles, writes
@@ -38,7 +38,6 @@ from trtcheck.store.storage import is_occupied
 
 _LISTED = 12
 _PRIVATE = ".trtcheck/located"
-_OF_VALUES = {"value", "coarse", "nan", "infinity", "unchecked"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         search = _Search(Session(target, worker), owner, bundle, args, scratch)
         # Where nothing has told the precision, a result that is not finite is a sign of FP16.
         may_overflow = bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)
-        if may_overflow and len(bundle.calls) == 1 and kinds <= _OF_VALUES and search.overflow():
+        if may_overflow and len(bundle.calls) == 1 and kinds <= {*OF_VALUES, "unchecked"} and search.overflow():
             return 0
         if kinds <= {"unchecked", "unjudged"}:
             raise ConfigError(
@@ -112,7 +111,7 @@ class _Search:
         recipe = self._recipe(self._whole)
         typed = making.converted(recipe, self._scratch)
         # A crash would end the twin too, and earlier calls leave their traces in no one layer.
-        survey = self._survey(typed) if len(self._cases) == 1 and kinds <= _OF_VALUES else Survey()
+        survey = self._survey(typed) if len(self._cases) == 1 and kinds <= OF_VALUES else Survey()
         wrong = survey.first_wrong
         is_half = bool(recipe.precision.half)
         if (is_half and survey.is_all_rounding) or (kinds == {"coarse"} and not wrong):
