@@ -76,6 +76,27 @@ def test_a_small_fault_in_one_int8_layer_of_24_shows(compared, quantized, check,
         assert check("accuracy").outcome == "passed"
 
 
+def test_a_fault_shows_in_a_weight_whose_quantization_costs_more(compared, quantized):
+    def with_outlier(gain):
+        model = deep(3, {1: gain})
+        weight = onnx.numpy_helper.to_array(model.graph.initializer[1]).copy()
+        weight[0, 0] = gain * 4
+        model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(weight, "w1"))
+        return model
+
+    honest = compared(quantized(with_outlier(1)), with_outlier(1))
+    assert honest.outcome == "passed" and honest.inside[0].layers[3].error > 0.04
+    assert blamed(compared(quantized(with_outlier(1.04)), with_outlier(1))) == [("m1",)]
+
+
+def test_a_norm_that_was_folded_before_quantizing_is_no_fault(compared, quantized):
+    w, gain = weights(0, 32, 32), np.exp(np.random.default_rng(0).standard_normal(32)).astype("f4")
+    graph = "(float[n,5,32] h0) => (float[n,5,32] y) {{ a = MatMul(h0, w)  {}  y = MatMul(b, v) }}".format
+    reference = make_model(graph("s = Mul(a, gain)  b = Tanh(s)"), w=w, gain=gain, v=weights(1, 32, 32))
+    source = quantized(make_model(graph("b = Tanh(a)"), w=w * gain, v=weights(1, 32, 32)), per_channel=True)
+    assert (result := compared(source, reference)).outcome == "passed", result.message
+
+
 def test_a_quantized_reference_is_sharper_still(compared, quantized):
     source = quantized(deep(6))
     (scale,) = (tensor for tensor in source.graph.initializer if tensor.name == "w2_scale")

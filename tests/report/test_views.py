@@ -359,8 +359,8 @@ def test_the_chart_of_the_layers_marks_the_wrong_one_above_its_tolerance(tmp_pat
     result = Result("m", 0, "layers", inside=[LayerComparison("TensorRT", HOSTILE, "x [4,8]", tuple(layers), 360)])
     result.fail("a layer is wrong")
     script = """
-        const [chart] = all(".depth svg"), [mark, ...others] = all(".depth path"), dots = all(".depth circle");
-        const [allowed, soFar] = all(".depth polyline").map(box), frame = box(all(".depth .frame")[0]);
+        const [chart] = all(".depth svg"), [mark, ...others] = all(".depth path.failed"), dots = all(".depth circle");
+        const [allowed, soFar] = all(".depth .allowed, .depth polyline").map(box), frame = box(all(".depth .frame")[0]);
         return {
             counts: [dots.length, others.length, all("img").length],
             along: (box(mark).left + box(mark).width / 2 - frame.left) / frame.width,

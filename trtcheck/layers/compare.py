@@ -13,7 +13,7 @@ from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.layers.pieces import Runnable, Standard
-from trtcheck.layers.quantizing import quantize_alike
+from trtcheck.layers.quantizing import Quantization
 from trtcheck.layers.source import as_candidate, paired, tensors_of
 from trtcheck.layers.twin import Matcher
 from trtcheck.layers.walk import Walk
@@ -46,7 +46,7 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
     pairs = {name: theirs for name, theirs in pairs.items() if name in standard.plain.values and theirs in made}
     quantizes = bool(other.quantizes and other.quantizes != own.quantizes and own.quantizes != "activations")
     if quantizes:
-        quantize_alike(standard, source, other, pairs)
+        Quantization(source, other, standard).carry_over(pairs)
     pairs = {name: theirs for name, theirs in pairs.items() if name in places}
 
     walk = Walk(standard, call.inputs, masks)

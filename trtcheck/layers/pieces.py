@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import HALVES, ROUNDOFF, Arithmetic, Array, EnginePrecision, Finding, Score, Tensors
+from trtcheck.core import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, Array, EnginePrecision, Finding, Score, Tensors
 from trtcheck.core.arrays import norms
 from trtcheck.core.facts import MASKED
 from trtcheck.graph import cut
@@ -22,12 +22,16 @@ from trtcheck.judge.verdict import Judge
 from trtcheck.references.rewrites import Rewrites, WideGraph
 from trtcheck.runtimes import ort
 
+SETTLED = "trtcheck.settled"
+"""This key marks a weight that is just as the subject should have it."""
 _HUGE = 1e9
 _KEPT_BYTES = 16 << 20  # Finding the tensors that are no longer needed takes a walk over the whole graph.
 
 
-def is_weight(value: Operand) -> bool:
-    return is_float(value) and (tensor := constant_of(value)) is not None and tensor.size > 1
+def is_unsettled(value: Operand) -> bool:
+    """Tells whether it is a weight of which the subject may have a quantized form."""
+    tensor = constant_of(value) if is_float(value) else None
+    return tensor is not None and tensor.size > 1 and SETTLED not in tensor.metadata_props
 
 
 class Runnable(cut.Cutter):
@@ -74,6 +78,7 @@ class Standard:
         """It quantizes a piece's constants, for the floor."""
         self.imitated: EnginePrecision | None = None
         """Products have this precision, where no quantizer could be carried over."""
+        self.quantization = precision.name if precision.name in QUANTIZED else "int8"
         self.may_sum_in_half = False
 
     def describe(self, name: str, given: Tensors) -> tuple[str, tuple[str, ...]]:
@@ -95,9 +100,11 @@ class _Floor(Rewrites):
         operators = {node.op_type for node in graph.model.graph}
         imitated = standard.imitated if operators & PRODUCTS else None
         super().__init__(graph, imitated or standard.precision, ort.CPU)
-        self._coarsen = standard.coarsen if any(map(is_weight, values_of(graph.model.graph))) else None
+        self._coarsen = standard.coarsen if any(map(is_unsettled, values_of(graph.model.graph))) else None
         # Quantization makes the floor as large as the error, and not several times smaller.
         self.is_quantized = bool(operators & QUANTIZERS or self._coarsen)
+        if self.is_quantized:
+            self.rounds_to = standard.quantization
 
     def exact(self, inputs: Tensors) -> Tensors | None:
         return self._run("exact", inputs)

@@ -119,14 +119,15 @@ class Walk:
         return best
 
     def _accept(self, taken: _Taken) -> None:
-        name = taken.piece.name
-        taken = self._unless_it_undoes(taken)
-        if fault := taken.piece.fault():
-            self._suspects.append(_Suspect(name, taken.layer.error, dict(self.held), dict(self._pure)))
-        allowed = max(taken.layer.allowed, taken.piece.score.allowed)
-        self.layers[name] = replace(taken.layer, fault=fault, allowed=allowed)
-        self.held[name] = taken.piece.actual
-        self._pure[name] = taken.pure
+        piece, layer, pure = self._unless_it_undoes(taken)
+        if fault := piece.fault():
+            self._suspects.append(_Suspect(piece.name, layer.error, dict(self.held), dict(self._pure)))
+            layer = replace(layer, fault=fault, error=piece.score.error or layer.error, allowed=piece.score.allowed)
+        else:  # Probes may have widened it.
+            layer = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
+        self.layers[piece.name] = layer
+        self.held[piece.name] = piece.actual
+        self._pure[piece.name] = pure
 
     def _unless_it_undoes(self, taken: _Taken) -> _Taken:
         """An error that a later layer cancels or absorbs is no fault, and all up to there becomes one layer.
