@@ -182,4 +182,12 @@ def test_a_change_that_only_moves_the_fault_is_no_cure(shipped, check, cli, tmp_
     moved = "if len(x) == (2 if context._engine._header['marked'] else 1): y *= 2"
     shipped(miscompiled(f"fault: if 'x' in locals() and 'y' in locals():\n  {moved}"), half=False)
     text = cli("locate", tmp_path / check("accuracy").bundle).text
-    assert re.search(r"try 1: no fusion .*: the bundle passes, but it fails on x float32\[2,8\]", text), text
+    assert re.search(r"try 1: no fusion .*: the bundle passes, but x float32\[2,8\] .*fails", text), text
+
+
+def test_a_cast_to_its_own_type_does_not_undo_float32(shipped, follow):
+    model = normalizing()
+    model.graph.node[2].input[0] = "same"
+    model.graph.node.insert(2, onnx.helper.make_node("Cast", ["squares"], ["same"], to=onnx.TensorProto.FLOAT))
+    shipped(model)
+    assert 'keep_float32 = ["squares", "mean", "root"]' in follow()

@@ -235,3 +235,43 @@ def test_a_float32_file_that_needs_converting_names_the_way_out(plan, configure,
     configure("layers = true\nprecision = 'fp16'")
     (message,) = run_pytest("-k", "layers", TRTCHECK_TENSORRT="tensorrt_rtx").failures().values()
     assert "no twin of it can be built" in message and "`build_from`" in message
+
+
+def test_a_file_is_not_its_own_reference_and_a_source_has_to_fit(engines, cli):
+    onnx.save(models.dense(), engines / "a.onnx")
+    onnx.save(models.dense(), engines / "b.onnx")
+    onnx.save(deep(1), engines / "other.onnx")
+    done = cli("layers", engines / "a.onnx")
+    assert done.code == 4 and "--reference" in done.text
+    assert cli("layers", engines / "a.onnx", "--reference", engines / "b.onnx").code == 0
+    done = cli("layers", engines / "a.onnx", "--reference", engines / "b.onnx", "--source", engines / "other.onnx")
+    assert done.code == 4 and "takes ['h0'], and the engine ['x']" in done.text
+
+
+def test_a_model_that_is_all_one_layer_is_unchecked(compared, quantized):
+    body = "".join(f"h{n + 1} = MatMul(h{n}, w{n})\n" for n in range(60))
+    turns = {f"w{n}": np.linalg.qr(weights(n, 32, 32))[0] for n in range(60)}
+    model = make_model(f"(float[n,5,32] h0) => (float[n,5,32] h60) {{ {body} }}", **turns)
+    result = compared(quantized(model, quant_format=quantization.QuantFormat.QOperator, reduce_range=True), model)
+    assert result.is_unchecked and "Too few tensors were matched" in result.message
+
+
+def test_no_quantizer_excuses_nan(compared, quantized):
+    graph = "(float[n,5,32] h0) => (float[n,5,32] y) { m = MatMul(h0, w)  s = Add(m, h0)  y = Neg(s) }"
+    model = make_model(graph, w=weights(0, 32, 32))
+    source = quantized(model, op_types_to_quantize=["MatMul"])
+    (scale,) = (tensor for tensor in source.graph.initializer if tensor.name == "m_scale")
+    scale.CopyFrom(onnx.numpy_helper.from_array(np.array(np.inf, "f4"), scale.name))
+    assert blamed(compared(source, model)) == [("s",)]
+
+
+def test_a_coarse_bias_is_a_rounding_too(compared, quantized):
+    graph = "(float[n,5,32] h0) => (float[n,5,32] y) { a = Mul(h0, big)  b = LayerNormalization(a, gain, bias)  y = Tanh(b) }"
+    model = make_model(graph, big=30.0, gain=weights(0, 32) + 1, bias=weights(1, 32))
+    assert (result := compared(quantized(model), model)).outcome == "passed", result.message
+
+
+def test_a_fault_that_thins_out_is_still_placed(compared):
+    graph = "(float[4,8] x) => (float[4,8] y) {{ a = {}(x)  b = Mul(a, tiny)  c = Add(b, x)  d = Mul(c, big)  e = Tanh(d)  y = Add(e, c) }}"
+    source, reference = (make_model(graph.format(first), tiny=3e-5, big=1e4) for first in ("Sin", "Cos"))
+    assert blamed(compared(source, reference, "layers = true")) in ([("a",)], [("a", "b")])

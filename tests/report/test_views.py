@@ -371,4 +371,4 @@ def test_the_chart_of_the_layers_marks_the_wrong_one_above_its_tolerance(tmp_pat
     found = measured(html.report_page(report([result])), tmp_path, width, script)
     assert found["counts"] == [299, 0, 0] and found["order"] and found["fits"]
     assert found["along"] == pytest.approx(2 / 3, abs=0.02) and found["tip"].startswith("201: <img src=x")
-    assert "300 of 360 tensors were matched" in found["text"] and "Out of tolerance: 1 layer" in found["text"]
+    assert "Tensors matched: 300 of 360" in found["text"] and "Out of tolerance: 1 layer" in found["text"]

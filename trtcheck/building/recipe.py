@@ -18,7 +18,7 @@ from trtcheck.core.specs import show_bounds
 from trtcheck.core.text import command as command_line
 from trtcheck.core.text import some_of
 from trtcheck.graph import model as models
-from trtcheck.graph.values import name_of
+from trtcheck.graph.values import name_of, signature_of
 from trtcheck.judge.precision import CONFIGURATION
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
@@ -315,6 +315,11 @@ def recipe_of(session: Session, source: Path | None = None, modelopt_python: Pat
     precision = session.pairing.precision.name
     target = session.target.with_settings(precision=precision, profiles=profiles)
     if source:
+        names = [list(side.inputs) for side in (signature_of(models.read(source)), session.description.signature)]
+        if set(names[0]) != set(names[1]):
+            raise ConfigError(
+                f"{nearby(source)} takes {names[0]}, and the engine {names[1]}. Pass its own as --source."
+            )
         target = replace(target, engine=source) if target.is_candidate else target.with_settings(build_from=str(source))
     command = None
     notes = []

@@ -21,6 +21,8 @@ class Layers(BaseCheck):
         from trtcheck.building.recipe import recipe_of
 
         session, target = run.session, run.target
+        if target.engine == target.reference:
+            raise Unchecked("it is its own reference", f"Name the original as `onnx` under {target.where()}.")
         if run.setup.why_unusable and not run.settings.samples:
             raise no_inputs("no valid input can be generated", *run.setup.why_unusable)
         call = layers.telling_call(session, run.profile.index)
@@ -47,4 +49,8 @@ class Layers(BaseCheck):
             raise Unchecked("its layers cannot be seen", survey.twin, advice, again)
         if comparison := survey.first_wrong:
             raise Failed(f"the layer of {comparison.wrong[0].label} is wrong", *shown.lines(comparison), again)
+        for comparison in survey.comparisons:
+            if not comparison.sees_inside:
+                advice = f"To go without this check, set `layers = false` under {target.where()}."
+                raise Unchecked("its layers cannot be seen", *shown.lines(comparison), advice)
         run.result.counts["ok"] = 1

@@ -21,7 +21,7 @@ from trtcheck.store import bundles
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=absolute, metavar="ENGINE", help="an engine, a folder of them, or a bundle")
+    parser.add_argument("bundle", type=absolute, metavar="ENGINE", help="an engine, a candidate, a folder or a bundle")
     parser.add_argument("--all", action="store_true", help="list every layer with its nodes")
     common.add_config(parser)
     add_bundle_options(parser)
@@ -39,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
         for target in targets:
             if args.reference:
                 target = replace(target, reference=args.reference)
+            if target.engine == target.reference and not args.source:
+                raise ConfigError(
+                    f"{nearby(target.engine)} would be its own reference. Pass the original as --reference."
+                )
             session = Session(target, worker)
             if not session.settle().onnx and not (args.source or target.settings.build_from):
                 raise ConfigError(f"{nearby(target.engine)} has no ONNX file. Set `onnx` under {target.where()}.")
@@ -52,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
                     ]
                 for cases in histories:
                     survey = look(session, recipe, cases, every=args.all)
-                    is_right &= survey.is_of_the_engine and not survey.first_wrong
+                    is_right &= survey.is_right
     return int(not is_right)
 
 

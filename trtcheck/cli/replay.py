@@ -49,7 +49,7 @@ def add_bundle_options(parser: argparse.ArgumentParser) -> None:
         "--reference",
         type=_reference,
         metavar="FILE",
-        help="default: the one that it failed against, unless that is code",
+        help="default: the engine's own, or the one that a bundle failed against unless that is code",
     )
     parser.add_argument("--samples", type=absolute, metavar="DIR", help="where its sample lies, if that has moved")
     parser.add_argument("--preprocess", type=_reference, metavar="FUNCTION", help="what its sample went through")

@@ -12,6 +12,7 @@ from trtcheck.core.times import Layer, Timing
 
 # A change between runs matters if it takes this share of the room that there was above the threshold.
 _NOTABLE = 0.1
+_LARGEST_FUSION = 50
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,19 @@ class LayerComparison:
     @property
     def wrong(self) -> list[LayerError]:
         return [layer for layer in self.layers if layer.fault]
+
+    @property
+    def nodes(self) -> int:
+        return len({node for layer in self.layers for node in layer.nodes})
+
+    @property
+    def largest(self) -> int:
+        return max((len(layer.nodes) for layer in self.layers), default=0)
+
+    @property
+    def sees_inside(self) -> bool:
+        """It does not if most of the model is one layer, which is larger than any that TensorRT fuses."""
+        return self.largest <= max(self.nodes / 2, _LARGEST_FUSION)
 
 
 @dataclass

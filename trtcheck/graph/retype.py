@@ -111,8 +111,10 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
 
     for node in list(model.graph):
         is_cast = node.op_type == "Cast"
-        if is_cast and node.outputs[0] in halves and node.inputs[0] in floats and node.inputs[0] not in halves:
-            wide[node.outputs[0]] = node.inputs[0]
+        if is_cast and node.outputs[0] in halves and (node.inputs[0] in floats or node.inputs[0] in kept):
+            # A converter may have made it a cast to its own type.
+            wide[node.outputs[0]] = wide.get(node.inputs[0]) if node.inputs[0] in halves else node.inputs[0]
+            kept.update(node.outputs if node.inputs[0] in kept else ())
         elif is_cast and floats.get(node.outputs[0]) == "float32" and node.inputs[0] in kept:
             node.replace_input_with(0, wide[node.inputs[0]])
         elif name_of(node) in names and not subgraphs(node):

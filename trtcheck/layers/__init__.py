@@ -37,8 +37,10 @@ class Survey:
         return next((comparison for comparison in self.comparisons if comparison.wrong), None)
 
     @property
-    def is_all_rounding(self) -> bool:
-        return bool(self.comparisons and self.is_of_the_engine and not self.first_wrong)
+    def is_right(self) -> bool:
+        """Tells whether all of the engine's layers were seen, and none is wrong."""
+        is_seen = self.comparisons and all(comparison.sees_inside for comparison in self.comparisons)
+        return bool(is_seen and self.is_of_the_engine and not self.first_wrong)
 
     @property
     def steepest_rise(self) -> str:

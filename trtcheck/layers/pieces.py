@@ -122,19 +122,19 @@ class _Floor(Rewrites):
 class Piece:
     """Holds the nodes that lead from given tensors to one more, and what the subject has made of that."""
 
-    def __init__(self, standard: Standard, name: str, actual: Array, given: Tensors) -> None:
+    def __init__(self, standard: Standard, name: str, actual: Array, given: Tensors, graph: Runnable) -> None:
         self.name = name
         self.actual = actual
-        model = standard.quantized.piece_for([name], given)
+        model = graph.piece_for([name], given)
         if name in standard.codes:
             cast_edges(model, {name: "float32"})
             actual = actual.astype(np.float32)
         self._inputs = {name: given[name] for name in names_of(model.graph.inputs)}
-        graph = WideGraph(Flow(model), standard.plain.path)
-        fact = graph.output_facts[name]
-        self._floor = _Floor(graph, standard)
+        wide = WideGraph(Flow(model), graph.path)
+        fact = wide.output_facts[name]
+        self._floor = _Floor(wide, standard)
         facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
-        summed = _summing_floor(graph.model) if standard.may_sum_in_half else 0.0
+        summed = _summing_floor(wide.model) if standard.may_sum_in_half else 0.0
         usual = {name: Usual(l2=summed, peak=summed)}
         rules = {name: OutputRule(non_finite=True)}  # It may have inherited them.
         self._judge = Judge(self._floor, rules, facts, usual, max_tolerance=VACUOUS)

@@ -15,7 +15,7 @@ from trtcheck.graph.arithmetic import PASSED_THROUGH
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import WEIGHTED, Flow, sources_of
 from trtcheck.graph.retype import widen
-from trtcheck.graph.values import array_of, attributes_of, constant_of, is_float, opset_of
+from trtcheck.graph.values import array_of, attributes_of, constant_of, dtype_of, is_float, names_of, opset_of
 from trtcheck.layers.pieces import SETTLED, Runnable, Standard, channel_axis, distance, is_unsettled
 
 _FP8_MAX = 448.0
@@ -96,12 +96,15 @@ class Quantization:
         if not operand or constant_of(chain[-1]) is None:
             return None
         own = array_of(operand)
-        if not any((maker := link.producer()) and maker.op_type == "DequantizeLinear" for link in chain):
+        makers = (link.producer() for link in chain)
+        if not (restorer := next((maker for maker in makers if maker and maker.op_type == "DequantizeLinear"), None)):
             return own
-        (theirs,) = self._wide.run([str(other.name)], {})[0].values()
-        if distance(theirs, own) > _OTHER_WEIGHT:
-            return None
-        return theirs if (np.abs(theirs - own) <= self._peaks(node, slot, own) / self._levels).all() else own
+        theirs, scale = self._wide.run(names_of([other, restorer.inputs[1]]), {})[0].values()
+        # A bias has the scale of the sum that it is added to, whatever its own size.
+        step = scale if dtype_of(restorer.inputs[0]) == "int32" else self._peaks(node, slot, own) / self._levels
+        if theirs.shape == own.shape and (np.abs(theirs - own) <= np.maximum(step, 1e-3 * np.abs(own))).all():
+            return theirs
+        return own if distance(theirs, own) <= _OTHER_WEIGHT else None
 
     def _peaks(self, node: ir.Node, slot: int, weight: Array) -> Array:
         axes = list(range(weight.ndim))

@@ -8,17 +8,17 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trtcheck.core import Array, LayerError, Mask, RunError, Tensors
+from trtcheck.core.arrays import all_finite
 from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 
 _MOST_DOUBTS = 8
-_ABSORBED = 1e-4  # A real fault thins out on its way too, but not this far.
 _TRIED_TOGETHER = 4  # Attention reads three tensors and a bias.
 
 
@@ -28,12 +28,11 @@ class _Taken(NamedTuple):
     pure: Array
 
 
-@dataclass(eq=False)
-class _Suspect:
+class _Suspect(NamedTuple):
     """Holds a blamed tensor, with the walk as it was before it."""
 
     name: str
-    error: float
+    is_finite: bool
     held: dict[str, Array]
     pure: dict[str, Array]
 
@@ -71,9 +70,10 @@ class Walk:
         if taken.piece.is_doubtful:
             taken = self._outside_padding(taken)
         if not taken.piece.is_doubtful or name in self.standard.plain.outputs:
-            for other in (*pending, name):
-                self._doubts.pop(other, None)
             self._accept(taken)
+            if self._doubts:  # One that another layer still reads may yet be borne out.
+                live = self.standard.plain.needed(self.standard.plain.outputs, self.held)[1] - self.held.keys()
+                self._doubts = {other: doubt for other, doubt in self._doubts.items() if other in live}
             self.standard.plain.release(self.held, self._pure)
         elif name not in self._doubts or taken.layer.error < self._doubts[name].layer.error:
             self._doubts = dict([*self._doubts.items(), (name, taken)][-_MOST_DOUBTS:])
@@ -82,7 +82,8 @@ class Walk:
         own, alone = (outputs[name] for outputs in self.standard.plain.run([name], held, pure))
         if actual.size == own.size and name not in self.standard.plain.outputs:  # A Gemm stands for a MatMul.
             actual = actual.reshape(own.shape)
-        piece = Piece(self.standard, name, actual, held)
+        is_spoilt = all_finite(own) and not all_finite(actual)  # No quantizer's scale excuses that.
+        piece = Piece(self.standard, name, actual, held, self.standard.plain if is_spoilt else self.standard.quantized)
         label, nodes = self.standard.describe(name, held)
         # The subject's quantizers are part of its own error, and so of what is allowed.
         allowed = piece.score.allowed + distance(piece.expected, own)
@@ -121,7 +122,7 @@ class Walk:
     def _accept(self, taken: _Taken) -> None:
         piece, layer, pure = self._unless_it_undoes(taken)
         if fault := piece.fault():
-            self._suspects.append(_Suspect(piece.name, layer.error, dict(self.held), dict(self._pure)))
+            self._suspects.append(_Suspect(piece.name, all_finite(piece.actual), dict(self.held), dict(self._pure)))
             layer = replace(layer, fault=fault, error=piece.score.error or layer.error, allowed=piece.score.allowed)
         else:  # Probes may have widened it.
             layer = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
@@ -130,14 +131,15 @@ class Walk:
         self._pure[piece.name] = pure
 
     def _unless_it_undoes(self, taken: _Taken) -> _Taken:
-        """An error that a later layer cancels or absorbs is no fault, and all up to there becomes one layer.
+        """An error that a later layer cancels is no fault, and all up to there becomes one layer.
 
         A factor or a bias may have been moved, and a Tanh makes nothing of an overflow.
         """
         name = taken.piece.name
         is_wrong = bool(taken.piece.fault())
         for suspect in self._suspects:
-            if not (is_wrong or taken.layer.so_far < suspect.error * _ABSORBED) or suspect.name not in self.layers:
+            is_absorbed = not suspect.is_finite and self._is_finite_from(taken.piece)
+            if not (is_wrong or is_absorbed) or suspect.name not in self.layers:
                 continue
             between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
             if suspect.name in between:
@@ -148,3 +150,9 @@ class Walk:
                     self.layers = {key: layer for key, layer in self.layers.items() if key not in between}
                     return whole
         return taken
+
+    def _is_finite_from(self, piece: Piece) -> bool:
+        """Tells whether all that later layers start from is finite, once this tensor is held."""
+        held = self.held | {piece.name: piece.actual}
+        live = self.standard.plain.needed(self.standard.plain.outputs, held)[1]
+        return all(all_finite(value) for name, value in held.items() if name in live)

@@ -60,7 +60,7 @@ class Curve:
 def curve(steps: Sequence[int], *series: Sequence[float]) -> Curve:
     values = [value for value in itertools.chain(*series) if 0 < value < math.inf] or [1.0]
     top = math.floor(math.log10(max(values))) + 1
-    bottom = max(math.floor(math.log10(min(values))), top - 6)
+    bottom = max(math.floor(math.log10(min(values))), top - 5)
 
     def point(step: int, value: float) -> Point:
         height = (math.log10(value) - bottom) / (top - bottom) if value > 0 else 0

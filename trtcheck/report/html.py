@@ -31,6 +31,7 @@ _JINJA.globals.update(
     mark=mark,
     notes_on=notes_on,
     shortened=shortened,
+    percent=text.percent,
     size=text.size,
     ms=text.milliseconds,
 )

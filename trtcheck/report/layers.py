@@ -15,12 +15,9 @@ def share(error: float) -> str:
 
 
 def matched(comparison: LayerComparison) -> str:
-    layers = comparison.layers
-    nodes = {node for layer in layers for node in layer.nodes}
-    largest = max((len(layer.nodes) for layer in layers), default=0)
     return (
-        f"{len(layers)} of {counted(comparison.offered, 'tensor')} were matched, and each ends a layer. "
-        f"The largest layer has {largest} of the {counted(len(nodes), 'node')}."
+        f"Tensors matched: {len(comparison.layers)} of {comparison.offered}, and each ends a layer. "
+        f"The largest layer has {comparison.largest} of the {counted(comparison.nodes, 'node')}."
     )
 
 
@@ -29,6 +26,8 @@ def notable(comparison: LayerComparison) -> tuple[str, Sequence[LayerError]]:
     if wrong := comparison.wrong:
         first = f" These are the first {_SHOWN}." if wrong[_SHOWN:] else ""
         return f"Out of tolerance: {counted(len(wrong), 'layer')}.{first}", wrong[:_SHOWN]
+    if not comparison.sees_inside:
+        return "Too few tensors were matched to check its layers.", ()
     if comparison.quantizes:
         costliest = sorted(comparison.layers, key=lambda layer: -layer.error)
         return "No layer is out of tolerance. Quantization costs most in these.", costliest[:_SHOWN]
@@ -45,14 +44,16 @@ def lines(comparison: LayerComparison, *, every: bool = False) -> Iterator[str]:
         (
             str(comparison.layers.index(layer) + 1),
             "FAIL" if layer.fault else "ok",
-            *map(share, (layer.error, layer.allowed, layer.so_far)),
+            share(layer.error),
+            share(layer.allowed) if layer.allowed else "-",
+            share(layer.so_far),
             f"{layer.label}, of {', '.join(layer.nodes)}" if every and layer.nodes[1:] else shortened(layer.label, 70),
         )
         for layer in (comparison.layers if every else shown)
     )
     grid = table(("layer", "", "own error", "allowed", "so far", "main node"), rows)
-    yield from (f"  {line}" for line in grid.splitlines())
+    yield from (f"  {line}" for line in grid.splitlines() if shown or every)
     for layer in comparison.wrong[:1]:
         yield one_line(f"  Layer {comparison.layers.index(layer) + 1} makes {layer.tensor!r}: {layer.fault}.")
         if layer.nodes[1:]:
-            yield one_line(f"  Its nodes are {some_of(layer.nodes, 12)}.")
+            yield one_line(f"  Its nodes, from the last, are {some_of(layer.nodes[::-1], 12)}.")

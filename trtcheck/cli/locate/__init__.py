@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     with Worker(args.timeout) as worker, temporary_folder() as scratch:
         search = _Search(Session(target, worker), owner, bundle, args, scratch)
         # Where nothing has told the precision, a result that is not finite is a sign of FP16.
-        may_overflow = bundle.precision == "fp16" or (bundle.precision == DEFAULT and "value" not in kinds)
+        has_fp16 = "fp16" in search.whole.pairing.precision.shown.precisions
+        may_overflow = has_fp16 or (bundle.precision == DEFAULT and "value" not in kinds)
         if may_overflow and len(bundle.calls) == 1 and kinds <= {*OF_VALUES, "unchecked"} and search.overflow():
             return 0
         if kinds <= {"unchecked", "unjudged"}:
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
 class _Search:
     def __init__(self, whole: Session, owner: Target, bundle: Bundle, args: argparse.Namespace, scratch: Path) -> None:
-        self._whole = whole
+        self.whole = whole
         self._owner = owner
         self._bundle = bundle
         self._args = args
@@ -88,10 +89,10 @@ class _Search:
 
     def overflow(self) -> bool:
         """Tells whether the model leaves float16's range on the failing call. If so, that is the whole story."""
-        half = Session(self._whole.target.with_settings(precision="fp16"), self._whole.worker)
-        recipe = self._recipe(half if self._bundle.precision == DEFAULT else self._whole)
-        others = other_cases(self._whole, self._cases[-1].profile)
-        if not (found := first_overflow(self._whole, recipe.source.path, self._cases, others)):
+        half = Session(self.whole.target.with_settings(precision="fp16"), self.whole.worker)
+        recipe = self._recipe(half if self._bundle.precision == DEFAULT else self.whole)
+        others = other_cases(self.whole, self._cases[-1].profile)
+        if not (found := first_overflow(self.whole, recipe.source.path, self._cases, others)):
             return False
         say(
             f"The first tensor to leave float16's range is {found.tensor!r}: it reaches "
@@ -108,13 +109,13 @@ class _Search:
 
     def fault(self, kinds: set[str], out: Path) -> bool:
         """Finds the place, and then a way out. Tells whether a rebuild shows the failure at all."""
-        recipe = self._recipe(self._whole)
+        recipe = self._recipe(self.whole)
         typed = making.converted(recipe, self._scratch)
         # A crash would end the twin too, and earlier calls leave their traces in no one layer.
         survey = self._survey(typed) if len(self._cases) == 1 and kinds <= OF_VALUES else Survey()
         wrong = survey.first_wrong
         is_half = bool(recipe.precision.half)
-        if (is_half and survey.is_all_rounding) or (kinds == {"coarse"} and not wrong):
+        if (is_half and survey.is_right) or (kinds == {"coarse"} and not wrong):
             rise = survey.steepest_rise
             where = f" The error grows most at {rise!r}." if rise else ""
             say("", f"No node is wrong: {self._bundle.precision.upper()} is too coarse for some of them.{where}")
@@ -123,8 +124,8 @@ class _Search:
             return True
 
         is_in_the_file = bool(survey.pairs and wrong is survey.comparisons[0])
-        pairs = survey.pairs if is_in_the_file or self._whole.target.is_candidate else {}
-        locator = Locator(self._whole, typed, self._cases, self._scratch, pairs)
+        pairs = survey.pairs if is_in_the_file or self.whole.target.is_candidate else {}
+        locator = Locator(self.whole, typed, self._cases, self._scratch, pairs)
         say("")
         piece = locator.cut_out(wrong.wrong[0]) if wrong else locator.bisect()
         if piece:
@@ -151,11 +152,11 @@ class _Search:
         )
         if is_in_the_file:
             say("", f"The fault is in {nearby(recipe.source.path)}, and not in TensorRT. Export or convert it again.")
-        elif not self._whole.target.is_candidate:
-            options += changes.of_the_builder(recipe, place, specializes=self._whole.description.has_cache)
+        elif not self.whole.target.is_candidate:
+            options += changes.of_the_builder(recipe, place, specializes=self.whole.description.has_cache)
             last = self._cases[-1]
-            failing = sizes_of(self._whole.description.signature, self._whole.inputs(last))
-            options += changes.of_the_profile(recipe, self._whole.space(last.profile), failing)
+            failing = sizes_of(self.whole.description.signature, self.whole.inputs(last))
+            options += changes.of_the_profile(recipe, self.whole.space(last.profile), failing)
         if options:
             self._cure(recipe).search(options)
         return True
@@ -164,11 +165,11 @@ class _Search:
         return recipe_of(session, self._args.source, self._args.modelopt_python)
 
     def _cure(self, recipe: Recipe) -> Cure:
-        return Cure(self._whole, recipe, self._owner, self._cases_of, self._scratch)
+        return Cure(self.whole, recipe, self._owner, self._cases_of, self._scratch)
 
     def _survey(self, typed: Recipe) -> Survey:
         try:
-            return look(self._whole, typed, self._cases)
+            return look(self.whole, typed, self._cases)
         except TrtcheckError as error:
             say(f"Its layers cannot be seen, so the graph is cut in halves. {error.summary}")
             return Survey()

@@ -14,7 +14,7 @@ from trtcheck.cli.common import say
 from trtcheck.cli.locate.changes import Change
 from trtcheck.config import emit, trtexec
 from trtcheck.config.settings import CONFIG_NAME, Build, Target, table_name
-from trtcheck.core import Case, TrtcheckError, counted, nearby, one_line, sizes_of
+from trtcheck.core import Call, Case, TrtcheckError, counted, nearby, one_line, sizes_of
 from trtcheck.core.text import command, milliseconds
 from trtcheck.failures.tries import TRIES_WITH_HISTORY, try_again
 from trtcheck.session.measuring import Effort, Measurement
@@ -79,7 +79,7 @@ class Cure:
         cases = self._cases_of(session)
         calls = try_again(session, session.replay, cases, TRIES_WITH_HISTORY if cases[1:] else 1)
         if calls[-1].status != "ok":
-            return "the bundle still fails", 0
+            return one_line(f"the bundle still fails: {_why(calls[-1])}"), 0
         count = 0
         for profile in session.description.profiles:
             others = other_cases(session, profile.index)
@@ -89,7 +89,7 @@ class Cure:
             ):
                 count += len(calls)
                 if calls and calls[-1].failed:
-                    return one_line(f"the bundle passes, but it fails on {calls[-1].description}"), count
+                    return one_line(f"the bundle passes, but {calls[-1].description} fails: {_why(calls[-1])}"), count
         return "", count
 
     def _cost(self, session: Session, change: Change) -> list[str]:
@@ -127,6 +127,10 @@ class Cure:
         if self._recipe.modelopt_python:
             words += ["--modelopt-python", self._recipe.modelopt_python]
         yield f"Then: {command('trtcheck', 'build', owner.folder, *words)}"
+
+
+def _why(call: Call) -> str:
+    return call.verdict.findings[0].summary if call.failed else call.verdict.reason
 
 
 def _beside(session: Session, case: Case, profile: int) -> list[Case]:

@@ -19,6 +19,7 @@ from trtcheck.runtimes import ort
 from trtcheck.session.session import Session
 
 _HEADROOM = 8  # Inputs that were not tried may go further than those that were.
+_FILL = 0.002  # What lies this near to the end of the range is a mask's fill, with a score added.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +49,11 @@ def first_overflow(session: Session, path: Path, failing: Sequence[Case], others
         return found
 
     reached = peaks(failing)
-    # What lies right at the end of the range is a mask's fill.
-    if not (first := next((name for name, peak in reached.items() if peak > 1.01 * FLOAT16_MAX), None)):
+    if not (first := next((name for name, peak in reached.items() if peak > (1 + _FILL) * FLOAT16_MAX), None)):
         return None
     ordinary = peaks([case for case in others if not case.values])
     shares = {name: max(reached[name], ordinary[name]) / FLOAT16_MAX for name in names}
-    large = {name for name, share in shares.items() if share > 1 / _HEADROOM and abs(share - 1) > 0.01}
+    large = {name for name, share in shares.items() if share > 1 / _HEADROOM and abs(share - 1) > _FILL}
     near = (node for node in nodes if large.intersection(names_of((*node.inputs, *node.outputs))))
     maker = cutter.values[first].producer()
     assert maker
