@@ -113,13 +113,13 @@ def polygraphy(name):
     return ["sh", "-c", f"{shlex.join(fold)} && exec {shlex.join([*tool, 'debug', 'reduce', 'folded.onnx', *options, '--check', *check])}"]  # fmt: skip
 
 
-def timed(command, home, limit):
+def timed(command, path, limit):
     start = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as log:
+    with path.open("w+") as log:
         environment = {"POLYGRAPHY_USE_TENSORRT_RTX": "1", "PYTHONUNBUFFERED": "1"}
         environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
         subprocess.run(
-            ["timeout", str(limit), *command], cwd=home, env=os.environ | environment, stdout=log, stderr=log
+            ["timeout", str(limit), *command], cwd=path.parent, env=os.environ | environment, stdout=log, stderr=log
         )
         log.seek(0)
         return time.perf_counter() - start, log.read()
@@ -143,10 +143,12 @@ def measure(home, name, limit):
         "locate": ([*ours, "locate", bundle], "building a twin|^build |^try "),
     }  # fmt: skip
     with ThreadPoolExecutor(len(commands)) as threads:
-        runs = {title: threads.submit(timed, command, home, limit) for title, (command, _) in commands.items()}
+        runs = {
+            title: threads.submit(timed, command, home / f"{title}.log", limit)
+            for title, (command, _) in commands.items()
+        }
         for title, run in runs.items():
             seconds, text = run.result()
-            (home / f"{title}.log").write_text(text)
             builds = len(re.findall(commands[title][1], text, re.MULTILINE))
             print(f"| {name} | {title} | {builds} | {'over ' * (seconds > limit)}{seconds:.0f} |", flush=True)
 
