@@ -17,6 +17,8 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from tests.plans import bounds
 
 # By name: the profile, and the shape of a call that goes wrong.
@@ -80,7 +82,6 @@ def bisect(folder):
 def check_piece(name):
     """The check of `debug reduce`. `polygraphy run` cannot build for a data-centre card, and its API is quicker."""
     sys.modules["torch"] = None
-    import numpy as np
     from polygraphy.backend import onnxrt, trt
     from polygraphy.comparator import Comparator, CosineSimilarityCompareFunc
 
@@ -129,8 +130,12 @@ def measure(home, name, limit):
     from benchmarks.running import run_pytest
     from trtcheck.runtimes.tensorrt.builder import build_plan
 
-    (engines := home / "engines").mkdir(parents=True)
-    export(name, engines / "net.onnx")
+    (engines := home / "engines").mkdir(parents=True, exist_ok=True)
+    if not (engines / "net.onnx").exists():
+        export(name, engines / "net.onnx")
+    # A run by itself seldom makes wav2vec2's first call at one of its few wrong lengths.
+    np.save(engines / "failing.npy", np.random.default_rng(0).standard_normal(FAULTS[name][1], "f4"))
+    (engines / "trtcheck.toml").write_text("[engines.net]\nsamples = 'failing.npy'\ncopy_samples = true\n")
     (engines / "net.engine").write_bytes(build_plan(engines / "net.onnx", [{"x": FAULTS[name][0]}]))
     start = time.perf_counter()
     result = run_pytest(home, engines, "--trt-seed=1", "-x", "-k", "accuracy or sequence")[-1]

@@ -157,7 +157,7 @@ def test_wrong_matches_are_never_blamed(tmp_path, seed):
         if name != "h5" and rng.random() < 0.4:
             value = [values[names[number - 1]], value.T, value * 1.01, value + 0.003, value * 100][rng.integers(5)]
         walk.take(name, value.astype(np.float16))
-    assert "h5" in walk.layers and [layer for layer in walk.layers.values() if layer.fault] == []
+    assert walk.layers[-1].tensor == "h5" and [layer for layer in walk.layers if layer.fault] == []
 
 
 def test_memory_stays_near_a_few_layers(tmp_path):
@@ -275,3 +275,29 @@ def test_a_fault_that_thins_out_is_still_placed(compared):
     graph = "(float[4,8] x) => (float[4,8] y) {{ a = {}(x)  b = Mul(a, tiny)  c = Add(b, x)  d = Mul(c, big)  e = Tanh(d)  y = Add(e, c) }}"
     source, reference = (make_model(graph.format(first), tiny=3e-5, big=1e4) for first in ("Sin", "Cos"))
     assert blamed(compared(source, reference, "layers = true")) in ([("a",)], [("a", "b")])
+
+
+def walked(tmp_path, steps, gain):
+    """A subject whose second product has this gain. `steps` changes how some of its tensors are handed over."""
+    for name, model in (("m", deep(4, shape="32,32")), ("faulty", deep(4, {1: gain}, "32,32"))):
+        onnx.save(model, tmp_path / f"{name}.onnx")
+    standard, faulty = (
+        Standard(definitions.load(path), path, EnginePrecision("fp16"))
+        for path in (tmp_path / "m.onnx", tmp_path / "faulty.onnx")
+    )
+    inputs = {"h0": np.random.default_rng(0).standard_normal((32, 32), "f4")}
+    names = [f"{kind}{n + (kind == 'h')}" for n in range(4) for kind in "mth"]
+    walk = Walk(standard, inputs, {})
+    for name, value in faulty.plain.run(names, inputs)[0].items():
+        walk.take(name, steps.get(name, np.asarray)(value), is_guess=name in steps)
+    return [layer for layer in walk.layers if layer.fault]
+
+
+def test_a_wrong_layout_around_a_real_fault_is_not_taken_for_one(tmp_path):
+    (layer,) = walked(tmp_path, {"m1": np.flipud, "t1": np.flipud}, gain=1.1)
+    assert "m1" in layer.nodes and layer.error < 0.1
+
+
+def test_nothing_more_is_blamed_behind_a_gross_fault_whose_layout_was_guessed(tmp_path):
+    (layer,) = walked(tmp_path, {"m1": np.flipud, "t1": np.flipud}, gain=-30)
+    assert "m1" in layer.nodes

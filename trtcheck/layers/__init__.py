@@ -15,7 +15,6 @@ from trtcheck.core.arrays import is_equal
 from trtcheck.judge.tolerance import L2_FACTOR, TABLE_ROUNDINGS
 from trtcheck.layers.compare import source_against_reference, twin_against_source
 from trtcheck.layers.pieces import distance
-from trtcheck.session.comparing import assess_values
 from trtcheck.session.session import Session
 
 OF_VALUES = {"value", "coarse", "nan", "infinity"}
@@ -85,8 +84,6 @@ def _add_twin(
     precision = session.pairing.precision
     cases = [call.case for call in history]
     last = session.replay(cases, None)[-1]
-    scores = session.call(cases[-1], assess_values).verdict.scores if session.target.reference else {}
-    setup = session.setup(cases[-1].profile)
 
     with files.temporary_folder() as scratch:
         progress("building a twin")
@@ -98,11 +95,13 @@ def _add_twin(
         twin.release()
     found.comparisons.append(replace(comparison, against=_shown(recipe)))
 
-    # A quantized engine's tolerance is so wide that another model would pass for the same.
-    allowed = {name: score.allowed for name, score in scores.items() if not setup.is_noisy}
     gaps = _gaps(last.outputs, outputs, session.target.settings.ignored)
-    rounding = L2_FACTOR * TABLE_ROUNDINGS * ROUNDOFF[precision.floats]
-    found.is_of_the_engine = all(gap <= max(allowed.get(name, 0), rounding) for name, gap in gaps.items())
+    large = {name: gap for name, gap in gaps.items() if gap > L2_FACTOR * TABLE_ROUNDINGS * ROUNDOFF[precision.floats]}
+    # A quantized engine's tolerance is so wide that another model would pass for the same.
+    if large and session.target.reference and not session.setup(cases[-1].profile).is_noisy:
+        scores = session.replay(cases)[-1].verdict.scores
+        large = {name: gap for name, gap in large.items() if name not in scores or gap > scores[name].allowed}
+    found.is_of_the_engine = not large
     found.twin = f"A twin built from {_shown(recipe)} gives the engine's outputs"
     if not gaps:
         found.twin += " bit for bit."

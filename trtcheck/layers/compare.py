@@ -54,9 +54,9 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
     for name, value in zip(pairs, values, strict=True):
         announce(stages.REFERENCE)
         walk.take(name, value)
-    layers = tuple(walk.layers.values())
+    layers = walk.layers
     comparison = LayerComparison(path.name, target.onnx.name, call.description, layers, len(pairs), quantizes)
-    return comparison, {name: pairs[name] for name in walk.layers}
+    return comparison, {layer.tensor: pairs[layer.tensor] for layer in layers}
 
 
 def twin_against_source(
@@ -90,5 +90,5 @@ def twin_against_source(
     names = [name for name in _outputs(standard, settings) if name in outputs]
     for name in names:
         walk.take(name, outputs[name])
-    layers = tuple(walk.layers.values())
+    layers = walk.layers
     return LayerComparison("TensorRT", path.name, call.description, layers, matcher.offered + len(names)), outputs

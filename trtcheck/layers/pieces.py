@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, Array, EnginePrecision, Finding, Score, Tensors
-from trtcheck.core.arrays import norms
+from trtcheck.core.arrays import all_finite, is_finite, norms
 from trtcheck.core.facts import MASKED
 from trtcheck.graph import cut
 from trtcheck.graph.arithmetic import formats_of
@@ -25,6 +25,7 @@ from trtcheck.runtimes import ort
 SETTLED = "trtcheck.settled"
 """This key marks a weight that is just as the subject should have it."""
 _HUGE = 1e9
+_ONE_ROUNDING = 0.4  # This is the usual size of a rounding error, as a share of the largest.
 _KEPT_BYTES = 16 << 20  # Finding the tensors that are no longer needed takes a walk over the whole graph.
 
 
@@ -122,25 +123,33 @@ class _Floor(Rewrites):
 class Piece:
     """Holds the nodes that lead from given tensors to one more, and what the subject has made of that."""
 
-    def __init__(self, standard: Standard, name: str, actual: Array, given: Tensors, graph: Runnable) -> None:
+    def __init__(self, standard: Standard, name: str, actual: Array, given: Tensors, plain: Array) -> None:
+        """`plain` is what the standard makes of the given tensors without the subject's quantizers."""
         self.name = name
         self.actual = actual
+        is_spoilt = not all_finite(actual) and all_finite(plain)  # No quantizer's scale excuses that.
+        graph = standard.plain if is_spoilt else standard.quantized
         model = graph.piece_for([name], given)
         if name in standard.codes:
             cast_edges(model, {name: "float32"})
-            actual = actual.astype(np.float32)
+            actual, plain = actual.astype(np.float32), plain.astype(np.float32)
         self._inputs = {name: given[name] for name in names_of(model.graph.inputs)}
         wide = WideGraph(Flow(model), graph.path)
-        fact = wide.output_facts[name]
         self._floor = _Floor(wide, standard)
-        facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
-        summed = _summing_floor(wide.model) if standard.may_sum_in_half else 0.0
-        usual = {name: Usual(l2=summed, peak=summed)}
-        rules = {name: OutputRule(non_finite=True)}  # It may have inherited them.
-        self._judge = Judge(self._floor, rules, facts, usual, max_tolerance=VACUOUS)
         self._outputs = {name: actual}
-        self._expected = self._floor.exact(self._inputs) or {}
-        self.finding, self.score = self._compare()
+        self._expected = {name: plain} if graph is standard.plain else self._floor.exact(self._inputs) or {}
+
+        fact = wide.output_facts[name]
+        facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
+        least = _ONE_ROUNDING * ROUNDOFF[standard.precision.floats]
+        if standard.may_sum_in_half:
+            least = max(least, _summing_floor(wide.model))
+        rules = {name: OutputRule(non_finite=not is_finite(self._expected))}  # It may have inherited them.
+        self._judge = Judge(self._floor, rules, facts, {name: Usual(l2=least, peak=least)}, max_tolerance=VACUOUS)
+        # Most layers are well within the least that a floor can be, and are spared the rounded run.
+        self.finding, self.score = self._compare(thorough=False)
+        if self.is_doubtful and not self.finding:
+            self.finding, self.score = self._compare()
 
     @property
     def expected(self) -> Array | None:
@@ -158,8 +167,8 @@ class Piece:
             self.finding, self.score = self._compare()
         return self.finding.summary if self.finding else ""
 
-    def _compare(self) -> tuple[Finding | None, Score]:
-        verdict = self._judge.compare(self._outputs, self._expected, self._inputs, thorough=True)
+    def _compare(self, *, thorough: bool = True) -> tuple[Finding | None, Score]:
+        verdict = self._judge.compare(self._outputs, self._expected, self._inputs, thorough=thorough)
         faults = (finding for finding in verdict.findings if finding.kind != "coarse")
         return next(faults, None), verdict.scores.get(self.name, Score(0, 0, 0))
 

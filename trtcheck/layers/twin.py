@@ -63,7 +63,7 @@ class Matcher:
                 matches += self._matches(candidates, walk.held | walk.doubts, array)
         if matches:
             match = self._choose(matches)
-            walk.take(match.name, match.arranged(array))
+            walk.take(match.name, match.arranged(array), is_guess=match.distance >= _NEAR)
 
     def _candidates(self, name: str, nodes: Collection[str], is_code: bool) -> list[str]:
         standard = self._standard

@@ -19,6 +19,7 @@ from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 
 _MOST_DOUBTS = 8
+_UNSCALED = 100  # A tensor that is this far off is a sum of integers that still lacks its scale.
 _TRIED_TOGETHER = 4  # Attention reads three tensors and a bias.
 
 
@@ -43,7 +44,8 @@ class Walk:
         self._padding = Padding(masks, inputs)
         self.held = dict(inputs)
         """The subject has made these tensors, and later layers start from them."""
-        self.layers: dict[str, LayerError] = {}
+        self._layers: dict[str, LayerError] = {}
+        self._guesses: set[str] = set()
         self._pure = dict(inputs)
         """It has the same tensors as the reference makes them by itself."""
         self._doubts: dict[str, _Taken] = {}
@@ -53,11 +55,27 @@ class Walk:
     def doubts(self) -> dict[str, Array]:
         return {name: doubt.piece.actual for name, doubt in self._doubts.items()}
 
-    def take(self, name: str, actual: Array) -> None:
+    @property
+    def layers(self) -> tuple[LayerError, ...]:
+        """Behind a faulty tensor whose layout was a guess, a layer may only look wrong, and is left out."""
+        kept = []
+        is_lost = False
+        for name, layer in self._layers.items():
+            if not (is_lost and layer.fault):
+                kept.append(layer)
+            is_lost |= bool(layer.fault) and name in self._guesses
+        return tuple(kept)
+
+    def take(self, name: str, actual: Array, *, is_guess: bool = False) -> None:
         """Takes what the subject has made of this tensor. Those before it in the graph come first."""
+        if actual.dtype.name in ("float16", "bfloat16"):  # Each run and each norm would widen it again.
+            actual = actual.astype(np.float32)
         taken = self._judged(name, actual, self.held, self._pure)
-        if taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs:
+        is_unscaled = is_guess and taken.layer.error > _UNSCALED and all_finite(actual)
+        if is_unscaled or (taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs):
             return
+        if is_guess:
+            self._guesses.add(name)
         upstream = self.standard.plain.needed([name], self.held)[1] - {name}
         pending = [other for other in self._doubts if other in upstream]
         # A doubt that leaves no trace here says nothing: a Softmax takes no notice of a shift.
@@ -82,8 +100,7 @@ class Walk:
         own, alone = (outputs[name] for outputs in self.standard.plain.run([name], held, pure))
         if actual.size == own.size and name not in self.standard.plain.outputs:  # A Gemm stands for a MatMul.
             actual = actual.reshape(own.shape)
-        is_spoilt = all_finite(own) and not all_finite(actual)  # No quantizer's scale excuses that.
-        piece = Piece(self.standard, name, actual, held, self.standard.plain if is_spoilt else self.standard.quantized)
+        piece = Piece(self.standard, name, actual, held, own)
         label, nodes = self.standard.describe(name, held)
         # The subject's quantizers are part of its own error, and so of what is allowed.
         allowed = piece.score.allowed + distance(piece.expected, own)
@@ -126,7 +143,7 @@ class Walk:
             layer = replace(layer, fault=fault, error=piece.score.error or layer.error, allowed=piece.score.allowed)
         else:  # Probes may have widened it.
             layer = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
-        self.layers[piece.name] = layer
+        self._layers[piece.name] = layer
         self.held[piece.name] = piece.actual
         self._pure[piece.name] = pure
 
@@ -139,15 +156,16 @@ class Walk:
         is_wrong = bool(taken.piece.fault())
         for suspect in self._suspects:
             is_absorbed = not suspect.is_finite and self._is_finite_from(taken.piece)
-            if not (is_wrong or is_absorbed) or suspect.name not in self.layers:
+            if not (is_wrong or is_absorbed) or suspect.name not in self._layers:
                 continue
             between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
             if suspect.name in between:
                 whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure)
-                if not (is_wrong and whole.layer.error > taken.layer.error / 2) and not whole.piece.fault():
+                is_cancelled = is_wrong and whole.layer.error < taken.layer.error / 2
+                if is_cancelled or not (is_wrong or whole.piece.fault()):
                     self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
                     self._pure |= suspect.pure
-                    self.layers = {key: layer for key, layer in self.layers.items() if key not in between}
+                    self._layers = {key: layer for key, layer in self._layers.items() if key not in between}
                     return whole
         return taken
 
