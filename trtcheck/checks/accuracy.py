@@ -10,6 +10,7 @@ from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.checks.search import Search, require_taken, try_last_failure, try_pinned
 from trtcheck.core import Call, Case, Score, nearby, percent
 from trtcheck.core.facts import GUESSED
+from trtcheck.core.text import some_of
 from trtcheck.failures.failure import Failure
 from trtcheck.session.coverage import Sensitivity
 
@@ -23,8 +24,7 @@ class Accuracy(BaseCheck):
         run.result.notes += setup.notes
         run.result.not_checked += setup.not_checked
         if others := find_samples(target)[1]:
-            more = f" and {len(others) - 1} more" if others[1:] else ""
-            run.leave_out(f"{nearby(others[0])}{more}, since samples end in {', '.join(SUFFIXES)}")
+            run.leave_out(f"{some_of(list(map(nearby, others)), 1)}, since samples end in {', '.join(SUFFIXES)}")
         if target.reference and target.reference.is_file() and target.engine.samefile(target.reference):
             both = f"{nearby(target.engine)} is both the engine and the reference"
             raise Unchecked(both, f"Name the original as `onnx` under {target.where()}.")

@@ -23,14 +23,16 @@ from trtcheck.store.goldens import StoredCase
 _BISECTIONS = 16
 
 
+def _failure_key(run: CheckRun) -> str:
+    return f"{run.result.check} {run.result.subject}"
+
+
 def remember_failure(run: CheckRun, failure: Failure) -> None:
-    key = f"{run.result.check} {run.result.subject}"
-    run.writes.append(writes.example(key, [asdict(call.case) for call in failure.calls]))
+    run.writes.append(writes.example(_failure_key(run), [asdict(call.case) for call in failure.calls]))
 
 
 def try_last_failure(run: CheckRun) -> None:
-    key = f"{run.result.check} {run.result.subject}"
-    cases = examples.recall(tuple[Case, ...], run.options.folders.examples, key)
+    cases = examples.recall(tuple[Case, ...], run.options.folders.examples, _failure_key(run))
     if cases and all(_is_still_valid(run, case) for case in cases):
         _retry(run, run.replay, cases)
 

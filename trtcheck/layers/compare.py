@@ -12,6 +12,7 @@ from trtcheck.graph import definitions
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
+from trtcheck.graph.values import names_of, outputs_of
 from trtcheck.layers.pieces import Runnable, Standard
 from trtcheck.layers.quantizing import Quantization
 from trtcheck.layers.source import as_candidate, paired, tensors_of
@@ -42,7 +43,7 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
     floats = coarsest(shown.precisions.intersection(HALVES)) or "fp32"
     standard = Standard(reference, target.onnx, EnginePrecision(floats, shown=shown, float32="fp32"))
     places = {*standard.places.difference(standard.plain.outputs), *_outputs(standard, target.settings)}
-    made = {value.name for node in source.model.graph for value in node.outputs}
+    made = set(names_of(outputs_of(source.model.graph)))
     pairs = {name: theirs for name, theirs in pairs.items() if name in standard.plain.values and theirs in made}
     quantizes = bool(other.quantizes and other.quantizes != own.quantizes and own.quantizes != "activations")
     if quantizes:

@@ -13,12 +13,12 @@ from trtcheck.core import DTYPES, Arithmetic, Array, EnginePrecision
 from trtcheck.graph import protobuf
 from trtcheck.graph.arithmetic import PASSED_THROUGH
 from trtcheck.graph.builder import Builder
+from trtcheck.graph.definitions.quantizers import FP8_MAX
 from trtcheck.graph.flow import WEIGHTED, Flow, sources_of
 from trtcheck.graph.retype import widen
 from trtcheck.graph.values import array_of, attributes_of, constant_of, dtype_of, is_float, names_of, opset_of
 from trtcheck.layers.pieces import SETTLED, Runnable, Standard, channel_axis, distance, is_unsettled
 
-_FP8_MAX = 448.0
 _FP8_LEVELS = 14  # Its largest step is this share of its range.
 _DEAD = 0.02  # A channel that is nearly zero gets a larger scale than its own, so that its bias fits.
 _OTHER_WEIGHT = 0.25  # A weight that is further off has had a norm or a scale folded into it, or fails anyway.
@@ -119,7 +119,7 @@ class Quantization:
             for slot, value in enumerate(node.inputs):
                 if value and is_unsettled(value):
                     weight = array_of(value)
-                    step = self._peaks(node, slot, weight) / np.float32(_FP8_MAX if self._is_fp8 else self._levels)
+                    step = self._peaks(node, slot, weight) / np.float32(FP8_MAX if self._is_fp8 else self._levels)
                     with np.errstate(all="ignore"):
                         codes = (weight / step).astype(DTYPES["fp8"].numpy) if self._is_fp8 else np.round(weight / step)
                         coarse = codes.astype(np.float32) * step

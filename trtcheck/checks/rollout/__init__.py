@@ -56,7 +56,7 @@ class Rollout(BaseCheck):
     def run(self, run: CheckRun) -> None:
         steps = _follow(run)
         drifts = [drift for step in steps for drift in step.drifts or ()]
-        first_out = next((drift for drift in drifts if drift.error > drift.allowed), None)
+        first_out = next((drift for drift in drifts if drift.is_out), None)
         leader = first_out or max(drifts, key=lambda drift: drift.used, default=None)
         curve = [drift for drift in drifts if leader and drift.output == leader.output]
         run.result.drift = _thinned(curve, _STORED_POINTS, first_out)

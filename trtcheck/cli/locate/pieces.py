@@ -76,7 +76,7 @@ class Locator:
         self._outputs = self._reference.outputs
         self.nodes = self._computing(self._outputs, ())
         self._theirs = self._source.values
-        results = names_of(value for node in self.nodes for value in node.outputs if dtype_of(value) in DTYPES)
+        results = names_of(value for value in outputs_of(self.nodes) if dtype_of(value) in DTYPES)
         self._cuttable = [name for name in results if dtype_of(self._theirs.get(name)) in DTYPES]
         self.builds = self.unbuilt = 0
         self._best: FailingPiece | None = None
@@ -133,7 +133,7 @@ class Locator:
         return True
 
     def _cuttable_in(self, nodes: Sequence[ir.Node]) -> list[str]:
-        results = set(names_of(value for node in nodes for value in node.outputs))
+        results = set(names_of(outputs_of(nodes)))
         return [name for name in self._cuttable if name in results]
 
     def _frontier(self, end: int) -> list[str]:

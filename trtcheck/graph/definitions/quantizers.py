@@ -24,7 +24,7 @@ from trtcheck.graph.values import (
 )
 
 _FLOAT, _FP8 = ir.DataType.FLOAT, ir.DataType.FLOAT8E4M3FN
-_FP4_MAX, _FP8_MAX, _EXPONENT_BIAS = 6.0, 448.0, np.uint8(127)
+_FP4_MAX, FP8_MAX, _EXPONENT_BIAS = 6.0, 448.0, np.uint8(127)
 _TINY = 1e-30
 
 
@@ -127,7 +127,7 @@ def _fp4_dynamic_quantize(builder: Builder, node: ir.Node) -> list[ir.Value]:
 def _fp4_round_trip(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """It marks a weight that the exporter's next step packs."""
     blocks = _Blocks(builder, node, 16)
-    overall = builder.Max(builder.Div(builder.ReduceMax(blocks.peaks, keepdims=0), _FP4_MAX * _FP8_MAX), _TINY)
+    overall = builder.Max(builder.Div(builder.ReduceMax(blocks.peaks, keepdims=0), _FP4_MAX * FP8_MAX), _TINY)
     codes, scales = _to_fp4(builder, blocks, overall)
     size = node.attributes.get_int("block_size", 16)
     values = builder.DequantizeLinear(codes, builder.DequantizeLinear(scales, overall), axis=-1, block_size=size)
@@ -141,7 +141,7 @@ def _powers_of_two(builder: Builder, exponents: Operand) -> ir.Value:
 def _mxfp8_dynamic_quantize(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """A block's scale is the least power of two that makes it fit, as a biased exponent."""
     blocks = _Blocks(builder, node, 32)
-    needed = builder.Div(builder.Log(builder.Div(builder.Max(blocks.peaks, _TINY), _FP8_MAX)), math.log(2))
+    needed = builder.Div(builder.Log(builder.Div(builder.Max(blocks.peaks, _TINY), FP8_MAX)), math.log(2))
     exponents = builder.QuantizeLinear(builder.Add(needed, 0.4999), 1.0, _EXPONENT_BIAS)
     return [_as_fp8(builder, blocks.divided(_powers_of_two(builder, exponents))), exponents]
 
