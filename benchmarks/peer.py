@@ -33,7 +33,7 @@ def main(engine, model, shapes):
     def make(name, shape):
         if "mask" in name or "ids" in name:
             return np.ones(shape, np.int64) if "mask" in name else rng.integers(0, 1000, shape)
-        return rng.standard_normal(shape, np.float32).astype(np.float16)
+        return rng.standard_normal(shape, np.float32)
 
     cases = json.loads(Path(shapes).read_text())
     feeds = ({name: make(name, shape) for name, shape in case.items()} for case in cases)

@@ -32,6 +32,10 @@ from trtcheck.session.worker import Worker
 from trtcheck.store.writes import perform
 
 DOUBLE = str(Path(__file__).parents[1] / "tests" / "double")
+_OWNERS = ("engine", "reference", "start-up", "floors", "trtcheck")
+# These functions do little but call TensorRT.
+_TENSORRT = {f"binding.py:{name}" for name in ("__init__", "close", "launch", "bind", "_bind_input")}
+_TENSORRT |= {f"plan.py:{name}" for name in ("_deserialize", "attach_cache", "_stored_kernels", "close")}
 
 
 def run_pytest(home, engines, *words, **environment):
@@ -55,31 +59,47 @@ def timed(command, folder, **environment):
     return seconds, usage.ru_maxrss * 1024
 
 
-def timed_pytest(home, engines, *words, watched=True, **environment):
-    """With no plugin but ours. `watched` samples the worker's stage, for a profile."""
+def timed_pytest(home, engines, *words, **environment):
+    """With no plugin but ours, in a `home` that is emptied first."""
+    shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     (home / "pytest.ini").write_text("[pytest]\n")
-    if watched:
-        shutil.copy(Path(__file__).with_name("stages.py"), home / "conftest.py")
+    shutil.copy(Path(__file__).with_name("stages.py"), home / "conftest.py")
     ours = ["-p", "trtcheck.plugin", f"--engine-dir={engines}", "--trt-report=report", "--trt-seed=1"]
     command = [sys.executable, "-m", "pytest", *ours, *words]
     seconds, peak = timed(command, home, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)
     results = json.loads((home / "report" / "report.json").read_text())["results"]
-    stages = json.loads((home / "stages.json").read_text()) if watched else {}
-    checks = Counter()
+    checks, owners = Counter(), Counter()
     for result in results:
         checks[result["check"]] += result["seconds"]
+    for line in (home / "stacks.jsonl").read_text().splitlines()[:-1]:
+        spent, stacks = json.loads(line)
+        owners[min(map(_owner, stacks), key=_OWNERS.index)] += spent
+    owners["start-up"] += seconds - owners.total()
     parts = (
-        ", ".join(f"{name} {spent:.1f}" for name, spent in part.items() if spent >= 0.1) for part in (checks, stages)
+        ", ".join(f"{name} {spent:.1f}" for name, spent in part.items() if spent >= 0.1) for part in (checks, owners)
     )
     return SimpleNamespace(
         seconds=seconds,
+        limit=sum(owners[name] for name in _OWNERS[:3]),
         peak=peak,
         results=results,
         cases=sum(sum(result["counts"].values()) for result in results),
         failures="".join(f"\n{result['message']}" for result in results if result["outcome"] == "failed"),
-        profile="by check: {}; by stage: {}".format(*parts),
+        profile="by check: {}; by owner: {}".format(*parts),
     )
+
+
+def _owner(stack):
+    """Whose time a thread of the worker is spending. Of several at once, the first in _OWNERS counts."""
+    file, _, function = stack[0].partition(":")
+    if file == "onnxruntime_inference_collection.py":
+        if any(frame.startswith("candidate.py") for frame in stack):
+            return "engine"
+        return "floors" if any(frame.startswith("rewrites.py") for frame in stack) else "reference"
+    if stack[0] in _TENSORRT or "gpu.py:synchronize" in stack or (file, function) == ("driver.py", "synchronize"):
+        return "engine"
+    return "start-up" if any(frame.startswith(("<frozen", "cuda_provider.py")) for frame in stack) else "trtcheck"
 
 
 def run_one(worker, target, check, **options):

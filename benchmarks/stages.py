@@ -1,45 +1,31 @@
-"""A conftest.py for a timed run: it lists every case, and writes the worker's time by request and stage."""
+"""A conftest.py for a timed run: it lists every case, and has the worker write down what its threads are doing."""
 
-import json
 import os
-import threading
-import time
-from collections import Counter
-from pathlib import Path
 
 from trtcheck.session import worker
 
-SECONDS = Counter()
-_asked = [""]
+# Every few milliseconds it writes the time since the last line, and each thread's stack from the inside out.
+_SAMPLER = """
+import json, os, sys, threading, time, traceback
+def sample(file):
+    last = time.time()
+    while True:
+        time.sleep(0.01)
+        frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+        stacks = [[f"{os.path.basename(own.f_code.co_filename)}:{own.f_code.co_name}" for own, _ in traceback.walk_stack(frame)] for frame in frames]
+        now = time.time()
+        print(json.dumps([now - last, stacks]), file=file, flush=True)
+        last = now
+threading.Thread(target=sample, args=[open("stacks.jsonl", "a")], daemon=True).start()
+"""
 _CUDA_ALONE = "from trtcheck.references import sessions; sessions.SLOW_CHANGE_SECONDS = 1e9"
+worker._START = _SAMPLER + worker._START
 if os.environ.get("CUDA_ALONE"):  # To have the same reference as a peer, no case goes to the CPU for speed.
     worker._START = worker._START.replace("main()", f"{_CUDA_ALONE}; main()")
 
 
-def _watch(worker):
-    while True:
-        start = time.perf_counter()
-        time.sleep(0.02)
-        if process := worker._process:
-            SECONDS[f"{_asked[0]}: {process.status.read()[1].doing}"] += time.perf_counter() - start
-
-
-def pytest_sessionstart(session):
-    # Not before, or these imports would come ahead of the worker's start, as they do in no user's run.
+def pytest_sessionstart():
+    # Not before, or this import would come ahead of the worker's start, as it does in no user's run.
     from trtcheck.checks import run
-    from trtcheck.plugin.checker import CHECKER
 
     run._MOST_TRIALS = 10**6
-    worker = session.config.stash[CHECKER]._worker
-    send = worker.request
-
-    def request(path, function, *arguments, **options):
-        _asked[0] = function.__name__
-        return send(path, function, *arguments, **options)
-
-    worker.request = request
-    threading.Thread(target=_watch, args=(worker,), daemon=True).start()
-
-
-def pytest_sessionfinish():
-    Path("stages.json").write_text(json.dumps(dict(SECONDS.most_common())))

@@ -150,7 +150,7 @@ def test_wrong_matches_are_never_blamed(tmp_path, seed):
     rng = np.random.default_rng(seed)
     inputs = {"h0": rng.standard_normal((32, 32), "f4")}
     names = [f"{kind}{n + (kind == 'h')}" for n in range(5) for kind in "mth"]
-    values = standard.plain.run(names, inputs)[0]
+    values = standard.plain.run(names, inputs)
     walk = Walk(standard, inputs, {})
     for number, name in enumerate(names):
         value = values[name]
@@ -288,7 +288,7 @@ def walked(tmp_path, steps, gain):
     inputs = {"h0": np.random.default_rng(0).standard_normal((32, 32), "f4")}
     names = [f"{kind}{n + (kind == 'h')}" for n in range(4) for kind in "mth"]
     walk = Walk(standard, inputs, {})
-    for name, value in faulty.plain.run(names, inputs)[0].items():
+    for name, value in faulty.plain.run(names, inputs).items():
         walk.take(name, steps.get(name, np.asarray)(value), is_guess=name in steps)
     return [layer for layer in walk.layers if layer.fault]
 

@@ -40,11 +40,9 @@ class Runnable(cut.Cutter):
         super().__init__(model)
         self.path = path
 
-    def run(self, names: Sequence[str], *starts: Tensors) -> list[dict[str, Array]]:
-        """Computes these tensors from each start, all of which have the same names."""
-        piece = self.piece_for(names, starts[0])
-        session = ort.open_session(piece, self.path, optimize=False)
-        return [session.run({name: start[name] for name in session.inputs}) for start in starts]
+    def run(self, names: Sequence[str], given: Tensors) -> dict[str, Array]:
+        session = ort.open_session(self.piece_for(names, given), self.path, optimize=False)
+        return session.run({name: given[name] for name in session.inputs})
 
     def release(self, known: dict[str, Array], *others: dict[str, Array]) -> None:
         """Lets go of the tensors that no output is still to be computed from."""

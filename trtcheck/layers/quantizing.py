@@ -99,7 +99,7 @@ class Quantization:
         makers = (link.producer() for link in chain)
         if not (restorer := next((maker for maker in makers if maker and maker.op_type == "DequantizeLinear"), None)):
             return own
-        theirs, scale = self._wide.run(names_of([other, restorer.inputs[1]]), {})[0].values()
+        theirs, scale = self._wide.run(names_of([other, restorer.inputs[1]]), {}).values()
         # A bias has the scale of the sum that it is added to, whatever its own size.
         step = scale if dtype_of(restorer.inputs[0]) == "int32" else self._peaks(node, slot, own) / self._levels
         if theirs.shape == own.shape and (np.abs(theirs - own) <= np.maximum(step, 1e-3 * np.abs(own))).all():

@@ -52,7 +52,7 @@ def tensors_of(source: Runnable, names: Sequence[str], inputs: Tensors) -> Itera
     """Computes them one after the other, each from those before it."""
     known = dict(inputs)
     for name in names:
-        known |= {} if name in known else source.run([name], known)[0]
+        known |= {} if name in known else source.run([name], known)
         yield known[name]
         source.release(known)
 

@@ -57,13 +57,14 @@ class Matcher:
             return
         self.offered += 1
         candidates = self._candidates(name, nodes, is_code)
-        matches = self._matches(candidates, walk.held, array)
+        values = self._values(candidates, walk.held)
+        matches = _matches(values, array)
         if walk.doubts:  # It may follow from a faulty one.
             with contextlib.suppress(RunError):
-                matches += self._matches(candidates, walk.held | walk.doubts, array)
+                matches += _matches(self._values(candidates, walk.held | walk.doubts), array)
         if matches:
             match = self._choose(matches)
-            walk.take(match.name, match.arranged(array), is_guess=match.distance >= _NEAR)
+            walk.take(match.name, match.arranged(array), own=values[match.name], is_guess=match.distance >= _NEAR)
 
     def _candidates(self, name: str, nodes: Collection[str], is_code: bool) -> list[str]:
         standard = self._standard
@@ -75,21 +76,9 @@ class Matcher:
         names -= {*held, *graph.outputs}
         return sorted((name for name in names if (name in standard.codes) == is_code), key=self._order.__getitem__)
 
-    def _matches(self, candidates: Sequence[str], start: Tensors, array: Array) -> list[_Match]:
-        """Gives each candidate of the right size with its best layout. A few wild elements count for little."""
+    def _values(self, candidates: Sequence[str], start: Tensors) -> Tensors:
         given = {name: value for name, value in start.items() if name not in candidates}
-        values = self._standard.plain.run(candidates, given)[0] if candidates else {}
-        own_orders, own = _samples(array)
-        matches = []
-        for name, value in values.items():
-            if value.size == array.size:
-                orders, wanted = _samples(value)
-                scale = np.abs(wanted).mean() or 1
-                distances = np.minimum(np.abs(wanted[:, None] - own[None]) / scale, 1).mean(-1)
-                distances[0, 0] *= 0.9  # Where the values say nothing, the plain order is the likeliest.
-                row, column = np.unravel_index(distances.argmin(), distances.shape)
-                matches.append(_Match(name, value.shape, orders[row], own_orders[column], float(distances.min())))
-        return matches
+        return self._standard.plain.run(candidates, given) if candidates else {}
 
     def _choose(self, matches: Sequence[_Match]) -> _Match:
         least = min(match.distance for match in matches)
@@ -99,6 +88,21 @@ class Matcher:
         makers = {match.name: self._standard.plain.values[match.name].producer() for match in matches}
         last = [name for name, node in makers.items() if node and node.op_type not in MOVES | CASTS][-1:]
         return min(matches, key=lambda match: match.distance * (0.85 if match.name in last else 1))
+
+
+def _matches(values: Tensors, array: Array) -> list[_Match]:
+    """Gives each tensor of the right size with its best layout. A few wild elements count for little."""
+    own_orders, own = _samples(array)
+    matches = []
+    for name, value in values.items():
+        if value.size == array.size:
+            orders, wanted = _samples(value)
+            scale = np.abs(wanted).mean() or 1
+            distances = np.minimum(np.abs(wanted[:, None] - own[None]) / scale, 1).mean(-1)
+            distances[0, 0] *= 0.9  # Where the values say nothing, the plain order is the likeliest.
+            row, column = np.unravel_index(distances.argmin(), distances.shape)
+            matches.append(_Match(name, value.shape, orders[row], own_orders[column], float(distances.min())))
+    return matches
 
 
 def _samples(array: Array) -> tuple[list[Shape], Array]:

@@ -66,11 +66,14 @@ class Walk:
             is_lost |= bool(layer.fault) and name in self._guesses
         return tuple(kept)
 
-    def take(self, name: str, actual: Array, *, is_guess: bool = False) -> None:
-        """Takes what the subject has made of this tensor. Those before it in the graph come first."""
+    def take(self, name: str, actual: Array, *, own: Array | None = None, is_guess: bool = False) -> None:
+        """Takes what the subject has made of this tensor. Those before it in the graph come first.
+
+        `own` is what the reference makes of the held tensors, if that is known.
+        """
         if actual.dtype.name in ("float16", "bfloat16"):  # Each run and each norm would widen it again.
             actual = actual.astype(np.float32)
-        taken = self._judged(name, actual, self.held, self._pure)
+        taken = self._judged(name, actual, self.held, self._pure, own)
         is_unscaled = is_guess and taken.layer.error > _UNSCALED and all_finite(actual)
         if is_unscaled or (taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs):
             return
@@ -96,8 +99,9 @@ class Walk:
         elif name not in self._doubts or taken.layer.error < self._doubts[name].layer.error:
             self._doubts = dict([*self._doubts.items(), (name, taken)][-_MOST_DOUBTS:])
 
-    def _judged(self, name: str, actual: Array, held: Tensors, pure: Tensors) -> _Taken:
-        own, alone = (outputs[name] for outputs in self.standard.plain.run([name], held, pure))
+    def _judged(self, name: str, actual: Array, held: Tensors, pure: Tensors, own: Array | None = None) -> _Taken:
+        own = self._computed(name, held) if own is None else own
+        alone = self._computed(name, pure)
         if actual.size == own.size and name not in self.standard.plain.outputs:  # A Gemm stands for a MatMul.
             actual = actual.reshape(own.shape)
         piece = Piece(self.standard, name, actual, held, own)
@@ -107,6 +111,9 @@ class Walk:
         return _Taken(
             piece, LayerError(name, label, nodes, distance(actual, own), allowed, distance(actual, alone)), alone
         )
+
+    def _computed(self, name: str, given: Tensors) -> Array:
+        return self.standard.plain.run([name], given)[name]
 
     def _outside_padding(self, taken: _Taken) -> _Taken:
         """What differs only where outputs are not compared gets the reference's values there."""
@@ -131,12 +138,17 @@ class Walk:
             for names in itertools.combinations(pending, count):
                 given = self.held | {name: doubts[name] for name in names}
                 with contextlib.suppress(RunError):
-                    error = distance(self.standard.quantized.run([piece.name], given)[0][piece.name], piece.actual)
+                    error = distance(self.standard.quantized.run([piece.name], given)[piece.name], piece.actual)
                     if error < least / 2:
                         best, least = names, error
         return best
 
     def _accept(self, taken: _Taken) -> None:
+        standing = self._guesses.difference(suspect.name for suspect in self._suspects)
+        if taken.piece.finding and any(layer.fault for name, layer in self._layers.items() if name in standing):
+            # It would be left out, as it lies behind a guess that nothing can undo now. So it is spared the probes.
+            self.held[taken.piece.name], self._pure[taken.piece.name] = taken.piece.actual, taken.pure
+            return
         piece, layer, pure = self._unless_it_undoes(taken)
         if fault := piece.fault():
             self._suspects.append(_Suspect(piece.name, all_finite(piece.actual), dict(self.held), dict(self._pure)))
@@ -159,14 +171,17 @@ class Walk:
             if not (is_wrong or is_absorbed) or suspect.name not in self._layers:
                 continue
             between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
-            if suspect.name in between:
-                whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure)
-                is_cancelled = is_wrong and whole.layer.error < taken.layer.error / 2
-                if is_cancelled or not (is_wrong or whole.piece.fault()):
-                    self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
-                    self._pure |= suspect.pure
-                    self._layers = {key: layer for key, layer in self._layers.items() if key not in between}
-                    return whole
+            if suspect.name not in between:
+                continue
+            own = self._computed(name, suspect.held)
+            if is_wrong and distance(taken.piece.actual, own) >= taken.layer.error / 2:
+                continue
+            whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure, own)
+            if is_wrong or not whole.piece.fault():
+                self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
+                self._pure |= suspect.pure
+                self._layers = {key: layer for key, layer in self._layers.items() if key not in between}
+                return whole
         return taken
 
     def _is_finite_from(self, piece: Piece) -> bool:
