@@ -301,3 +301,24 @@ def test_a_wrong_layout_around_a_real_fault_is_not_taken_for_one(tmp_path):
 def test_nothing_more_is_blamed_behind_a_gross_fault_whose_layout_was_guessed(tmp_path):
     (layer,) = walked(tmp_path, {"m1": np.flipud, "t1": np.flipud}, gain=-30)
     assert "m1" in layer.nodes
+
+
+def test_a_gross_fault_in_each_small_branch_is_blamed_in_each_and_no_moved_factor_undoes_it(tmp_path):
+    """As in SegFormer, whose attention has its scale moved to the queries."""
+    block = "a{0} = MatMul(h{0}, w)  b{0} = MatMul(a{0}, small)  c{0} = Add(h{0}, b{0})  q{0} = MatMul(c{0}, w)  h{1} = MatMul(q{0}, w)"
+    graph = f"(float[32,32] h0) => (float[32,32] h3) {{ {'  '.join(block.format(n, n + 1) for n in range(3))} }}"
+    w = np.linalg.qr(weights(0, 32, 32))[0]
+    small = weights(1, 32, 32) / 500
+    onnx.save(make_model(graph, w=w, small=small), path := tmp_path / "m.onnx")
+    h = np.random.default_rng(0).standard_normal((32, 32), "f4")
+    walk = Walk(Standard(definitions.load(path), path, EnginePrecision("fp16")), {"h0": h}, {})
+    for n in range(3):
+        a = np.flipud(h) @ w
+        c = h + a @ small
+        h = c @ w @ w
+        walk.take(f"a{n}", a, is_guess=True)
+        walk.take(f"b{n}", a @ small)
+        walk.take(f"c{n}", c)
+        walk.take(f"q{n}", c @ w / 3, is_guess=True)
+        walk.take(f"h{n + 1}", h)
+    assert [layer.tensor for layer in walk.layers if layer.fault] == ["a0", "a1", "a2"]

@@ -164,7 +164,7 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
             is_tie = floor.envelope.excuses(output.result, output.fact.selected)
             result = np.where(is_tie, output.truth, output.result)
             error = ruler.measure(result)
-        if _is_settled(output, error, allowed):
+        if _is_settled(output, error, allowed) or _is_lost(output, error, allowed):
             break
         is_gross = (error > _GROSS * allowed)[[L2, PEAK]].any()
         if is_gross and step >= FEW_PROBES and not floor.envelope.has_jumped.any():
@@ -175,6 +175,12 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
 def _is_settled(output: Output, error: Array, allowed: Array) -> bool:
     """An error over the cap may yet turn out to be a tie."""
     return bool((error <= allowed).all() and (not output.fact.can_jump or error[L2] <= output.cap))
+
+
+def _is_lost(output: Output, error: Array, allowed: Array) -> bool:
+    """An error over the cap that plain rounding does not explain is a fault, whatever probes would show."""
+    has_no_excuse = not output.fact.can_jump and output.reruns.category != "extreme"
+    return has_no_excuse and bool(error[L2] > max(output.cap, allowed[L2]))
 
 
 def _relative(output: Output, error: float, allowed: float) -> str:

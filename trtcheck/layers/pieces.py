@@ -131,11 +131,11 @@ class Piece:
         if name in standard.codes:
             cast_edges(model, {name: "float32"})
             actual, plain = actual.astype(np.float32), plain.astype(np.float32)
-        self._inputs = {name: given[name] for name in names_of(model.graph.inputs)}
+        self.inputs = {name: given[name] for name in names_of(model.graph.inputs)}
         wide = WideGraph(Flow(model), graph.path)
         self._floor = _Floor(wide, standard)
         self._outputs = {name: actual}
-        self._expected = {name: plain} if graph is standard.plain else self._floor.exact(self._inputs) or {}
+        self._expected = {name: plain} if graph is standard.plain else self._floor.exact(self.inputs) or {}
 
         fact = wide.output_facts[name]
         facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
@@ -166,7 +166,7 @@ class Piece:
         return self.finding.summary if self.finding else ""
 
     def _compare(self, *, thorough: bool = True) -> tuple[Finding | None, Score]:
-        verdict = self._judge.compare(self._outputs, self._expected, self._inputs, thorough=thorough)
+        verdict = self._judge.compare(self._outputs, self._expected, self.inputs, thorough=thorough)
         faults = (finding for finding in verdict.findings if finding.kind != "coarse")
         return next(faults, None), verdict.scores.get(self.name, Score(0, 0, 0))
 

@@ -16,12 +16,10 @@ import onnx_ir as ir
 from trtcheck.core import Array, RunError, Shape, Tensors, dtypes
 from trtcheck.graph.flow import CASTS, MOVES, unchanged
 from trtcheck.graph.values import names_of, outputs_of, result_of
-from trtcheck.layers.walk import Walk
+from trtcheck.layers.walk import NEAR, Walk
 
 _ELEMENTS = 256
 _MOST_AXES = 6
-# Unrelated values are about 0.7 apart. Beyond this, the values no longer tell a tensor or its layout for sure.
-_NEAR = 0.3
 
 
 class _Match(NamedTuple):
@@ -64,7 +62,7 @@ class Matcher:
                 matches += _matches(self._values(candidates, walk.held | walk.doubts), array)
         if matches:
             match = self._choose(matches)
-            walk.take(match.name, match.arranged(array), own=values[match.name], is_guess=match.distance >= _NEAR)
+            walk.take(match.name, match.arranged(array), own=values[match.name], is_guess=match.distance >= NEAR)
 
     def _candidates(self, name: str, nodes: Collection[str], is_code: bool) -> list[str]:
         standard = self._standard
@@ -82,7 +80,7 @@ class Matcher:
 
     def _choose(self, matches: Sequence[_Match]) -> _Match:
         least = min(match.distance for match in matches)
-        if least < _NEAR:  # Of those with the same values, the first has the most readers.
+        if least < NEAR:  # Of those with the same values, the first has the most readers.
             return next(match for match in matches if match.distance <= 1.5 * least)
         # It is far off, or no tensor of the graph. If it is one, that is likely the layer's last result.
         makers = {match.name: self._standard.plain.values[match.name].producer() for match in matches}

@@ -18,6 +18,8 @@ from trtcheck.core.arrays import all_finite
 from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 
+NEAR = 0.3
+"""Unrelated values are about 0.7 apart. Beyond this, the values no longer tell a tensor or its layout for sure."""
 _MOST_DOUBTS = 8
 _UNSCALED = 100  # A tensor that is this far off is a sum of integers that still lacks its scale.
 _TRIED_TOGETHER = 4  # Attention reads three tensors and a bias.
@@ -46,6 +48,9 @@ class Walk:
         """The subject has made these tensors, and later layers start from them."""
         self._layers: dict[str, LayerError] = {}
         self._guesses: set[str] = set()
+        self._astray: set[str] = set()
+        """These may be held in a wrong layout, so a layer that reads one may only look wrong."""
+        self._unsure: set[str] = set()
         self._pure = dict(inputs)
         """It has the same tensors as the reference makes them by itself."""
         self._doubts: dict[str, _Taken] = {}
@@ -57,14 +62,9 @@ class Walk:
 
     @property
     def layers(self) -> tuple[LayerError, ...]:
-        """Behind a faulty tensor whose layout was a guess, a layer may only look wrong, and is left out."""
-        kept = []
-        is_lost = False
-        for name, layer in self._layers.items():
-            if not (is_lost and layer.fault):
-                kept.append(layer)
-            is_lost |= bool(layer.fault) and name in self._guesses
-        return tuple(kept)
+        """One that may only look wrong is left out, unless the fault that it lay behind has been undone."""
+        sure = [layer for name, layer in self._layers.items() if name not in self._unsure]
+        return tuple(sure if any(layer.fault for layer in sure) else self._layers.values())
 
     def take(self, name: str, actual: Array, *, own: Array | None = None, is_guess: bool = False) -> None:
         """Takes what the subject has made of this tensor. Those before it in the graph come first.
@@ -144,45 +144,54 @@ class Walk:
         return best
 
     def _accept(self, taken: _Taken) -> None:
-        standing = self._guesses.difference(suspect.name for suspect in self._suspects)
-        if taken.piece.finding and any(layer.fault for name, layer in self._layers.items() if name in standing):
-            # It would be left out, as it lies behind a guess that nothing can undo now. So it is spared the probes.
-            self.held[taken.piece.name], self._pure[taken.piece.name] = taken.piece.actual, taken.pure
-            return
         piece, layer, pure = self._unless_it_undoes(taken)
-        if fault := piece.fault():
-            self._suspects.append(_Suspect(piece.name, all_finite(piece.actual), dict(self.held), dict(self._pure)))
-            layer = replace(layer, fault=fault, error=piece.score.error or layer.error, allowed=piece.score.allowed)
+        name = piece.name
+        reads_astray = not self._astray.isdisjoint(piece.inputs)
+        if reads_astray and piece.finding:
+            self._layers[name] = replace(layer, fault=piece.finding.summary)
+            self._astray.add(name)
+            self._unsure.add(name)
+        elif fault := piece.fault():
+            self._suspects.append(_Suspect(name, all_finite(piece.actual), dict(self.held), dict(self._pure)))
+            error = piece.score.error or layer.error
+            self._layers[name] = replace(layer, fault=fault, error=error, allowed=piece.score.allowed)
+            self._astray |= self._guesses & {name}
         else:  # Probes may have widened it.
-            layer = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
-        self._layers[piece.name] = layer
-        self.held[piece.name] = piece.actual
-        self._pure[piece.name] = pure
+            self._layers[name] = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
+            if reads_astray and layer.so_far >= NEAR:
+                self._astray.add(name)
+        self.held[name] = piece.actual
+        self._pure[name] = pure
 
     def _unless_it_undoes(self, taken: _Taken) -> _Taken:
         """An error that a later layer cancels is no fault, and all up to there becomes one layer.
 
         A factor or a bias may have been moved, and a Tanh makes nothing of an overflow.
         """
-        name = taken.piece.name
-        is_wrong = bool(taken.piece.fault())
+        name, actual = taken.piece.name, taken.piece.actual
+        is_wrong = bool(taken.piece.finding)
+        starts = []
         for suspect in self._suspects:
             is_absorbed = not suspect.is_finite and self._is_finite_from(taken.piece)
-            if not (is_wrong or is_absorbed) or suspect.name not in self._layers:
-                continue
-            between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
-            if suspect.name not in between:
-                continue
-            own = self._computed(name, suspect.held)
-            if is_wrong and distance(taken.piece.actual, own) >= taken.layer.error / 2:
-                continue
-            whole = self._judged(name, taken.piece.actual, suspect.held, suspect.pure, own)
-            if is_wrong or not whole.piece.fault():
-                self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
-                self._pure |= suspect.pure
-                self._layers = {key: layer for key, layer in self._layers.items() if key not in between}
-                return whole
-        return taken
+            if (is_wrong or is_absorbed) and suspect.name in self._layers:
+                between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
+                if suspect.name in between:
+                    own = self._computed(name, suspect.held)
+                    starts.append((distance(actual, own), suspect, between, own))
+        if not starts:
+            return taken
+        # From before a real fault in a small branch it may look nearly right too, but less so.
+        error, suspect, between, own = min(starts, key=lambda start: start[0])
+        if is_wrong and error >= taken.layer.error / 2:
+            return taken
+        whole = self._judged(name, actual, suspect.held, suspect.pure, own)
+        if not is_wrong and whole.piece.fault():
+            return taken
+        self.held = suspect.held | {key: value for key, value in self.held.items() if key not in between}
+        self._pure |= suspect.pure
+        self._layers = {key: layer for key, layer in self._layers.items() if key not in between}
+        self._astray -= between
+        return whole
 
     def _is_finite_from(self, piece: Piece) -> bool:
         """Tells whether all that later layers start from is finite, once this tensor is held."""

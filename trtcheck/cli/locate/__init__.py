@@ -141,8 +141,10 @@ class _Search:
             )
             return False
 
-        if wrong:
-            place = changes.Place(recipe, pairs.get(wrong.wrong[0].tensor, wrong.wrong[0].tensor), wrong.wrong[0].nodes)
+        if wrong:  # A fault of one fusion comes again in each like block.
+            tensor = wrong.wrong[0].tensor
+            nodes = [node for layer in wrong.wrong for node in layer.nodes]
+            place = changes.Place(recipe, pairs.get(tensor, tensor), nodes)
         elif piece:
             place = changes.Place(
                 recipe, pairs.get(piece.outputs[-1], piece.outputs[-1]), list(map(name_of, piece.nodes))
