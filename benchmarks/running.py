@@ -59,12 +59,14 @@ def timed(command, folder, **environment):
     return seconds, usage.ru_maxrss * 1024
 
 
-def timed_pytest(home, engines, *words, **environment):
-    """With no plugin but ours, in a `home` that is emptied first."""
+def timed_pytest(home, engines, *words, watched=True, **environment):
+    """With no plugin but ours, in a `home` that is emptied first. `watched` samples the worker, for a profile."""
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     (home / "pytest.ini").write_text("[pytest]\n")
-    shutil.copy(Path(__file__).with_name("stages.py"), home / "conftest.py")
+    (home / "stacks.jsonl").touch()
+    if watched:
+        shutil.copy(Path(__file__).with_name("stages.py"), home / "conftest.py")
     ours = ["-p", "trtcheck.plugin", f"--engine-dir={engines}", "--trt-report=report", "--trt-seed=1"]
     command = [sys.executable, "-m", "pytest", *ours, *words]
     seconds, peak = timed(command, home, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)

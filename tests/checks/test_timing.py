@@ -123,9 +123,7 @@ def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, c
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing")
-    assert {entry.method for entry in result.speed.timings} == {"blocking"} and "as a CUDA graph" in result.not_checked[
-        0
-    ]
+    assert {entry.method for entry in result.speed.timings} == {"single"} and "as a CUDA graph" in result.not_checked[0]
 
 
 def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, tmp_path):

@@ -204,7 +204,7 @@ def test_where_one_load_of_an_engine_happens_to_lie_does_not_decide(pair, tmp_pa
 def test_a_data_dependent_shape_gets_a_verdict(pair, factor, verdict):
     times = "milliseconds = 5", f"milliseconds = {5 * factor}"
     done = pair(*times, "--shape", "features=9x8", model=demo.detector(), profile=models.ANCHORS)
-    assert [(row.method, row.verdict) for row in done.rows] == [("blocking", verdict)]
+    assert [(row.method, row.verdict) for row in done.rows] == [("single", verdict)]
 
 
 def test_a_shape_that_the_old_engine_lacks_is_named(pair):

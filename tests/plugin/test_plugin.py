@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
@@ -185,8 +186,8 @@ def test_fixtures(plan, run_inline, tmp_path):
 
 def test_progress_shows_on_a_long_run(plan, run_inline, monkeypatch):
     plan("m", models.dense(), models.ROWS)
-    monkeypatch.setattr("trtcheck.plugin.checker.PROGRESS_SECONDS", 0)
-    assert "test_accuracy[m-p0]: 3 cases so far" in run_inline("-k", "accuracy").text
+    monkeypatch.setattr("trtcheck.session.worker.PROGRESS_SECONDS", 0)
+    assert re.search(r"test_accuracy\[m-p0\]: 5 of about \d+ cases", run_inline("-k", "accuracy").text)
 
 
 def test_runs_explore_new_cases_in_ci(plan, engines, tmp_path, monkeypatch):

@@ -162,6 +162,12 @@ class Space:
     """It names the user's `module:function`, which has the last word on each case."""
     broadcasts: tuple[Sizes, ...] = ()
     """These sizes break a tie, since the reference takes one row of an input against many of another."""
+    is_heavy: bool = False
+    """Its largest case is so large that the reference's time matters."""
+    batch: str = ""
+    """In a heavy profile, each row along this dimension has a result of its own."""
+    pool: int | None = None
+    """Its cases get this pool, but for those with seed 0, which are the same in every run."""
 
     @functools.cached_property
     def free(self) -> tuple[Dim, ...]:
@@ -238,7 +244,11 @@ class Space:
         return sum(abs(self.dims[name].snap(size) - size) for name, size in self.resolve(free).items())
 
     def case(self, sizes: Mapping[str, int], seed: int = 0, label: str = "") -> Case:
-        return Case(self.profile, tuple(sizes.items()), seed=seed, label=label)
+        return Case(self.profile, tuple(sizes.items()), seed=seed, pool=self.pool and seed and self.pool, label=label)
+
+    def lean(self, case: Case) -> Case:
+        """Gives it with one row, if more would only cost time."""
+        return case.resized(dict(case.sizes) | {self.batch: 1}) if self.batch and not case.sample else case
 
     def shapes(self, case: Case) -> dict[str, Shape]:
         sizes = self.resolve(dict(case.sizes))

@@ -28,6 +28,10 @@ def below(limit: int) -> st.SearchStrategy[int]:
     return digits.map(lambda pair: (pair[0] * _BASE + pair[1]) % limit)
 
 
+def _small(dim: Dim, least: int) -> st.SearchStrategy[int]:
+    return below(min(dim.count, max(least, dim.count // 8))).map(dim.nth)
+
+
 def _size(dim: Dim) -> st.SearchStrategy[int]:
     if dim.count == 1:
         return st.just(dim.min)
@@ -38,12 +42,15 @@ def _size(dim: Dim) -> st.SearchStrategy[int]:
         st.sampled_from(TILES),
         st.sampled_from((0, 1, -1)),
     )
-    small = below(min(dim.count, max(8, dim.count // 8))).map(dim.nth)
-    return st.one_of(anywhere, small, near_a_tile, st.sampled_from((dim.min, dim.opt, dim.max)))
+    return st.one_of(anywhere, _small(dim, 8), near_a_tile, st.sampled_from((dim.min, dim.opt, dim.max)))
 
 
 def sizes(space: Space) -> st.SearchStrategy[Sizes]:
+    """In a heavy profile only one dimension at a time is large. The corners and `spread_over_pairs` have the rest."""
     drawn = st.tuples(*map(_size, space.free))
+    if space.is_heavy and space.varying:
+        rows = ([_size(dim) if dim is large else _small(dim, 3) for dim in space.free] for large in space.varying)
+        drawn = st.one_of([st.tuples(*row) for row in rows])
     names = [dim.name for dim in space.free]
     return drawn.map(lambda row: space.fit(dict(zip(names, row, strict=True)))).filter(space.admits)
 
@@ -58,7 +65,7 @@ def _recipes(space: Space) -> st.SearchStrategy[Case]:
         if len(feed.distributions) > 1
     ]
     return st.builds(
-        lambda drawn, values: Case(space.profile, tuple(drawn.items()), tuple(filter(None, values))),
+        lambda drawn, values: replace(space.case(drawn, 1), values=tuple(filter(None, values))),
         sizes(space),
         st.tuples(*choices),
     )

@@ -8,17 +8,19 @@ from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.feeds import Reach, like_samples, masks_of
 from trtcheck.cases.infer import infer_space
 from trtcheck.cases.learn import LearnedSpace, learn
+from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.space import CONFIGURED, NAMED, Sizes, Space
 from trtcheck.cases.values import UNBOUNDED, distributions, make_inputs, shape_tensor
 from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Case, Profile, RunError, Tensors
-from trtcheck.core.arrays import all_finite
+from trtcheck.core.arrays import all_finite, is_close
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.source import Outline, ReferenceSource
 
 _DOMAINS = ((-0.99, 0.99), (0.01, 0.99), (1.01, 100.0))
 _MOST_TRIED_ALONE = 4
+HEAVY_BYTES = 16 << 20
 
 
 class Trials:
@@ -27,19 +29,20 @@ class Trials:
     def __init__(self, space: Space, reference: ReferenceSource | None, megabytes: float) -> None:
         self._reference = reference
         self.megabytes = megabytes
-        self._always_fits = self._room(space, space.case({dim.name: dim.max for dim in space.free})) >= 0
+        self.most_bytes = self._bytes(space, space.case({dim.name: dim.max for dim in space.free}))
 
-    def _room(self, space: Space, case: Case) -> float:
+    def _bytes(self, space: Space, case: Case) -> int:
         """The inputs, the outputs and the largest tensor between them count."""
-        room = self.megabytes * 2**20 - space.input_bytes(case)
-        if self._reference and room >= 0:
+        size = space.input_bytes(case)
+        if self._reference and size <= self.megabytes * 2**20:
             sizes = space.resolve(dict(case.sizes))
             values = {name: shape_tensor(feed, sizes) for name, feed in space.feeds.items() if feed.kind == "shape"}
-            room -= self._reference.result_bytes(space.shapes(case), values)
-        return room
+            size += self._reference.result_bytes(space.shapes(case), values)
+        return size
 
     def fits(self, space: Space, case: Case) -> bool:
-        return self._always_fits or self._room(space, case) >= 0
+        budget = self.megabytes * 2**20
+        return self.most_bytes <= budget or self._bytes(space, case) <= budget
 
     def refusal(self, space: Space, sizes: Sizes) -> str | None:
         case = space.case(sizes)
@@ -104,6 +107,8 @@ def valid_inputs(
     space = _with_finite_results(learned.space, is_finite) if learned.is_usable else learned.space
     if learned.is_usable and source.has_graph:
         space = _with_broadcasts(space, trials)
+        if trials.most_bytes > HEAVY_BYTES:
+            space = _with_batch(replace(space, is_heavy=True), source, trials)
     return ValidInputs(space, learned.refusals, learned.is_usable, trials=trials)
 
 
@@ -149,3 +154,22 @@ def _with_broadcasts(space: Space, trials: Trials) -> Space:
                 if all(space.dims[key].takes(size) for key, size in sizes.items()) and not trials.refusal(space, sizes):
                     found.append(sizes)
     return replace(space, broadcasts=tuple(found))
+
+
+def _with_batch(space: Space, reference: ReferenceSource, trials: Trials) -> Space:
+    """Names the first axis as the batch, if two rows together give what each gives alone."""
+    firsts = {space.leader(feed.input_shape[0]) if feed.input_shape else 1 for feed in space.feeds.values()}
+    dim = next((dim for dim in space.varying if firsts == {dim.name} and dim.min == 1), None)
+    if not dim or space.adjust or space.broadcasts:
+        return space
+    by_rows = replace(space, batch=dim.name)
+    case = replace(space.case(odd_sizes(space) | {dim.name: 2}), pool=0)
+    with contextlib.suppress(RunError, ValueError):  # Rows whose results differ in shape cannot be stacked.
+        if trials.fits(space, case):
+            inputs = make_inputs(by_rows, case)
+            whole = reference.run(inputs)
+            parts = stacked(lambda row: reference.run(make_inputs(space, row)), rows_of(by_rows, case))
+            is_fit = {name: value.shape for name, value in inputs.items()} == space.shapes(case)
+            if is_fit and all(is_close(parts[name], value) for name, value in whole.items()):
+                return by_rows
+    return space

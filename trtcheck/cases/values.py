@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.space import Feed, Sizes, Space, show_number, spell
-from trtcheck.core import DTYPES, WIDE_INTEGERS, Array, Case, ConfigError, Shape, tensors
+from trtcheck.core import DTYPES, WIDE_INTEGERS, Array, Case, ConfigError, Shape, Tensors, tensors
 from trtcheck.core.extensions import import_code
 
 # This is past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
@@ -189,8 +190,12 @@ def _is_extreme(feed: Feed, case: Case) -> bool:
     return "modest" in feed.distributions and distribution != feed.distributions[0]
 
 
-def make_inputs(space: Space, case: Case) -> dict[str, Array]:
+def make_inputs(space: Space, case: Case) -> Tensors:
     """The arrays may share memory with other cases'. Copy one before changing it."""
+    return stacked(functools.partial(_inputs, space), rows_of(space, case))
+
+
+def _inputs(space: Space, case: Case) -> Tensors:
     sizes = space.resolve(dict(case.sizes))
     made: dict[str, Array] = {}
     kept: list[Array] = []  # Positions come last, since they count what the masks keep.

@@ -35,6 +35,7 @@ class Accuracy(BaseCheck):
             scores = [(name, score.relative) for call in passed for name, score in call.verdict.scores.items()]
         # Each output's largest tolerance comes last, and so stays.
         widest = dict(sorted((name, score.allowed) for name, score in scores))
+        run.session.progress("all cases have passed; finding the least error that would not")
         found = run.session.coverage(_most_telling(run, passed), widest)
 
         # No case has failed. That is a pass only if one could have.
@@ -109,7 +110,7 @@ def _most_telling(run: CheckRun, passed: Sequence[Call]) -> list[Case]:
     ranked = sorted(
         passed, key=lambda call: (call.case.sizes != odd, call.category == "extreme", bool(call.case.values))
     )
-    first = replace(ranked[0].case, seed=0)
+    first = replace(ranked[0].case, seed=0, pool=None)
     return list(dict.fromkeys([first, *samples[:2], *(call.case for call in ranked)]))
 
 

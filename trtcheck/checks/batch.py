@@ -9,12 +9,12 @@ import numpy as np
 from trtcheck.cases import corners
 from trtcheck.cases.space import Space
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
-from trtcheck.core import Array, Call, Case, RunError, Tensors, dtypes
-from trtcheck.core.arrays import norms
+from trtcheck.core import Array, Call, Case, RunError, Tensors
+from trtcheck.core.arrays import is_close
+from trtcheck.references.source import ReferenceSource
 from trtcheck.session.comparing import agreement
 from trtcheck.session.runner import Runner
 
-_SAME = 1e-4
 # A variation goes by how many places it moves the rows, so the opposite shift undoes it.
 _VARIATIONS = {1: "rows moved by one place", 0: "odd rows replaced"}
 
@@ -61,14 +61,16 @@ class Batch(Experiment):
         for call in (first, other):
             if not call.reached_engine:
                 return [first.with_verdict(call.verdict), other.with_verdict(call.verdict)]
-        _, batched = _batch(runner.space(first.case.profile))
+        space = runner.space(first.case.profile)
+        _, batched = _batch(space)
         rows = len(first.inputs[batched[0]]) if batched else 0
         if rows < 2 or any(other.inputs[name].shape != first.inputs[name].shape for name in batched):
             raise Skipped("There are no two batches of one shape to mix.")
         varied = {shift: {**first.inputs, **_vary(first.inputs, batched, shift, other.inputs)} for shift in _VARIATIONS}
         independent = set(runner.runtime.signature.outputs)
         for shift, inputs in varied.items():
-            independent &= _unaffected(runner, first.expected, inputs, shift, rows)
+            if runner.reference and not (space.batch or runner.target.settings.independent_rows):
+                independent &= _unaffected(runner.reference, first.expected, inputs, shift, rows)
         with runner.new_context(first.case) as context:
             first = runner.call(first, context)
             if first.status != "ok":
@@ -105,22 +107,14 @@ def _vary(tensors: Tensors, names: Iterable[str], shift: int, filler: Tensors) -
     return varied
 
 
-def _unaffected(runner: Runner, before: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
-    """Gives the outputs whose rows a variation leaves as they were, according to the user or else the reference."""
-    if not runner.reference or runner.target.settings.independent_rows:
-        return set(runner.runtime.signature.outputs)
+def _unaffected(reference: ReferenceSource, before: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
+    """Gives the outputs whose rows a variation leaves as they were."""
     try:
-        after = runner.reference.run(inputs)
+        after = reference.run(inputs)
     except RunError:
         return set()
     by_row = [name for name, value in before.items() if value.shape[:1] == (rows,) and after[name].shape == value.shape]
-    return {name for name, value in _vary(after, by_row, -shift, before).items() if _is_same(value, before[name])}
-
-
-def _is_same(first: Array, second: Array) -> bool:
-    if dtypes.is_float(first):
-        return norms(first, second)[1] <= _SAME * norms(second)[1]
-    return np.array_equal(first, second)
+    return {name for name, value in _vary(after, by_row, -shift, before).items() if is_close(value, before[name])}
 
 
 def _judged(runner: Runner, first: Call, call: Call, shift: int, independent: set[str]) -> Call:

@@ -26,7 +26,7 @@ class Concurrency(Experiment):
         space = run.space()
         cases = [space.case(space.corner("opt"), run.seed)]
         for thread in range(1, _THREADS):  # Two threads share the check's own profile, and the others take the next.
-            space = run.session.space((run.profile.index + thread - 1) % len(run.description.profiles))
+            space = run.space((run.profile.index + thread - 1) % len(run.description.profiles))
             drawn = draw_cases(space, _THREADS, run.seed)
             cases.append(space.case(dict(drawn[thread % len(drawn)].sizes), run.seed + thread))
         self.conduct(run, cases)

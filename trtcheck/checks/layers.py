@@ -34,7 +34,7 @@ class Layers(BaseCheck):
             except ConfigError as error:
                 advice = f"Name the file that has the engine's types as `build_from`, under {target.where()}."
                 raise Unchecked("no twin of it can be built", error.summary.partition(" Install ")[0], advice) from None
-            survey = layers.survey(session, recipe, [call.case], run.progress)
+            survey = layers.survey(session, recipe, [call.case], session.progress)
 
         run.result.inside = survey.comparisons
         run.result.notes += recipe.notes

@@ -8,7 +8,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -154,7 +154,8 @@ class CheckRun:
         """It holds what has to last until a failure has been reported."""
         self.is_misconfigured = False
         self.deadline: float | None = None
-        self.progress: Callable[[str], None] = lambda text: None
+        self.planned = 0
+        """It expects to make about this many calls."""
         self.gates: Callable[[], Iterable[Result]] = tuple
         """It gives the results of the checks that decide on a recording, and runs those that are missing."""
         self._unchecked: dict[str, Counter[str]] = defaultdict(Counter)
@@ -225,14 +226,15 @@ class CheckRun:
         result.dims = {dim.name: (dim.min, dim.max) for dim in setup.space.varying}
         return setup
 
-    def space(self) -> Space:
-        """Gives the profile's valid inputs. The check ends if the reference runs none that can be made."""
+    def space(self, profile: int | None = None) -> Space:
+        """Gives the valid inputs of its own profile, or of another. The check ends if none can be made for its own."""
         why = self.setup.why_unusable
         if why and self.settings.samples:
             raise Lacking("No valid input can be generated.", *why)
         if why:
             raise no_inputs("no valid input can be generated", *why)
-        return self.setup.space
+        space = self.session.space(self.profile.index if profile is None else profile)
+        return replace(space, pool=derive_seed(self.options.seed)) if space.is_heavy else space
 
     def call(self, case: Case, upcoming: Case | None = None) -> Call:
         """Makes and counts one more call on the present context. A failure ends the check, and is shrunk."""
@@ -262,7 +264,8 @@ class CheckRun:
                 known = result.worst.get(name)
                 if math.isfinite(score.error) and (not known or score.relative.error >= known.error):
                     result.worst[name] = score.relative
-        self.progress(f"{sum(result.counts.values())} cases so far")
+        done = sum(result.counts.values())
+        self.session.progress(f"{done} of about {self.planned} cases" if done < self.planned else f"{done} cases")
 
     @property
     def has_checked_enough(self) -> bool:

@@ -21,6 +21,7 @@ from trtcheck.store import bundles, examples, writes
 from trtcheck.store.goldens import StoredCase
 
 _BISECTIONS = 16
+_CASES_OF_A_POOL = 64
 
 
 def _failure_key(run: CheckRun) -> str:
@@ -140,13 +141,15 @@ class Search:
 
         # Samples come first, since no time budget may take one away.
         fixed = [*run.session.samples(run.profile.index), *corners.corners(space, run.seed)[len(bounds) :]]
+        run.planned = len(bounds) + len(fixed) + run.examples
         if left := len(fixed) - sum(1 for _ in self._try_each(fixed)):
             run.leave_out(f"{left} corners, and all generated cases: the time budget is spent")
             return
         for lengths in self._lengths:
             lengths.steer(run, self._try)
 
-        reached = (1 for call in self._try_each(self._generated(drawing.result())) if call.reached_engine)
+        calls = self._try_each(_in_new_pools(self._generated(drawing.result())))
+        reached = (1 for call in calls if call.reached_engine)
         generated = sum(itertools.islice(reached, run.examples))
         if sweeps and run.has_checked_enough:
             self._sweep.run(self._try_each)
@@ -188,6 +191,12 @@ class Search:
             for lengths in self._lengths:
                 lengths.note(call)
         return call
+
+
+def _in_new_pools(cases: Iterable[Case]) -> Iterator[Case]:
+    """A long search must not go on with the same few rows."""
+    for number, case in enumerate(cases):
+        yield replace(case, pool=case.pool and case.pool + number // _CASES_OF_A_POOL)
 
 
 def _last_error(calls: Sequence[Call]) -> float:

@@ -34,7 +34,9 @@ class SequenceCheck(BaseCheck):
         others = _other_profiles(run)
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.
             first = helper.submit(_walks, run, space, others, 0)
-            for number, script in enumerate(_scripts(run, others)):
+            scripts = list(_scripts(run, others))
+            run.planned = sum(map(len, scripts)) + run.examples
+            for number, script in enumerate(scripts):
                 if number and run.is_overdue:
                     run.leave_out("further sequences: the time budget is spent")
                     break
@@ -100,7 +102,7 @@ def _other_profiles(run: CheckRun) -> list[Space]:
     own = run.profile.index
     count = len(run.description.profiles)
     steps = (1, -1, 2 + run.seed % max(count - 3, 1))
-    return [run.session.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
+    return [run.space(index) for index in sorted({(own + step) % count for step in steps} - {own})]
 
 
 def _walks(run: CheckRun, space: Space, others: Sequence[Space], batch: int) -> list[list[Case]]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Options, Skipped, Unchecked
 from trtcheck.checks.search import remember_failure, try_pinned
@@ -24,14 +24,7 @@ class Suite:
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
 
-    def run(
-        self,
-        check: BaseCheck,
-        profile: int,
-        *,
-        deadline: float | None = None,
-        progress: Callable[[str], None] | None = None,
-    ) -> CheckRun:
+    def run(self, check: BaseCheck, profile: int, *, deadline: float | None = None) -> CheckRun:
         """Whatever happens to the engine, this returns with `result` filled in."""
         if run := self._ahead.pop((check.name, profile), None):
             return run
@@ -45,7 +38,6 @@ class Suite:
         session.restart()
         run = CheckRun(session, check, profile, self.options)
         run.deadline = deadline
-        run.progress = progress or run.progress
         run.gates = functools.partial(self._all_gates, run)
         with run.cleanup:
             self._conclude(run)
@@ -131,7 +123,7 @@ class Suite:
         for key in sorted(gates, key=lambda key: key not in self._gates):
             if key not in self._gates:
                 # Its test, if it comes, shows this very result: a fault that comes and goes must not tell two stories.
-                run = self._ahead[key] = self.run(self.options.checks[key[0]], key[1], progress=asking.progress)
+                run = self._ahead[key] = self.run(self.options.checks[key[0]], key[1])
                 asking.writes += run.writes
                 run.writes = []
             yield self._gates[key]
@@ -152,7 +144,7 @@ def _causes(error: TrtcheckError, check: BaseCheck) -> Sequence[str]:
 
 
 def _investigated(run: CheckRun, history: Failure) -> Failure:
-    failure = shrunk(run.session, history, run.progress)
+    failure = shrunk(run.session, history)
     remember_failure(run, failure)
     is_one_call = len(failure.calls) == 1 and failure.replay and run.check.plain_calls
     if is_one_call and run.target.reference and failure.finding.kind in ("value", "nan", "infinity"):

@@ -19,13 +19,12 @@ from trtcheck.store import examples, writes
 
 TryEach = Callable[[Iterable[Case]], Iterator[Call]]
 SECONDS = 20.0
-# An engine that compiles for each shape would always use them up. It gets this share of what the check has taken.
-_COMPILING_SHARE = 0.25
+# An engine that compiles for each shape, or a heavy one that cannot finish, gets this share of the time so far.
+_COSTLY_SHARE = 0.25
 _LEAST_SECONDS = 1.0
 TURNS = 1 << 16
 """A seed's remainder by this is its turn, which says where a sweep starts."""
 _KEPT_SEEDS = 100
-_BANDS = 4
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,8 @@ class Sweep:
         known = before.levels.get(str(seed))
         every = max(map(depth, self._dims), default=-1) + 1
         start = time.monotonic()
-        seconds = self._seconds(start)
-        done = levels = 0
+        each = 0.0
+        levels = 0
         while run.examples and levels < (known or every) and not run.is_overdue:
             due = [
                 (dim, size)
@@ -76,10 +75,12 @@ class Sweep:
                 for size in level(dim, levels, seed)
                 if size not in self._tried[dim.name]
             ]
-            if done and not known and (time.monotonic() - start) * (1 + len(due) / done) > seconds:
+            if each and not known and self._would_overrun(start, each, len(due)):
                 break
+            run.planned = sum(run.result.counts.values()) + len(due)
+            began = time.monotonic()
             self._try(due, try_each)
-            done += len(due)
+            each = (time.monotonic() - began) / len(due) if due else each
             levels += 1
 
         ever = self._carry_on(key, before, levels) if 0 < levels < every else {}
@@ -116,13 +117,17 @@ class Sweep:
             if call.status == "rejected":
                 self._impossible[name].add(size)
 
-    def _seconds(self, now: float) -> float:
+    def _would_overrun(self, start: float, each: float, due: int) -> bool:
+        """`each` is what a case of the last level took."""
         run = self._run
+        spent = time.monotonic() - start
+        seconds = SECONDS * max(run.examples / Defaults.examples, 0.25)
+        left = sum(dim.count - len(self._tried[dim.name]) for dim in self._dims)
         if run.deadline is not None:
-            return (run.deadline - now) / 2
-        if run.description.has_cache:
-            return max(_COMPILING_SHARE * (now - self._start), _LEAST_SECONDS)
-        return SECONDS * max(run.examples / Defaults.examples, 0.25)
+            seconds = (run.deadline - start) / 2
+        elif run.description.has_cache or (self._space.is_heavy and spent + each * left > seconds):
+            seconds = max(_COSTLY_SHARE * (start - self._start), _LEAST_SECONDS)
+        return spent + each * due > seconds
 
 
 def _share(name: str, sizes: SizesTried) -> str:
@@ -166,9 +171,9 @@ def _with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
 
 
 def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterator[Case]:
-    """A case that brings no two dimensions to a new pair of quarters is moved to one."""
+    """A case that brings no two dimensions to a new pair of quarters, or if heavy of halves, is moved to one."""
     rng = random.Random(seed)
-    bands = {dim.name: _bands(dim) for dim in space.varying}
+    bands = {dim.name: _bands(dim, 2 if space.is_heavy else 4) for dim in space.varying}
 
     def pairs_of(sizes: Sizes) -> set[tuple[tuple[str, int], ...]]:
         places = [(dim.name, dim.index(sizes[dim.name]) * len(bands[dim.name]) // dim.count) for dim in space.varying]
@@ -189,8 +194,8 @@ def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterato
         yield case.resized(sizes)
 
 
-def _bands(dim: Dim) -> list[Sequence[int]]:
-    count = min(_BANDS, dim.count)
+def _bands(dim: Dim, most: int) -> list[Sequence[int]]:
+    count = min(most, dim.count)
     edges = [-(-band * dim.count // count) for band in range(count + 1)]
     return [dim.sizes[start:end] for start, end in itertools.pairwise(edges)]
 

@@ -109,10 +109,10 @@ def _record(run: CheckRun) -> None:
 def _gate(run: CheckRun) -> None:
     speed = run.result.speed
     threshold = run.settings.timing_threshold
+    baseline = _baseline(run)
     measured = _measure_bounds(run, Effort())
     disturbance = _disturbance(run, measured.values())
-    baseline = _baseline(run)
-    recorded = {timing.key: timing for timing in speed.baselines}
+    recorded = _recorded(run, baseline)
 
     def is_over(timing: Timing) -> bool:
         return timing.key in recorded and timing.is_over(recorded[timing.key], threshold)
@@ -151,28 +151,34 @@ def _gate(run: CheckRun) -> None:
 
 
 def _baseline(run: CheckRun) -> baselines.Baseline:
-    """Gives this GPU's baseline. The result gets its timings of the calls that were measured."""
     root = run.options.folders.golden
     gpu = run.description.environment["gpu"]
-    advice = f"Record one: {run.command_with('--trt-update-timings')}"
-    baseline = baselines.read(root, run.target.name, gpu)
-    if not baseline:
-        others = ", ".join(baselines.other_gpus(root, run.target.name))
-        why = f"; one from {others} is no gate" if others else ""
-        raise Lacking(f"No timing baseline for {gpu}{why}. {advice}")
+    if baseline := baselines.read(root, run.target.name, gpu):
+        return baseline
+    others = ", ".join(baselines.other_gpus(root, run.target.name))
+    why = f"; one from {others} is no gate" if others else ""
+    raise Lacking(f"No timing baseline for {gpu}{why}. {_record_one(run)}")
+
+
+def _recorded(run: CheckRun, baseline: baselines.Baseline) -> dict[tuple[str, str, str], Timing]:
+    """Gives the baseline's timings. The result gets those of the calls that were measured."""
     speed = run.result.speed
     recorded = {timing.key: timing for timing in baseline.timings}
     speed.baselines = [recorded[timing.key] for timing in speed.timings if timing.key in recorded]
     if not speed.baselines:
-        raise Lacking(f"No timing baseline for {gpu} has this profile and method. {advice}")
+        raise Lacking(f"No timing baseline for {baseline.gpu} has this profile and method. {_record_one(run)}")
     if new := [timing for timing in speed.timings if timing.key not in recorded]:
-        run.leave_out(f"the time of {_names(new)}: there is no baseline. {advice}")
+        run.leave_out(f"the time of {_names(new)}: there is no baseline. {_record_one(run)}")
     _note_unsteady(run, speed.baselines)
-    return baseline
+    return recorded
+
+
+def _record_one(run: CheckRun) -> str:
+    return f"Record one: {run.command_with('--trt-update-timings')}"
 
 
 def _note_unsteady(run: CheckRun, timings: Iterable[Timing]) -> None:
-    if unsteady := [timing for timing in timings if not timing.steady and timing.method != "blocking"]:
+    if unsteady := [timing for timing in timings if not timing.steady and not timing.waits]:
         run.note(f"The baseline of {_names(unsteady)} never became steady, and may hide a slowdown.")
 
 

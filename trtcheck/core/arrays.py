@@ -34,6 +34,13 @@ def is_equal(first: Array, second: Array) -> bool:
     return same_size and all(in_stretches(np.array_equal, dtypes.raw_bytes(first), dtypes.raw_bytes(second)))
 
 
+def is_close(first: Array, second: Array) -> bool:
+    """Tells whether they could be two float32 runs of one computation."""
+    if dtypes.is_float(first) and first.shape == second.shape:
+        return norms(first, second)[1] <= 1e-4 * norms(second)[1] < math.inf
+    return np.array_equal(first, second)
+
+
 def norms(*arrays: Array) -> tuple[float, float]:
     """Gives the L2 and the maximum norm of one array, or of the difference of two.
 

@@ -33,6 +33,8 @@ class Case:
     """A context that it opens compiles its own kernels, and shares no runtime cache."""
     median_of: str = ""
     """The case has the median error of this output of a quantized engine."""
+    pool: int | None = None
+    """If the profile is heavy, the seed only picks the case's rows from the few that have this number."""
     label: str = field(default="", compare=False)
 
     @property

@@ -12,8 +12,9 @@ _STRETCHES = 5
 # The key, in a result's environment, of what NVML saw besides the engine. `diff` gates on no such result.
 DISTURBANCE = "disturbance"
 _NOISE_FACTOR = 3
-# A busy host delays some calls of an engine that waits for it. It does not make even the quickest this much slower.
-_BEYOND_THE_HOST = 1.5
+ON_THE_HOST = ("single", "blocking", "cpu")
+"""Part of the time of these methods is the host's, which differs between processes."""
+HOST_THRESHOLD = 0.2
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Timing:
     profile: str
     """It has the profile's bounds, which stay the same when profiles are reordered."""
     method: str
-    """It is queued, graph, blocking or cpu."""
+    """It is queued, graph, single or cpu. Older files also have blocking."""
     median: float
     p5: float
     p95: float
@@ -40,6 +41,10 @@ class Timing:
     @property
     def key(self) -> tuple[str, str, str]:
         return self.profile, self.call, self.method
+
+    @property
+    def waits(self) -> bool:
+        return self.method in ON_THE_HOST
 
     @property
     def noise(self) -> float:
@@ -59,8 +64,8 @@ class Timing:
         now, then = self.power_limit_w, baseline.power_limit_w
         if now and then and now < then:
             return f"the GPU is limited to {now} W, and had {then} W for the baseline"
-        if self.method == "blocking":
-            is_gross = self.median > _BEYOND_THE_HOST * baseline.median and self.p5 > _BEYOND_THE_HOST * baseline.p5
+        if self.waits:  # A busy host delays some calls, but not the quickest.
+            is_gross = self.is_over(baseline, HOST_THRESHOLD) and self.p5 > (1 + HOST_THRESHOLD) * baseline.p5
             return None if is_gross else "this engine waits for the host within a call, so its time depends on the host"
         if not self.steady:
             return "the time never became steady"

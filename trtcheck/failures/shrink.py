@@ -5,7 +5,7 @@ that comes and goes, and has no limit on the contexts and worker restarts that i
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trtcheck.cases.space import Dim
@@ -22,10 +22,10 @@ _REPEATS = 5
 _PAIR_TRIES = 12
 
 
-def shrunk(session: Session, failure: Failure, progress: Callable[[str], None]) -> Failure:
+def shrunk(session: Session, failure: Failure) -> Failure:
     assert failure.replay
     try:
-        return _Shrinker(session, failure.calls, failure.replay, progress).shrink()
+        return _Shrinker(session, failure.calls, failure.replay).shrink()
     except ReferenceCrash as crash:
         return Failure(failure.calls, remarks=[f"It was not shrunk, since {crash.summary}"])
 
@@ -38,13 +38,10 @@ def _circumstance(calls: Sequence[Call]) -> str:
 
 
 class _Shrinker:
-    def __init__(
-        self, session: Session, calls: Sequence[Call], replay: Replay, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, session: Session, calls: Sequence[Call], replay: Replay) -> None:
         self._session = session
         self._best = list(calls)
         self._replay = replay
-        self._progress = progress
         self._deadline = time.monotonic() + SECONDS
         self._tried: set[tuple[Case, ...]] = set()
         self._tries = 1
@@ -128,7 +125,7 @@ class _Shrinker:
         return any(self._fails(guess, tries, always=True) for guess, tries in guesses)
 
     def _try(self, cases: Sequence[Case]) -> list[Call]:
-        self._progress("shrinking a failure")
+        self._session.progress(f"shrinking a failure, for up to {max(self._deadline - time.monotonic(), 0):.0f} s more")
         return [call for call in try_again(self._session, self._replay, cases) if call.reached_engine]
 
     def _fails(self, cases: Sequence[Case], tries: int = 0, always: bool = False) -> bool:

@@ -27,6 +27,11 @@ class Cutter:
         self._places = {node: place for place, node in enumerate(model.graph)}
         self._reads = functools.cache(lambda node: reads(node) & self.values.keys())
 
+    def place_of(self, name: str) -> int:
+        """Gives the number of the node that makes the tensor."""
+        node = self.values[name].producer()
+        return self._places[node] if node else 0
+
     def needed(self, outputs: Iterable[str], given: Container[str] = ()) -> tuple[list[ir.Node], set[str]]:
         """Gives the nodes that compute `outputs` from the `given` tensors, in order, and all the tensors on the way."""
         nodes = set()

@@ -28,7 +28,8 @@ from trtcheck.judge.tolerance import (
 )
 
 _FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
-_MANY_ELEMENTS = 1 << 20  # With more, luck averages out.
+_MANY_ELEMENTS = 512  # With more, luck averages out, unless extreme values make them all alike.
+_TWO_PAIRS = 4
 _LEAST_SCORE = 0.1  # A small slice may lose less than this, as the tail of a Softmax does.
 _GROSS = 4  # So many times the tolerance is more than further probes could excuse.
 
@@ -51,6 +52,13 @@ def compare_floats(output: Output) -> tuple[Finding | None, Score]:
         error = output.error
         finding = _over_the_cap(output, floor, error[L2])
     return finding, output.score(error[L2], min(allowed[L2], cap), allowed[PEAK])
+
+
+def is_plainly_right(output: Output) -> bool:
+    """Tells whether it is within the usual tolerance, which takes no further run to find out."""
+    if not (output.is_float and output.has_expected_shape) or output.fact.can_jump:
+        return False
+    return bool((output.error <= Floor(output).usual()).all() and output.error[L2] <= output.cap)
 
 
 class Floor:
@@ -122,8 +130,11 @@ class Floor:
             yield from map(self._measure, output.reruns.probes(output.name, PROBES))
             return
         known = output.reruns.probe_errors
-        count = FEW_PROBES if output.expected.size > _MANY_ELEMENTS else PROBES
-        for number in range(0, count, 2):  # With no threshold to cross, a probe's opposite tells nothing new.
+        has_luck = output.expected.size < _MANY_ELEMENTS or output.reruns.category == "extreme"
+        # With no threshold to cross, a probe's opposite tells nothing new.
+        for number in range(0, PROBES if has_luck else _TWO_PAIRS, 2):
+            if number == _TWO_PAIRS:
+                output.reruns.make_probes()
             key = output.name, number
             if key not in known and (probe := output.reruns.probe(number)):
                 known[key] = self._measure(probe[output.name])

@@ -9,7 +9,7 @@ import numpy as np
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Category, Finding, Mask, OutputFact, Tensors, Verdict
 from trtcheck.core.arrays import all_finite, is_finite
-from trtcheck.judge.floats import Floor
+from trtcheck.judge.floats import Floor, is_plainly_right
 from trtcheck.judge.metrics import metric_named
 from trtcheck.judge.output import Output
 from trtcheck.judge.padding import Padding, valid_rows
@@ -141,7 +141,7 @@ class Judge:
 
 
 def _why_out_of_range(output: Output) -> str | None:
-    """The reference alone settles whether a case counts. A sample always does, and so does a finite ordinary case."""
+    """A sample always counts, and so does a finite case that is ordinary or plainly right."""
     reruns = output.reruns
     expected = output.expected
     if reruns.category == "sample":
@@ -153,7 +153,7 @@ def _why_out_of_range(output: Output) -> str | None:
         if np.isin(expected, (limits.min, limits.max)).any():
             return f"an integer overflows in the {output.against}"
 
-    if reruns.category != "extreme" or not reruns.rounded:
+    if reruns.category != "extreme" or is_plainly_right(output) or not reruns.rounded:
         return None
     if _overflows(output, reruns.rounded):
         return f"{output.variants.rounding} overflows"

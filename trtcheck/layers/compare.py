@@ -30,6 +30,11 @@ def _outputs(standard: Standard, settings: Settings) -> list[str]:
     return [name for name, fact in output_facts(standard.flow).items() if name not in left_out and not fact.counted_by]
 
 
+def _judging(standard: Standard, tensor: str) -> Stage:
+    graph = standard.plain
+    return Stage(f"judging the layers, at node {graph.place_of(tensor)} of {len(graph.model.graph)}")
+
+
 def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[LayerComparison, dict[str, str]]:
     """Also gives the source's tensor for each of the reference that was matched."""
     announce(stages.REFERENCE)
@@ -53,7 +58,7 @@ def source_against_reference(runner: Runner, path: Path, call: Call) -> tuple[La
     walk = Walk(standard, call.inputs, masks)
     values = tensors_of(Runnable(as_candidate(source), path), list(pairs.values()), call.inputs)
     for name, value in zip(pairs, values, strict=True):
-        announce(stages.REFERENCE)
+        announce(_judging(standard, name))
         walk.take(name, value)
     layers = walk.layers
     comparison = LayerComparison(path.name, target.onnx.name, call.description, layers, len(pairs), quantizes)
@@ -76,7 +81,7 @@ def twin_against_source(
     running = Stage("running the twin", 10, call.description)
 
     def listener(name: str, nodes: Collection[str], array: Array) -> None:
-        announce(stages.REFERENCE)
+        announce(_judging(standard, next(reversed(walk.held))))
         matcher.take(name, nodes, array)
         announce(running)
 

@@ -45,7 +45,6 @@ class Matcher:
         for node in standard.plain.model.graph:
             self._nodes[str(node.name)].append(node)
             self._nodes[f"node_of_{result_of(node).name}"].append(node)  # As TensorRT's parser calls one with no name.
-        self._order = {name: place for place, name in enumerate(names_of(outputs_of(standard.plain.model.graph)))}
 
     def take(self, name: str, nodes: Collection[str], array: Array) -> None:
         """Hands the tensor to the walk, if it can be one of the graph."""
@@ -72,7 +71,7 @@ class Matcher:
         names = standard.places.intersection(names_of(standard.flow.downstream(made, unchanged)))
         names &= graph.needed(graph.outputs, held)[1]
         names -= {*held, *graph.outputs}
-        return sorted((name for name in names if (name in standard.codes) == is_code), key=self._order.__getitem__)
+        return sorted((name for name in sorted(names) if (name in standard.codes) == is_code), key=graph.place_of)
 
     def _values(self, candidates: Sequence[str], start: Tensors) -> Tensors:
         given = {name: value for name, value in start.items() if name not in candidates}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import statistics
 import time
@@ -28,7 +27,6 @@ from trtcheck.session.worker import Worker
 from trtcheck.store import origins
 
 CHECKER = pytest.StashKey["Checker"]()
-PROGRESS_SECONDS = 15.0
 
 
 class Checker:
@@ -63,7 +61,7 @@ class Checker:
         self.opened: dict[str, bool] = {}
         """It has the engines that the present test has asked `trt_engines` for, and whether for a reference too."""
         self._suites: dict[str, Suite] = {}
-        self._last_heard = time.monotonic()
+        worker.show_progress(lambda text: self._say(f"  {text}"))
         self._end = budget and time.monotonic() + budget - node.spent
         self._other_seconds = [0.0]
 
@@ -79,7 +77,7 @@ class Checker:
         return ConfigError(*lines) if is_misconfigured else TrtcheckError(*lines)
 
     def _count_profiles(self, name: str) -> object:
-        self._progress(f"loading {name}, engine {list(self.targets).index(name) + 1} of {len(self.targets)}")
+        self._worker.task = f"{name}, engine {list(self.targets).index(name) + 1} of {len(self.targets)}"
         try:
             session = self.suite(name).session
             if len(self.targets) > 1 or self._node.is_worker:  # Otherwise its checks come next.
@@ -103,9 +101,8 @@ class Checker:
             suite = self.suite(item.engine)
             siblings = self._selected[item.engine]
             suite.wants_cold = {other.profile for other in siblings if other.check.name == "sequence"}
-            self._last_heard = time.monotonic()
-            progress = functools.partial(self._progress, f"{item.name}: ")
-            run = suite.run(check, item.profile, deadline=self._deadline(check), progress=progress)
+            self._worker.show_progress(lambda text: self._say(f"  {item.name}: {text}"))
+            run = suite.run(check, item.profile, deadline=self._deadline(check))
             try:
                 if item in siblings[-1:]:  # An engine's last check also answers for freeing it.
                     suite.session.release()
@@ -125,11 +122,6 @@ class Checker:
         share = (self._end - now - reserved) / max(self._searches_left, 1)
         self._searches_left -= 1
         return now + share
-
-    def _progress(self, *parts: str) -> None:
-        if time.monotonic() - self._last_heard >= PROGRESS_SECONDS:
-            self._last_heard = time.monotonic()
-            self._say("  " + "".join(parts))
 
     def _say(self, line: str) -> None:
         terminal, capture = map(self._config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))

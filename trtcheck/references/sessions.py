@@ -33,6 +33,7 @@ class Sessions:
                 raise
             self.first = self._open_on(ort.CPU)
         self._shapes: object = None
+        self._asked: object = None
         self._changes: list[float] = []
         self._cpu_rate = 0.0
         """The CPU is expected to take this many seconds for an element of the inputs."""
@@ -43,7 +44,9 @@ class Sessions:
             return self.first.run(inputs)
         shapes = [np.shape(value) for value in inputs.values()]
         elements = sum(map(math.prod, shapes)) + 1
-        if shapes != self._shapes and self._suits_the_cpu(elements):
+        is_passing = shapes not in (self._shapes, self._asked)  # One that comes twice is worth its planning.
+        self._asked = shapes
+        if is_passing and self._suits_the_cpu(elements):
             with contextlib.suppress(LoadError, RunError):  # It lacks some of the CUDA provider's operators.
                 return self._on_cpu(inputs, elements)
         try:

@@ -14,7 +14,7 @@ from trtcheck.judge.tolerance import pool
 from trtcheck.judge.verdict import Judge
 from trtcheck.references.source import ReferenceSource
 
-_FEW_ELEMENTS = 256
+_CASES, _FEW_ELEMENTS = 3, 256
 
 
 def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> Judge:
@@ -25,12 +25,12 @@ def calibrated(judge: Judge, valid: ValidInputs, reference: ReferenceSource) -> 
     of_one_shape = []
     for seed in range(8):
         sizes = (sum(exact[name].size for exact, _ in runs) for name in reference.signature.outputs)
-        if seed >= 3 and min(sizes, default=0) >= _FEW_ELEMENTS:
+        if seed >= _CASES and min(sizes, default=0) >= _FEW_ELEMENTS:
             break
         case = space.case(odd_sizes(space) if seed else space.corner("opt"), seed)
         if valid.over_budget(case):
             continue
-        inputs = make_inputs(space, case)
+        inputs = make_inputs(space, space.lean(case) if seed < _CASES else case)
         reruns = judge.reruns(inputs)
         is_suspect = reruns.exact and not judge.has_empty_rows and not (runs and is_finite(reruns.exact))
         if is_suspect and judge.all_padding(inputs).undefined:
@@ -58,7 +58,7 @@ def _with_pooled_outputs(judge: Judge, valid: ValidInputs, reference: ReferenceS
     """Notes the outputs that have no place for each token, and so do not change with what lies under the padding."""
     space = valid.space
     sizes = space.fit({name: max(size, 3) for name, size in odd_sizes(space).items()})
-    case = space.unpadded(space.case(sizes))
+    case = space.unpadded(space.lean(space.case(sizes)))
     if not judge.masks or valid.over_budget(case):
         return judge
     inputs = tensors.copied(make_inputs(space, case))

@@ -49,14 +49,13 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
         doubtful = [name for name in names if math.isinf(detects[name]) and tries[name] < _TRIES]
         if not unvaried and not varying.intersection(doubtful):
             break
-        call = runner.prepare(case)
+        call = runner.prepare(space.lean(case))
         shapes.append(tuple(sizes_of(profile.signature, call.inputs).values()))
         reruns = judge.reruns(call.inputs, call.category, seen=call.expected, medians=names)
         expected = reruns.padding.blanked(call.expected)
         for name, value in expected.items():
             if name in doubtful and value.size and (value.any() or not dtypes.is_float(value)):
                 tries[name] += 1
-                reruns.make_probes()
                 detects[name] = smallest_error(judge, reruns, expected, name)
             if name in unvaried:
                 results = seen.setdefault((name, shapes[-1]), set())
@@ -67,7 +66,7 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
     # The floor often grows with the size, and a case that passes at first sight has not had its own measured.
     largest = next((case for case in cases if case.label == "max" and not case.sample), None)
     if largest and not judge.variants.is_noisy:
-        call = runner.prepare(largest)
+        call = runner.prepare(space.lean(largest))
         scores = judge.compare(call.expected, call.expected, call.inputs, thorough=True).scores
         widest |= {name: max(score.relative.allowed, widest.get(name, 0)) for name, score in scores.items()}
     detects |= {name: 0.0 for name in names if name not in varying and not tries[name]}

@@ -29,6 +29,7 @@ from trtcheck.session.stages import Stage, announce, refusal
 
 _FEW_BYTES = 1 << 20
 _STEADY = 0.02
+_SAMPLES, _FEWEST, _ENOUGH_MS = 100, 20, 250
 _MOST_WARM_UP_MS = 3000.0
 
 
@@ -87,19 +88,13 @@ def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
 
 def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Timing:
     gpu = runtime.gpu
-    if gpu:
-        steady, usual = warm_up(watch, effort.warm_up_ms)
-        count = int(np.clip(250 / max(usual, 1e-3), 20, 100))
-    else:
-        watch.batch()
-        steady = True
-        count = 10
-    count = effort.iterations or count
+    steady = warm_up(watch, effort.warm_up_ms) if gpu else True
     samples: list[float] = []
-    while len(samples) < count:
+    while len(samples) < (effort.iterations or (_SAMPLES if sum(samples) < _ENOUGH_MS else _FEWEST if gpu else 1)):
         samples += watch.batch()
+    samples = samples[: effort.iterations]
     clock = monitor.clock_mhz(gpu.uuid) if gpu else None
-    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples[:count], [50, 5, 95, 99]))
+    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples, [50, 5, 95, 99]))
     return Timing(
         corner=call.case.label,
         call=call_text(runtime.signature, call.inputs),
@@ -110,7 +105,7 @@ def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Tim
         p95=p95,
         p99=p99,
         enqueue=round(watch.enqueue, 5),
-        samples=tuple(round(float(sample), 5) for sample in samples[:count]),
+        samples=tuple(round(float(sample), 5) for sample in samples),
         steady=steady,
         clock_mhz=clock,
         power_limit_w=monitor.power_limit_w(gpu.uuid) if gpu else None,
@@ -150,12 +145,12 @@ def other_work(runner: Runner, quiet_seconds: float = 0.0) -> str | None:
     return monitor.other_work(runner.runtime.gpu.uuid, quiet_seconds) if runner.runtime.gpu else None
 
 
-def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
-    """Tells whether three batches in a row came to agree, and gives the time of a call."""
+def warm_up(watch: Stopwatch, least_ms: float) -> bool:
+    """Tells whether three batches in a row came to agree."""
     medians: list[float] = []
     spent = 0.0
     start = time.monotonic()
-    most_ms = _MOST_WARM_UP_MS / 10 if watch.method == "blocking" else _MOST_WARM_UP_MS
+    most_ms = _MOST_WARM_UP_MS / 10 if watch.method == "single" else _MOST_WARM_UP_MS
     while True:
         samples = watch.batch()
         medians.append(statistics.median(samples))
@@ -164,4 +159,4 @@ def warm_up(watch: Stopwatch, least_ms: float) -> tuple[bool, float]:
         last = medians[-3:]
         steady = len(last) == 3 and max(last) - min(last) <= max(_STEADY * min(last), 0.001)
         if len(last) == 3 and spent >= least_ms and (steady or spent >= most_ms):
-            return steady, medians[-1]
+            return steady

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
 from trtcheck.config.settings import Target
 from trtcheck.core import (
@@ -81,6 +82,8 @@ class Runner(LoadedEngine):
         self._spares: dict[Cache, Context] = {}
         self._helper = futures.ThreadPoolExecutor(1)
         self._ahead: dict[Case, futures.Future[Call]] = {}
+        self._rows: dict[Case, Tensors] = {}
+        self._row_bytes = target.settings.memory_budget_mb * 2**20 / 4
 
     def close(self) -> None:
         self._helper.shutdown()
@@ -291,7 +294,22 @@ class Runner(LoadedEngine):
         self._ahead.clear()
 
     def _prepare(self, case: Case) -> Call:
-        return self.with_expected(self.prepare_inputs(case))
+        call = self.prepare_inputs(case)
+        if case.pool is None or not call.reached_engine or not self.space(case.profile).is_heavy:
+            return self.with_expected(call)
+        try:
+            return replace(call, expected=stacked(self._expected_row, rows_of(self.space(case.profile), case)))
+        except RunError as error:
+            return call.not_run("rejected", str(error))
+
+    def _expected_row(self, row: Case) -> Tensors:
+        """The rows that were used last are kept, in a part of the memory budget."""
+        assert self.reference
+        rows = self._rows
+        outputs = rows[row] = rows.pop(row, {}) or self.reference.run(self.inputs(row))
+        while sum(value.nbytes for kept in rows.values() for value in kept.values()) > self._row_bytes:
+            del rows[next(iter(rows))]
+        return outputs
 
     def _describe(self, case: Case, inputs: Tensors) -> str:
         parts = []

@@ -127,6 +127,10 @@ class Session:
         """Gives the case's inputs and the reference's outputs, or the reason why it cannot be run."""
         return self._ask(Runner.prepare if expected else Runner.prepare_inputs, case)
 
+    def progress(self, text: str) -> None:
+        """Says how far the work has come. It is shown if that takes long."""
+        self.worker.task = text
+
     def restart(self) -> None:
         """Makes the next call the first on a fresh context."""
         self.history = []

@@ -30,6 +30,7 @@ _START_ELSEWHERE = (
 )
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 60.0
+PROGRESS_SECONDS = 15.0
 _LOG_LINES = 6
 _OURS_ALONE = ("PYTHONPATH", "PYTHONHOME", "PYTHONSAFEPATH", "TRTCHECK_TENSORRT")
 
@@ -86,7 +87,7 @@ class Process(Closing):
         finally:
             self._replies.put(None)
 
-    def ask(self, request: object, timeout: float) -> Reply:
+    def ask(self, request: object, timeout: float, waiting: Callable[[Stage], None]) -> Reply:
         """Gives the reply. A process that dies, or stays too long in one stage, gets a fatal one made for it."""
         assert self.popen.stdin
         with contextlib.suppress(OSError):  # A worker that is gone shows as the end of its replies.
@@ -94,15 +95,16 @@ class Process(Closing):
         watched = None
         since = 0.0
         while True:
-            with contextlib.suppress(queue.Empty):
-                return self._replies.get(timeout=min(0.1, timeout / 4)) or ("fatal", ("crash", self._ending()))
             serial, stage = self.status.read()
+            waiting(stage)
             limit = stage.limit(timeout)
             if serial != watched:
                 watched = serial
                 since = time.monotonic()
             elif time.monotonic() - since > limit:
                 return "fatal", ("hang", f"no answer in {limit:g} s")
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=min(0.1, timeout / 4)) or ("fatal", ("crash", self._ending()))
 
     def _ending(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -157,6 +159,18 @@ class Worker(Closing):
         self._python = python
         self._process: Process | None = None
         self._code: list[str] = []
+        self.show_progress(lambda text: print(f"  {text}", file=sys.stderr))
+
+    def show_progress(self, show: Callable[[str], None]) -> None:
+        """Starts a piece of work. Now and then, `show` gets its `task` and what the worker is doing."""
+        self._show = show
+        self._shown = time.monotonic()
+        self.task = ""
+
+    def _waiting(self, stage: Stage) -> None:
+        if time.monotonic() - self._shown >= PROGRESS_SECONDS:
+            self._shown = time.monotonic()
+            self._show(", ".join(filter(None, (self.task, stage.doing))))
 
     def admit(self, code: list[str]) -> None:
         """Ends a process that has loaded other code, whose modules and plugins would stand in for their namesakes."""
@@ -176,7 +190,7 @@ class Worker(Closing):
         process = self._process = self._process or self._start()
         log_start = process.log_size
         try:
-            kind, body = process.ask((resource, function, arguments), self.timeout)
+            kind, body = process.ask((resource, function, arguments), self.timeout, self._waiting)
         except BaseException:  # Interrupted in the middle of a call, whose reply nobody would read.
             self.close()
             raise

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from trtcheck.cli.bench.contender import Contender
 from trtcheck.config.settings import Target
 from trtcheck.core import Closing, ConfigError, InputError, LoadError, RunError
+from trtcheck.core.times import HOST_THRESHOLD, ON_THE_HOST
 from trtcheck.graph.blocks import Blocks
 from trtcheck.report import slowdown
 from trtcheck.session.worker import Worker
@@ -21,9 +22,6 @@ _FEWEST_ROUNDS = 8  # Fewer give no interval of that confidence.
 _MOST_ROUNDS = 32
 _MOST_SECONDS = 30
 _LONG_ROUND_SECONDS = 0.5
-# The time of a call that waits for the host differs between processes, by up to 8% for a small detector. Turns do not
-# cancel that.
-_HOST_THRESHOLD = 0.2
 _SIDES = _OLD, _NEW = 0, 1
 
 
@@ -130,7 +128,7 @@ class Pair(Closing):
                 methods.append(method)
             if time.monotonic() - start > _LONG_ROUND_SECONDS:
                 break
-        return tuple(map(statistics.fmean, times)), min(methods)  # "blocking" comes first.
+        return tuple(map(statistics.fmean, times)), max(methods)  # "single" comes last.
 
     def parts(self, corner: str) -> list[slowdown.Part]:
         old, new = (
@@ -142,8 +140,8 @@ class Pair(Closing):
 
 def _timing(task: Task, method: str, rounds: Sequence[tuple[float, ...]], threshold: float) -> PairTiming:
     ratio = Ratio.of([new / max(old, 1e-9) for old, new in rounds])
-    if method in ("blocking", "cpu"):
-        threshold = max(threshold, _HOST_THRESHOLD)
+    if method in ON_THE_HOST:
+        threshold = max(threshold, HOST_THRESHOLD)
     return PairTiming(
         corner=task.corner,
         call=task.call,

@@ -47,7 +47,8 @@ WAIT:
 """
 _DLPACK_ON_HOST = (1, 3)  # Plain and page-locked.
 _SMALLEST_BLOCK = 1 << 14
-_MOST_IDLE_BYTES = 1 << 30
+_MOST_WASTE = 16
+_MOST_IDLE_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ class _BlockCache:
         step = max((1 << size.bit_length()) // 8, _SMALLEST_BLOCK)  # There are four sizes to each doubling.
         capacity = max(size + -size % step, step)
         with self._lock:
-            idle = self._idle.setdefault((capacity, stream), deque())
+            # A larger one will do, or else each of an engine's many sizes would pay for a block of its own.
+            fitting = [key for key, idle in self._idle.items() if idle and key[1] == stream]
+            key = min((key for key in fitting if capacity <= key[0] <= _MOST_WASTE * capacity), default=None)
+            idle = self._idle.setdefault(key or (capacity, stream), deque())
             address = idle.pop() if idle else None
         # It may be dropped on any thread and at any time, so giving it back takes no lock and calls no CUDA.
         return _owned(address or self._new(capacity), size, idle.append)

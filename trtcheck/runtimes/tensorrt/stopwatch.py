@@ -12,24 +12,29 @@ from trtcheck.runtimes.tensorrt.library import library
 
 _CYCLES_PER_MILLISECOND = 2_000_000
 _LONGEST_DELAY = 64 * _CYCLES_PER_MILLISECOND
+_BATCH = 10
 # The layers are timed in this many passes, or in the fewest once that has taken this long.
 _PASSES, _FEWEST_PASSES, _SECONDS = 7, 3, 0.5
 
 
 class Stopwatch:
-    """`method` is "queued" or "graph", or "blocking" for an engine that waits for the GPU within a call."""
+    """Calls are queued while the GPU is held up, so that it never waits for one.
+
+    `method` is "queued" or "graph". It is "single" for an engine that waits for the GPU within a call: only what
+    comes before that can be queued, so each call gets a delay of its own.
+    """
 
     def __init__(self, binding: Binding, graph: bool) -> None:
-        self._gpu, self._stream = binding.plan.gpu, binding.stream
+        self._binding = binding
         self._launch: Callable[[], None] = binding.launch
         if graph:
             self._launch = binding.capture()
             self.method = "graph"
         else:
             binding.launch_and_wait()
-            self.method = "blocking" if binding.native.growing else "queued"
+            self.method = "single" if binding.native.growing else "queued"
         self._delay = _CYCLES_PER_MILLISECOND // 2
-        self._batch = 10
+        self._batch = _BATCH
         self._enqueues: list[float] = []
 
     @property
@@ -37,28 +42,41 @@ class Stopwatch:
         return statistics.median(self._enqueues[-100:])
 
     def batch(self) -> list[float]:
-        """Times a few calls, which are queued while the GPU is held up so that it never waits for one."""
-        while True:
-            events = [Event(timing=True) for _ in range(self._batch + 2)]
-            if self.method != "blocking":
-                self._gpu.delay(self._stream, self._delay)
-            events[0].record(self._stream)
-            for event in events[1:]:
-                start = time.perf_counter()
-                self._launch()
-                self._enqueues.append((time.perf_counter() - start) * 1e3)
-                event.record(self._stream)
-            was_ahead = not events[0].query()
-            events[-1].synchronize()
-            if was_ahead or self.method == "blocking":
-                # The first call follows the delay and not another call, so it is left out.
-                return [before.milliseconds_to(after) for before, after in itertools.pairwise(events[1:])]
+        while self.method != "single":
+            # The first call follows the delay and not another call, so it is left out.
+            times, was_ahead = self._queued(self._batch + 1, self._delay)
+            if was_ahead:
+                return times[1:]
             if self._delay < _LONGEST_DELAY:
                 self._delay *= 2
             elif self._batch > 1:  # CUDA's queue is full before the batch is in it.
                 self._batch //= 2
             else:
-                self.method = "blocking"
+                self.method = "single"
+        delay = _delay_for_a_call(self._binding)
+        return [self._queued(1, delay)[0][0] for _ in range(_BATCH)]
+
+    def _queued(self, count: int, delay: int) -> tuple[list[float], bool]:
+        """Gives each call's milliseconds, and whether all were queued before the delay had ended."""
+        stream = self._binding.stream
+        events = [Event(timing=True) for _ in range(count + 1)]
+        self._binding.plan.gpu.delay(stream, delay)
+        events[0].record(stream)
+        for event in events[1:]:
+            start = time.perf_counter()
+            self._launch()
+            self._enqueues.append((time.perf_counter() - start) * 1e3)
+            event.record(stream)
+        was_ahead = not events[0].query()
+        events[-1].synchronize()
+        return [before.milliseconds_to(after) for before, after in itertools.pairwise(events)], was_ahead
+
+
+def _delay_for_a_call(binding: Binding) -> int:
+    """Gives the cycles in which the host can surely queue one."""
+    start = time.perf_counter()
+    binding.launch_and_wait()
+    return min(int((time.perf_counter() - start) * 2e3 * _CYCLES_PER_MILLISECOND), _LONGEST_DELAY)
 
 
 def time_layers(binding: Binding) -> dict[str, float]:
@@ -76,13 +94,11 @@ def time_layers(binding: Binding) -> dict[str, float]:
     binding.native.handle.profiler = profiler = Profiler()
     binding.native.kept.append(profiler)
     start = time.perf_counter()
-    binding.launch_and_wait()
-    delay = min(int((time.perf_counter() - start) * 2e3 * _CYCLES_PER_MILLISECOND), _LONGEST_DELAY)
+    delay = _delay_for_a_call(binding)
     passes.clear()
     while len(passes) < (_PASSES if time.perf_counter() - start < _SECONDS else _FEWEST_PASSES):
         passes.append(defaultdict(float))
         # Queued behind a delay, the layers do not wait for the host. For a small ViT that waiting doubled their times.
-        if not binding.native.growing:
-            binding.plan.gpu.delay(binding.stream, delay)
+        binding.plan.gpu.delay(binding.stream, delay)
         binding.launch_and_wait()
     return {name: statistics.median(times[name] for times in passes) for name in passes[0]}
