@@ -6,6 +6,7 @@ For each, `trtcheck layers`, trtcheck's bisection and Polygraphy's `debug reduce
 """
 
 import argparse
+import functools
 import os
 import re
 import shlex
@@ -19,18 +20,19 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import shipped
 from tests.plans import bounds
 
 # By name: the profile, and the shape of a call that goes wrong.
 FAULTS = {
-    "segformer": (bounds([1, 3, 512, 512], [2, 3, 512, 512], [4, 3, 512, 512]), [2, 3, 512, 512]),
+    "segformer": (shipped.PROFILES["segformer"]["x"], [2, 3, 512, 512]),
     "wav2vec2": (bounds([1, 1600], [1, 8000], [2, 16000]), [1, 2960]),
 }
 # This one shows with fixed shapes too, which Polygraphy does better with.
 STATIC = "segformer"
 
 
-def export(name, path):
+def export_wav2vec2(path):
     import torch
     import transformers
 
@@ -40,24 +42,16 @@ def export(name, path):
             self.model = model
 
         def forward(self, x):
-            return self.model(x.to(self.model.dtype)).logits.float()
+            return self.model(x).logits
 
     torch.manual_seed(0)
-    if name == "segformer":
-        sizes = {"hidden_sizes": [64, 128, 320, 512], "depths": [3, 4, 6, 3], "decoder_hidden_size": 768}
-        model = transformers.SegformerForSemanticSegmentation(
-            transformers.SegformerConfig(num_labels=150, **sizes)
-        ).half()
-        axes = {0: "batch"}
-    else:
-        sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
-        sizes |= {"conv_dim": [32] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
-        model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(attn_implementation="eager", **sizes))
-        axes = {0: "batch", 1: "samples"}
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 256}
+    sizes |= {"conv_dim": [32] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(attn_implementation="eager", **sizes))
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": axes}}
-        example = torch.randn(1, *FAULTS[name][0].opt[1:])
+        names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch", 1: "samples"}}}
+        example = torch.randn(1, *FAULTS["wav2vec2"][0].opt[1:])
         torch.onnx.export(Logits(model).eval(), (example,), path, dynamo=False, opset_version=17, **names)
 
 
@@ -132,7 +126,7 @@ def measure(home, name, limit):
 
     (engines := home / "engines").mkdir(parents=True, exist_ok=True)
     if not (engines / "net.onnx").exists():
-        export(name, engines / "net.onnx")
+        (export_wav2vec2 if name == "wav2vec2" else functools.partial(shipped.export, name))(engines / "net.onnx")
     # A run by itself seldom makes wav2vec2's first call at one of its few wrong lengths.
     np.save(engines / "failing.npy", np.random.default_rng(0).standard_normal(FAULTS[name][1], "f4"))
     (engines / "trtcheck.toml").write_text("[engines.net]\nsamples = 'failing.npy'\ncopy_samples = true\n")

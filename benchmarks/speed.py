@@ -84,7 +84,9 @@ def candidate(folder, old, repeats):
     runs = {side: [] for side in paths}
     for turn in range(repeats):
         for side in sorted(paths, reverse=bool(turn % 2)):
-            runs[side].append(timed_pytest(engines.parent / side, engines, watched=side == "new", PYTHONPATH=paths[side]))
+            runs[side].append(
+                timed_pytest(engines.parent / side, engines, watched=side == "new", PYTHONPATH=paths[side])
+            )
     for side, own in runs.items():
         show(side, sorted(own, key=lambda run: run.seconds)[repeats // 2], [round(run.seconds, 1) for run in own])
 

@@ -1,6 +1,6 @@
 """How often the timing gate goes off for an unchanged engine, and for one with 10% more layers. Needs an idle GPU.
 
-python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20] [--disturbed 20] [--quiet 5]
+python -m benchmarks.timing_alarms [--unchanged 50] [--slower 20] [--disturbed 20] [--quiet 5] [--counted]
 """
 
 import argparse
@@ -23,14 +23,22 @@ from trtcheck.session.worker import Worker
 from trtcheck.store.writes import Folders
 
 
-def chain(layers, rows):
+def chain(layers, rows, counted):
+    """With `counted`, it gives as many rows as are over a threshold."""
     body = "".join(f"m{n} = MatMul(h{n}, w)  h{n + 1} = Relu(m{n})\n" for n in range(layers))
-    graph = f"(float[64,256] x) => (float[64,256] y) {{ h0 = Tile(x, copies)  {body}  y = Slice(h{layers}, zero, first, zero) }}"
-    return narrowed(make_model(graph, w=weights(0, 256, 256), copies=[rows // 64, 1], zero=[0], first=[64]), "float16")
+    body += f"{'top' if counted else 'y'} = Slice(h{layers}, zero, first, zero)\n"
+    if counted:
+        body += "score = ReduceMax <axes = [1], keepdims = 0> (top)  over = Greater(score, least)\n"
+        body += (
+            "votes = Cast <to = 7> (over)  count = ReduceSum <keepdims = 1> (votes)  y = Slice(top, zero, count, zero)"
+        )
+    graph = f"(float[64,256] x) => (float[{'found' if counted else 64},256] y) {{ h0 = Tile(x, copies)  {body} }}"
+    constants = {"w": weights(0, 256, 256), "copies": [rows // 64, 1], "zero": [0], "first": [64]}
+    return narrowed(make_model(graph, **constants, **{"least": -1.0} if counted else {}), "float16")
 
 
-def build(layers, rows, folder):
-    onnx.save(chain(layers, rows), path := folder / f"{rows}-{layers}.onnx")
+def build(layers, rows, counted, folder):
+    onnx.save(chain(layers, rows, counted), path := folder / f"{rows}-{layers}.onnx")
     (plan := path.with_suffix(".engine")).write_bytes(build_plan(path))
     return Target("chain", plan)
 
@@ -55,18 +63,20 @@ def main():
     parser.add_argument("--disturbed", type=int, default=20, help="comparisons of the last engine beside a neighbour")
     parser.add_argument("--rows", type=int, nargs="+", default=[24576, 393216], help="the sizes of the engines")
     parser.add_argument("--quiet", type=float, help="seconds of the last wait before an alarm, with no neighbour")
+    parser.add_argument("--counted", action="store_true", help="a data-dependent shape, and 40%% more layers")
     args, waits = parser.parse_args(), timing._QUIET_AFTER_REPEATS
     timing._QUIET_AFTER_REPEATS = (waits[0], args.quiet or waits[1])
+    more = 42 if args.counted else 33
     print("| Baseline ms | Engine | Time against the baseline | Outcomes |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, Worker() as worker:
         for rows in args.rows:
             folders = Folders(golden=Path(scratch, f"golden{rows}"))
-            same, slower = (build(layers, rows, Path(scratch)) for layers in (30, 33))
+            same, slower = (build(layers, rows, args.counted, Path(scratch)) for layers in (30, more))
             with Worker() as earlier:  # As at night, the baseline comes from another process.
                 recorded = run_one(earlier, same, "timing", update_timings=True, folders=folders)
             assert recorded.outcome == "passed", recorded.message
             compare("unchanged", worker, same, folders, args.unchanged, {"passed"})
-            compare("10% more layers", worker, slower, folders, args.slower, {"failed"})
+            compare(f"{more / 30 - 1:.0%} more layers", worker, slower, folders, args.slower, {"failed"})
         timing._QUIET_AFTER_REPEATS = waits
         with neighbour(longest_pause=1.5) if args.disturbed else contextlib.nullcontext():
             compare("unchanged, with a neighbour", worker, same, folders, args.disturbed, {"passed", "inconclusive"})
