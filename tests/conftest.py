@@ -230,10 +230,13 @@ class Borrowed:
     """The session's worker, which outlives the run that borrows it."""
 
     def __init__(self, worker):
-        self._worker = worker
+        vars(self)["_worker"] = worker
 
     def __getattr__(self, name):
         return getattr(self._worker, name)
+
+    def __setattr__(self, name, value):
+        setattr(self._worker, name, value)
 
     def close(self):
         pass
@@ -262,6 +265,7 @@ def run_inline(tmp_path, worker, capfd):
                 patch.setenv(name, value)
             # That plugin collects garbage after each run, which is slow in a process that has imported so much.
             code = pytest.main(["-p", "no:unraisableexception", *ours, *words])
+            worker.show_progress(lambda text: None)  # That run's terminal is gone.
             for name in sys.modules.keys() - modules:
                 if name == "conftest" or name.startswith("test_"):
                     del sys.modules[name]

@@ -81,7 +81,7 @@ WRITE = "ctypes.memset(context._addresses['{}'] + {}, 1, 4)"
 )
 def test_memory_faults_and_refusals_have_their_own_names_in_every_check(plan, check, name, fault, headline, detail):
     plan("m", models.dense(), models.ROWS, fault=fault)
-    message = check(name, update_golden=True).message
+    message = check(name, update_golden=True, update_timings=True).message
     assert headline in message.partition("\n")[0] and detail in message
 
 

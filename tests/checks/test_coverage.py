@@ -115,7 +115,9 @@ def test_rows_that_are_scattered_back_have_no_length_to_vary(plan, check):
 
 def test_any_check_fails_for_it_when_it_runs_alone(plan, check):
     plan("m", make_model(VALUES, table=weights(0, 2, 8)), {**RANGE, "a": bounds([5], [7], [9])})
-    assert check("timing").headline == check("sequence").headline == "no valid input can be generated"
+    assert (
+        check("timing", update_timings=True).headline == check("sequence").headline == "no valid input can be generated"
+    )
 
 
 def test_a_reference_that_is_never_finite_gets_one_red(engines, configure, failures):

@@ -27,7 +27,7 @@ def test_a_baseline_holds_each_corner_by_each_method(baseline):
         (c, m) for c in ("min", "opt", "max") for m in ("queued", "graph")
     ]
     assert [entry.median for entry in stored.timings[::2]] == pytest.approx([5.05, 5.2, 5.8])
-    assert len(stored.timings[0].samples) == 49 and stored.device_memory_bytes == 1 << 20
+    assert len(stored.timings[0].samples) == 50 and stored.device_memory_bytes == 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -109,8 +109,7 @@ def test_a_disturbed_gpu_is_inconclusive_and_records_nothing(baseline, plan, che
     assert result.outcome == "inconclusive" and f"the GPU is {why}" in result.message
     assert "no baseline was recorded" in check("timing", update_timings=True).message
     assert baseline.read_bytes() == before
-    baseline.unlink()
-    assert check("timing").environment[DISTURBANCE] == f"the GPU is {why}"
+    assert result.environment[DISTURBANCE] == f"the GPU is {why}"
 
 
 @pytest.mark.parametrize("pause", [0.5, 4])
@@ -122,7 +121,7 @@ def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, c
 
 def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
-    result = check("timing")
+    result = check("timing", update_timings=True)
     assert {entry.method for entry in result.speed.timings} == {"single"} and "as a CUDA graph" in result.not_checked[0]
 
 
@@ -139,8 +138,13 @@ def test_a_failed_capture_leaves_the_worker_sound(plan, check, worker):
     worker.close()  # One that earlier tests have grown may be replaced at any time.
     plan("m", models.sum_of_leading(), models.LEADING)
     plan("next", models.dense(), models.ROWS)
-    result, process = check("timing", "m"), worker._process
+    result, process = check("timing", "m", update_timings=True), worker._process
     assert result.speed.timings and "as a CUDA graph: TensorRT needs the host" in result.not_checked[0]
     assert "cannot be captured" in check("cuda_graph", "m").message
     assert [check(*test).outcome for test in (("accuracy", "m"), ("cuda_graph", "next"))] == ["passed"] * 2
     assert worker._process is process
+
+
+def test_with_no_baseline_the_engine_is_not_run(plan, check):
+    plan("m", models.dense(), models.ROWS, fault="os.abort()")
+    assert check("timing").message.startswith("No timing baseline for Double GPU")

@@ -96,16 +96,19 @@ def test_timing_and_diff_name_the_block_that_got_slower(plan, check, cli, tmp_pa
 def test_an_engine_that_should_be_fp16_and_is_not_is_noted(plan, check, cli):
     path = plan("m_fp16", blocks(), models.ROWS, **engine(dtype="Float"))
     words = "It should be FP16 (from the file's name), but 100% of its time goes to float32 layers"
-    assert words in check("timing").notes[0] and words in cli("bench", path, "--layers").text
+    assert words in check("timing", update_timings=True).notes[0] and words in cli("bench", path, "--layers").text
     plan("m_fp16", blocks(), models.ROWS, **engine())
-    assert check("timing").notes == []
+    assert check("timing", update_timings=True).notes == ["Recorded a baseline for Double GPU."]
 
 
 def test_with_no_layers_the_size_of_the_weights_shows_float32(plan, check):
     model = make_model("(float[n,8] x) => (float[n,40000] y) { y = MatMul(x, w) }", w=models.weights(0, 8, 40000))
     for size, notes in ((1_280_000, 1), (640_000, 0)):
         plan("m_fp16", model, {"x": models.bounds([1, 8])}, weight_bytes=size)
-        assert len([note for note in check("timing").notes if "as they would in float32" in note]) == notes
+        assert (
+            len([note for note in check("timing", update_timings=True).notes if "as they would in float32" in note])
+            == notes
+        )
 
 
 @pytest.mark.contract
@@ -143,7 +146,7 @@ def test_the_dynamo_exporters_blocks_come_from_its_metadata(tmp_path):
     assert layers[0].block == "net.layers.11"
 
 
-@pytest.mark.parametrize(("factor", "outcome"), [(1.3, "inconclusive"), (2, "failed")])
+@pytest.mark.parametrize(("factor", "outcome"), [(1.15, "inconclusive"), (1.4, "failed")])
 def test_the_gate_fails_a_data_dependent_engine_that_takes_far_longer(plan, check, factor, outcome):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 20")
     assert check("timing", update_timings=True).outcome == "passed"

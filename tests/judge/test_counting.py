@@ -13,12 +13,12 @@ SQUARES = make_model("(float[n,8] x) => (float[n,8] y) { q = Mul(x, x)  a = Add(
 IN_HALF = "y = np.log(x.astype('f2') * x.astype('f2') + np.float16(1)).astype('f4')"
 
 
-def test_the_same_cases_count_whatever_the_engine_gives(plan, check):
+def test_an_extreme_case_that_would_overflow_counts_only_if_the_engine_gets_it_right(plan, check):
     counts = []
     for fault in ("", IN_HALF):
         plan("m_fp16", SQUARES, models.ROWS, fault=fault)
         counts.append(check("accuracy").counts)
-    assert counts[0] == counts[1] and counts[0]["out of range"]
+    assert counts[1]["out of range"] and counts[0] == {"ok": sum(counts[1].values())}
 
 
 def test_ordinary_values_count_although_float16_would_overflow_on_them(plan, check):

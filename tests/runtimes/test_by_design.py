@@ -31,7 +31,7 @@ def test_every_check_passes_with_the_settings(plan, configure, check):
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_failure_names_the_settings(plan, check, name):
     plan("m", sparse(), models.ROWS, fault=SKIPS_ZEROS + WRITE.format("x", 0))
-    message = check(name, update_golden=True).message
+    message = check(name, update_golden=True, update_timings=True).message
     assert "`partly_written` allows that" in message and "`modified` allows that" in message
 
 

@@ -37,7 +37,7 @@ FEW_REPLAYS = """
 from trtcheck.checks import suite
 from trtcheck.failures import shrink
 shrink._REPEATS = 1
-suite.shrunk = lambda session, failure, say: shrink.shrunk(session, failure, say) if session.target.name == "segfault" else shrink.Failure(failure.calls)
+suite.shrunk = lambda session, failure: shrink.shrunk(session, failure) if session.target.name == "segfault" else shrink.Failure(failure.calls)
 """
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trtcheck.cases.corners import odd_sizes
+from trtcheck.cases.rows import rows_of
 from trtcheck.cases.space import Feed
 from trtcheck.core import Case, LoadError, OutputFact, RunError, dtypes, sizes_of
 from trtcheck.judge.detects import rounded_up, smallest_error
@@ -45,11 +46,11 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
     seen: dict[object, set[object]] = {}
     shapes = []
     unvaried = set(varying)
-    for case in cases:
+    for case in dict.fromkeys(rows_of(space, space.lean(case))[0] for case in cases):
         doubtful = [name for name in names if math.isinf(detects[name]) and tries[name] < _TRIES]
         if not unvaried and not varying.intersection(doubtful):
             break
-        call = runner.prepare(space.lean(case))
+        call = runner.prepare(case)
         shapes.append(tuple(sizes_of(profile.signature, call.inputs).values()))
         reruns = judge.reruns(call.inputs, call.category, seen=call.expected, medians=names)
         expected = reruns.padding.blanked(call.expected)
