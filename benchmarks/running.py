@@ -12,6 +12,7 @@ import threading
 import time
 from collections import Counter
 from concurrent import futures
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -121,7 +122,7 @@ def first_failure(runner, examples=50):
     runner.restart()
     runner.runtime.close()
     runner.runtime = load_runtime(runner.target)
-    space = runner.valid_inputs(0).space
+    space = replace(runner.valid_inputs(0).space, pool=1)
     cases = (*corners.corners(space, 1), *spread_over_pairs(space, draw_cases(space, examples, 1), 1))
     calls = (comparing.trial(runner, case, comparing.assess_values, False) for case in cases)
     return next((call for call in calls if call.failed), None)
