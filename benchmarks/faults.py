@@ -1,6 +1,6 @@
 """Two real faults of TensorRT-RTX, each placed and cured. Needs a GPU, torch, transformers and onnx-graphsurgeon.
 
-    python -m benchmarks.faults DIR [--limit 600] [segformer] [wav2vec2]
+    python -m benchmarks.faults DIR [--limit 600] [--method NAME] [segformer] [wav2vec2]
 
 For each, `trtcheck layers`, trtcheck's bisection and Polygraphy's `debug reduce` start at the same time, beside `locate`.
 """
@@ -120,7 +120,7 @@ def timed(command, path, limit):
         return time.perf_counter() - start, log.read()
 
 
-def measure(home, name, limit):
+def measure(home, name, limit, methods):
     from benchmarks.running import run_pytest
     from trtcheck.runtimes.tensorrt.builder import build_plan
 
@@ -131,6 +131,7 @@ def measure(home, name, limit):
     np.save(engines / "failing.npy", np.random.default_rng(0).standard_normal(FAULTS[name][1], "f4"))
     (engines / "trtcheck.toml").write_text("[engines.net]\nsamples = 'failing.npy'\ncopy_samples = true\n")
     (engines / "net.engine").write_bytes(build_plan(engines / "net.onnx", [{"x": FAULTS[name][0]}]))
+    (home / "conftest.py").write_text("from trtcheck.failures import shrink\nshrink.SECONDS = 0\n")  # It is the sample.
     start = time.perf_counter()
     result = run_pytest(home, engines, "--trt-seed=1", "-x", "-k", "accuracy or sequence")[-1]
     print(f"{name}, after {time.perf_counter() - start:.0f} s: {result['message']}", flush=True)
@@ -141,6 +142,7 @@ def measure(home, name, limit):
         "debug reduce": (polygraphy(name), "RUNNING \\| Iteration"),
         "locate": ([*ours, "locate", bundle], "building a twin|^build |^try "),
     }  # fmt: skip
+    commands = {title: command for title, command in commands.items() if not methods or title in methods}
     with ThreadPoolExecutor(len(commands)) as threads:
         runs = {
             title: threads.submit(timed, command, home / f"{title}.log", limit)
@@ -157,10 +159,11 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute(), help="it gets each command's output")
     parser.add_argument("names", nargs="*", help="default: both")
     parser.add_argument("--limit", type=int, default=600, help="seconds for each command")
+    parser.add_argument("--method", action="append", help="repeatable; default: all four")
     args = parser.parse_intermixed_args()
     print("| Fault | Method | Builds | Seconds |\n|---|---|---|---|")
     for name in args.names or FAULTS:
-        measure(args.folder / name, name, args.limit)
+        measure(args.folder / name, name, args.limit, args.method)
 
 
 if __name__ == "__main__":

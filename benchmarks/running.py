@@ -137,6 +137,7 @@ def in_parallel(function, jobs, processes, limit=400):
 
     def run(job):
         own.worker = getattr(own, "worker", None) or workers.enter_context(Worker(limit))
+        own.worker.show_progress(lambda text: None)
         return own.worker.request(Path(), _limited, module, function.__name__, job)
 
     with futures.ThreadPoolExecutor(processes) as threads, workers:

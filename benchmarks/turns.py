@@ -18,7 +18,6 @@ from benchmarks.running import in_parallel
 from tests.narrowing import narrowed
 from tests.plans import real_plan
 from trtcheck.cli.bench import cases_for
-from trtcheck.cli.bench.contender import Contender
 from trtcheck.cli.bench.pair import Pair
 from trtcheck.cli.bench.two import THRESHOLD, task_for
 from trtcheck.cli.demo.models import make_model, weights
@@ -33,7 +32,6 @@ _TIMING = threading.Lock()
 def one_try(old, new, task):
     with Pair(old, new, old_python=None, timeout=60) as pair:
         pair.take(task)
-        pair._both(Contender.renew)  # The first context compiles, which need not hold up the other tries.
         with _TIMING:
             return pair.measure(task, [False, True], warm_up_ms=50, threshold=THRESHOLD)
 

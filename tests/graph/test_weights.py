@@ -37,6 +37,7 @@ def test_each_variant_computes_with_the_one_copy(tmp_path, monkeypatch, name, is
     if is_large:
         monkeypatch.setattr(ort, "_MOST_EMBEDDED", 0)
         monkeypatch.setattr("trtcheck.references.rewrites._QUICK_SECONDS", 0)
+        monkeypatch.setattr("trtcheck.references.rewrites._CPU_SECONDS", 1e-12)
     model = onnx.load_from_string(MODELS[name].SerializeToString())
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external)
     reference = Reference(tmp_path / "m.onnx", precision="fp16")

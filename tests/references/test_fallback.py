@@ -27,7 +27,7 @@ class Session(ort.Inference):
             {trouble}
         return super().run(inputs)
 
-ort.Inference, cuda_provider.problem, rewrites._QUICK_SECONDS = Session, lambda: None, 0
+ort.Inference, cuda_provider.problem, rewrites._QUICK_SECONDS, rewrites._CPU_SECONDS = Session, lambda: None, 0, 1e-12
 """
 LAX = """
 from trtcheck.graph.builder import Builder

@@ -1,5 +1,6 @@
 """Sizes of tensors and of their differences, taken block by block so that they need little memory."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from trtcheck.core import dtypes
 from trtcheck.core.dtypes import Array, Tensors
@@ -14,9 +16,9 @@ from trtcheck.core.dtypes import Array, Tensors
 T = TypeVar("T")
 
 _BLOCK = 1 << 19  # With smaller blocks, threads spend their time handing the interpreter to each other.
-_STRETCH = 1 << 22
+_STRETCH = 1 << 21
 
-THREADS = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+THREADS = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
 
 
 def in_stretches(function: Callable[..., T], *arrays: Array) -> list[T]:
@@ -26,6 +28,13 @@ def in_stretches(function: Callable[..., T], *arrays: Array) -> list[T]:
         return [function(*flat)]
     starts = range(0, flat[0].size, _STRETCH)
     return list(THREADS.map(lambda start: function(*(array[start : start + _STRETCH] for array in flat)), starts))
+
+
+def converted(array: Array, dtype: DTypeLike) -> Array:
+    """Does as `astype`, which gets through only some hundred million halves a second."""
+    result = np.empty(array.shape, dtype)
+    in_stretches(functools.partial(np.copyto, casting="unsafe"), result, array)
+    return result
 
 
 def is_equal(first: Array, second: Array) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcheck.core import DTYPES, Array, Shape
+from trtcheck.core.arrays import converted
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import Flow
@@ -60,7 +61,7 @@ def _converted(types: Container[int | None], dtype: str, tensor: ir.TensorProtoc
     row = DTYPES[dtype]
     if values.itemsize > row.numpy.itemsize:
         values = np.where(np.isinf(values), values, np.clip(values, *row.limits))
-    return ir.Tensor(values.astype(row.numpy), metadata_props={FORMER_TYPE: tensor.dtype.name})
+    return ir.Tensor(converted(values, row.numpy), metadata_props={FORMER_TYPE: tensor.dtype.name})
 
 
 def cast_edges(model: ir.Model, dtypes: Mapping[str, str]) -> None:

@@ -58,8 +58,7 @@ def rounded(
         flow = Flow(model)
     _Rewriter(flow, formats, errors, probe=probe, imitated=precision if imitate else None).rewrite(model.graph)
     forget_types(outputs_of(model.graph))  # ONNX Runtime works them out again, and they are slow to hand over.
-    # ONNX Runtime finds a cycle where the body of a SequenceMap calls the functions that round.
-    return protobuf.inlined(model) if flow.results_of("SequenceMap") else model
+    return model
 
 
 def emulate_halves(typed: Flow) -> None:

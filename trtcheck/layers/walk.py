@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtcheck.core import Array, LayerError, Mask, RunError, Tensors
-from trtcheck.core.arrays import all_finite
+from trtcheck.core.arrays import all_finite, converted
 from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 
@@ -72,7 +72,7 @@ class Walk:
         `own` is what the reference makes of the held tensors, if that is known.
         """
         if actual.dtype.name in ("float16", "bfloat16"):  # Each run and each norm would widen it again.
-            actual = actual.astype(np.float32)
+            actual = converted(actual, np.float32)
         taken = self._judged(name, actual, self.held, self._pure, own)
         is_unscaled = is_guess and taken.layer.error > _UNSCALED and all_finite(actual)
         if is_unscaled or (taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs):

@@ -34,9 +34,9 @@ from trtcheck.references.sessions import Sessions
 from trtcheck.runtimes import ort
 
 _SUSPECT = 4  # A rounded run that is this many times further off than it should be may be wrong.
-# The rounded graphs have thousands of small nodes. On a GPU a run takes up to four seconds beside another process.
-# So each runs on one core, if that takes less than this for the plain graph.
-_QUICK_SECONDS = 0.1
+# The rounded graphs have thousands of small nodes, which take the CUDA provider up to six seconds to load. So they run
+# on the CPU if the plain graph takes less than the first time there, and on one core if it takes less than the second.
+_CPU_SECONDS, _QUICK_SECONDS = 0.25, 0.1
 _EMPTY_ROW_WEIGHTS, _NUDGE = (0, 8, -8), 1e-3
 _OLDEST_OPSET = 11  # The rounded graphs use Range and Round.
 
@@ -70,20 +70,25 @@ class Rewrites(Variants):
         self._scores = sorted({ranking.scores for ranking in rankings} - set(source.signature.outputs))
         self._source, self._provider = source, provider
         self._errors: dict[str, ir.TensorProtocol] = {}
-        self._sessions: dict[str, Sessions | None] = {}
+        self._sessions: dict[tuple[str, str], Sessions | None] = {}
+        self._fits_the_cpu = 0.0
+        """Inputs with up to this many elements are not worth the GPU."""
 
     def exact(self, inputs: Tensors) -> Tensors | None:
-        is_first = "exact" not in self._sessions
-        self._load("exact")
+        is_first = not self._fits_the_cpu
+        self._load("exact", ort.CPU)
         start = time.perf_counter()
         outputs = self._run("exact", inputs)
-        if is_first and outputs and time.perf_counter() - start < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
-            self.is_quick = True
-            self._provider = ort.CPU
+        seconds = time.perf_counter() - start
+        if outputs:
+            self._fits_the_cpu = max(self._fits_the_cpu, _elements(inputs) * _CPU_SECONDS / seconds)
+            if is_first and seconds < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
+                self.is_quick = True
+                self._provider = ort.CPU
         return outputs
 
     def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
-        if self._provider != ort.CPU and "rounded" not in self._sessions:
+        if self._provider_for("rounded", inputs) != ort.CPU and ("rounded", ort.CUDA) not in self._sessions:
             self._check_cuda_provider(inputs)
         return self._run("rounded", inputs, overflow=overflow)
 
@@ -123,34 +128,33 @@ class Rewrites(Variants):
             return time.thread_time() - start < _QUICK_SECONDS
         return False
 
+    def _provider_for(self, kind: str, inputs: Tensors) -> str:
+        return ort.CPU if kind in ("exact", "empty-row") or _elements(inputs) <= self._fits_the_cpu else self._provider
+
     def _check_cuda_provider(self, inputs: Tensors) -> None:
         """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
         exact = self.exact(inputs)
-        if not exact or self._provider == ort.CPU:
+        if not exact or self._provider_for("rounded", inputs) == ort.CPU:
             return
         on_gpu = _distance(self._run("rounded", inputs), exact)
         if on_gpu > _SUSPECT * self.roundoff:
-            suspect = self._sessions.pop("rounded")
             self._provider = ort.CPU
             if on_gpu <= _SUSPECT * _distance(self._run("rounded", inputs), exact):
                 self._provider = ort.CUDA
-                self._sessions["rounded"] = suspect
 
-    def _load(self, kind: str) -> Sessions | None:
-        if kind not in self._sessions:
-            self._sessions[kind] = None
+    def _load(self, kind: str, provider: str) -> Sessions | None:
+        if (kind, provider) not in self._sessions:
+            self._sessions[kind, provider] = None
             with self._noting_trouble(kind):
-                provider = ort.CPU if kind in ("exact", "empty-row") else self._provider
-                self._sessions[kind] = Sessions(
-                    functools.partial(self._open, kind, threads=int(self.is_quick)), provider
-                )
-        return self._sessions[kind]
+                open_on = functools.partial(self._open, kind, threads=int(self.is_quick))
+                self._sessions[kind, provider] = Sessions(open_on, provider)
+        return self._sessions[kind, provider]
 
     def _run(
         self, kind: str, inputs: Tensors, controls: Mapping[str, float] = {}, overflow: bool = False
     ) -> Tensors | None:
         """The `controls` are further inputs, of which the graph gets those that it has."""
-        if sessions := self._load(kind):
+        if sessions := self._load(kind, self._provider_for(kind, inputs)):
             controls = {**controls, OVERFLOW: math.inf if overflow else 1}
             taken = {name: np.array(value) for name, value in controls.items() if name in sessions.first.inputs}
             with self._noting_trouble(kind):
@@ -180,6 +184,10 @@ class Rewrites(Variants):
             model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)
         names = [*source.signature.outputs, *self._scores]
         return ort.open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
+
+
+def _elements(inputs: Tensors) -> int:
+    return sum(map(np.size, inputs.values())) + 1
 
 
 def _distance(rounded: Tensors | None, exact: Tensors) -> float:

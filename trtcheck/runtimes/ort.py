@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
@@ -159,6 +160,8 @@ def _options() -> Any:
 
 def _open(model: onnx.ModelProto, options: Any, provider: str) -> Any:
     model.graph.ClearField("value_info")  # It works them out again, and a file's may be wrong.
+    if model.functions:  # It would take twice as long to do that itself, and finds a cycle in a SequenceMap's body.
+        model = onnx.inliner.inline_local_functions(model)
     cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:

@@ -23,10 +23,13 @@ from trtcheck.core import (
 )
 from trtcheck.core.text import size
 from trtcheck.runtimes.device import monitor
-from trtcheck.runtimes.protocols import Runtime, Stopwatch
+from trtcheck.runtimes.protocols import Cache, Runtime, Stopwatch
 from trtcheck.session.runner import Runner
 from trtcheck.session.stages import Stage, announce, refusal
 
+TIMED: Cache = "copy"
+"""A context that is timed gets a copy of the kernels that an earlier one has compiled for its shape. On TensorRT-RTX
+1.4 one that shares them is 18% slower."""
 _FEW_BYTES = 1 << 20
 _STEADY = 0.02
 _SAMPLES, _FEWEST, _ENOUGH_MS = 100, 20, 250
@@ -64,8 +67,9 @@ def measure(runner: Runner, case: Case, effort: Effort) -> Measurement | Call:
     runner.restart()
     with runner.new_context(case, settled=True) as context:
         call = runner.call(call, context)
-        if call.status != "ok":
-            return call.lightened()
+    if call.status != "ok":
+        return call.lightened()
+    with runner.new_context(case, settled=True, cache=TIMED) as context:
         timings = []
         not_captured = ""
         for method in methods:

@@ -8,7 +8,7 @@ from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Closing, ProfiledLayer, RunError, sizes_of, tensors, tightest
 from trtcheck.session import stages
 from trtcheck.session.loaded import load_runtime
-from trtcheck.session.measuring import warm_up
+from trtcheck.session.measuring import TIMED, warm_up
 from trtcheck.session.stages import Stage, announce
 
 _TIMING = Stage("timing the engine", 100)
@@ -39,6 +39,9 @@ class Contender(Closing):
         self._inputs = {name: given[name].astype(DTYPES[spec.dtype].numpy) for name, spec in signature.inputs.items()}
         profiles = [profile for profile in self.runtime.profiles if profile.key == profile_key] or self.runtime.profiles
         self._profile = tightest(profiles, sizes_of(signature, self._inputs)).index
+        announce(stages.CREATING)
+        with self.runtime.context(self._profile, settled=True, cache="shared") as context:
+            context.run(self._inputs)
 
     def renew(self) -> None:
         """Makes a new context, on another copy of the engine.
@@ -54,8 +57,7 @@ class Contender(Closing):
             self._engines.append(self.runtime.loaded_again())
         engine = self._engines[self._rounds % len(self._engines)]
         self._rounds += 1
-        context = engine.context(self._profile, settled=True, cache="shared" if engine is self.runtime else "copy")
-        self._context = self._open.enter_context(context)
+        self._context = self._open.enter_context(engine.context(self._profile, settled=True, cache=TIMED))
 
     def begin(self, graph: bool, warm_up_ms: float) -> bool:
         """Starts a stopwatch, and gives False if the call cannot be captured."""
