@@ -108,7 +108,8 @@ def test_goldens_and_timings_are_recorded_and_rebuilt_engines_match(plan, check,
     assert cli("build", engines, "--out", "new").code == 0
     (engines.parent / "new/m.engine").replace(engines / "m.engine")
     assert check("golden").outcome == "passed"
-    assert {timing.method for timing in check("timing").speed.timings} == {"queued", "graph"}
+    # Other tests may share the GPU, and then no baseline is kept. The times are taken all the same.
+    assert {timing.method for timing in check("timing", update_timings=True).speed.timings} == {"queued", "graph"}
 
 
 def test_nvml_shows_a_neighbour_and_no_baseline_is_recorded(plan, check, golden):

@@ -28,7 +28,8 @@ from trtcheck.judge.tolerance import (
 )
 
 _FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
-_MANY_ELEMENTS = 512  # With more, luck averages out, unless extreme values make them all alike.
+# With more, luck averages out. Extreme values can make most of them alike.
+_MANY_ELEMENTS, _MANY_ALIKE = 512, 1 << 20
 _TWO_PAIRS = 4
 _LEAST_SCORE = 0.1  # A small slice may lose less than this, as the tail of a Softmax does.
 _GROSS = 4  # So many times the tolerance is more than further probes could excuse.
@@ -130,7 +131,7 @@ class Floor:
             yield from map(self._measure, output.reruns.probes(output.name, PROBES))
             return
         known = output.reruns.probe_errors
-        has_luck = output.expected.size < _MANY_ELEMENTS or output.reruns.category == "extreme"
+        has_luck = output.expected.size < (_MANY_ALIKE if output.reruns.category == "extreme" else _MANY_ELEMENTS)
         # With no threshold to cross, a probe's opposite tells nothing new.
         for number in range(0, PROBES if has_luck else _TWO_PAIRS, 2):
             if number == _TWO_PAIRS:
