@@ -120,7 +120,7 @@ class _Search:
             where = f" The error grows most at {rise!r}." if rise else ""
             say("", f"No node is wrong: {self._bundle.precision.upper()} is too coarse for some of them.{where}")
             if is_half:
-                self._cure(recipe).search(changes.in_float32(recipe, changes.Place(recipe, rise), widening=True))
+                self._cure(recipe).search([*changes.in_float32(recipe, changes.Place(recipe, rise), widening=True)])
             return True
 
         is_in_the_file = bool(survey.pairs and wrong is survey.comparisons[0])

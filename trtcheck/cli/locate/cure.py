@@ -2,7 +2,7 @@
 
 import itertools
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,10 +39,11 @@ class Cure:
         self.untried: list[Change] = []
         """These could not be built or run."""
 
-    def search(self, changes: Iterable[Change]) -> bool:
+    def search(self, changes: Sequence[Change]) -> bool:
         """Prints the first change that passes, or else that none does."""
         say("")
         for number, change in enumerate(changes, 1):
+            self._whole.progress(f"try {number} of up to {len(changes)}")
             # A new folder each time, since the worker goes by the path to tell whether it has an engine loaded.
             (folder := self._scratch / f"try-{number}").mkdir()
             try:
