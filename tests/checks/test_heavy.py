@@ -16,13 +16,23 @@ from trtcheck.session.runner import Runner
 PROFILE = {"x": bounds([1, 1, 64], [4, 16, 64], [32, 1030, 64])}
 ROW_BY_ROW = "y = Tanh(x)"
 ACROSS_ROWS = "mean = ReduceMean <axes = [0]> (x)  d = Sub(x, mean)  e = Add(d, x)  y = Tanh(e)"
+# As an expert with a capacity does, it drops the rows that come after the first eight.
+IN_LARGE_BATCHES = """
+    one = Constant <value = float {1}> ()  axis = Constant <value = int64 {0}> ()  most = Constant <value = float {8}> ()
+    zeros = Sub(x, x)  ones = Add(zeros, one)  place = CumSum(ones, axis)  late = Greater(place, most)
+    t = Tanh(x)  y = Where(late, x, t)"""
+# These make it heavy, and ONNX Runtime's optimizer removes them.
+BALLAST = "".join(f"b{n + 1} = Identity(b{n})  " for n in range(130))
+
+
+def heavy_model(body, more=""):
+    body = body.replace("(x", "(b130").replace("x)", "b130)").replace(" x,", " b130,")
+    return make_model(f"(float[n,t,64] x{more}) => (float[n,t,64] y) {{ b0 = Identity(x)  {BALLAST} {body} }}")
 
 
 @pytest.fixture
 def heavy(plan):
-    return lambda body=ROW_BY_ROW, **options: plan(
-        "m", make_model(f"(float[n,t,64] x) => (float[n,t,64] y) {{ {body} }}"), PROFILE, **options
-    )
+    return lambda body=ROW_BY_ROW, **options: plan("m", heavy_model(body), PROFILE, **options)
 
 
 @pytest.fixture
@@ -32,12 +42,28 @@ def runner(heavy, engines):
         yield runner
 
 
-@pytest.mark.parametrize(("body", "batch"), [(ROW_BY_ROW, "n"), (ACROSS_ROWS, "")])
+@pytest.mark.parametrize(("body", "batch"), [(ROW_BY_ROW, "n"), (ACROSS_ROWS, ""), (IN_LARGE_BATCHES, "")])
 def test_rows_are_taken_apart_only_if_the_reference_keeps_them_apart(heavy, engines, check, body, batch):
     heavy(body)
     with Runner(*discover([engines])) as runner:
         assert (runner.space(0).is_heavy, runner.space(0).batch) == (True, batch)
-    assert [check(name).outcome for name in ("accuracy", "sequence")] == ["passed", "passed"]
+    assert "failed" not in [check(name, examples=4).outcome for name in ("accuracy", "sequence", "batch")]
+
+
+def test_an_engine_that_lacks_what_large_batches_do_fails(plan, check):
+    plan("m", heavy_model(ROW_BY_ROW), PROFILE, reference=heavy_model(IN_LARGE_BATCHES))
+    assert "'y' is wrong" in check("accuracy").message
+
+
+def test_large_tensors_alone_are_not_heavy_and_a_label_is_never_shared(plan, engines):
+    plan("m", make_model("(float[n,t,64] x) => (float[n,t,64] y) { y = Tanh(x) }"), PROFILE)
+    with Runner(*discover([engines])) as runner:
+        assert not runner.space(0).is_heavy
+    labelled = PROFILE | {"label": bounds([1, 1, 1], [4, 1, 1], [32, 1, 1])}
+    plan("m", heavy_model("y = Add(x, label)", ", float[n,1,1] label"), labelled)
+    with Runner(*discover([engines])) as runner:
+        space = replace(runner.space(0), pool=1)
+        assert space.batch and len(np.unique(make_inputs(space, space.case({"n": 32, "t": 9}, 1))["label"])) == 32
 
 
 @pytest.mark.parametrize(

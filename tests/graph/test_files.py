@@ -161,7 +161,9 @@ def test_an_old_file_stays_valid_and_keeps_its_metadata_when_it_is_rewritten(tmp
 @pytest.mark.parametrize("outputs", ["float[n,4] y", "float[n,4] y, float[n,4] x"])
 def test_the_largest_tensor_may_lie_in_a_branch(reference, outputs):
     wide = f"a = Concat <axis = 1> ({', '.join('x' * 10)})  b = ReduceMax(a)  p = Mul(x, b)"
-    assert reference(net(branches("y", wide), outputs)).source.result_bytes({"x": (100, 4)}, {}) == 100 * (4 + 40) * 4
+    assert (
+        reference(net(branches("y", wide), outputs)).source.result_bytes({"x": (100, 4)}, {})[0] == 100 * (4 + 40) * 4
+    )
 
 
 def test_a_definition_keeps_the_names_within_its_branches_to_itself(tmp_path):

@@ -10,17 +10,20 @@ from trtcheck.cases.space import Space
 from trtcheck.core import Case, Tensors
 
 _ROWS = 4
+_FEW_VALUES = 32  # A smaller input, such as a label or a timestep, needs many draws to show its values.
 
 
 def rows_of(space: Space, case: Case) -> list[Case]:
     """Gives a case for each row, or one for all if they are not independent. Seeds in a row start with other rows."""
     if case.pool is None or not space.is_heavy:
         return [case]
+    row = replace(space.lean(case), pool=None)
+    if min(map(math.prod, space.shapes(row).values()), default=0) < _FEW_VALUES:
+        return [case]
     count = dict(case.sizes).get(space.batch, 1)
     rng = np.random.default_rng(case.seed)
     order = np.concatenate([rng.permutation(_ROWS) for _ in range(math.ceil(count / _ROWS))])[:count]
     seeds = case.pool * _ROWS + (order - order[0] + case.seed) % _ROWS
-    row = replace(space.lean(case), pool=None, cold=False, median_of="")
     return [replace(row, seed=seed) for seed in seeds.tolist()]
 
 

@@ -167,7 +167,7 @@ class Space:
     batch: str = ""
     """In a heavy profile, each row along this dimension has a result of its own."""
     pool: int | None = None
-    """Its cases get this pool, but for those with seed 0, which are the same in every run."""
+    """Its cases get this pool, but for those with seed 0, which are whole and the same in every run."""
 
     @functools.cached_property
     def free(self) -> tuple[Dim, ...]:
@@ -244,7 +244,7 @@ class Space:
         return sum(abs(self.dims[name].snap(size) - size) for name, size in self.resolve(free).items())
 
     def case(self, sizes: Mapping[str, int], seed: int = 0, label: str = "") -> Case:
-        return Case(self.profile, tuple(sizes.items()), seed=seed, pool=self.pool and seed and self.pool, label=label)
+        return Case(self.profile, tuple(sizes.items()), seed=seed, pool=self.pool if seed else None, label=label)
 
     def lean(self, case: Case) -> Case:
         """Gives it with one row, if more would only cost time."""
@@ -264,7 +264,10 @@ class Space:
         return sum(math.prod(shapes[name]) * DTYPES[feed.dtype].numpy.itemsize for name, feed in self.feeds.items())
 
     def describe(self) -> list[str]:
-        return [*map(str, self.dims.values()), *map(str, self.feeds.values())]
+        lines = [*map(str, self.dims.values()), *map(str, self.feeds.values())]
+        if self.is_heavy:
+            lines.append(f"a heavy profile: cases share a few {f'rows along {self.batch}' if self.batch else 'inputs'}")
+        return lines
 
 
 def spell(sizes: tuple[int | str, ...], dims: Mapping[str, int]) -> Shape:

@@ -8,7 +8,6 @@ from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.feeds import Reach, like_samples, masks_of
 from trtcheck.cases.infer import infer_space
 from trtcheck.cases.learn import LearnedSpace, learn
-from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.space import CONFIGURED, NAMED, Sizes, Space
 from trtcheck.cases.values import UNBOUNDED, distributions, make_inputs, shape_tensor
 from trtcheck.config.settings import Target
@@ -20,7 +19,8 @@ from trtcheck.references.source import Outline, ReferenceSource
 
 _DOMAINS = ((-0.99, 0.99), (0.01, 0.99), (1.01, 100.0))
 _MOST_TRIED_ALONE = 4
-HEAVY_BYTES = 16 << 20
+HEAVY_BYTES = 1 << 30
+_MOST_ROWS = 512
 
 
 class Trials:
@@ -29,26 +29,45 @@ class Trials:
     def __init__(self, space: Space, reference: ReferenceSource | None, megabytes: float) -> None:
         self._reference = reference
         self.megabytes = megabytes
-        self.most_bytes = self._bytes(space, space.case({dim.name: dim.max for dim in space.free}))
+        self._kept: dict[object, Tensors] = {}
+        largest = space.case({dim.name: dim.max for dim in space.free})
+        held, total = self._bytes(space, largest)
+        self._always_fits = held <= megabytes * 2**20
+        self.is_heavy = False
+        if reference and reference.has_graph:
+            # Shape inference loses track in many exports, and then only the weights tell.
+            rows = max((min(shape[:1] or (1,)) for shape in space.shapes(largest).values()), default=1)
+            self.is_heavy = total + reference.constant_bytes * min(rows, 16) > HEAVY_BYTES
 
-    def _bytes(self, space: Space, case: Case) -> int:
-        """The inputs, the outputs and the largest tensor between them count."""
+    def _bytes(self, space: Space, case: Case) -> tuple[int, int]:
+        """Gives the size of the inputs, the outputs and the largest tensor between them, and then that of all."""
         size = space.input_bytes(case)
-        if self._reference and size <= self.megabytes * 2**20:
-            sizes = space.resolve(dict(case.sizes))
-            values = {name: shape_tensor(feed, sizes) for name, feed in space.feeds.items() if feed.kind == "shape"}
-            size += self._reference.result_bytes(space.shapes(case), values)
-        return size
+        if not self._reference or size > self.megabytes * 2**20:
+            return size, size
+        sizes = space.resolve(dict(case.sizes))
+        values = {name: shape_tensor(feed, sizes) for name, feed in space.feeds.items() if feed.kind == "shape"}
+        held, total = self._reference.result_bytes(space.shapes(case), values)
+        return size + held, size + total
 
     def fits(self, space: Space, case: Case) -> bool:
-        budget = self.megabytes * 2**20
-        return self.most_bytes <= budget or self._bytes(space, case) <= budget
+        return self._always_fits or self._bytes(space, case)[0] <= self.megabytes * 2**20
+
+    def expected(self, space: Space, case: Case) -> Tensors:
+        """A heavy profile keeps the outputs that were asked for last, in half of the memory budget."""
+        assert self._reference
+        kept = self._kept
+        key = repr((sorted(space.resolve(dict(case.sizes)).items()), case.values, case.seed, case.offset, space.feeds))
+        outputs = kept[key] = kept.pop(key, {}) or self._reference.run(make_inputs(space, case))
+        room = self.megabytes * 2**19 if self.is_heavy else -1
+        while kept and sum(value.nbytes for own in kept.values() for value in own.values()) > room:
+            del kept[next(iter(kept))]
+        return outputs
 
     def refusal(self, space: Space, sizes: Sizes) -> str | None:
         case = space.case(sizes)
         try:
             if self._reference and self.fits(space, case):
-                self._reference.run(make_inputs(space, case))
+                self.expected(space, case)
         except RunError as error:
             return str(error)
         return None
@@ -107,8 +126,9 @@ def valid_inputs(
     space = _with_finite_results(learned.space, is_finite) if learned.is_usable else learned.space
     if learned.is_usable and source.has_graph:
         space = _with_broadcasts(space, trials)
-        if trials.most_bytes > HEAVY_BYTES:
-            space = _with_batch(replace(space, is_heavy=True), source, trials)
+        space = replace(space, is_heavy=trials.is_heavy)
+        if space.is_heavy and target.settings.independent_rows is not False:
+            space = _with_batch(space, source, trials)
     return ValidInputs(space, learned.refusals, learned.is_usable, trials=trials)
 
 
@@ -157,19 +177,22 @@ def _with_broadcasts(space: Space, trials: Trials) -> Space:
 
 
 def _with_batch(space: Space, reference: ReferenceSource, trials: Trials) -> Space:
-    """Names the first axis as the batch, if two rows together give what each gives alone."""
+    """Names the first axis as the batch, if rows of the largest case give alone what they give there."""
     firsts = {space.leader(feed.input_shape[0]) if feed.input_shape else 1 for feed in space.feeds.values()}
     dim = next((dim for dim in space.varying if firsts == {dim.name} and dim.min == 1), None)
-    if not dim or space.adjust or space.broadcasts:
+    case = space.case(space.corner("max"))
+    if not dim or dim.max > _MOST_ROWS or space.adjust or space.broadcasts or not trials.fits(space, case):
         return space
     by_rows = replace(space, batch=dim.name)
-    case = replace(space.case(odd_sizes(space) | {dim.name: 2}), pool=0)
-    with contextlib.suppress(RunError, ValueError):  # Rows whose results differ in shape cannot be stacked.
-        if trials.fits(space, case):
-            inputs = make_inputs(by_rows, case)
-            whole = reference.run(inputs)
-            parts = stacked(lambda row: reference.run(make_inputs(space, row)), rows_of(by_rows, case))
-            is_fit = {name: value.shape for name, value in inputs.items()} == space.shapes(case)
-            if is_fit and all(is_close(parts[name], value) for name, value in whole.items()):
-                return by_rows
+    inputs = make_inputs(space, case)
+    with contextlib.suppress(RunError):
+        whole = trials.expected(space, case)
+        for rows in (slice(1), slice(-1, None)):
+            row = {name: value[rows] for name, value in inputs.items()}
+            if {name: value.shape for name, value in row.items()} != space.shapes(by_rows.lean(case)):
+                return space
+            for name, alone in reference.run(row).items():
+                if whole[name].shape[:1] != (dict(case.sizes)[dim.name],) or not is_close(alone, whole[name][rows]):
+                    return space
+        return by_rows
     return space

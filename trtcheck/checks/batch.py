@@ -12,7 +12,7 @@ from trtcheck.checks.run import CheckRun, Experiment, Skipped
 from trtcheck.core import Array, Call, Case, RunError, Tensors
 from trtcheck.core.arrays import is_close
 from trtcheck.references.source import ReferenceSource
-from trtcheck.session.comparing import agreement
+from trtcheck.session.comparing import agreement, identical
 from trtcheck.session.runner import Runner
 
 # A variation goes by how many places it moves the rows, so the opposite shift undoes it.
@@ -61,31 +61,31 @@ class Batch(Experiment):
         for call in (first, other):
             if not call.reached_engine:
                 return [first.with_verdict(call.verdict), other.with_verdict(call.verdict)]
-        space = runner.space(first.case.profile)
-        _, batched = _batch(space)
+        _, batched = _batch(runner.space(first.case.profile))
         rows = len(first.inputs[batched[0]]) if batched else 0
         if rows < 2 or any(other.inputs[name].shape != first.inputs[name].shape for name in batched):
             raise Skipped("There are no two batches of one shape to mix.")
-        varied = {shift: {**first.inputs, **_vary(first.inputs, batched, shift, other.inputs)} for shift in _VARIATIONS}
-        independent = set(runner.runtime.signature.outputs)
-        for shift, inputs in varied.items():
-            if runner.reference and not (space.batch or runner.target.settings.independent_rows):
-                independent &= _unaffected(runner.reference, first.expected, inputs, shift, rows)
         with runner.new_context(first.case) as context:
             first = runner.call(first, context)
             if first.status != "ok":
                 return [first, other]
-            independent = {name for name in independent if first.outputs[name].shape[:1] == (rows,)}
-            if not independent:
-                raise Skipped("No output has a row for each input row that depends on that row alone.")
-            calls = []
-            for shift, inputs in varied.items():
-                description = f"{first.description}; {_VARIATIONS[shift]}"
-                call = runner.call(Call(first.case, inputs, description=description), context)
-                calls.append(_judged(runner, first, call, shift, independent))
-                if calls[-1].failed:
-                    return [replace(first, expected=first.expected or first.outputs), calls[-1]]
-        return calls
+            independent = {name for name, value in first.outputs.items() if value.shape[:1] == (rows,)}
+            calls = {}
+            for shift, words in _VARIATIONS.items():
+                inputs = {**first.inputs, **_vary(first.inputs, batched, shift, other.inputs)}
+                call = Call(first.case, inputs, description=f"{first.description}; {words}")
+                calls[shift] = call = runner.call(call, context)
+                # The reference is asked only if the engine's rows have changed at all.
+                has_changed = not identical(first.outputs, _restored(first, call, shift, independent))
+                if has_changed and runner.reference and not runner.target.settings.independent_rows:
+                    independent &= _unaffected(runner.reference, first.inputs, inputs, shift, rows)
+        if not independent:
+            raise Skipped("No output has a row for each input row that depends on that row alone.")
+        judged = [_judged(runner, first, call, shift, independent) for shift, call in calls.items()]
+        for call in judged:
+            if call.failed:
+                return [replace(first, expected=first.expected or first.outputs), call]
+        return judged
 
 
 def _batch(space: Space) -> tuple[int | str | None, list[str]]:
@@ -107,20 +107,24 @@ def _vary(tensors: Tensors, names: Iterable[str], shift: int, filler: Tensors) -
     return varied
 
 
-def _unaffected(reference: ReferenceSource, before: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
+def _unaffected(reference: ReferenceSource, first: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
     """Gives the outputs whose rows a variation leaves as they were."""
     try:
-        after = reference.run(inputs)
+        before, after = map(reference.run, (first, inputs))
     except RunError:
         return set()
     by_row = [name for name, value in before.items() if value.shape[:1] == (rows,) and after[name].shape == value.shape]
     return {name for name, value in _vary(after, by_row, -shift, before).items() if is_close(value, before[name])}
 
 
+def _restored(first: Call, call: Call, shift: int, names: set[str]) -> Tensors:
+    return {**first.outputs, **_vary(call.outputs, names.intersection(call.outputs), -shift, first.outputs)}
+
+
 def _judged(runner: Runner, first: Call, call: Call, shift: int, independent: set[str]) -> Call:
     """The verdict is on the rows put back in their places. The call keeps them as the engine gave them."""
     if not call.outputs:
         return call
-    restored = {**first.outputs, **_vary(call.outputs, independent, -shift, first.outputs)}
-    verdict = agreement(runner, replace(first, outputs=restored), first.outputs, "first call")
+    restored = replace(first, outputs=_restored(first, call, shift, independent))
+    verdict = agreement(runner, restored, first.outputs, "first call")
     return call.judged(verdict, {**call.outputs, **_vary(first.outputs, independent, shift, call.outputs)})

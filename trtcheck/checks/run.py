@@ -265,7 +265,7 @@ class CheckRun:
                 if math.isfinite(score.error) and (not known or score.relative.error >= known.error):
                     result.worst[name] = score.relative
         done = sum(result.counts.values())
-        self.session.progress(f"{done} of about {self.planned} cases" if done < self.planned else f"{done} cases")
+        self.session.progress(f"{done} of about {self.planned} cases" if done < self.planned else counted(done, "case"))
 
     @property
     def has_checked_enough(self) -> bool:

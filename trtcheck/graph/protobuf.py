@@ -145,8 +145,8 @@ def with_types(model: ir.Model) -> ir.Model:
     return model
 
 
-def result_bytes(message: onnx.ModelProto, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
-    """Gives the size of the outputs and of the largest tensor before them, as far as these inputs tell."""
+def result_bytes(message: onnx.ModelProto, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> tuple[int, int]:
+    """Gives the size of the outputs with the largest tensor before them, and of all tensors, as far as it can tell."""
     model = copy.deepcopy(message)
     outputs = {value.name for value in model.graph.output}
     model.graph.ClearField("output")
@@ -166,7 +166,8 @@ def result_bytes(message: onnx.ModelProto, shapes: Mapping[str, Shape], shape_te
             tensor = value.type.tensor_type
             elements = math.prod(max(dim.dim_value, 1) for dim in tensor.shape.dim)
             sizes[value.name] = elements * (8 if tensor.elem_type == onnx.TensorProto.INT64 else 4)
-    return sum(sizes.pop(name, 0) for name in outputs) + max(sizes.values(), default=0)
+    total = sum(sizes.values())
+    return sum(sizes.pop(name, 0) for name in outputs) + max(sizes.values(), default=0), total
 
 
 def at_opset(model: ir.Model, opset: int, path: Path) -> ir.Model:

@@ -24,6 +24,7 @@ from trtcheck.graph.branches import watch_branches
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.indices import guard_indices
 from trtcheck.graph.inputs import input_facts
+from trtcheck.graph.values import array_of
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.rewrites import Rewrites, WideGraph
 from trtcheck.references.sessions import Sessions
@@ -70,6 +71,7 @@ class OnnxReference(ReferenceSource):
         provider = ort.CUDA if settings.reference_device == "auto" and not cuda_provider.problem() else ort.CPU
         self._sessions = Sessions(functools.partial(_open_plain, self.model, path), provider)
         self.runtime = ort.label(self._sessions.first.provider)
+        self.constant_bytes = sum(array_of(value).nbytes for value in protobuf.weights_of(self.model))
         self._message = protobuf.serialized(self.model)
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
@@ -101,5 +103,5 @@ class OnnxReference(ReferenceSource):
                 break
         return [name for name, was_taken in zip(names, taken, strict=True) if not was_taken]
 
-    def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
+    def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> tuple[int, int]:
         return protobuf.result_bytes(self._message, shapes, shape_tensors)

@@ -36,6 +36,8 @@ class ReferenceSource(ABC):
     output_facts: Mapping[str, OutputFact] = MappingProxyType({})
 
     ranges: Ranges = MappingProxyType({})
+    constant_bytes = 0
+    """Unlike `weight_bytes`, this counts equal weights each time, and takes no reading of them."""
     has_graph = False
     """Otherwise it is a user's code or another engine, which is never run beside the engine."""
 
@@ -67,6 +69,6 @@ class ReferenceSource(ABC):
         """Gives the branches that no call takes. It stops reading the calls once all have been taken."""
         return []
 
-    def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> int:
-        """Gives the size of the outputs and of the largest tensor before them, as far as the inputs' shapes tell."""
-        return 0
+    def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> tuple[int, int]:
+        """Gives the size of the outputs with the largest tensor before them, and of all, as far as the shapes tell."""
+        return 0, 0

@@ -1,6 +1,7 @@
 """Calling a loaded engine: a case's inputs, contexts, and the guarded call. It compares nothing."""
 
 import contextlib
+import functools
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
@@ -82,8 +83,6 @@ class Runner(LoadedEngine):
         self._spares: dict[Cache, Context] = {}
         self._helper = futures.ThreadPoolExecutor(1)
         self._ahead: dict[Case, futures.Future[Call]] = {}
-        self._rows: dict[Case, Tensors] = {}
-        self._row_bytes = target.settings.memory_budget_mb * 2**20 / 4
 
     def close(self) -> None:
         self._helper.shutdown()
@@ -295,21 +294,14 @@ class Runner(LoadedEngine):
 
     def _prepare(self, case: Case) -> Call:
         call = self.prepare_inputs(case)
-        if case.pool is None or not call.reached_engine or not self.space(case.profile).is_heavy:
+        if case.sample or not call.reached_engine or not self.space(case.profile).is_heavy:
             return self.with_expected(call)
+        valid = self.valid_inputs(case.profile)
         try:
-            return replace(call, expected=stacked(self._expected_row, rows_of(self.space(case.profile), case)))
+            expected = stacked(functools.partial(valid.trials.expected, valid.space), rows_of(valid.space, case))
         except RunError as error:
             return call.not_run("rejected", str(error))
-
-    def _expected_row(self, row: Case) -> Tensors:
-        """The rows that were used last are kept, in a part of the memory budget."""
-        assert self.reference
-        rows = self._rows
-        outputs = rows[row] = rows.pop(row, {}) or self.reference.run(self.inputs(row))
-        while sum(value.nbytes for kept in rows.values() for value in kept.values()) > self._row_bytes:
-            del rows[next(iter(rows))]
-        return outputs
+        return replace(call, expected=expected)
 
     def _describe(self, case: Case, inputs: Tensors) -> str:
         parts = []
