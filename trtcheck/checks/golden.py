@@ -151,10 +151,9 @@ def _stored_cases(run: CheckRun, inputs: str, stored: StoredProfile, profile: in
 
 def _list_left_out(run: CheckRun, stored: StoredProfile) -> None:
     if cases := stored.left_out:
+        some = "; ".join(dict.fromkeys(cases[:3]))
         more = "; more in the manifest" if len(cases) > 3 else ""
-        run.leave_out(
-            f"the golden leaves out {counted(len(cases), 'case')}: {'; '.join(dict.fromkeys(cases[:3]))}{more}"
-        )
+        run.leave_out(f"the golden leaves out {counted(len(cases), 'case')}: {some}{more}")
 
 
 def _record(run: CheckRun) -> tuple[str, Golden]:

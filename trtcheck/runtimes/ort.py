@@ -160,11 +160,11 @@ def _options() -> Any:
 
 def _open(model: onnx.ModelProto, options: Any, provider: str) -> Any:
     model.graph.ClearField("value_info")  # It works them out again, and a file's may be wrong.
-    if model.functions:  # It would take twice as long to do that itself, and finds a cycle in a SequenceMap's body.
-        model = onnx.inliner.inline_local_functions(model)
     cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     providers = [(CUDA, cuda), CPU] if provider == CUDA else [CPU]
     try:
+        if model.functions:  # It would take twice as long to do that itself, and finds a cycle in a SequenceMap's body.
+            model = onnx.inliner.inline_local_functions(model)
         serialized = model.SerializeToString()
     except (ValueError, EncodeError):
         serialized = b""
