@@ -8,8 +8,9 @@ from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.feeds import Reach, like_samples, masks_of
 from trtcheck.cases.infer import infer_space
 from trtcheck.cases.learn import LearnedSpace, learn
-from trtcheck.cases.space import CONFIGURED, NAMED, Sizes, Space
-from trtcheck.cases.values import UNBOUNDED, distributions, make_inputs, shape_tensor
+from trtcheck.cases.space import CONFIGURED, NAMED, Space
+from trtcheck.cases.trials import Trials
+from trtcheck.cases.values import UNBOUNDED, distributions, make_inputs
 from trtcheck.config.settings import Target
 from trtcheck.core import DTYPES, Case, Profile, RunError, Tensors
 from trtcheck.core.arrays import all_finite, is_close
@@ -19,58 +20,7 @@ from trtcheck.references.source import Outline, ReferenceSource
 
 _DOMAINS = ((-0.99, 0.99), (0.01, 0.99), (1.01, 100.0))
 _MOST_TRIED_ALONE = 4
-HEAVY_BYTES = 1 << 30
 _MOST_ROWS = 512
-
-
-class Trials:
-    """Runs the reference on generated cases, as far as the memory budget allows."""
-
-    def __init__(self, space: Space, reference: ReferenceSource | None, megabytes: float) -> None:
-        self._reference = reference
-        self.megabytes = megabytes
-        self._kept: dict[object, Tensors] = {}
-        largest = space.case({dim.name: dim.max for dim in space.free})
-        held, total = self._bytes(space, largest)
-        self._always_fits = held <= megabytes * 2**20
-        self.is_heavy = False
-        if reference and reference.has_graph:
-            # Shape inference loses track in many exports, and then only the weights tell.
-            rows = max((min(shape[:1] or (1,)) for shape in space.shapes(largest).values()), default=1)
-            self.is_heavy = total + reference.constant_bytes * min(rows, 16) > HEAVY_BYTES
-
-    def _bytes(self, space: Space, case: Case) -> tuple[int, int]:
-        """Gives the size of the inputs, the outputs and the largest tensor between them, and then that of all."""
-        size = space.input_bytes(case)
-        if not self._reference or size > self.megabytes * 2**20:
-            return size, size
-        sizes = space.resolve(dict(case.sizes))
-        values = {name: shape_tensor(feed, sizes) for name, feed in space.feeds.items() if feed.kind == "shape"}
-        held, total = self._reference.result_bytes(space.shapes(case), values)
-        return size + held, size + total
-
-    def fits(self, space: Space, case: Case) -> bool:
-        return self._always_fits or self._bytes(space, case)[0] <= self.megabytes * 2**20
-
-    def expected(self, space: Space, case: Case) -> Tensors:
-        """A heavy profile keeps the outputs that were asked for last, in half of the memory budget."""
-        assert self._reference
-        kept = self._kept
-        key = repr((sorted(space.resolve(dict(case.sizes)).items()), case.values, case.seed, case.offset, space.feeds))
-        outputs = kept[key] = kept.pop(key, {}) or self._reference.run(make_inputs(space, case))
-        room = self.megabytes * 2**19 if self.is_heavy else -1
-        while kept and sum(value.nbytes for own in kept.values() for value in own.values()) > room:
-            del kept[next(iter(kept))]
-        return outputs
-
-    def refusal(self, space: Space, sizes: Sizes) -> str | None:
-        case = space.case(sizes)
-        try:
-            if self._reference and self.fits(space, case):
-                self.expected(space, case)
-        except RunError as error:
-            return str(error)
-        return None
 
 
 @dataclass(frozen=True, kw_only=True)
