@@ -37,21 +37,22 @@ class TimingCheck(BaseCheck):
 
     def run(self, run: CheckRun) -> None:
         if run.target.is_candidate:
-            _measure_bounds(run, Effort())
-            run.note("A candidate's CPU times are shown, and never gate.")
+            space = run.space()
+            _measure_all(run, [space.case(space.corner("opt"), label="opt")], Effort())
+            run.note("A candidate's CPU time is shown, and never gates.")
         elif run.options.update_timings:
             _record(run)
         else:
             _gate(run)
 
 
-def _measure_bounds(run: CheckRun, effort: Effort) -> dict[Case, Measurement]:
-    """Measures the profile's min, opt and max, and puts the figures in the result."""
+def _measure_all(run: CheckRun, cases: Iterable[Case], effort: Effort) -> dict[Case, Measurement]:
+    """Also puts the figures in the result."""
     speed = run.result.speed
     speed.engine_bytes = run.path.stat().st_size
     speed.device_memory_bytes = run.description.device_memory[run.profile.index]
     measured = {}
-    for case in corners.bounds(run.space(), 0):
+    for case in cases:
         if measurement := _measure(run, case, replace(effort, by_layer=True)):
             measured[case] = measurement
             speed.timings += measurement.timings
@@ -86,7 +87,7 @@ def _disturbance(run: CheckRun, measurements: Iterable[Measurement], quiet_secon
 def _record(run: CheckRun) -> None:
     origin = claim_folder(run)
     _disturbance(run, [])
-    measured = _measure_bounds(run, _CAREFUL)
+    measured = _measure_all(run, corners.bounds(run.space(), 0), _CAREFUL)
     if disturbance := _disturbance(run, measured.values(), _QUIET_AFTER_RECORDING):
         raise Failed(
             f"no baseline was recorded, since {disturbance}", "Record on an idle, cool GPU. The old baseline is kept."
@@ -110,7 +111,7 @@ def _gate(run: CheckRun) -> None:
     speed = run.result.speed
     threshold = run.settings.timing_threshold
     baseline = _baseline(run)
-    measured = _measure_bounds(run, Effort())
+    measured = _measure_all(run, corners.bounds(run.space(), 0), Effort())
     disturbance = _disturbance(run, measured.values())
     recorded = _recorded(run, baseline)
 
