@@ -62,11 +62,6 @@ class Rounder(Builder):
         self._turns = itertools.cycle(range(1, 98))
         self._control = functools.cache(self.scalar_input)
         self._times = functools.cache(self._product)
-        model.opset_imports[_DOMAIN] = 1
-        for text in _FUNCTIONS:
-            header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model)}]>'
-            function = ir.serde.deserialize_function(onnx.parser.parse_function(f"{header} {text}"))
-            model.functions[function.identifier()] = function
 
     def round(self, value: ir.Value, precision: str, *, may_overflow: bool) -> ir.Value:
         """Rounds it. A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
@@ -135,6 +130,12 @@ class Rounder(Builder):
         return product
 
     def _call(self, function: str, *arguments: ir.Value | float) -> ir.Value:
+        model = self.model
+        if (_DOMAIN, function, "") not in model.functions:
+            header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model)}]>'
+            (text,) = (text for text in _FUNCTIONS if text.startswith(f"{function} "))
+            model.opset_imports[_DOMAIN] = 1
+            model.functions[_DOMAIN, function, ""] = ir.from_proto(onnx.parser.parse_function(f"{header} {text}"))
         node = self.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
         node.domain = _DOMAIN
         return node.outputs[0]
