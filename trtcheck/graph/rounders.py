@@ -135,7 +135,8 @@ class Rounder(Builder):
             header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model)}]>'
             (text,) = (text for text in _FUNCTIONS if text.startswith(f"{function} "))
             model.opset_imports[_DOMAIN] = 1
-            model.functions[_DOMAIN, function, ""] = ir.from_proto(onnx.parser.parse_function(f"{header} {text}"))
+            parsed = onnx.parser.parse_function(f"{header} {text}")
+            model.functions[_DOMAIN, function, ""] = ir.serde.deserialize_function(parsed)
         node = self.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
         node.domain = _DOMAIN
         return node.outputs[0]
