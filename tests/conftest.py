@@ -52,6 +52,7 @@ def plan(engines, pytestconfig):
 @pytest.fixture(scope="session")
 def worker():
     with Worker() as worker:
+        worker.show_progress(lambda text: None)  # Its lines would fall into whichever test runs every 15 seconds.
         yield worker
 
 
