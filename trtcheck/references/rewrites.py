@@ -30,7 +30,7 @@ from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.retype import widen
 from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
 from trtcheck.judge.tolerance import Variants
-from trtcheck.references.sessions import Sessions
+from trtcheck.references.sessions import Sessions, elements_of
 from trtcheck.runtimes import ort
 
 _SUSPECT = 4  # A rounded run that is this many times further off than it should be may be wrong.
@@ -81,7 +81,7 @@ class Rewrites(Variants):
         outputs = self._run("exact", inputs)
         seconds = time.perf_counter() - start
         if outputs:
-            self._fits_the_cpu = max(self._fits_the_cpu, _elements(inputs) * _CPU_SECONDS / seconds)
+            self._fits_the_cpu = max(self._fits_the_cpu, elements_of(inputs) * _CPU_SECONDS / seconds)
             if is_first and seconds < 2 * _QUICK_SECONDS and self._suits_one_core(inputs):
                 self.is_quick = True
                 self._provider = ort.CPU
@@ -129,7 +129,9 @@ class Rewrites(Variants):
         return False
 
     def _provider_for(self, kind: str, inputs: Tensors) -> str:
-        return ort.CPU if kind in ("exact", "empty-row") or _elements(inputs) <= self._fits_the_cpu else self._provider
+        return (
+            ort.CPU if kind in ("exact", "empty-row") or elements_of(inputs) <= self._fits_the_cpu else self._provider
+        )
 
     def _check_cuda_provider(self, inputs: Tensors) -> None:
         """A wrong result of the CUDA provider would pass for rounding, and widen the tolerance without limit."""
@@ -184,10 +186,6 @@ class Rewrites(Variants):
             model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)
         names = [*source.signature.outputs, *self._scores]
         return ort.open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
-
-
-def _elements(inputs: Tensors) -> int:
-    return sum(map(np.size, inputs.values())) + 1
 
 
 def _distance(rounded: Tensors | None, exact: Tensors) -> float:

@@ -23,6 +23,11 @@ _POISONED = re.compile(
 SLOW_CHANGE_SECONDS, _CHANGES = 0.03, 3
 
 
+def elements_of(inputs: Tensors) -> int:
+    """Gives the measure of what a run costs, which is never zero."""
+    return sum(map(np.size, inputs.values())) + 1
+
+
 class Sessions:
     def __init__(self, open_on: Callable[[str], ort.Inference], provider: str) -> None:
         self._open_on = functools.cache(open_on)
@@ -43,7 +48,7 @@ class Sessions:
         if self.first.provider == ort.CPU:
             return self.first.run(inputs)
         shapes = [np.shape(value) for value in inputs.values()]
-        elements = sum(map(math.prod, shapes)) + 1
+        elements = elements_of(inputs)
         is_passing = shapes not in (self._shapes, self._asked)  # One that comes twice is worth its planning.
         self._asked = shapes
         if is_passing and self._suits_the_cpu(elements):

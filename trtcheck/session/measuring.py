@@ -94,7 +94,9 @@ def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Tim
     gpu = runtime.gpu
     steady = warm_up(watch, effort.warm_up_ms) if gpu else True
     samples: list[float] = []
-    while len(samples) < (effort.iterations or (_SAMPLES if sum(samples) < _ENOUGH_MS else _FEWEST if gpu else 1)):
+    fewest = effort.iterations or (_FEWEST if gpu else 1)
+    most = effort.iterations or _SAMPLES
+    while len(samples) < fewest or (len(samples) < most and sum(samples) < _ENOUGH_MS):
         samples += watch.batch()
     samples = samples[: effort.iterations]
     clock = monitor.clock_mhz(gpu.uuid) if gpu else None
