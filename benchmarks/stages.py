@@ -10,8 +10,8 @@ import json, os, sys, threading, time, traceback
 def sample(file):
     last = time.time()
     while True:
-        time.sleep(0.01)
-        frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+        time.sleep(0.025)
+        frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident() and frame.f_code.co_name != "_worker"]
         stacks = [[f"{os.path.basename(own.f_code.co_filename)}:{own.f_code.co_name}" for own, _ in traceback.walk_stack(frame)] for frame in frames]
         now = time.time()
         print(json.dumps([now - last, stacks]), file=file, flush=True)

@@ -7,6 +7,7 @@ import pytest
 from tests.rounders import X
 from trtcheck import assert_matches
 from trtcheck.cli.demo.models import make_model, weights
+from trtcheck.references.rewrites import Rewrites
 
 KEPT = np.arange(8) % 3 > 0
 MASKINGS = {
@@ -134,3 +135,19 @@ def test_a_wide_margin_is_shown_and_does_not_excuse_every_pick(plan, check, faul
     plan("m_int8", model, {}, fault=weight + fault)
     result = check("accuracy", examples=0)
     assert result.outcome == outcome and (fault or result.coverage.detects["y"] >= 0.1)
+
+
+def test_a_case_that_fails_again_needs_no_further_runs_and_refilled_inputs_get_their_own(reference, monkeypatch):
+    loaded = reference(make_model("(float[n,8] x) => (float[n,8] y) { y = Tanh(x) }"), "fp16")
+    runs, exact = [], Rewrites.exact
+    monkeypatch.setattr(Rewrites, "exact", lambda self, inputs: runs.append(1) or exact(self, inputs))
+    x, counts = X.copy(), []
+    for _ in range(2):
+        with pytest.raises(AssertionError, match="relative error 3"):
+            assert_matches({"y": np.tanh(x) * np.float32(1.03)}, loaded, {"x": x})
+        counts.append(len(runs))
+    assert counts[0] == counts[1] > 0
+    old = np.tanh(x)
+    x *= 2
+    with pytest.raises(AssertionError):
+        assert_matches({"y": old}, loaded, {"x": x})

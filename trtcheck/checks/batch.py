@@ -10,9 +10,9 @@ from trtcheck.cases import corners
 from trtcheck.cases.space import Space
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
 from trtcheck.core import Array, Call, Case, RunError, Tensors
-from trtcheck.core.arrays import is_close
+from trtcheck.core.arrays import identical, is_close
 from trtcheck.references.source import ReferenceSource
-from trtcheck.session.comparing import agreement, identical
+from trtcheck.session.comparing import agreement
 from trtcheck.session.runner import Runner
 
 # A variation goes by how many places it moves the rows, so the opposite shift undoes it.
@@ -78,7 +78,7 @@ class Batch(Experiment):
                 # The reference is asked only if the engine's rows have changed at all.
                 has_changed = not identical(first.outputs, _restored(first, call, shift, independent))
                 if has_changed and runner.reference and not runner.target.settings.independent_rows:
-                    independent &= _unaffected(runner.reference, first.inputs, inputs, shift, rows)
+                    independent &= _unaffected(runner.reference, first.expected, inputs, shift, rows)
         if not independent:
             raise Skipped("No output has a row for each input row that depends on that row alone.")
         judged = [_judged(runner, first, call, shift, independent) for shift, call in calls.items()]
@@ -107,10 +107,10 @@ def _vary(tensors: Tensors, names: Iterable[str], shift: int, filler: Tensors) -
     return varied
 
 
-def _unaffected(reference: ReferenceSource, first: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
+def _unaffected(reference: ReferenceSource, before: Tensors, inputs: Tensors, shift: int, rows: int) -> set[str]:
     """Gives the outputs whose rows a variation leaves as they were."""
     try:
-        before, after = map(reference.run, (first, inputs))
+        after = reference.run(inputs)
     except RunError:
         return set()
     by_row = [name for name, value in before.items() if value.shape[:1] == (rows,) and after[name].shape == value.shape]

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import CheckRun, Experiment
 from trtcheck.core import Call, Case, RunError, Verdict
+from trtcheck.core.arrays import identical
 from trtcheck.runtimes.protocols import Context
 from trtcheck.session import stages
-from trtcheck.session.comparing import agreement, identical
+from trtcheck.session.comparing import agreement
 from trtcheck.session.runner import Runner
 from trtcheck.session.stages import Stage, announce
 

@@ -1,4 +1,4 @@
-"""Sizes of tensors and of their differences, taken block by block so that they need little memory."""
+"""Sizes of tensors and of their differences, taken stretch by stretch so that they need little memory."""
 
 import functools
 import math
@@ -15,8 +15,7 @@ from trtcheck.core.dtypes import Array, Tensors
 
 T = TypeVar("T")
 
-_BLOCK = 1 << 19  # With smaller blocks, threads spend their time handing the interpreter to each other.
-_STRETCH = 1 << 21
+_STRETCH = 1 << 21  # With less, threads spend their time handing the interpreter to each other.
 
 THREADS = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
 
@@ -43,6 +42,10 @@ def is_equal(first: Array, second: Array) -> bool:
     return same_size and all(in_stretches(np.array_equal, dtypes.raw_bytes(first), dtypes.raw_bytes(second)))
 
 
+def identical(first: Tensors, second: Tensors) -> bool:
+    return all(is_equal(first[name], value) for name, value in second.items())
+
+
 def is_close(first: Array, second: Array) -> bool:
     """Tells whether they could be two float32 runs of one computation."""
     if dtypes.is_float(first) and first.shape == second.shape:
@@ -60,24 +63,16 @@ def norms(*arrays: Array) -> tuple[float, float]:
 
 
 def _squares_and_peak(*arrays: Array) -> tuple[float, float]:
-    squares = peak = 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, arrays[0].size, _BLOCK):
-            block, *other = (_at_least_float32(array[start : start + _BLOCK]) for array in arrays)
-            if other:
-                block = block - other[0]
-            top = float(max(block.max(), -block.min()))
-            if not math.isfinite(top):
-                return math.inf, math.inf
-            if top and not 1e-12 < top < 1e12:  # The squares would leave float32's range.
-                block = block.astype(np.float64)
-            squares += float(np.einsum("i,i", block, block))
-            peak = max(peak, top)
-    return squares, peak
-
-
-def _at_least_float32(array: Array) -> Array:
-    return array if array.dtype == np.float64 else np.asarray(array, np.float32)
+        values, *other = (array if array.dtype == np.float64 else np.asarray(array, np.float32) for array in arrays)
+        if other:
+            values = values - other[0]
+        peak = float(max(values.max(initial=0), -values.min(initial=0)))
+        if not math.isfinite(peak):
+            return math.inf, math.inf
+        if peak and not 1e-12 < peak < 1e12:  # The squares would leave float32's range.
+            values = values.astype(np.float64)
+        return float(np.einsum("i,i", values, values)), peak
 
 
 def all_finite(array: Array) -> bool:

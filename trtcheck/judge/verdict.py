@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Category, Finding, Mask, OutputFact, Tensors, Verdict
-from trtcheck.core.arrays import all_finite, is_finite
+from trtcheck.core import Category, Finding, Mask, OutputFact, Tensors, Verdict, tensors
+from trtcheck.core.arrays import all_finite, identical, is_finite
 from trtcheck.judge.floats import Floor, is_plainly_right
 from trtcheck.judge.metrics import metric_named
 from trtcheck.judge.output import Output
@@ -33,6 +33,8 @@ class Judge:
     """Ordinary cases have empty rows of attention. Those would widen the floor, so each case is searched for them."""
     replaced: Variants | None = None
     """A judge that goes by the table keeps the reference's variants here, to find the undefined places."""
+    _failed: dict[object, Reruns] = field(default_factory=dict, init=False)
+    """It keeps the further runs of the last case that failed, which shrinking judges again and again."""
 
     @property
     def cap(self) -> float:
@@ -80,7 +82,14 @@ class Judge:
 
         def compare_outside(padding: Padding) -> Verdict:
             reruns = Reruns(self.variants, inputs, category, padding, medians, thorough)
-            return self.compare_with(reruns, padding.blanked(actual, like=expected), padding.blanked(expected))
+            key = category, *medians, thorough, bool(padding.undefined)
+            if key in self._failed and identical(self._failed[key].inputs, inputs):
+                reruns = self._failed[key]
+            verdict = self.compare_with(reruns, padding.blanked(actual, like=expected), padding.blanked(expected))
+            if verdict.findings:
+                reruns.inputs = tensors.copied(inputs)  # The caller may fill its arrays anew.
+                self._failed[key] = reruns
+            return verdict
 
         verdict = None
         if not self.has_empty_rows:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtypes, percent
-from trtcheck.core.arrays import is_equal, norms
+from trtcheck.core.arrays import identical, norms
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
 from trtcheck.session.runner import Runner
@@ -68,10 +68,6 @@ def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdic
         if not measured.findings or not against_reference(runner, replace(call, outputs=twin)).findings:
             return measured
     return table.compare(call.outputs, twin, call.inputs, call.category)
-
-
-def identical(first: Tensors, second: Tensors) -> bool:
-    return all(is_equal(first[name], value) for name, value in second.items())
 
 
 def _usual_sizes(runner: Runner, case: Case, outputs: Tensors) -> dict[str, Usual]:
