@@ -26,8 +26,9 @@ def test_turns_in_a_row_take_each_size_once(count, levels, turn):
     assert sorted(sizes) == list(dim.sizes)
 
 
-def test_each_pair_of_dimensions_meets_in_each_pair_of_quarters():
-    space = Space(0, {name: Dim(name, 0, 0, 99) for name in "abc"}, {})
+@pytest.mark.parametrize("is_heavy", [False, True])
+def test_each_pair_of_dimensions_meets_in_each_pair_of_quarters(is_heavy):
+    space = Space(0, {name: Dim(name, 0, 0, 99) for name in "abc"}, {}, is_heavy=is_heavy)
     cases = sweep.spread_over_pairs(space, [space.case(space.corner("min"))] * 48, 1)
     quarters = [[size // 25 for _, size in case.sizes] for case in cases]
     for first, second in itertools.combinations(range(3), 2):

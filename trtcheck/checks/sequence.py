@@ -32,8 +32,8 @@ class SequenceCheck(BaseCheck):
             try_pinned(run)  # With one, `accuracy` has them.
         try_last_failure(run)
         others = _other_profiles(run)
-        if run.target.is_candidate and run.target.reference:  # It keeps nothing between calls, so one script will do.
-            _follow(run, next(_scripts(run, others)))
+        if run.target.is_candidate and run.target.reference:  # It keeps nothing between calls, so two calls will do.
+            _follow(run, next(_scripts(run, others))[:2])
             run.require_a_check()
             return
         with ThreadPoolExecutor(1) as helper:  # Hypothesis draws while the worker runs the scripts.

@@ -171,9 +171,9 @@ def _with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
 
 
 def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterator[Case]:
-    """A case that brings no two dimensions to a new pair of quarters, or if heavy of halves, is moved to one."""
+    """A case that brings no two dimensions to a new pair of quarters is moved to one."""
     rng = random.Random(seed)
-    bands = {dim.name: _bands(dim, 2 if space.is_heavy else 4) for dim in space.varying}
+    bands = {dim.name: _bands(dim) for dim in space.varying}
 
     def pairs_of(sizes: Sizes) -> set[tuple[tuple[str, int], ...]]:
         places = [(dim.name, dim.index(sizes[dim.name]) * len(bands[dim.name]) // dim.count) for dim in space.varying]
@@ -194,8 +194,8 @@ def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterato
         yield case.resized(sizes)
 
 
-def _bands(dim: Dim, most: int) -> list[Sequence[int]]:
-    count = min(most, dim.count)
+def _bands(dim: Dim) -> list[Sequence[int]]:
+    count = min(4, dim.count)
     edges = [-(-band * dim.count // count) for band in range(count + 1)]
     return [dim.sizes[start:end] for start, end in itertools.pairwise(edges)]
 
