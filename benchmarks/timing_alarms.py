@@ -15,6 +15,7 @@ import onnx
 from benchmarks.running import run_one
 from tests.narrowing import narrowed
 from tests.neighbour import neighbour
+from tests.plans import bounds
 from trtcheck.checks import timing
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.settings import Target
@@ -24,22 +25,25 @@ from trtcheck.store.writes import Folders
 
 
 def chain(layers, rows, counted):
-    """With `counted`, it gives as many rows as are over a threshold."""
+    """With `counted`, the last layer decides how many rows come out. TensorRT-RTX builds that only for a dynamic input."""
     body = "".join(f"m{n} = MatMul(h{n}, w)  h{n + 1} = Relu(m{n})\n" for n in range(layers))
-    body += f"{'top' if counted else 'y'} = Slice(h{layers}, zero, first, zero)\n"
+    constants = {"w": weights(0, 256, 256), "copies": [rows // 64, 1], "zero": [0]}
     if counted:
-        body += "score = ReduceMax <axes = [1], keepdims = 0> (top)  over = Greater(score, least)\n"
-        body += (
-            "votes = Cast <to = 7> (over)  count = ReduceSum <keepdims = 1> (votes)  y = Slice(top, zero, count, zero)"
-        )
-    graph = f"(float[64,256] x) => (float[{'found' if counted else 64},256] y) {{ h0 = Tile(x, copies)  {body} }}"
-    constants = {"w": weights(0, 256, 256), "copies": [rows // 64, 1], "zero": [0], "first": [64]}
-    return narrowed(make_model(graph, **constants, **{"least": -1.0} if counted else {}), "float16")
+        ends = "(float[n,256] x) => (float[found,256] y)"
+        body += f"""score = ReduceMean <axes = [1], keepdims = 0> (h{layers})  over = Greater(score, least)
+            votes = Cast <to = 7> (over)  count = ReduceSum <keepdims = 1> (votes)  y = Slice(x, zero, count, zero)"""
+        constants["least"] = -1.0
+    else:
+        ends = "(float[64,256] x) => (float[64,256] y)"
+        body += f"y = Slice(h{layers}, zero, first, zero)"
+        constants["first"] = [64]
+    return narrowed(make_model(f"{ends} {{ h0 = Tile(x, copies)  {body} }}", **constants), "float16")
 
 
 def build(layers, rows, counted, folder):
     onnx.save(chain(layers, rows, counted), path := folder / f"{rows}-{layers}.onnx")
-    (plan := path.with_suffix(".engine")).write_bytes(build_plan(path))
+    profiles = [{"x": bounds([62, 256], [63, 256], [64, 256])}] if counted else []
+    (plan := path.with_suffix(".engine")).write_bytes(build_plan(path, profiles))
     return Target("chain", plan)
 
 

@@ -119,10 +119,13 @@ def test_a_neighbour_that_pauses_makes_a_slowdown_inconclusive(baseline, plan, c
     assert "Slower, but inconclusive: the GPU is busy" in check("timing").message
 
 
-def test_a_data_dependent_engine_is_timed_by_another_method(plan, check):
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "passed"), (1.1, "inconclusive"), (1.4, "failed")])
+def test_a_data_dependent_engine_is_timed_by_another_method_and_fails_if_much_slower(plan, check, factor, outcome):
     plan("m", demo.detector(), models.ANCHORS, fault="milliseconds = 5")
     result = check("timing", update_timings=True)
     assert {entry.method for entry in result.speed.timings} == {"single"} and "as a CUDA graph" in result.not_checked[0]
+    plan("m", demo.detector(), models.ANCHORS, fault=f"milliseconds = {5 * factor}")
+    assert check("timing").outcome == outcome
 
 
 def test_a_candidates_times_are_shown_and_never_gate(engines, check, configure, tmp_path):
