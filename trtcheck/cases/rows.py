@@ -8,6 +8,7 @@ import numpy as np
 
 from trtcheck.cases.space import Space
 from trtcheck.core import Case, Tensors
+from trtcheck.core.arrays import joined
 
 _ROWS = 4
 _FEW_VALUES = 32  # A smaller input, such as a label or a timestep, needs many draws to show its values.
@@ -30,4 +31,4 @@ def rows_of(space: Space, case: Case) -> list[Case]:
 def stacked(compute: Callable[[Case], Tensors], rows: Sequence[Case]) -> Tensors:
     parts = {row: compute(row) for row in dict.fromkeys(rows)}
     first = parts[rows[0]]
-    return {name: np.concatenate([parts[row][name] for row in rows]) for name in first} if rows[1:] else first
+    return {name: joined([parts[row][name] for row in rows]) for name in first} if rows[1:] else first

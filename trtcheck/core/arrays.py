@@ -3,9 +3,9 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,24 +15,35 @@ from trtcheck.core.dtypes import Array, Tensors
 
 T = TypeVar("T")
 
-_STRETCH = 1 << 21  # With less, threads spend their time handing the interpreter to each other.
+STRETCH = 1 << 21  # With less, threads spend their time handing the interpreter to each other.
 
-THREADS = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+_THREADS = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+
+
+def in_threads(function: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
+    """NumPy releases the GIL, so its work on several parts goes on at once."""
+    return list(_THREADS.map(function, parts)) if parts[1:] else [function(parts[0])]
 
 
 def in_stretches(function: Callable[..., T], *arrays: Array) -> list[T]:
-    """Calls the function on each stretch of the flattened arrays, in threads, since NumPy releases the GIL."""
+    """Calls the function on each stretch of the flattened arrays."""
     flat = [array.reshape(-1) for array in arrays]
-    if flat[0].size <= _STRETCH:
-        return [function(*flat)]
-    starts = range(0, flat[0].size, _STRETCH)
-    return list(THREADS.map(lambda start: function(*(array[start : start + _STRETCH] for array in flat)), starts))
+    starts = range(0, flat[0].size or 1, STRETCH)
+    return in_threads(lambda start: function(*(array[start : start + STRETCH] for array in flat)), starts)
 
 
 def converted(array: Array, dtype: DTypeLike) -> Array:
     """Does as `astype`, which gets through only some hundred million halves a second."""
     result = np.empty(array.shape, dtype)
     in_stretches(functools.partial(np.copyto, casting="unsafe"), result, array)
+    return result
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """Does as `np.concatenate`, in threads. The time goes into the first touch of each page."""
+    result = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    for place, part in zip(np.split(result, np.cumsum([len(part) for part in parts[:-1]])), parts, strict=True):
+        in_stretches(np.copyto, place, part)
     return result
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from trtcheck.core import Array, Mask, OutputFact, Shape, Tensors, TrueIs, dtypes, is_named
+from trtcheck.core.arrays import converted
 
 
 class Padding:
@@ -43,7 +44,8 @@ class Padding:
         for name, value in outputs.items():
             blank = np.zeros(()) if dtypes.is_float(value) else (like or outputs).get(name, value)
             if blank.shape in ((), value.shape):
-                blanked[name] = np.where(self.places(name, value.shape), blank.astype(value.dtype), value)
+                copy = blanked[name] = converted(value, value.dtype)
+                np.copyto(copy, blank.astype(value.dtype), where=self.places(name, value.shape))
         return blanked
 
     def places(self, name: str, shape: Shape) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtcheck.core import Array
-from trtcheck.core.arrays import norms
+from trtcheck.core.arrays import STRETCH, in_threads, norms
 
 _SMALL_RATIO = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
@@ -18,7 +18,9 @@ L2, PEAK, FILLS, SMALL, FIRST_SLICE = range(5)  # These are the components of a 
 
 def _slice_norms(array: Array, axis: int, dtype: type) -> Array:
     grouped = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
-    return np.asarray(np.sqrt(np.einsum("ijk,ijk->j", grouped, grouped, dtype=dtype)))
+    parts = np.array_split(grouped, 1 + array.size // STRETCH, axis=1)
+    squares = in_threads(lambda part: np.einsum("ijk,ijk->j", part, part, dtype=dtype), parts)
+    return np.asarray(np.sqrt(np.concatenate(squares)))
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """What a tolerance is made from: factors, caps, what is usual for an output, and further runs of the reference."""
 
 import math
+import os
 import statistics
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from trtcheck.core import QUANTIZED, ROUNDOFF, Array, Category, EnginePrecision, OutputFact, Tensors
-from trtcheck.core.arrays import THREADS, is_equal
+from trtcheck.core.arrays import is_equal
 from trtcheck.judge.explain import gaps, other_axes
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.ruler import L2, PEAK, SMALL, Ruler
@@ -140,7 +142,8 @@ class Reruns:
     def make_probes(self) -> None:
         """Makes them side by side, if each takes one core and is small enough to be kept."""
         if self.variants.is_quick and self.probe(0) and 0 in self._probes:
-            list(THREADS.map(self.probe, range(2, PROBES, 2)))
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(threads.map(self.probe, range(2, PROBES, 2)))
 
     def probes(self, name: str, count: int) -> Iterator[Array]:
         return (outputs[name] for outputs in map(self.probe, range(count)) if outputs)
