@@ -43,6 +43,16 @@ def test_an_exponent_is_rounded_only_if_it_is_data(reference, exponent, is_round
     assert (y == 1024) == is_rounded
 
 
+def test_rounding_to_half_keeps_signed_zeros_masks_and_what_is_not_finite(reference):
+    x = np.float32([-0.0, 0.0, 1 + 2**-12, -1e9, -3.4e38, 40000.5, np.inf, -np.inf, np.nan])
+    variants = reference(make_model("(float[9] x) => (float[9] y) { y = Neg(x) }"), "fp16").judge.variants
+    kept = -np.float32([-0.0, 0.0, 1, *x[3:]])
+    lost = -np.float32([-0.0, 0.0, 1, -np.inf, -np.inf, np.inf, *x[6:]])
+    for overflow, wanted in ((False, kept), (True, lost)):
+        y = variants.rounded({"x": x}, overflow=overflow)["y"]
+        assert np.array_equal(y, wanted, equal_nan=True) and np.signbit(y[:2]).tolist() == [False, True]
+
+
 def test_overflow_is_imitated_only_on_request(reference):
     model = make_model("(float[2] x) => (float[2] y) { s = Mul(x, x)  y = Sqrt(s) }")
     variants, inputs = reference(model, "fp16").judge.variants, {"x": np.float32([3, 3000])}

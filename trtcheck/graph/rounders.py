@@ -12,8 +12,9 @@ from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.values import FORMER_TYPE, array_of, opset_of
 
-# These become inputs of the graph. OVERFLOW multiplies what float16 cannot hold: by infinity, or by 1 to let it pass.
+# These become inputs of the graph. OVERFLOW multiplies the part that float16 cannot hold, so 1 lets that pass.
 GAIN, SALT, OVERFLOW = "trtcheck.gain", "trtcheck.salt", "trtcheck.overflow"
+OVERFLOWING = float(np.finfo(np.float32).max)  # Infinity would turn the zeros of all other elements into NaN.
 # Another order of operations may overflow a little sooner.
 _CEILING = FLOAT16_MAX / 2
 _DOMAIN = "trtcheck.rounding"
@@ -23,9 +24,10 @@ _BLOCK = 1 << 16
 _LEVELS = {"int8": 127.0, "int4": 7.0}
 # A graph gets thousands of these, so each is one call of an ONNX function. Numbers are passed in, and so shared.
 _FUNCTIONS = (
-    """Half (x, ceiling, overflow) => (y) {
-        half = Cast <to = 10> (x)  rounded = Cast <to = 1> (half)
-        size = Abs(x)  fits = Less(size, ceiling)  beyond = Mul(x, overflow)  y = Where(fits, rounded, beyond) }""",
+    # Where and Sign would be plainer, here and in Dither, but ONNX Runtime gives them only one core.
+    """Half (x, low, high, overflow) => (y) {
+        held = Clip(x, low, high)  half = Cast <to = 10> (held)  rounded = Cast <to = 1> (half)
+        lack = Sub(held, x)  beyond = Mul(lack, overflow)  y = Sub(rounded, beyond) }""",
     # This is Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
     """KeepBits (x, splitter) => (y) {
         scaled = Mul(x, splitter)  rest = Sub(scaled, x)  high = Sub(scaled, rest)
@@ -38,9 +40,9 @@ _FUNCTIONS = (
     # error has at least the usual size. Equal values get equal factors, so errors add up wherever they do in an engine.
     """Dither (x, coarse, usual, rate, tiny, offset, amplitude) => (y) {
         error = Sub(coarse, x)  bare = Abs(x)  size = Add(bare, tiny)  share = Div(error, size)
-        found = Abs(error)  least = Mul(size, usual)  larger = Max(found, least)  sign = Sign(error)
+        found = Abs(share)  small = Clip(found, tiny, usual)  raised = Div(error, small)
         phase = Mul(share, rate)  moved = Add(phase, offset)  wave = Sin(moved)  factor = Mul(wave, amplitude)
-        signed = Mul(sign, larger)  change = Mul(signed, factor)  shaken = Add(x, change)
+        change = Mul(raised, factor)  shaken = Add(x, change)
         lost = IsNaN(shaken)  y = Where(lost, coarse, shaken) }""",
     # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
     """Shake (x, roundoff, salt, zero, one, tiny, offset, amplitude) => (y) {
@@ -66,7 +68,7 @@ class Rounder(Builder):
     def round(self, value: ir.Value, precision: str, *, may_overflow: bool) -> ir.Value:
         """Rounds it. A constant never overflows: a mask's -3.4e38 would become -inf, and then NaN."""
         if precision == "fp16":
-            coarse = self._call("Half", value, _CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
+            coarse = self._call("Half", value, -_CEILING, _CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
         else:
             coarse = self._call("KeepBits", value, _splitter(ROUNDOFF[precision]))
         return self._dither(value, coarse, ROUNDOFF[precision])
@@ -114,11 +116,12 @@ class Rounder(Builder):
         if not self._probe:
             return coarse
         rate = self._times(SALT, 1 / roundoff)
-        return self._call("Dither", value, coarse, _USUAL * roundoff, rate, _TINY, *self._noise())
+        usual = _USUAL * roundoff
+        return self._call("Dither", value, coarse, usual, rate, _TINY, *self._noise(usual))
 
-    def _noise(self) -> tuple[ir.Value, ir.Value]:
-        """Gives the phase and the amplitude of a sine whose root mean square is GAIN."""
-        return self._times(SALT, next(self._turns)), self._times(GAIN, 2**0.5)
+    def _noise(self, size: float = 1.0) -> tuple[ir.Value, ir.Value]:
+        """Gives the phase and the amplitude of a sine whose root mean square is `size` times GAIN."""
+        return self._times(SALT, next(self._turns)), self._times(GAIN, size * 2**0.5)
 
     def _product(self, control: str, factor: float) -> ir.Value:
         """Multiplies a control at the start of the main graph, where every node can read it."""

@@ -28,7 +28,7 @@ from trtcheck.graph.indices import truncate_one_hot_indices
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.retype import widen
-from trtcheck.graph.rounders import GAIN, OVERFLOW, SALT
+from trtcheck.graph.rounders import GAIN, OVERFLOW, OVERFLOWING, SALT
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.sessions import Sessions, elements_of
 from trtcheck.runtimes import ort
@@ -157,7 +157,7 @@ class Rewrites(Variants):
     ) -> Tensors | None:
         """The `controls` are further inputs, of which the graph gets those that it has."""
         if sessions := self._load(kind, self._provider_for(kind, inputs)):
-            controls = {**controls, OVERFLOW: math.inf if overflow else 1}
+            controls = {**controls, OVERFLOW: OVERFLOWING if overflow else 1}
             taken = {name: np.array(value) for name, value in controls.items() if name in sessions.first.inputs}
             with self._noting_trouble(kind):
                 return sessions.run({**inputs, **taken})
