@@ -42,6 +42,14 @@ def test_the_cold_context_is_made_early_and_only_if_it_is_needed(plan, run_pytes
     assert log.read_text().startswith(start) and "c" not in log.read_text()[2:]
 
 
+def test_contexts_that_run_together_do_not_each_compile_from_nothing(plan, configure, check, tmp_path):
+    configure('precision = "fp32"')  # So no call is made to find it out.
+    log = tmp_path / "calls"
+    plan("m", models.dense(), models.ROWS, fault=f"open({str(log)!r}, 'a').write('w' if warm else 'c')")
+    assert check("concurrency").outcome == "passed"
+    assert log.read_text().count("c") == 1 and log.read_text().count("w") > 30
+
+
 def test_a_cache_that_cannot_be_copied_only_costs_time(plan, check):
     plan("m", models.dense(), models.ROWS, on_context="if cache: cache.serialize = lambda: None")
     assert check("concurrency").outcome == "passed"

@@ -42,6 +42,9 @@ class Concurrency(Experiment):
         """
         calls = [runner.prepare(case) for case in cases]
         contexts: dict[int, Context] = {}
+        # After a failure the runtime cache is empty. It is filled once, or else each copy would compile everything.
+        runner.call(calls[0])
+        runner.restart()
         with (
             runner.runtime.pool(len(cases), cache="none" if cases[0].cold else "copy") as pool,
             contextlib.ExitStack() as borrowed,

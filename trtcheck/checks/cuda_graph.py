@@ -1,10 +1,12 @@
 """cuda_graph: replaying a captured call equals a plain call, with new data before each replay."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from trtcheck.cases import corners
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
 from trtcheck.core import Call, Case, RunError, Tensors, Verdict
+from trtcheck.core.arrays import identical
 from trtcheck.runtimes.protocols import Guarded
 from trtcheck.session import stages
 from trtcheck.session.comparing import agreement
@@ -50,5 +52,7 @@ def _replayed(runner: Runner, graph: Callable[[Tensors], Guarded], plain: Call, 
     announce(Stage("replaying a CUDA graph", 1, plain.description))
     call = runner.answer(plain, graph)
     announce(stages.REFERENCE)
+    if call.outputs and identical(call.outputs, plain.outputs):  # Its page-locked memory then serves the next replay.
+        call = replace(call, outputs=plain.outputs)
     verdict = agreement(runner, call, plain.outputs, "plain call") if call.outputs else Verdict()
     return call.judged(verdict, plain.outputs)
