@@ -38,11 +38,12 @@ _FUNCTIONS = (
         steps = Div(x, step)  whole = Round(steps)  y = Mul(whole, step) }""",
     # That a rounding happens to fall well is luck, which the engine's slightly different value will not have. So an
     # error has at least the usual size. Equal values get equal factors, so errors add up wherever they do in an engine.
-    """Dither (x, coarse, usual, rate, tiny, offset, amplitude) => (y) {
+    """Dither (x, coarse, usual, rate, tiny, minus, plus, offset, amplitude) => (y) {
         error = Sub(coarse, x)  bare = Abs(x)  size = Add(bare, tiny)  share = Div(error, size)
-        found = Abs(share)  small = Clip(found, tiny, usual)  raised = Div(error, small)
+        found = Abs(error)  least = Mul(size, usual)  larger = Max(found, least)
+        steep = Div(share, tiny)  sign = Clip(steep, minus, plus)
         phase = Mul(share, rate)  moved = Add(phase, offset)  wave = Sin(moved)  factor = Mul(wave, amplitude)
-        change = Mul(raised, factor)  shaken = Add(x, change)
+        signed = Mul(sign, larger)  change = Mul(signed, factor)  shaken = Add(x, change)
         lost = IsNaN(shaken)  y = Where(lost, coarse, shaken) }""",
     # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
     """Shake (x, roundoff, salt, zero, one, tiny, offset, amplitude) => (y) {
@@ -116,12 +117,11 @@ class Rounder(Builder):
         if not self._probe:
             return coarse
         rate = self._times(SALT, 1 / roundoff)
-        usual = _USUAL * roundoff
-        return self._call("Dither", value, coarse, usual, rate, _TINY, *self._noise(usual))
+        return self._call("Dither", value, coarse, _USUAL * roundoff, rate, _TINY, -1, 1, *self._noise())
 
-    def _noise(self, size: float = 1.0) -> tuple[ir.Value, ir.Value]:
-        """Gives the phase and the amplitude of a sine whose root mean square is `size` times GAIN."""
-        return self._times(SALT, next(self._turns)), self._times(GAIN, size * 2**0.5)
+    def _noise(self) -> tuple[ir.Value, ir.Value]:
+        """Gives the phase and the amplitude of a sine whose root mean square is GAIN."""
+        return self._times(SALT, next(self._turns)), self._times(GAIN, 2**0.5)
 
     def _product(self, control: str, factor: float) -> ir.Value:
         """Multiplies a control at the start of the main graph, where every node can read it."""
