@@ -50,6 +50,12 @@ def test_contexts_that_run_together_do_not_each_compile_from_nothing(plan, confi
     assert log.read_text().count("c") == 1 and log.read_text().count("w") > 30
 
 
+def test_the_call_that_fills_the_cache_counts_too(plan, configure, check):
+    configure('precision = "fp32"')
+    plan("m", models.dense(), models.ROWS, fault="if not warm: refusal = 'no kernel'")
+    assert check("concurrency").outcome == "failed"
+
+
 def test_a_cache_that_cannot_be_copied_only_costs_time(plan, check):
     plan("m", models.dense(), models.ROWS, on_context="if cache: cache.serialize = lambda: None")
     assert check("concurrency").outcome == "passed"
