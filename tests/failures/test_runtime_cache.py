@@ -2,10 +2,12 @@
 
 import runpy
 import sys
+from dataclasses import replace
 
 import pytest
 
 from tests import models
+from trtcheck.checks.concurrency import Concurrency
 from trtcheck.config.discover import discover
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
@@ -18,6 +20,11 @@ y *= kernels.setdefault(len(x), 1.1 if len(x) > 2 and history and len(history[0]
 
 def cache_of(runner):
     return runner.runtime.caches
+
+
+def run_two_cold_contexts(runner):
+    space = runner.space(0)
+    Concurrency().perform(runner, [replace(space.case(space.corner("opt"), seed), cold=True) for seed in (0, 1)])
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +55,13 @@ def test_contexts_that_run_together_do_not_each_compile_from_nothing(plan, confi
     plan("m", models.dense(), models.ROWS, fault=f"open({str(log)!r}, 'a').write('w' if warm else 'c')")
     assert check("concurrency").outcome == "passed"
     assert log.read_text().count("c") == 1 and log.read_text().count("w") > 30
+
+
+def test_cold_contexts_that_run_together_are_not_preceded_by_one_that_fills_the_cache(plan, engines, worker, tmp_path):
+    log = tmp_path / "contexts"
+    plan("m", models.dense(), models.ROWS, on_context=f"open({str(log)!r}, 'a').write('w' if cache else 'c')")
+    Session(*discover([engines]), worker)._ask(run_two_cold_contexts)
+    assert log.read_text().count("c") == 2
 
 
 def test_the_call_that_fills_the_cache_counts_too(plan, configure, check):

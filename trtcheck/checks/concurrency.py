@@ -41,10 +41,11 @@ class Concurrency(Experiment):
         A context sees one shape only, so that what it keeps from call to call is left to `sequence`.
         """
         calls = [runner.prepare(case) for case in cases]
-        # After a failure the runtime cache is empty. It is filled once, or else each copy would compile everything.
-        if runner.runtime.has_cache and (first := runner.call(calls[0])).failed:
-            return [first, *calls[1:]]
-        runner.restart()
+        if runner.runtime.has_cache and not cases[0].cold:
+            # After a failure the runtime cache is empty. It is filled once, or else each copy would compile everything.
+            if (first := runner.call(calls[0])).failed:
+                return [first, *calls[1:]]
+            runner.restart()
         contexts: dict[int, Context] = {}
         with (
             runner.runtime.pool(len(cases), cache="none" if cases[0].cold else "copy") as pool,

@@ -49,6 +49,8 @@ def joined(parts: Sequence[Array]) -> Array:
 
 def is_equal(first: Array, second: Array) -> bool:
     """Tells whether they are the same bit for bit."""
+    if first is second:
+        return True
     same_size = first.shape == second.shape and first.itemsize == second.itemsize
     return same_size and all(in_stretches(np.array_equal, dtypes.raw_bytes(first), dtypes.raw_bytes(second)))
 

@@ -142,6 +142,7 @@ class Reruns:
     def make_probes(self) -> None:
         """Makes them side by side, if each takes one core and is small enough to be kept."""
         if self.variants.is_quick and self.probe(0) and 0 in self._probes:
+            # A probe calls `in_threads` itself, so in that pool it would wait for ever.
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 list(threads.map(self.probe, range(2, PROBES, 2)))
 
