@@ -124,7 +124,7 @@ def cli(capfd, tmp_path, monkeypatch, worker):
         worker.release(tmp_path)
         return contextlib.nullcontext(worker)
 
-    for name in ("bench", "build", "init", "inspect", "layers", "locate", "replay"):
+    for name in ("accept", "bench", "build", "init", "inspect", "layers", "locate", "replay"):
         monkeypatch.setattr(f"trtcheck.cli.{name}.Worker", borrowed)
 
     def run(*words):

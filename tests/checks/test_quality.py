@@ -207,3 +207,25 @@ def test_figures_are_recorded_shown_and_compared(plan, texts, run_pytest, cli, g
 def test_a_sure_but_tiny_change_is_no_fall():
     old = Figure("cosine", 0.99990, 0.999899, 0.999901, 0.99, 1000)
     assert not Figure("cosine", 0.99989, 0.999889, 0.999891, 0.99, 1000).has_fallen_from(old)
+
+
+def test_pooled_cosine_goes_by_the_mean_of_the_kept_tokens():
+    expected = {"y": np.float32([[[1, 0], [1, 2], [9, 9]], [[1, 0], [1, 0], [1, 0]]])}
+    actual = {"y": np.float32([[[2, 1], [0, 1], [-9, 0]], [[1, 0], [1, 0], [1, 4]]])}
+    kept = np.array([[True, True, False], [True, True, True]])
+    found = TaskMetric("pooled_cosine", ["y"]).figures(actual, expected, {"y": OutputRule()}, 2, kept)
+    assert found == pytest.approx([1, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("fault", "tau"), [("y = 3 * y + 1", 1), ("y = np.where(abs(y - 2.5) < 1, 5 - y, y)", 0.8), ("y *= 0", 0)]
+)
+def test_rank_is_kendalls_tau_over_all_samples(plan, configure, check, engines, fault, tau):
+    scorer = make_model("(float[n,8] x) => (float[n,1] y) { y = ReduceMean <axes = [1]> (x) }")
+    plan("m", scorer, models.ROWS, fault=fault)
+    for name, scores in {"a": [0, 2], "b": [3], "c": [4, 1]}.items():
+        np.save(engines / f"{name}.npy", np.float32(scores)[:, None].repeat(8, 1))
+    configure("samples = '*.npy'\nmetrics = { rank = 0.9 }")
+    result = check("quality")
+    assert (result.quality[0].value, result.quality[0].count) == (pytest.approx(tau), 5)
+    assert result.outcome == ("passed" if tau == 1 else "failed")

@@ -32,6 +32,7 @@ from trtcheck.core import (
     tensors,
     tightest,
 )
+from trtcheck.core.errors import UnfitError
 from trtcheck.core.text import size
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
@@ -229,7 +230,7 @@ def _naming(path: Path) -> Iterator[None]:
     except (LoadError, RecordError) as error:
         raise ConfigError(*error.args) from None
     except InputError as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise (UnfitError if isinstance(error, UnfitError) else ConfigError)(f"{path}: {error}") from None
     except files.OverLimit as error:
         raise ConfigError(f"{path}: is not read, since {error}. Split it into several files.") from None
     except _DAMAGE as error:

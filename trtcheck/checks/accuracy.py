@@ -39,7 +39,10 @@ class Accuracy(BaseCheck):
         found = run.session.coverage(_most_telling(run, passed), widest)
 
         # No case has failed. That is a pass only if one could have.
-        run.result.coverage.detects = {name: None if math.isinf(size) else size for name, size in found.detects.items()}
+        shown = [run.session.known[key] for call in run.known_calls for key in call.verdict.known]
+        for name, size in found.detects.items():
+            size = max([size, *(entry.error or math.inf for entry in shown if entry.output in (None, name))])
+            run.result.coverage.detects[name] = None if math.isinf(size) else size
         if reasons := list(_why_unchecked(run, found)):
             raise Unchecked(*reasons[0], *(f"also     {line}. {advice}" for line, advice in reasons[1:]))
         for which in found.missed:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,25 +12,30 @@ import numpy as np
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
-from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped
+from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped, Unchecked
 from trtcheck.config.discover import absolute
 from trtcheck.config.emit import relative
-from trtcheck.core import Case, Figure, Profile, RecordError, TrtcheckError, counted, nearby, percent
+from trtcheck.core import Call, Case, Figure, Profile, RecordError, TrtcheckError, counted, nearby, percent
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.results import has_grown
 from trtcheck.core.specs import show_bounds
-from trtcheck.failures.failure import Failed, Failure
+from trtcheck.failures.failure import Failed, Failure, Replay
 from trtcheck.failures.tries import has_failed
 from trtcheck.session.session import Session
 from trtcheck.session.stored import StoredOutputs
 from trtcheck.store import goldens, origins, storage, writes
 from trtcheck.store.goldens import Golden, StoredProfile
 from trtcheck.store.origins import Origin
+from trtcheck.store.short import whole_inputs
 
 Files = dict[str, bytes]
 _GENERATED = 6
 _AGAIN = "If that is meant, record again with --trt-update-golden."
 _KEPT = "The old golden, if there is one, is kept."
+
+
+class _Stale(Unchecked):
+    """It is the golden that is out of date, and so there is no bundle that would blame the engine."""
 
 
 class GoldenCheck(BaseCheck):
@@ -40,14 +45,21 @@ class GoldenCheck(BaseCheck):
     def __init__(self) -> None:
         self._recordings: dict[Session, tuple[str, Golden] | TrtcheckError] = {}
         """The first test of an engine records all its profiles at once, or none."""
+        self._stale: set[Session] = set()
 
     def run(self, run: CheckRun) -> None:
         if run.target.ambiguous or (run.target.is_broken and run.options.update_golden):
             run.need_reference()
         if run.options.update_golden:
             self._update(run)
+        elif run.session in self._stale:
+            run.skip("The golden is stale, as the test of an earlier profile says.")
         elif found := _read(run):
-            _compare(run, *found, run.profile)
+            try:
+                _compare(run, *found, run.profile)
+            except _Stale:
+                self._stale.add(run.session)
+                raise
         else:
             raise Lacking(f"No golden. Record one: {run.command_with('--trt-update-golden')}")
 
@@ -92,9 +104,8 @@ def _compare(run: CheckRun, golden: Golden, files: Files, profile: Profile) -> N
         run.result.precision = f"{golden.precision} (recorded)"
         run.result.precision_name = golden.precision
     run.result.is_compared = True
-    same_onnx = bool(digest and run.target.reference) and digest == golden.onnx_sha256
     for stored in inherited:
-        _replay(run, stored, files, profile.index, " ".join(remarks), same_onnx)
+        _replay(run, golden, stored, files, profile.index, " ".join(remarks))
         _list_left_out(run, stored)
     run.require_a_check()
 
@@ -115,14 +126,38 @@ def _inherited(golden: Golden, own: Profile, profiles: tuple[Profile, ...], agai
             )
 
 
-def _replay(run: CheckRun, stored: StoredProfile, files: Files, profile: int, remark: str, same_onnx: bool) -> None:
+def _replay(run: CheckRun, golden: Golden, stored: StoredProfile, files: Files, profile: int, remark: str) -> None:
+    digest = run.session.reference_digest if run.target.reference else None
+    same_onnx = bool(digest) and digest == golden.onnx_sha256
+    is_retrained = digest and golden.onnx_sha256 and not same_onnx
     # The worker reads copies, since another run may record over the golden in the meantime.
-    copies = {blob.file: files[blob.file] for blob in (stored.inputs, stored.outputs)}
+    inputs = whole_inputs(files[stored.inputs.file], stored.cases, Path(stored.inputs.file))
+    copies = {stored.inputs.file: inputs, stored.outputs.file: files[stored.outputs.file]}
     folder = run.cleanup.enter_context(temporary_folder(copies))
     outputs = [StoredOutputs(folder / stored.outputs.file, *entry, same_onnx) for entry in enumerate(stored.cases)]
     replay = functools.partial(run.session.replay_stored, outputs=outputs)
-    calls = replay(_stored_cases(run, str(folder / stored.inputs.file), stored, profile))
+    cases = list(_stored_cases(run, str(folder / stored.inputs.file), stored, profile))
+    calls = replay(cases)
+    try:
+        _require_the_same(calls, stored, remark, replay)
+    except Failed:
+        if is_retrained and _agrees_with_the_reference(run, cases):
+            raise _Stale(
+                "the golden is stale: the reference has changed, and the engine agrees with the new one",
+                run.compared_files,
+                f"Record it again: {run.command_with('--trt-update-golden')}",
+            ) from None
+        run.count(*calls)
+        raise
     run.count(*calls)
+
+
+def _agrees_with_the_reference(run: CheckRun, cases: Sequence[Case]) -> bool:
+    statuses = {call.status for call in run.session.replay(cases)}
+    return "ok" in statuses and "failed" not in statuses
+
+
+def _require_the_same(calls: Sequence[Call], stored: StoredProfile, remark: str, replay: Replay) -> None:
     if has_failed(calls):
         raise Failure(calls, remarks=[remark], stored=stored.cases[len(calls) - 1], replay=replay)
 
@@ -204,7 +239,7 @@ def _record_profile(run: CheckRun, profile: Profile, files: Files) -> StoredProf
     bounds = len(corners.bounds(space, 0))
     odd = [space.case(corners.odd_sizes(space), seed, "generated") for seed in (101, 102)]
     drawn = [replace(case, label="generated") for case in draw_cases(space, _GENERATED, 0)]
-    cases = [fixed[0], *run.session.samples(index), *odd, *fixed[1:bounds], *drawn[:2], *fixed[bounds:], *drawn[2:]]
+    cases = [*fixed[:bounds], *run.session.samples(index), *odd, *drawn[:2], *fixed[bounds:], *drawn[2:]]
 
     recording = run.session.record(cases, run.settings.golden_budget_mb * 2**20 / len(run.description.profiles))
     if recording.failure:
@@ -214,7 +249,7 @@ def _record_profile(run: CheckRun, profile: Profile, files: Files) -> StoredProf
         raise Failed(
             f"not recorded, since no case of profile {index} could be stored",
             recording.left_out[0],
-            f"Raise golden_budget_mb or give valid inputs under {run.target.where()}. {_KEPT}",
+            f"Give valid inputs under {run.target.where()}. {_KEPT}",
         )
     inputs = goldens.blob_for("inputs", recording.inputs)
     outputs = goldens.blob_for("outputs", recording.outputs)

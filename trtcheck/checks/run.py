@@ -121,6 +121,8 @@ class Options:
     folders: Folders = field(default_factory=Folders)
     flags: tuple[str, ...] = ()
     """A printed command needs these in order to find the same configuration and goldens."""
+    config: Path | None = None
+    is_reported: bool = False
     golden_home: Path | None = None
     """The goldens really lie here, if this host has only a copy."""
     checks: Mapping[str, BaseCheck] = field(default_factory=dict)
@@ -158,6 +160,8 @@ class CheckRun:
         """It expects to make about this many calls."""
         self.gates: Callable[[], Iterable[Result]] = tuple
         """It gives the results of the checks that decide on a recording, and runs those that are missing."""
+        self.known_calls: list[Call] = []
+        """In each, a `known` entry has excused a finding."""
         self._unchecked: dict[str, Counter[str]] = defaultdict(Counter)
         """By status, it counts the reasons why cases were neither a pass nor a failure."""
 
@@ -253,10 +257,14 @@ class CheckRun:
         for call in calls:
             case = call.case
             scores = call.verdict.scores
-            result.counts[call.status] = result.counts.get(call.status, 0) + 1
+            status: str = call.status
+            if call.verdict.known and not call.failed:
+                status = "known"
+                self.known_calls.append(call.lightened())
+            result.counts[status] = result.counts.get(status, 0) + 1
             if case.profile == result.profile and case.sizes and (len(result.trials) < _MOST_TRIALS or call.failed):
                 used = max((score.used for score in scores.values()), default=0.0)
-                result.trials.append(Trial(dict(case.sizes), call.status, round(min(used, 1e6), 3)))
+                result.trials.append(Trial(dict(case.sizes), status, round(min(used, 1e6), 3)))
             if call.status not in ("ok", "failed"):
                 self._unchecked[call.status][call.verdict.reason] += 1
                 continue
@@ -270,7 +278,7 @@ class CheckRun:
     @property
     def has_checked_enough(self) -> bool:
         """A few easy cases among many that are out of range are no check of the engine."""
-        return 4 * self.result.counts.get("ok", 0) > self.result.counts.get("out of range", 0)
+        return 4 * (self.result.counts.get("ok", 0) + len(self.known_calls)) > self.result.counts.get("out of range", 0)
 
     def require_a_check(self) -> None:
         if not self.has_checked_enough:
@@ -314,6 +322,10 @@ class CheckRun:
             lines.append(f"replay:  {command('trtcheck', 'replay', folder, *trust)}")
             if target.onnx and target.reference and self.check.plain_calls and not target.is_piece:
                 lines.append(f"locate:  {command('trtcheck', 'locate', folder, *trust)}")
+            if not (failure.stored or target.is_piece or failure.finding.kind == "unchecked"):
+                named = ["--engine-dir", nearby(target.folder)] if target.code else []
+                named += ["--config", nearby(self.options.config)] if self.options.config else []
+                lines.append(f"accept:  {command('trtcheck', 'accept', folder, *named, '--reason', 'TEXT')}")
         session.empty_cache()  # A wrong kernel could otherwise fail every later check too.
         return (Unchecked if failure.finding.kind == "unchecked" else Failed)(*lines)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import derive_seed, draw_cases
+from trtcheck.checks.known import cases_at_the_ends
 from trtcheck.checks.run import CheckRun, Lacking, Skipped
 from trtcheck.checks.sweep import Sweep, spread_over_pairs
 from trtcheck.core import Call, Case, ConfigError, Finding, Shape, Verdict
@@ -140,7 +141,8 @@ class Search:
                     typical[name] = max(score.error, typical.get(name, 0.0))
 
         # Samples come first, since no time budget may take one away.
-        fixed = [*run.session.samples(run.profile.index), *corners.corners(space, run.seed)[len(bounds) :]]
+        fixed = [*run.session.samples(run.profile.index), *cases_at_the_ends(run)]
+        fixed += corners.corners(space, run.seed)[len(bounds) :]
         run.planned = len(bounds) + len(fixed) + run.examples
         if left := len(fixed) - sum(1 for _ in self._try_each(fixed)):
             run.leave_out(f"{left} corners, and all generated cases: the time budget is spent")

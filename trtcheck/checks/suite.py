@@ -1,17 +1,22 @@
 """Runs the checks of one engine, each to its result."""
 
 import functools
+import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from trtcheck.checks import known
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Options, Skipped, Unchecked
 from trtcheck.checks.search import remember_failure, try_pinned
-from trtcheck.core import ConfigError, LoadError, Result, TrtcheckError
+from trtcheck.core import Call, Case, ConfigError, LoadError, Result, TrtcheckError, Verdict, counted
 from trtcheck.failures.failure import NO_INPUTS, VALUES, Failed, Failure
 from trtcheck.failures.shrink import shrunk
+from trtcheck.session.known import excused
 from trtcheck.session.session import ReferenceCrash, Session
 
 _OF_VALUES = ("value", "coarse", "nan", "infinity", "shape", "missing", "assertion")
+_MOST_NAMED = 10
 
 
 class Suite:
@@ -23,6 +28,9 @@ class Suite:
         """By profile and cause, this is the first check that has failed for it."""
         self._gates: dict[tuple[str, int], Result] = {}
         self._ahead: dict[tuple[str, int], CheckRun] = {}
+        self._has_named_unfit = False
+        self._absent: dict[int, set[int]] = defaultdict(set)
+        """For each `known` entry, it has the profiles that its check has searched without meeting it."""
 
     def run(self, check: BaseCheck, profile: int, *, deadline: float | None = None) -> CheckRun:
         """Whatever happens to the engine, this returns with `result` filled in."""
@@ -39,8 +47,10 @@ class Suite:
         run = CheckRun(session, check, profile, self.options)
         run.deadline = deadline
         run.gates = functools.partial(self._all_gates, run)
+        outer = session.known  # A recording runs other checks within its own.
         with run.cleanup:
             self._conclude(run)
+        session.known = outer
         result = run.result
         run.list_unchecked()
         result.notes += session.notes
@@ -48,6 +58,9 @@ class Suite:
         result.is_compared = _has_compared(run)
         if result.reference and (cause := session.reference_crash):
             run.note(f'The reference crashed, and has run on the CPU since: {cause}. Set reference_device = "cpu".')
+        if self.options.is_reported:
+            digests = {"plan": session.engine_digest, "reference": session.reference_digest}
+            result.digests = {name: digest[:12] for name, digest in digests.items() if digest}
         result.seconds = round(time.monotonic() - start, 3)
         # A search that a time budget has cut short clears nothing.
         if check.gates_recording and (deadline is None or result.outcome == "failed"):
@@ -68,7 +81,13 @@ class Suite:
     def _conclude(self, run: CheckRun) -> None:
         check, result = run.check, run.result
         try:
-            self._perform(run)
+            try:
+                self._perform(run)
+            except Skipped:
+                self._require_every_sample(run)
+                raise
+            self._require_every_sample(run)
+            self._note_absent(run)
         except Skipped as skip:
             result.outcome = skip.outcome
             result.message = str(skip)
@@ -84,21 +103,53 @@ class Suite:
         except TrtcheckError as error:
             run.is_misconfigured = isinstance(error, ConfigError)
             result.fail(f"{check.name} cannot run", *error.args)
+        shown = dict.fromkeys(key for call in run.known_calls for key in call.verdict.known)
+        result.known = list(dict.fromkeys(run.settings.known[key].reason for key in shown))
+        if shown and result.outcome in ("passed", "skipped"):
+            result.outcome = "known"
+            result.message = "; ".join(result.known)
 
     def _perform(self, run: CheckRun) -> None:
         try:
+            run.session.known = dict(known.entries_for(run))
             if run.check.lacks_reference(run.target):
                 run.need_reference()
             if not run.check.plain_calls:
                 try_pinned(run)
             run.check.run(run)
         except TrtcheckError as error:
+            if call := _as_known(run, error):
+                run.known_calls.append(call)
+                return
             self._yield_to_the_first(run, _causes(error, run.check))
             if isinstance(error, Failure):
                 raise run.report(_investigated(run, error) if error.is_history else error) from None
             if isinstance(error, ReferenceCrash):
                 raise Unchecked(*error.args) from None
             raise
+
+    def _require_every_sample(self, run: CheckRun) -> None:
+        """The first check that has passed over such samples fails for them, once the others have run."""
+        if (unfit := list(self.session.unfit)) and not self._has_named_unfit:
+            self._has_named_unfit = True
+            more = [f"{len(unfit) - _MOST_NAMED} more are not listed."] if unfit[_MOST_NAMED:] else []
+            headline = f"{counted(len(unfit), 'sample')} went unchecked, for want of a profile"
+            raise Unchecked(headline, *unfit[:_MOST_NAMED], *more, "The other samples have run.")
+
+    def _note_absent(self, run: CheckRun) -> None:
+        """An entry is out of date once its check has gone through all its profiles without meeting it."""
+        shown = {key for call in run.known_calls for key in call.verdict.known}
+        for key, entry in run.session.known.items():
+            if entry.check != run.check.name or entry.intermittent or key in shown:
+                continue
+            self._absent[key].add(run.profile.index)
+            profiles = {profile.index for profile in run.description.profiles if entry.profile in (None, profile.index)}
+            if run.profile.index in profiles and profiles <= self._absent[key]:
+                headline = f"the known failure {entry.reason!r} no longer shows"
+                advice = f"Delete its entry under {run.target.where('known')}, or mark it as `intermittent`."
+                if run.options.strict:
+                    raise Failed(headline, advice)
+                run.note(f"{headline}. {advice}")
 
     def _yield_to_the_first(self, run: CheckRun, causes: Sequence[str]) -> None:
         """One cause gets one red. One of the checks that decide on a recording has to show it, too."""
@@ -127,6 +178,20 @@ class Suite:
                 asking.writes += run.writes
                 run.writes = []
             yield self._gates[key]
+
+
+def _as_known(run: CheckRun, error: TrtcheckError) -> Call | None:
+    """Gives what stands for a failure that has ended the check, if an entry covers it."""
+    if isinstance(error, Failure):
+        call = excused(run.session, error.call)
+        return None if call.failed or error.finding.kind == "unchecked" else call.lightened()
+    own = (
+        key
+        for key, entry in run.session.known.items()
+        if entry.check == run.check.name and entry.profile in (None, run.profile.index) and known.is_general(entry)
+    )
+    keys = dict.fromkeys(own, math.inf)
+    return Call(Case(run.profile.index), verdict=Verdict(known=keys)) if keys and type(error) is Failed else None
 
 
 def _causes(error: TrtcheckError, check: BaseCheck) -> Sequence[str]:

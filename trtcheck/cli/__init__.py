@@ -20,7 +20,9 @@ COMMANDS = {
     "build": "rebuild engines as they were shipped, with the installed TensorRT",
     "bench": "time one engine, or two in turns",
     "diff": "compare two runs' reports",
+    "history": "show many reports over time, and where each figure changed",
     "replay": "run a failure bundle again",
+    "accept": "measure how far a bundle's failure reaches, and list it as known",
     "layers": "show each layer's own error, apart from what it inherits",
     "locate": "find where in the graph a bundle's failure lies, and a build that passes",
 }

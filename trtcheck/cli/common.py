@@ -92,6 +92,10 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         "--plugin", action="append", default=[], metavar="LIB", help="a plugin library or module; repeatable"
     )
     parser.add_argument("--allow-host-code", action="store_true", help="let the plan run the code that it carries")
+    add_timeout(parser)
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=positive(float), default=DEFAULT_TIMEOUT, metavar="SECONDS", help="the limit on one call"
     )

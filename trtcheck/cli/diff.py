@@ -10,7 +10,7 @@ from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
 from trtcheck.core import ConfigError, Report, counted, one_line
 from trtcheck.report import changes, html, slowdown
 from trtcheck.report.terminal import table
-from trtcheck.report.written import is_our_text, sealed
+from trtcheck.report.written import is_our_page, sealed
 from trtcheck.store.reports import read_report
 
 
@@ -23,13 +23,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         default=Defaults.timing_threshold,
         help="the slowdown that is a regression (default: 0.05)",
     )
-    parser.add_argument(
-        "--html", type=common.output(_is_our_comparison), metavar="FILE", help="write the comparison as a page too"
-    )
-
-
-def _is_our_comparison(path: Path) -> bool:
-    return is_our_text(path) and b"<title>trtcheck: what changed<" in path.read_bytes()
+    writer = common.output(lambda path: is_our_page(path, "what changed"))
+    parser.add_argument("--html", type=writer, metavar="FILE", help="write the comparison as a page too")
 
 
 def _read(path: Path) -> Report:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcheck.config.settings import Settings, table_name
+from trtcheck.config.reading import text_of, tomllib
+from trtcheck.config.settings import Known, Settings, table_name
 from trtcheck.core import ConfigError
 
 
@@ -49,6 +50,30 @@ def table(name: str, settings: Settings) -> list[str]:
 
     entries = {"engine": settings.engine, **_item(settings, levels=2)}
     return tomlkit.dumps({"engines": {name: entries}}).rstrip().split("\n")
+
+
+def known(name: str, entries: Sequence[Known]) -> str:
+    import tomlkit
+
+    return tomlkit.dumps({"engines": {name: {"known": [_item(entry, levels=1) for entry in entries]}}})
+
+
+def with_known(path: Path, name: str, entries: Sequence[Known]) -> bytes:
+    """Gives the file with the entries at its end, or else in the inline table or list that has no room after it."""
+    import tomlkit
+
+    old, encoding = text_of(path) if path.exists() else ("", "utf-8")
+    newline = "\r\n" if "\r\n" in old else "\n"
+    gap = "" if not old else newline * (1 if old.endswith("\n") else 2)
+    text = old + gap + known(name, entries).replace("\n", newline)
+    try:
+        tomllib.loads(text)
+    except ValueError:
+        document: Any = tomlkit.parse(old)
+        table = document["engines"].setdefault(name, tomlkit.inline_table())
+        table.setdefault("known", tomlkit.array()).extend(map(_item, entries))
+        text = document.as_string()
+    return text.encode(encoding)
 
 
 def encoded(lines: Iterable[str]) -> bytes:

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from trtcheck.config.settings import Defaults, Settings, table_name
 from trtcheck.core import ConfigError, files
 from trtcheck.core.extensions import is_function
 from trtcheck.core.schema import SchemaError, parse
 
 if sys.version_info >= (3, 11):
-    import tomllib
+    import tomllib as tomllib
 else:
     import tomli as tomllib
 
@@ -47,11 +49,18 @@ class _Document:
     engines: dict[str, Table] = field(default_factory=dict)
 
 
+def text_of(path: Path) -> tuple[str, str]:
+    """Gives its text, with the line ends that it has, and its encoding."""
+    data = path.read_bytes()
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding), encoding
+
+
 def _load(path: Path) -> Table:
     text = ""
     try:
         files.require_size(path, files.TOML_BYTES)
-        text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+        text, _ = text_of(path)
         if _LONG_KEY.search(text):
             raise files.OverLimit(files.TOO_DEEP)
         document = tomllib.loads(text)
@@ -87,7 +96,7 @@ def read_config(path: Path, inherited: Table | None = None) -> Config:
 
 def _settings(table: Table, folder: Path, *keys: str) -> Settings:
     settings = parse(Settings, table, *keys, strict=True)
-    for *inner, problem in (*_wrong_numbers(settings), *_wrong_sources(settings, folder)):
+    for *inner, problem in (*_wrong_numbers(settings), *_wrong_entries(settings), *_wrong_sources(settings, folder)):
         raise SchemaError((*keys, *inner), problem)
     named = (settings.engine, settings.onnx, settings.build_from, settings.build.trtexec, *settings.companions)
 
@@ -115,6 +124,18 @@ def _wrong_numbers(settings: Settings) -> Iterator[tuple[str, ...]]:
     for name, least in settings.metrics.items():
         if not math.isfinite(least):
             yield "metrics", name, "must be a finite number: the least that passes."
+
+
+def _wrong_entries(settings: Settings) -> Iterator[tuple[str, ...]]:
+    for entry in settings.known:
+        if not entry.reason.strip():
+            yield "known", "reason", "is empty. Say why the failure is accepted."
+        if any(low > high for low, high in entry.sizes.values()):
+            yield "known", "sizes", "must give each dimension as [from, to]."
+        try:
+            SpecifierSet(entry.tensorrt or "")
+        except InvalidSpecifier:
+            yield "known", "tensorrt", f'must look like "<10.14" or "==1.6.*", not {entry.tensorrt!r}.'
 
 
 def _wrong_sources(settings: Settings, folder: Path) -> Iterator[tuple[str, ...]]:

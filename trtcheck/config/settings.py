@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from trtcheck.core import ConfigError, TrueIs, nearby
+from trtcheck.core import Category, ConfigError, TrueIs, nearby
 from trtcheck.core.extensions import is_function
 from trtcheck.core.schema import Amount, AtLeast, Count, Strings
 
@@ -97,6 +97,23 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Known:
+    """Describes a failure that is expected. All but `check` and `reason` narrow it."""
+
+    check: str
+    reason: str
+    output: str | None = None
+    kind: str | None = None
+    profile: Count | None = None
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    values: Category | None = None
+    error: Amount | None = None
+    tensorrt: str | None = None
+    gpu: str | None = None
+    intermittent: bool = False
+
+
+@dataclass(frozen=True)
 class Defaults:
     """Holds what `[defaults]` can set for every engine."""
 
@@ -135,6 +152,7 @@ class Settings(Defaults):
     inputs: dict[str, InputRule] = field(default_factory=dict)
     dims: dict[str, str | DimRule] = field(default_factory=dict)
     outputs: dict[str, OutputRule] = field(default_factory=dict)
+    known: tuple[Known, ...] = ()
 
     @property
     def ignored(self) -> set[str]:

@@ -121,6 +121,10 @@ class Verdict:
     """Where `scores` are against a golden, it has each output's error against the reference, or the least it can be."""
     figures: dict[str, list[float]] = field(default_factory=dict)
     """It has what a sample has given for each of the `metrics`."""
+    ranked: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    """For a metric that orders all samples, it has each row's score from the engine and from the reference."""
+    known: dict[int, float] = field(default_factory=dict)
+    """It has the place of each `known` entry that has excused a finding, with that finding's relative error."""
 
     @classmethod
     def wrong(cls, output: str, why: str) -> Verdict:

@@ -34,6 +34,10 @@ class InputError(TrtcheckError, ValueError):
     """The tensors passed to a call do not fit the engine."""
 
 
+class UnfitError(InputError, ConfigError):
+    """No profile takes the tensors."""
+
+
 class RunError(TrtcheckError):
     """A runtime refused or failed a call."""
 

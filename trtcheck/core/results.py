@@ -43,7 +43,7 @@ class Figure:
         return is_sure and old.value - self.value > _NOTABLE * abs(old.value - old.least)
 
 
-Outcome = Literal["passed", "failed", "skipped", "inconclusive"]
+Outcome = Literal["passed", "failed", "skipped", "inconclusive", "known", "unchanged"]
 _GROWTH = 4.0
 _NEGLIGIBLE = 1e-5
 
@@ -218,6 +218,10 @@ class Result:
     notes: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     bundle: str | None = None
+    known: list[str] = field(default_factory=list)
+    """It has the reasons of the `known` entries that have shown."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """It has the first digits of the plan's and the reference's hash."""
     error_map: ErrorMap | None = None
 
     # Each of the rest belongs to one check.

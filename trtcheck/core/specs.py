@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtcheck.core.dtypes import DTYPES, Array, name_of
-from trtcheck.core.errors import InputError, suggest
+from trtcheck.core.errors import InputError, UnfitError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +156,7 @@ def tightest(profiles: Sequence[Profile], sizes: Mapping[str, Sequence[int]]) ->
     """Gives the profile that admits `sizes` and the fewest other shapes."""
     fitting = [profile for profile in profiles if not profile.refusal(sizes)]
     if not fitting:
-        raise InputError(
+        raise UnfitError(
             f"No profile takes these inputs: {'; '.join(str(profile.refusal(sizes)) for profile in profiles)}. "
             "Correct their shapes, or rebuild the engine with a wider profile."
         )

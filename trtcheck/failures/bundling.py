@@ -94,7 +94,8 @@ def bundle_files(
     commands = [command("trtcheck", "replay", ".", *replay_flags(target, calls, spelt))]
     # Only trtcheck can ask another package's check or metric.
     is_portable = is_built_in and all(rule.compare in metrics.BUILT_IN for rule in target.settings.outputs.values())
-    if is_portable and not bundle.names_samples:
+    has_excerpts = failure.stored and failure.stored.shapes.keys() & description.signature.outputs
+    if is_portable and not bundle.names_samples and not has_excerpts:
         files |= _for_other_tools(sides[bundles.INPUTS], sides[bundles.EXPECTED], paddings)
         if not target.is_candidate:
             files[bundles.REPRO] = Path(__file__).with_name(bundles.REPRO).read_bytes()

@@ -59,5 +59,7 @@ def by_stored_outputs(session: Session, folder: Path, bundle: Bundle) -> Replay 
     for index, old in enumerate(bundle.calls):
         scores = {name: replace(score, error=0.0) for name, score in old.scores.items()}
         stored = StoredCase("", scores, bundle.golden.unstable if bundle.golden else {}, true_is)
+        if bundle.golden and old.findings:
+            stored = replace(stored, shapes=bundle.golden.shapes)
         outputs.append(StoredOutputs(folder / bundle.expected.file, index, stored))
     return functools.partial(session.replay_stored, outputs=outputs)

@@ -22,11 +22,13 @@ from trtcheck.core import ConfigError, Result, TrtcheckError, one_line, printabl
 from trtcheck.core.text import with_relative_paths
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.options import CHECK_ID, NAME, get
+from trtcheck.plugin.unchanged import LastPass, Passes
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import origins
 
 CHECKER = pytest.StashKey["Checker"]()
+_UNCHANGED = "unchanged since its last full run, which passed"
 
 
 class Checker:
@@ -61,6 +63,14 @@ class Checker:
         self.opened: dict[str, bool] = {}
         """It has the engines that the present test has asked `trt_engines` for, and whether for a reference too."""
         self._suites: dict[str, Suite] = {}
+        self._passes = Passes(options, worker, get(config, "trt_timeout"))
+        self._is_recording = options.update_golden or options.update_timings
+        self._last_passes: dict[str, LastPass] = {}
+        if get(config, "trt_changed") and not self._is_recording:
+            lasts = ((name, self._passes.last(self.targets[name])) for name in self._chosen)
+            self._last_passes = {name: last for name, last in lasts if last}
+        self._missing: dict[str, set[str]] = defaultdict(set)
+        """It has each engine's tests that have not run in full."""
         worker.show_progress(lambda text: self._say(f"  {text}"))
         self._end = budget and time.monotonic() + budget - node.spent
         self._other_seconds = [0.0]
@@ -77,6 +87,8 @@ class Checker:
         return ConfigError(*lines) if is_misconfigured else TrtcheckError(*lines)
 
     def _count_profiles(self, name: str) -> object:
+        if name in self._last_passes:
+            return self._last_passes[name].profiles
         self._worker.task = f"{name}, engine {list(self.targets).index(name) + 1} of {len(self.targets)}"
         try:
             session = self.suite(name).session
@@ -94,6 +106,10 @@ class Checker:
             self._suites[name] = Suite(session, self.options)
         return self._suites[name]
 
+    def is_unchanged(self, name: str) -> bool:
+        last = self._last_passes.get(name)
+        return bool(last and last.device == self._passes.device(self.targets[name]))
+
     def run(self, item: CheckItem) -> CheckRun:
         """Raises TrtcheckError if the engine cannot be loaded, although another of xdist's workers could."""
         check = item.check
@@ -103,6 +119,10 @@ class Checker:
             suite.wants_cold = {other.profile for other in siblings if other.check.name == "sequence"}
             self._worker.show_progress(lambda text: self._say(f"  {item.name}: {text}"))
             run = suite.run(check, item.profile, deadline=self._deadline(check))
+            if not (run.deadline and sum(run.result.counts.values()) < run.planned):
+                self._missing[item.engine].discard(item.name)
+            if not (self._missing[item.engine] or self._is_recording):
+                item.outcome["last_pass"] = self._passes.note(suite.session)
             try:
                 if item in siblings[-1:]:  # An engine's last check also answers for freeing it.
                     suite.session.release()
@@ -155,6 +175,8 @@ class Checker:
     def _collect(self, session: pytest.Session) -> list[CheckItem]:
         collector = CheckCollector.from_parent(session, name=NAME, nodeid=NAME)
         items = _checks_in(session.genitems(collector))
+        for item in items:
+            self._missing[item.engine].add(item.name)
         for wanted in self._wanted:
             if not any(item.is_selected_by(wanted) for item in items):
                 match = CHECK_ID.fullmatch(wanted)
@@ -203,9 +225,9 @@ class Checker:
         report = yield
         if isinstance(item, CheckItem):
             vars(report).update(trtcheck_subject=(item.engine, item.profile, item.check.name, False))
-            if item.outcome:
+            if "result" in item.outcome:
                 vars(report).update(trtcheck=item.outcome)
-                item.outcome = {}
+            item.outcome = {}
             if suite := self._suites.get(item.engine):
                 if report.failed:
                     suite.note_failure(item.check, item.profile)
@@ -240,27 +262,30 @@ class CheckItem(pytest.Item):
 
     def runtest(self) -> None:
         checker = self.config.stash[CHECKER]
+        self.outcome = {"writes": [], "is_misconfigured": False, "gates": True}
         try:
             if self.problem:
                 raise self.problem
-            run = checker.run(self)
-            result = run.result
-            self.outcome = {
-                "writes": run.writes,
-                "is_misconfigured": run.is_misconfigured,
-                "gates": self.check.gates(run.target),
-            }
+            if checker.is_unchanged(self.engine):
+                result = Result(self.engine, self.profile, self.check.name, "unchanged", message=_UNCHANGED)
+            else:
+                run = checker.run(self)
+                result = run.result
+                self.outcome |= {"writes": run.writes, "is_misconfigured": run.is_misconfigured}
+                self.outcome["gates"] = self.check.gates(run.target)
         except TrtcheckError as error:
             is_misconfigured = isinstance(error, ConfigError)
             headline = "the engine cannot be loaded" if self.engine in checker.targets else "the engine is not there"
             result = Result(self.engine, self.profile, self.check.name)
             result.fail("the configuration is wrong" if is_misconfigured else headline, *error.args)
-            self.outcome = {"writes": [], "is_misconfigured": is_misconfigured, "gates": True}
+            self.outcome["is_misconfigured"] = is_misconfigured
         result = with_relative_paths(result)
         self.outcome["result"] = asdict(result)
         self.user_properties += _properties(result)
         if result.outcome == "failed":
             pytest.fail(printable(result.message), pytrace=False)
+        if result.outcome == "known":
+            pytest.xfail(printable(result.message))
         if result.outcome != "passed":
             raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
 

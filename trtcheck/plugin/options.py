@@ -24,6 +24,7 @@ _OPTIONS: dict[str, tuple[type, str, str]] = {
     "trt_update_golden": (bool, "", "record goldens"),
     "trt_update_timings": (bool, "", "record timing baselines for this GPU model"),
     "trt_strict": (bool, "", "fail what would be skipped for want of a reference, a golden or a baseline"),
+    "trt_changed": (bool, "", "leave out the engines that have passed a full run and have not changed since"),
     "trt_untrusted": (bool, "", "run no code that the engine folders hold or their configuration names"),
     "trt_report": (Path, "DIR", "write report.json, report.html, summary.md and failures/ here"),
     "trt_timeout": (float, "SECONDS", "the limit on one call of an engine (default: 60)"),

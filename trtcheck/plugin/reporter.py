@@ -17,6 +17,7 @@ from trtcheck.core import RecordError, Report, Result, __version__, counted, nea
 from trtcheck.core.schema import parse
 from trtcheck.core.text import with_relative_paths
 from trtcheck.plugin.options import CHECK_ID, runs_tests
+from trtcheck.plugin.unchanged import forget
 from trtcheck.report import html, markdown, terminal, written
 from trtcheck.report.overview import Overview, column_of
 from trtcheck.store import reports, writes
@@ -37,6 +38,8 @@ class Reporter:
         """It goes by test and xdist's worker. A test that has nothing to do with engines has the engine ""."""
         self._first_failures: dict[str, str] = {}
         """It has the tests that another plugin has run again."""
+        self._last_passes: dict[str, writes.Write] = {}
+        """It has what --trt-changed needs of each engine that has had all its checks."""
         self._has_checked = self._is_misconfigured = False
 
     def pytest_sessionstart(self) -> None:
@@ -65,8 +68,12 @@ class Reporter:
         elif report.when == "call" or not report.passed:
             result = self._ended[key] = found or self._ended.get(key) or _blank(report)
             _correct(result, report, is_checks_own=bool(found))
+            if result.engine and (result.headline or report.failed):  # This cannot wait, since the run may be killed.
+                writes.perform(forget(result.engine), self._options.folders)
+            if outcome and outcome.get("last_pass"):
+                self._last_passes[result.engine] = outcome["last_pass"]
             gates = report.failed or not outcome or outcome["gates"]
-            if result.engine and gates and not report.skipped:
+            if result.engine and gates and (not report.skipped or result.outcome in ("known", "unchanged")):
                 self._has_checked = True
 
     def _receive(self, outcome: dict[str, Any], report: pytest.TestReport) -> Result:
@@ -94,6 +101,7 @@ class Reporter:
         if not runs_tests(self._config.option):
             return
         self._collate()
+        self._store_passes()
         report = self._report
         status = session.exitstatus
         is_cut_short = session.shouldfail or session.shouldstop or len(self._ended) < session.testscollected
@@ -114,6 +122,14 @@ class Reporter:
             session.exitstatus = ExitCode.USAGE_ERROR
         elif self._overview().is_red and status == ExitCode.OK:
             session.exitstatus = ExitCode.TESTS_FAILED
+
+    def _store_passes(self) -> None:
+        """A test that was run again, or that a marker has kept from failing, is no pass."""
+        for (nodeid, _), result in self._ended.items():
+            if result.headline or result.outcome == "inconclusive" or nodeid in self._first_failures:
+                self._last_passes.pop(result.engine, None)
+        for write in self._last_passes.values():
+            writes.perform(write, self._options.folders)
 
     def _collate(self) -> None:
         """Puts the engines' results in the report, and the failures of other tests among its problems."""

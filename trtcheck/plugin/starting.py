@@ -40,6 +40,8 @@ def register(config: pytest.Config, worker: Worker, wanted: list[str]) -> None:
         update_timings=get("trt_update_timings"),
         folders=Folders(golden, state / "examples", absolute(report or state) / "failures"),
         flags=tuple(flags),
+        config=get("trt_config"),
+        is_reported=bool(report),
     )
     plugins = config.pluginmanager
     node = cluster.join(config, settings)

@@ -59,7 +59,8 @@ class Change:
         elif any(result.outcome == "failed" for result in new.values()):
             verdict = "FAIL"
         else:
-            verdict = "unsure" if self.corner else "ok"
+            outcomes = {result.outcome for result in new.values()}
+            verdict = "unsure" if self.corner else min(outcomes & {"known", "unchanged"}, default="ok")
         self.row = [self.subject, verdict, *cells]
 
     def _note(self, text: str, is_regression: bool) -> None:
@@ -70,7 +71,12 @@ class Change:
             was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
             if now == "failed":
                 self._note(f"{check} {'still fails' if was == now else 'fails'}: {new[check].headline}", was != now)
-            elif was == "passed" and now != "passed":
+            elif was == "known" and now in ("passed", "known"):
+                fixed = (reason for reason in old[check].known if reason not in new[check].known)
+                self.remarks += [f"{check} no longer shows the known failure: {reason}" for reason in fixed]
+            elif now == "known":
+                self._note(f"{check} has a known failure: {new[check].message}", was == "passed")
+            elif was == "passed" and now not in ("passed", "unchanged"):
                 # A recording run passes checks that a later run can only skip, such as timing on another GPU.
                 self._note(f"{check} passed, and now is {now}", check in registry and registry[check].needs_reference)
 

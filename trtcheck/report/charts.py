@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trtcheck.core import Result, Score
 from trtcheck.report import slowdown
+from trtcheck.report.history import LEAST, Run, Subject
 
 _MOST_POINTS, _MOST_BARS = 120, 12
 _RANKS = {"ok": 0, "failed": 2}
@@ -100,6 +101,15 @@ def slowest_corner(result: Result) -> tuple[str, list[Bar]]:
     pairs = itertools.product(speed.baselines, speed.timings)
     corner = slowdown.worst_corner((old, new) for old, new in pairs if old.key == new.key)
     return corner, bars(slowdown.parts(speed.baseline_layers, speed.layers, corner))
+
+
+def over_time(subject: Subject, figure: str) -> tuple[float, float, dict[tuple[str, str], list[tuple[Run, float]]]]:
+    """Gives the ends of a log scale, and each line's runs on it. Noise does not fill the height."""
+    lines = {line: [run for run in runs if figure in run.figures] for line, runs in subject.lines.items()}
+    values = [run.figures[figure] for runs in lines.values() for run in runs] or [1.0]
+    low, high = min(values) / (1 + 2 * LEAST[figure]), max(values) * (1 + 2 * LEAST[figure])
+    heights = {line: [(run, math.log(run.figures[figure] / low, high / low)) for run in lines[line]] for line in lines}
+    return low, high, {line: points for line, points in heights.items() if points}
 
 
 def gauge(used: float) -> float:

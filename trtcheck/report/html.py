@@ -9,6 +9,7 @@ import jinja2
 
 from trtcheck.core import text
 from trtcheck.report import changes, charts, layers
+from trtcheck.report.history import SPELT, History, stretches
 from trtcheck.report.overview import Overview, detected, doubts_on, mark, notes_on, shortened
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -40,6 +41,10 @@ _JINJA.globals.update(
 def report_page(overview: Overview) -> bytes:
     page = _JINJA.get_template("report.html")
     return page.render(overview=overview, environment=changes.environment(overview.report)).encode()
+
+
+def history_page(history: History) -> bytes:
+    return _JINJA.get_template("history.html").render(history=history, spelt=SPELT, stretches=stretches).encode()
 
 
 def diff_page(found: Sequence[changes.Change], surroundings: Sequence[str], conclusion: str) -> bytes:

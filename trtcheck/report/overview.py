@@ -11,7 +11,15 @@ from trtcheck.core.text import milliseconds
 
 T = TypeVar("T")
 # Of several results in one cell of the grid, the one that comes first here is shown.
-_MARKS = {"failed": "FAIL", "unchecked": "UNCHECKED", "inconclusive": "unsure", "passed": "ok", "skipped": "skip"}
+MARKS = {
+    "failed": "FAIL",
+    "unchecked": "UNCHECKED",
+    "known": "known",
+    "inconclusive": "unsure",
+    "passed": "ok",
+    "skipped": "skip",
+    "unchanged": "unchanged",
+}
 
 
 def detected(size: float | None) -> str:
@@ -62,7 +70,7 @@ class Overview:
         present = dict.fromkeys(map(column_of, sorted(report.results, key=lambda result: result.is_own)))
         # Another host may have a check that this one lacks.
         self.checks = [name for name in {**registry, **present} if name in present]
-        self.subjects = list(by_subject(report.results).values())
+        self.subjects = list(by_subject(result for result in report.results if result.outcome != "unchanged").values())
         self.head = ["engine", *self.checks, "precision", "cases", "sizes", "error", "detects", "opt ms"]
         self.failures = [result for result in report.results if result.outcome == "failed"]
         self.is_red = bool(self.failures or report.problems or report.interrupted)
@@ -82,7 +90,7 @@ class Overview:
         timings.sort(key=lambda timing: timing.corner != "opt")
         return [
             every[0].subject,
-            *(min(marks[check], key=list(_MARKS.values()).index) if check in marks else "-" for check in self.checks),
+            *(min(marks[check], key=list(MARKS.values()).index) if check in marks else "-" for check in self.checks),
             next((result.precision_name for result in every if result.precision_name), "-"),
             str(sum(result.counts.get("ok", 0) for result in every)),
             next((_sizes(result) for result in every if result.coverage.sizes), "-"),
@@ -124,8 +132,14 @@ class Overview:
     def closing_lines(self) -> list[str]:
         """Gives what a reader must know before trusting the grid."""
         report = self.report
-        settled = {result.engine for result in report.results if result.is_compared or result.outcome == "failed"}
+        settled = {
+            result.engine
+            for result in report.results
+            if result.is_compared or result.outcome in ("failed", "known", "unchanged")
+        }
         lines = []
+        if same := dict.fromkeys(result.engine for result in report.results if result.outcome == "unchanged"):
+            lines.append(f"Not run, since they are unchanged from their last full run: {', '.join(same)}")
         if bare := dict.fromkeys(result.engine for result in report.results if result.engine not in settled):
             lines.append(f"No values were compared with a reference or a golden: {', '.join(bare)}")
         if report.interrupted:
@@ -134,7 +148,7 @@ class Overview:
 
     def headline(self) -> str:
         counts = Counter(map(_outcome, self.report.results))
-        order = ("failed", "unchecked", "passed", "inconclusive", "skipped")
+        order = ("failed", "unchecked", "passed", "known", "inconclusive", "skipped", "unchanged")
         tally = ", ".join(f"{counts[kind]} {kind}" for kind in order if kind in counts) or "nothing ran"
         if self.failures or not self.is_red:
             return tally
@@ -142,7 +156,7 @@ class Overview:
 
 
 def mark(result: Result) -> str:
-    return _MARKS[_outcome(result)]
+    return MARKS[_outcome(result)]
 
 
 def doubts_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
@@ -150,6 +164,8 @@ def doubts_on(results: Iterable[Result]) -> Iterator[tuple[Result, str]]:
     for result in results:
         if result.outcome == "inconclusive":
             yield result, f"inconclusive: {' '.join(result.message.split())}"
+        for reason in result.known:
+            yield result, f"known failure: {reason}"
         for text in result.coverage.unexercised:
             yield result, f"never exercised: {text}"
 

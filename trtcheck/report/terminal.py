@@ -15,6 +15,7 @@ _COLOURS = {
     "ok": "green",
     "FAIL": "bold red",
     "skip": "yellow",
+    "known": "yellow",
     "unsure": "yellow",
     "UNCHECKED": "bold red",
     "REGRESSION": "bold red",

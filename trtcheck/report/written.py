@@ -29,6 +29,10 @@ def is_our_text(path: Path) -> bool:
     return not seal or sealed(text) == data
 
 
+def is_our_page(path: Path, title: str) -> bool:
+    return is_our_text(path) and f"<title>trtcheck: {title}<".encode() in path.read_bytes()
+
+
 def report_folder(root: Path) -> Folder:
     return Folder(root, lambda path: FORMAT.wrote(path) if path.name == NAME else is_our_text(path))
 

@@ -10,6 +10,7 @@ from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtype
 from trtcheck.core.arrays import identical, norms
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
+from trtcheck.session.known import excused
 from trtcheck.session.runner import Runner
 
 Assessment = Callable[[Runner, Call], Call]
@@ -28,6 +29,8 @@ def trial(runner: Runner, case: Case, assess: Assessment | None, fresh: bool, up
         return call
     if call.outputs:
         call = assess(runner, call)
+    call = excused(runner, call)
+    runner.has_shown.update(call.verdict.known)
     return call.lightened()
 
 
@@ -54,6 +57,12 @@ def assess_values(runner: Runner, call: Call, *, thorough: bool = False) -> Call
 def against_reference(runner: Runner, call: Call, *, thorough: bool = False) -> Verdict:
     """Judges a call by the reference's outputs, which it has from `Runner.prepare`."""
     judge = runner.judge(call.case.profile)
+    if runner.has_shown and runner.space(call.case.profile).is_heavy:
+        # Confirming a failure takes many further runs of the reference, which one that is known has had.
+        quick = judge.by_table("reference", judge.usual).compare(call.outputs, call.expected, call.inputs)
+        rest = excused(runner, call.with_verdict(quick)).verdict
+        if rest.known and not rest.findings and runner.has_shown.issuperset(rest.known):
+            return quick
     # A piece of a graph has other outputs than the one whose median its case had.
     medians = list(call.expected) if call.case.median_of and runner.target.is_piece else [call.case.median_of]
     return judge.compare(call.outputs, call.expected, call.inputs, call.category, thorough=thorough, medians=medians)

@@ -15,6 +15,7 @@ from trtcheck.cases.space import Space
 from trtcheck.cases.valid import ValidInputs, valid_inputs
 from trtcheck.config.settings import OutputRule, Target
 from trtcheck.core import Closing, ConfigError, EnginePrecision, LoadError, Tensors, tensors
+from trtcheck.core.errors import UnfitError
 from trtcheck.judge.metrics import metric_named
 from trtcheck.judge.signatures import differences
 from trtcheck.judge.tolerance import Variants
@@ -92,8 +93,10 @@ class LoadedEngine(Closing):
         return ""
 
     def sample_inputs(self, path: Path) -> list[Tensors]:
-        """Gives all that one sample holds, whether it fits a profile or not."""
-        return [sample.inputs for sample in self.own_samples(str(path))]
+        """Gives all that one sample holds, or nothing if it is left unread since it fits no profile."""
+        with contextlib.suppress(UnfitError):
+            return [sample.inputs for sample in self.own_samples(str(path))]
+        return []
 
     def space(self, profile: int) -> Space:
         return self.valid_inputs(profile).space

@@ -14,13 +14,12 @@ import numpy as np
 from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.values import distribution_of, extreme_inputs, keep_pools_in, make_inputs
-from trtcheck.config.settings import Target
+from trtcheck.config.settings import Known, Target
 from trtcheck.core import (
     DTYPES,
     Array,
     Call,
     Case,
-    ConfigError,
     InputError,
     PlanFacts,
     Profile,
@@ -37,6 +36,7 @@ from trtcheck.core import (
     tightest,
 )
 from trtcheck.core.arrays import is_equal
+from trtcheck.core.errors import UnfitError
 from trtcheck.judge.precision import ENOUGH_VALUES, half_that_fits, telling_values
 from trtcheck.judge.tolerance import Usual
 from trtcheck.runtimes.device import monitor
@@ -77,6 +77,10 @@ class Runner(LoadedEngine):
             keep_pools_in(gpu.pinned)
         self.usual_sizes: dict[int, dict[str, Usual]] = {}
         """It says for each profile how large each output has been."""
+        self.signature = self.runtime.signature
+        self.known: Mapping[int, Known] = {}
+        self.has_shown: set[int] = set()
+        """These `known` entries have excused a call."""
         self.ongoing: Iterator[Any] | None = None
         """This work goes on from one request to the next."""
         self._context: Context | None = None
@@ -115,22 +119,25 @@ class Runner(LoadedEngine):
     def pairing(self) -> Pairing:
         return Pairing(self.target, self.precision, self.reference.runtime if self.reference else "")
 
-    def cases_in(self, path: Path, name: str, profile: int) -> list[Case]:
-        """Gives the cases of one sample that fit the profile. One that fits no profile is an error."""
+    def cases_in(self, path: Path, name: str, profile: int) -> tuple[list[Case], list[str]]:
+        """Gives the cases of one sample that fit the profile, and a line for each that fits none."""
         announce(Stage(f"reading {name}"[:200]))
-        runtime = self.runtime
-        stored = self.own_samples(str(path))
-        cases = []
+        profiles = self.runtime.profiles
+        try:
+            stored = self.own_samples(str(path))
+        except UnfitError as error:
+            return [], [str(error)]
+        cases, unfit = [], []
         for index, sample in enumerate(stored):
-            sizes = sizes_of(runtime.signature, sample.inputs)
+            sizes = sizes_of(self.signature, sample.inputs)
+            which = f", case {index + 1}" if stored[1:] else ""
             try:
-                tightest(runtime.profiles, sizes)
-            except InputError as error:
-                raise ConfigError(f"{path}: {error}") from None
-            if not runtime.profiles[profile].refusal(sizes):
-                label = name if len(stored) == 1 else f"{name}, case {index + 1}"
-                cases.append(Case(profile, sample=str(path), sample_index=index, label=label))
-        return cases
+                tightest(profiles, sizes)
+            except UnfitError as error:
+                unfit.append(f"{path}{which}: {error}")
+            if not profiles[profile].refusal(sizes):
+                cases.append(Case(profile, sample=str(path), sample_index=index, label=name + which))
+        return cases, unfit
 
     def inputs(self, case: Case) -> Tensors:
         if case.is_users_sample:

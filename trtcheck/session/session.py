@@ -4,19 +4,20 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from trtcheck.cases.samples import find_samples
 from trtcheck.cases.space import Space
-from trtcheck.config.settings import Target
+from trtcheck.config.settings import Known, Target
 from trtcheck.core import Call, Case, LoadError, TrtcheckError, files, nearby
 from trtcheck.session import measuring, setup, stages, stored
 from trtcheck.session.comparing import Assessment, assess_values, trial
 from trtcheck.session.coverage import sensitivity, unexercised
 from trtcheck.session.hints import hint_for
+from trtcheck.session.known import excused
 from trtcheck.session.pairing import Pairing, confirmed
 from trtcheck.session.runner import Runner
 from trtcheck.session.worker import Crash, Worker
@@ -52,13 +53,19 @@ class Session:
     other_work = _in_worker(measuring.other_work)
 
     def __init__(self, target: Target, worker: Worker) -> None:
-        self.target, self.worker = target, worker
+        self.given = self.target = target
+        self.worker = worker
         self.history: list[Call] = []
         """These calls have reached the engine since the last `restart`."""
         self.reference_crash = ""
         """It says how the reference crashed, if it has had to move to the CPU."""
+        self.unfit: dict[str, None] = {}
+        """These lines name the samples that have been found to fit no profile."""
+        self.known: Mapping[int, Known] = {}
+        self._known_crash: Call | None = None
         self.setup = functools.cache(lambda profile: self._ask(setup.set_up, profile))
         self.description = self._ask(Runner.describe)
+        self.signature = self.description.signature
         if target.is_guess:
             self.target = confirmed(target, self._ask(Runner.disagreement))
         self.notes = [self.target.guess_note] if self.target.is_guess else []
@@ -118,7 +125,9 @@ class Session:
         namesakes = Counter(path.name for path in paths)
         for path in paths:
             name = path.name if namesakes[path.name] == 1 else f"{path.parent.name}/{path.name}"
-            yield from self._ask(Runner.cases_in, path, nearby(path) if by_path else name, profile)
+            cases, unfit = self._ask(Runner.cases_in, path, nearby(path) if by_path else name, profile)
+            self.unfit |= dict.fromkeys(unfit)
+            yield from cases
 
     def named_sample(self, sample: SampleFile, profile: int, home: Path) -> Case:
         return stored.find_named_sample(self.target, sample, profile, home, self.inputs)
@@ -139,12 +148,17 @@ class Session:
         """Runs a case, and gets `upcoming` ready meanwhile. A call that `assess` passes leaves its tensors behind."""
         if len(self.history) >= LONGEST_HISTORY:
             self.restart()
+        if self._known_crash and (spared := self._as_known(replace(self._known_crash, case=case))):
+            return spared
         try:
             call = self._ask(trial, case, assess, not self.history, upcoming)
         except Crash as crash:
             call = crash.as_call(case)
             if upcoming and self._ends_the_reference(upcoming):
                 return self.call(case, assess)
+            if self._as_known(call):
+                self._known_crash = call
+            call = excused(self, call)
         if call.reached_engine:
             self.history.append(call)
         return call
@@ -161,7 +175,7 @@ class Session:
             try:
                 return self._ask(stored.stored_trial, case, against)
             except Crash as crash:
-                return crash.as_call(case)
+                return excused(self, crash.as_call(case))
 
         return _up_to_a_failure(map(judged, cases, outputs))
 
@@ -170,7 +184,7 @@ class Session:
         try:
             return self._ask(_experiment, perform, cases)
         except Crash as crash:
-            return [crash.as_call(cases[0]), *map(Call, cases[1:])]
+            return [excused(self, crash.as_call(cases[0])), *map(Call, cases[1:])]
 
     def follow(self, steps: Callable[[Runner], Iterator[R]], profile: int) -> Iterator[R | Call]:
         """Hands the engine to a check whose calls build on each other. A crash ends the steps with its call."""
@@ -230,7 +244,13 @@ class Session:
         if on_cpu or self.reference_crash:
             target = target.with_settings(reference_device="cpu")
         self.worker.admit(target.code)
-        return self.worker.request(target.engine, function, *args, resource=(Runner, target))
+        answer = self.worker.request(target.engine, _knowing, self.known, function, *args, resource=(Runner, target))
+        return cast(R, answer)
+
+    def _as_known(self, crash: Call) -> Call | None:
+        """A crash or a hang that is sure to come costs a worker, so it is not provoked a second time."""
+        call = excused(self, crash)
+        return call if any(not self.known[key].intermittent for key in call.verdict.known) else None
 
     def _ends_the_reference(self, upcoming: Case) -> bool:
         """Tells whether it was the reference, at work on the next case, that ended the worker."""
@@ -240,6 +260,11 @@ class Session:
         except ReferenceCrash:
             return True
         return self.reference_crash != before
+
+
+def _knowing(runner: Runner, known: Mapping[int, Known], function: Callable[..., R], *args: object) -> R:
+    runner.known = known
+    return function(runner, *args)
 
 
 def _up_to_a_failure(calls: Iterable[Call]) -> list[Call]:
@@ -253,7 +278,7 @@ def _up_to_a_failure(calls: Iterable[Call]) -> list[Call]:
 
 def _experiment(runner: Runner, perform: Perform, cases: Sequence[Case]) -> list[Call]:
     runner.restart()
-    calls = perform(runner, cases)
+    calls = [excused(runner, call) for call in perform(runner, cases)]
     # No call of an experiment can be made again by itself, so after a failure all bring their tensors.
     return calls if any(call.failed for call in calls) else [call.lightened() for call in calls]
 

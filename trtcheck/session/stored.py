@@ -15,6 +15,7 @@ from trtcheck.cases.samples import find_samples
 from trtcheck.config.emit import relative
 from trtcheck.config.settings import Target
 from trtcheck.core import (
+    CORNERS,
     Array,
     Call,
     Case,
@@ -37,9 +38,14 @@ from trtcheck.judge.ruler import PEAK, Ruler
 from trtcheck.judge.tolerance import FLOAT32_NOISE, L2_FACTOR, PEAK_FACTOR, Reruns, Usual, jump_size
 from trtcheck.judge.verdict import Judge
 from trtcheck.session.comparing import against_reference, assess_values
+from trtcheck.session.known import excused
 from trtcheck.session.runner import Runner
 from trtcheck.store.goldens import StoredCase
+from trtcheck.store.short import STRETCH, among_zeros, excerpt, laid_over
 from trtcheck.store.storage import SampleFile, sha256
+
+_OUTPUT_SHARE = 64  # One case's outputs get this part of the budget.
+_SHORTEST_EXCERPT = 1024
 
 
 def name_sample(target: Target, call: Call) -> SampleFile | None:
@@ -91,39 +97,66 @@ class Recording:
 
 
 def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
-    """Records those of one profile's cases that pass and fit in `budget` bytes."""
+    """Records those of one profile's cases that pass and fit in `budget` bytes. Its min, opt and max need not fit."""
     recording = Recording()
     history = []
     kept = []
+    share = int(budget / _OUTPUT_SHARE / len(runner.signature.outputs))
     runner.restart()
     for case in cases:
         label = case.label or ", ".join(f"{name} {values}" for name, values in case.values)
-        if not case.sample and runner.space(case.profile).input_bytes(case) > budget:
-            recording.left_out.append(f"{label} (over the size budget)")
-            continue
-        call = runner.call(runner.prepare(case))
+        call, stretches = _with_repeating_inputs(runner, runner.prepare_inputs(case))
+        call = runner.call(runner.with_expected(call))
         if call.outputs:
             call = replace(assess_values(runner, call, thorough=True), expected={})
+        call = excused(runner, call)
         if call.reached_engine:
             history.append(call.lightened())
         if call.failed:
             return Recording(failure=history)
+        if call.status != "ok" or call.verdict.known:
+            recording.left_out.append(f"{label} ({'a known failure' if call.verdict.known else call.status})")
+            continue
         sample = name_sample(runner.target, call)
-        inputs = {} if sample else call.inputs
-        size = sum(value.nbytes for value in (*inputs.values(), *call.outputs.values()))
-        if call.status != "ok" or size > budget:
-            recording.left_out.append(f"{label} ({'over the size budget' if call.status == 'ok' else call.status})")
+        inputs = {} if sample else {**call.inputs, **stretches}
+        excerpts = _excerpts(runner, call.outputs, share)
+        outputs = {**call.outputs, **excerpts}
+        size = sum(value.nbytes for value in (*inputs.values(), *outputs.values()))
+        if size > budget and (case.sample or case.label not in CORNERS):
+            recording.left_out.append(f"{label} (over the size budget)")
             continue
         budget -= size
-        kept.append(replace(call, inputs=inputs))
+        kept.append((inputs, outputs))
         scores = call.verdict.scores if runner.reference else {}
         judge = runner.uncalibrated_judge
         reruns = judge.reruns(call.inputs, seen=call.outputs)
         unstable = _unstable(judge, reruns, call)
-        recording.cases.append(StoredCase(label, scores, unstable, reruns.padding.true_is, sample))
-    recording.inputs = tensors.encode(tensors.join([call.inputs for call in kept]))
-    recording.outputs = tensors.encode(tensors.join([call.outputs for call in kept]))
+        shapes = {name: {**call.inputs, **call.outputs}[name].shape for name in (*stretches, *excerpts)}
+        recording.cases.append(StoredCase(label, scores, unstable, reruns.padding.true_is, sample, shapes))
+    recording.inputs = tensors.encode(tensors.join([inputs for inputs, _ in kept]))
+    recording.outputs = tensors.encode(tensors.join([outputs for _, outputs in kept]))
     return recording
+
+
+def _with_repeating_inputs(runner: Runner, call: Call) -> tuple[Call, Tensors]:
+    """Makes each large generated input whose values may be in any order repeat its start. Gives those starts."""
+    if call.case.sample or runner.target.settings.adjust:
+        return call, {}
+    feeds = runner.space(call.case.profile).feeds
+    free = (name for name in call.inputs if feeds[name].kind == "values" and call.inputs[name].size > 2 * STRETCH)
+    stretches = {name: call.inputs[name].take(range(STRETCH)) for name in free}
+    repeated = {name: np.resize(stretch, call.inputs[name].shape) for name, stretch in stretches.items()}
+    return replace(call, inputs={**call.inputs, **repeated}), stretches
+
+
+def _excerpts(runner: Runner, outputs: Tensors, most_bytes: int) -> Tensors:
+    """Gives some elements of each large output. Rows that may come in any order have to be whole."""
+    excerpts = {}
+    for name, value in outputs.items():
+        count = max(most_bytes // value.itemsize, _SHORTEST_EXCERPT)
+        if value.size > count and runner.rules[name].compare == "ordered":
+            excerpts[name] = excerpt(value, count)
+    return excerpts
 
 
 def _count_jumps(recorded: Array, others: Sequence[Array], roundoff: float) -> int:
@@ -160,10 +193,19 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs) -> Call:
     if not against.index:
         runner.restart()
     every_call = runner.stored_outputs(against.file)
-    recorded = every_call[against.index] if against.index < len(every_call) else {}
+    held = every_call[against.index] if against.index < len(every_call) else {}
     call = runner.call(runner.prepare(case) if against.same_reference else runner.prepare_inputs(case))
     if not call.outputs:
-        return replace(call, expected=recorded).lightened()
+        return excused(runner, replace(call, expected=held)).lightened()
+
+    # Where only an excerpt is stored, both sides are zero outside it.
+    recorded, outputs, earlier = dict(held), dict(call.outputs), dict(held)
+    short = held.keys() & stored.shapes
+    for name in short:
+        recorded[name] = earlier[name] = among_zeros(held[name], stored.shapes[name])
+        if call.shapes.get(name) == stored.shapes[name]:
+            earlier[name] = laid_over(held[name], outputs[name])
+            outputs[name] = among_zeros(excerpt(outputs[name], held[name].size), stored.shapes[name])
     judge = _judge_for(runner, stored)
     padding = judge.reruns(call.inputs, seen=recorded).padding
     wanted = padding.blanked(recorded)
@@ -172,21 +214,23 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs) -> Call:
         for name, score in stored.scores.items()
         if name in recorded
     }
-    verdict = judge.by_table("golden", floors).compare(call.outputs, recorded, call.inputs)
+    # A slice with few stored elements only looks small.
+    usual = floors | {name: replace(floors.get(name, Usual()), small_axes=()) for name in short}
+    verdict = judge.by_table("golden", usual).compare(outputs, recorded, call.inputs)
     if against.same_reference:
         measured = against_reference(runner, call)
         errors = {name: score.error for name, score in measured.scores.items()}
         # Two results that the same reference accepts differ only by a tie, or by rounding.
-        then = replace(call, outputs=recorded)
+        then = replace(call, outputs=earlier)
         if verdict.findings and not measured.findings and not against_reference(runner, then).findings:
             verdict = measured
     else:
         errors = {
             name: score.error - stored.scores[name].error for name, score in verdict.scores.items() if name in floors
         }
-        _excuse_ties(verdict, padding.blanked(call.outputs, like=recorded), wanted, stored, judge.variants.roundoff)
+        _excuse_ties(verdict, padding.blanked(outputs, like=recorded), wanted, stored, judge.variants.roundoff)
     verdict.true_errors = errors
-    return call.judged(verdict, recorded).lightened()
+    return excused(runner, call.judged(verdict, held)).lightened()
 
 
 def _judge_for(runner: Runner, stored: StoredCase) -> Judge:

@@ -93,7 +93,7 @@ _FIELDS = {
     StoredCall: "profile inputs status scores findings sample median_of",
     SampleFile: SAMPLE_FIELDS,
     Finding: "kind tensor summary worst hint log",
-    StoredCase: "label scores unstable true_is sample",
+    StoredCase: "label scores unstable true_is sample shapes",
     Score: "error allowed allowed_peak",
     Blob: "file sha256",
 }
@@ -101,7 +101,8 @@ _FIELDS = {
 # Version 1 had the fields of version 2, but could not name a check or a metric from another package.
 # Version 2 lacked `values`, `padding` and `true_is` in an input's settings.
 # Version 3 lacked `home`, `texts`, the setting `max_tolerance`, and a call's `sample` and `median_of`.
-FORMAT = Format("bundle", Bundle, _FIELDS, version=4)
+# Version 4 lacked `shapes` in the case of a golden.
+FORMAT = Format("bundle", Bundle, _FIELDS, version=5)
 _HARMLESS_SETTINGS = (
     "examples precision kernel_specialization reference_device memory_budget_mb golden_budget_mb timing_threshold "
     "independent_rows max_tolerance build_from profiles inputs dims outputs"

@@ -51,6 +51,8 @@ class Folder:
         try:
             for path, content in places.items():
                 _store(staged[path], content)
+                if path.exists() and isinstance(content, bytes):
+                    shutil.copymode(path, staged[path])
             for path in places:
                 staged[path].replace(path)
         except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtcheck.core import Bounds, Figure, PlanFacts, RecordError, Score, Signature, TrueIs, tensors
+from trtcheck.core import Bounds, Figure, PlanFacts, RecordError, Score, Shape, Signature, TrueIs, tensors
 from trtcheck.store import storage
 from trtcheck.store.folder import Folder
 from trtcheck.store.storage import Blob, Format, SampleFile
@@ -25,6 +25,8 @@ class StoredCase:
     """It has each mask that is padded on the left."""
     sample: SampleFile | None = None
     """It says where the inputs are, if the golden does not hold them."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """It has each tensor that is stored short: an input as the stretch that it repeats, an output as an excerpt."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ _FIELDS = {
     Golden: "engine folder engine_sha256 onnx_sha256 precision environment inputs outputs profiles plan",
     PlanFacts: "file_bytes weight_bytes flags layouts aux_streams tactic_sources",
     StoredProfile: "bounds inputs outputs cases left_out quality",
-    StoredCase: "label scores unstable true_is sample",
+    StoredCase: "label scores unstable true_is sample shapes",
     SampleFile: SAMPLE_FIELDS,
     Score: "error allowed allowed_peak",
     Bounds: "min opt max",
@@ -71,8 +73,8 @@ _FIELDS = {
 }
 # No older version needs a migration, since all that it lacks has a default.
 # Version 1 lacked a case's `true_is`, version 2 a profile's `quality`, and version 3 `plan`.
-# Version 4 lacked a case's `sample`, and held the samples' tensors instead.
-FORMAT = Format("golden", Golden, _FIELDS, version=5)
+# Version 4 lacked a case's `sample`, and held the samples' tensors instead. Version 5 lacked a case's `shapes`.
+FORMAT = Format("golden", Golden, _FIELDS, version=6)
 
 
 def blob_for(kind: str, data: bytes) -> Blob:

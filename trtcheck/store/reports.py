@@ -1,6 +1,7 @@
 """The format of report.json."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from trtcheck.core import Drift, Figure, Layer, LayerComparison, LayerError, Report, Result, Score, Timing
@@ -18,7 +19,7 @@ _FIELDS = {
     "bounds seconds counts worst coverage.has_medians coverage.typical_error coverage.detects is_compared is_unchecked "
     "quality drift dims coverage.sizes coverage.unexercised trials inferred notes not_checked speed.timings "
     "speed.baselines speed.layers speed.baseline_layers speed.engine_bytes speed.device_memory_bytes bundle error_map "
-    "inside",
+    "inside known digests",
     Score: "error allowed allowed_peak",
     SizesTried: "valid tried in_all_runs",
     Figure: FIGURE_FIELDS,
@@ -50,13 +51,23 @@ def _migrate(report: Document, version: int) -> None:
         if version < 6:
             result["notes"] = [*(f"weak: {text}" for text in result.pop("weak", ())), *result.get("notes", ())]
         # Version 6 lacked `inside`, which has a default.
+        # Version 7 lacked `known` and `digests`, which have defaults.
         # In every version, a check's own figures lie beside the rest of its result.
         for group, name in re.findall(r"(\w+)\.(\w+)", _FIELDS[Result]):
             if name in result:
                 result.setdefault(group, {})[name] = result.pop(name)
 
 
-FORMAT = Format("report", Report, _FIELDS, version=7, migrate=_migrate)
+def _keep_figures(report: Document, version: int) -> None:
+    for result in report["results"]:
+        for name in ("trials", "layers", "baseline_layers", "baselines", "inside", "drift", "error_map"):
+            result.pop(name, None)
+    _migrate(report, version)
+
+
+FORMAT = Format("report", Report, _FIELDS, version=8, migrate=_migrate)
+FIGURES = replace(FORMAT, migrate=_keep_figures)
+"""It reads a report without its long lists, which is several times as fast."""
 
 
 def read_report(path: Path) -> Report:

@@ -1,6 +1,5 @@
 """quality: over all the user's samples, the engine agrees with the reference on the task."""
 
-import array
 import contextlib
 import math
 import statistics
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.checks.quality.metrics import TaskMetric, figure_of
+from trtcheck.checks.quality.metrics import TaskMetric, concordance, figure_of
 from trtcheck.checks.run import BaseCheck, CheckRun
 from trtcheck.checks.search import require_taken
 from trtcheck.config.settings import Target
@@ -66,21 +65,15 @@ class Quality(BaseCheck):
         for key, values in padded.verdict.figures.items():
             if len(values) == len(figures[key]):
                 figures[key] = list(map(min, figures[key], values))
+        ranked = call.verdict.ranked
+        for key, pairs in padded.verdict.ranked.items():
+            both = zip(ranked[key], pairs, strict=True)
+            ranked[key] = [max(tries, key=lambda pair: abs(pair[0] - pair[1])) for tries in both]
         return call
 
     def run(self, run: CheckRun) -> None:
         names = {key: _name(run, key) for key in run.settings.metrics}
-        values = {key: array.array("d") for key in names}
-        by_sample = defaultdict(list)
-        for case in run.session.samples(run.profile.index, by_path=True):
-            call = require_taken(run.session.call(case, self.assess))
-            run.count(call)
-            if call.failed:
-                raise Failure([call])
-            for key, rows in call.verdict.figures.items():
-                if rows:
-                    values[key].extend(rows)
-                    by_sample[key].append((statistics.fmean(rows), case.label))
+        values, by_sample = self._measure(run)
         if not run.result.counts:
             run.skip("No sample fits this profile.")
         run.result.is_compared = True
@@ -92,6 +85,32 @@ class Quality(BaseCheck):
             advice = "No sample gave a figure. Add some that hold what the model looks for."
             run.fail(f"{_shown(empty[0])} had nothing to measure", advice)
         _conclude(run, run.result.quality)
+
+    def _measure(self, run: CheckRun) -> tuple[dict[str, list[float]], dict[str, list[tuple[float, str]]]]:
+        """Gives each metric's values by row, and its mean on each sample."""
+        values: dict[str, list[float]] = defaultdict(list)
+        by_sample = defaultdict(list)
+        ranked: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
+
+        def add(key: str, rows: list[float], label: str) -> None:
+            if rows:
+                values[key] += rows
+                by_sample[key].append((statistics.fmean(rows), label))
+
+        for case in run.session.samples(run.profile.index, by_path=True):
+            call = require_taken(run.session.call(case, self.assess))
+            run.count(call)
+            if call.failed:
+                raise Failure([call])
+            for key, rows in call.verdict.figures.items():
+                add(key, rows, case.label)
+            for key, pairs in call.verdict.ranked.items():
+                ranked[key] += [(*pair, case.label) for pair in pairs]
+        for key, entries in ranked.items():
+            got, wanted, labels = zip(*entries, strict=True)
+            for value, label in zip(concordance(np.array(got), np.array(wanted)).tolist(), labels, strict=True):
+                add(key, [] if math.isnan(value) else [value], label)
+        return values, by_sample
 
 
 def _shown(key: str) -> str:
@@ -158,19 +177,24 @@ def _figures(runner: Runner, call: Call) -> Call:
     batch = len(firsts[0]) if firsts else 1
     # A sample that was repeated to fill a fixed batch counts once.
     is_repeated = all(len(value) != batch or (value == value[:1]).all() for value in firsts)
-    figures = {}
+    kept = next((call.inputs[name] == mask.keep for name, mask in judge.masks.items() if name in call.inputs), None)
+    verdict = Verdict()
     for key in runner.target.settings.metrics:
         if is_function(key):
             values = _ask_user(runner, key, call)
         else:
             with _built_in(runner.target, runner.runtime.signature, key) as metric, np.errstate(all="ignore"):
-                values = metric.figures(actual, expected, rules, batch)
+                if metric.kind == "rank":
+                    scores = (metric.scores(side, batch)[: 1 if is_repeated else None] for side in (actual, expected))
+                    verdict.ranked[key] = list(zip(*(side.tolist() for side in scores), strict=True))
+                    continue
+                values = metric.figures(actual, expected, rules, batch, kept)
             if not np.isfinite(values).all():
                 why = f"{key} is no number here, since the engine and the reference are not finite in the same places"
                 finding = Finding("unjudged", metric.output or next(iter(actual)), why)
                 return call.judged(Verdict([finding]), call.expected)
-        figures[key] = values[:1] if is_repeated and len(values) == batch else values
-    return call.with_verdict(Verdict(figures=figures))
+        verdict.figures[key] = values[:1] if is_repeated and len(values) == batch else values
+    return call.with_verdict(verdict)
 
 
 def _ask_user(runner: Runner, key: str, call: Call) -> list[float]:

@@ -18,6 +18,7 @@ _WORST = 5
 _CONFIDENT = 0.25
 _PLAUSIBLE = _CONFIDENT / 2
 _OVERLAP = 0.5
+_DECISIONS = "logits?|probs?|probabilities|scores?|class(es)?|labels?"
 
 
 def _flat(rows: Array) -> Array:
@@ -171,8 +172,31 @@ def _have_partners(got: Array, wanted: Array) -> Array:
     return has_partner[scores >= _CONFIDENT]
 
 
-_BY_OUTPUT = {"cosine": _cosine, "psnr": _psnr, "iou": _mask_iou}
-_NAME = re.compile(r"(top(?P<count>[1-9]\d{0,5})|cosine|psnr|iou|boxes)(\((?P<output>.+)\))?", re.DOTALL)
+def _pooled(tokens: Array, kept: Array | None) -> Array:
+    """Gives each row's mean over the tokens that its mask keeps. An output with no tokens is pooled already."""
+    if tokens.ndim != 3:
+        return tokens
+    if kept is not None and kept.shape == tokens.shape[:2]:
+        tokens = np.where(kept[..., None], tokens, 0)  # A cosine does not see that the count is then too high.
+    return np.asarray(tokens.astype(np.float32).mean(1))
+
+
+def concordance(got: Array, wanted: Array) -> Array:
+    """Gives for each score the share of the others that it keeps its order with, less the share that it swaps with.
+
+    Their mean is Kendall's tau. Pairs that the reference has as equal are left out, and a score with no other is NaN.
+    """
+    figures = []
+    for own, true in zip(got, wanted, strict=True):
+        orders = np.sign(true - wanted)
+        figures.append(np.dot(orders, np.sign(own - got)) / (np.count_nonzero(orders) or math.nan))
+    return np.array(figures)
+
+
+_BY_OUTPUT = {"cosine": _cosine, "pooled_cosine": _cosine, "psnr": _psnr, "iou": _mask_iou}
+_NAME = re.compile(
+    r"(top(?P<count>[1-9]\d{0,5})|cosine|pooled_cosine|rank|psnr|iou|boxes)(\((?P<output>.+)\))?", re.DOTALL
+)
 
 
 class TaskMetric:
@@ -180,24 +204,35 @@ class TaskMetric:
         """Reads `top5` or `top5(logits)`. By default a decision is asked of the first output that is named like one."""
         match = _NAME.fullmatch(text)
         if not match:
-            hint = suggest(text, ["top1", "top5", *_BY_OUTPUT, "boxes"])
+            hint = suggest(text, ["top1", "top5", *_BY_OUTPUT, "rank", "boxes"])
             raise ConfigError(f'there is no such metric. {hint} Or name a function, as "mine.py:score".')
         self.kind = match[1]
         self.output: str | None = match["output"]
         self._count = int(match["count"] or 0)
         if self.output and self.output not in outputs:
             raise ConfigError(f"there is no output {self.output!r}. {suggest(self.output, outputs)}")
-        if not self.output and (self._count or self.kind == "iou"):
-            words = "logits?|probs?|probabilities|scores?|class(es)?|labels?" if self._count else "masks?|seg[a-z]*"
+        if not self.output and (self._count or self.kind in ("iou", "rank")):
+            words = "masks?|seg[a-z]*" if self.kind == "iou" else _DECISIONS
             self.output = min(outputs, key=lambda name: not is_named(name, words), default=None)
 
-    def figures(self, actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule], batch: int) -> list[float]:
+    def scores(self, outputs: Tensors, batch: int) -> Array:
+        """Gives what `rank` orders: a row's score, or of two classes how far the second is ahead."""
+        rows = outputs[str(self.output)].astype(np.float64)
+        if rows.size not in (batch, 2 * batch):
+            raise ConfigError(f"{self.output!r} is {show_shape(rows.shape)}, and not one score a row. Name another.")
+        return np.diff(rows.reshape(batch, -1), prepend=0)[:, -1]
+
+    def figures(
+        self, actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule], batch: int, kept: Array | None = None
+    ) -> list[float]:
         """A row with nothing to agree on, such as no box on either side, gives none."""
         names = [self.output] if self.output else [name for name in expected if not rules[name].ignore]
         if self.kind == "boxes":
             return _matched_boxes(actual, expected, names)
         names = [name for name in names if dtypes.is_float(expected[name])] or names
-        if self.kind == "cosine":
+        if self.kind == "pooled_cosine":
+            actual, expected = ({name: _pooled(side[name], kept) for name in names} for side in (actual, expected))
+        if self.kind.endswith("cosine"):
             vectors = [name for name in names if expected[name].size not in (1, batch)]
             if not vectors:
                 raise ConfigError(f"{names[0]!r} is one number, and a cosine sees only its sign. Use `psnr` instead.")
