@@ -33,6 +33,13 @@ jobs:
           key: trtcheck-examples-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: trtcheck-examples-
 
+      # A cache is dropped after a week without a run. To keep the reports for good, sync this folder with a bucket.
+      - uses: actions/cache/restore@v6
+        with:
+          path: reports
+          key: trtcheck-reports-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: trtcheck-reports-
+
       - name: Check the engines, one worker for each GPU
         run: >-
           pytest --engine-dir=engines -m trtcheck --trt-strict --trt-time-budget=7200
@@ -47,6 +54,17 @@ jobs:
           key: trtcheck-examples-${{ github.run_id }}-${{ github.run_attempt }}
       - if: always()
         run: if [ -f report/summary.md ]; then cat report/summary.md >> "$GITHUB_STEP_SUMMARY"; fi
+      - name: Keep the report, and make the history
+        if: always() && hashFiles('report/report.json') != ''
+        run: |
+          mkdir -p reports
+          cp report/report.json "reports/$GITHUB_RUN_ID-$GITHUB_RUN_ATTEMPT.json"
+          trtcheck history reports --html report/history.html
+      - uses: actions/cache/save@v6
+        if: always()
+        with:
+          path: reports
+          key: trtcheck-reports-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v7
         if: always()
         with:

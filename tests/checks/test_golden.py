@@ -82,7 +82,7 @@ def test_a_failing_engine_is_not_recorded(recorded, plan, check, golden):
 
 def test_a_fault_in_a_recorded_case_alone_is_not_recorded(recorded, plan, check, golden):
     manifest, files = goldens.read(golden, "m")
-    secret = tensors.decode(files[manifest.profiles[1].inputs.file], golden)["1/x"][0, 0]
+    secret = tensors.decode(files[manifest.profiles[1].inputs.file], golden)["3/x"][0, 0]
     plan(
         "m",
         models.dense(),
@@ -116,11 +116,12 @@ def test_the_size_budget_holds_and_says_what_it_left_out(plan, check, configure,
     plan("m", demo.classifier(), models.IMAGES)
     configure("golden_budget_mb = 0.05")
     check("golden", update_golden=True)
-    assert "max (over the size budget)" in (golden / "m/manifest.json").read_text()
+    assert "tile edges (over the size budget)" in (golden / "m/manifest.json").read_text()
     assert sum(path.stat().st_size for path in golden.rglob("*.safetensors")) < 0.052 * 2**20
     assert "the golden leaves out" in check("golden").not_checked[0]
     configure("golden_budget_mb = 0")
-    assert "Raise golden_budget_mb" in check("golden", update_golden=True).message
+    assert check("golden", update_golden=True).counts == {"ok": 3}
+    assert [case.label for case in goldens.read_manifest(golden, "m").profiles[0].cases] == ["min", "opt", "max"]
 
 
 def edit_manifest(golden, change):

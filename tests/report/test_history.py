@@ -57,7 +57,7 @@ def test_it_names_each_step_with_its_cause_and_a_creep(kept, cli):
     creep, slower, wronger = sorted(lines, key=lambda line: ("crept" not in line, line))
     assert re.search(r"latency crept from 2\.0\d+ ms to 2\.1\d+ ms", creep)
     assert slower.startswith("a-p0, 2026-02-10 02:17 on H100: latency stepped")
-    assert slower.endswith("the plan, TensorRT (TensorRT 10.13 -> TensorRT 10.14)")
+    assert slower.endswith("the plan, TensorRT 10.13 -> TensorRT 10.14")
     assert (
         wronger == "a-p0, 2026-03-12 02:17 on H100: error stepped from 0.2% to 0.6% (+200.0%). What changed: the plan"
     )

@@ -16,7 +16,7 @@ from trtcheck.core import RecordError, tensors
 from trtcheck.store import baselines, benches, bundles, goldens, origins, reports
 from trtcheck.store.reports import read_report
 
-V1, V2, V3, V4, V5, V6, V7 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 8))
+V1, V2, V3, V4, V5, V6, V7, V8 = (Path(__file__).parents[1] / "frozen" / f"v{number}" for number in range(1, 9))
 
 
 def test_golden():
@@ -117,6 +117,9 @@ FILES = [
     (bundles.FORMAT, V6 / "bundle/bundle.json"),
     (reports.FORMAT, V6 / "report.json"),
     (reports.FORMAT, V7 / "report.json"),
+    (goldens.FORMAT, V8 / "golden/m/manifest.json"),
+    (bundles.FORMAT, V8 / "bundle/bundle.json"),
+    (reports.FORMAT, V8 / "report.json"),
 ]
 
 
@@ -155,6 +158,13 @@ def test_a_version_5_golden_and_a_version_4_bundle_find_their_sample(plan, check
         assert (check("golden").outcome, cli("replay", "bundle").code) == (outcome, code)
 
 
+def test_a_version_6_golden_and_a_version_5_bundle_spread_their_short_tensors(plan, check, cli, tmp_path):
+    shutil.copytree(V8, tmp_path, dirs_exist_ok=True)
+    for fault, outcome, code in (("", "passed", 0), ("y[-100:] += 1", "failed", 1)):
+        plan("m", models.doubler(), {"x": models.bounds([2500, 8])}, reference=None, fault=fault)
+        assert (check("golden").outcome, cli("replay", "bundle").code) == (outcome, code)
+
+
 def test_a_version_1_report_gains_its_headline_and_loses_nothing():
     old = frozen_at(V1 / "report.json")["results"]
     new = json.loads(reports.FORMAT.encode(read_report(V1)))["results"]
@@ -164,6 +174,7 @@ def test_a_version_1_report_gains_its_headline_and_loses_nothing():
     ]
     added = {"detects": {}, "sizes": {}, "unexercised": [], "is_compared": ANY, "quality": [], "drift": []}
     added |= {"layers": [], "baseline_layers": [], "has_medians": False, "is_unchecked": False, "inside": []}
+    added |= {"known": [], "digests": {}}
     assert new == [{**result, **added} for result in old]
 
 
@@ -184,11 +195,13 @@ def test_a_later_report_loses_nothing(folder):
             "layers": [],
             "baseline_layers": [],
             "inside": [],
+            "known": [],
+            "digests": {},
             **row,
         }
         for row in old["results"]
     ]
-    assert new == {"problems": [], **old, "version": 7, "results": rows}
+    assert new == {"problems": [], **old, "version": 8, "results": rows}
 
 
 def test_an_earlier_report_has_compared_where_accuracy_counted_a_case(tmp_path):

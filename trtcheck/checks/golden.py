@@ -144,8 +144,8 @@ def _replay(run: CheckRun, golden: Golden, stored: StoredProfile, files: Files, 
         if is_retrained and _agrees_with_the_reference(run, cases):
             raise _Stale(
                 "the golden is stale: the reference has changed, and the engine agrees with the new one",
-                run.compared_files,
-                f"Record it again: {run.command_with('--trt-update-golden')}",
+                remark,
+                f"record:  {run.command_with('--trt-update-golden')}",
             ) from None
         run.count(*calls)
         raise
@@ -159,7 +159,10 @@ def _agrees_with_the_reference(run: CheckRun, cases: Sequence[Case]) -> bool:
 
 def _require_the_same(calls: Sequence[Call], stored: StoredProfile, remark: str, replay: Replay) -> None:
     if has_failed(calls):
-        raise Failure(calls, remarks=[remark], stored=stored.cases[len(calls) - 1], replay=replay)
+        case = stored.cases[len(calls) - 1]
+        is_short = calls[-1].verdict.findings[0].tensor in case.shapes
+        remarks = ["Only the excerpt that the golden holds was compared." if is_short else "", remark]
+        raise Failure(calls, remarks=remarks, stored=case, replay=replay)
 
     errors = defaultdict(list)
     for call, entry in zip(calls, stored.cases, strict=True):

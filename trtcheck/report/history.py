@@ -20,7 +20,7 @@ SPELT: dict[str, Callable[[float], str]] = {
     "latency": lambda value: f"{milliseconds(value)} ms",
     "memory": size,
 }
-_CAUSES = {"plan": "the plan", "reference": "the reference", "tensorrt": "TensorRT", "driver": "the driver"}
+_CAUSES = {"plan": "the plan", "reference": "the reference", "tensorrt": "{} -> {}", "driver": "driver {} -> {}"}
 _ORDER = list(MARKS.values())
 
 
@@ -134,7 +134,7 @@ def _events(series: Sequence[Run], figure: str) -> Iterator[Event]:
 
 def _causes(old: Run, new: Run) -> str:
     return ", ".join(
-        words if name in ("plan", "reference") else f"{words} ({old.facts[name]} -> {new.facts[name]})"
+        words.format(old.facts[name], new.facts[name])
         for name, words in _CAUSES.items()
         if name in old.facts and new.facts.get(name, old.facts[name]) != old.facts[name]
     )
