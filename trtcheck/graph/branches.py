@@ -4,25 +4,24 @@ A branch is a side of an If that goes by the data, or of a Where on floats that 
 against NaN, and tests of shapes, are meant never to go the other way, and are left out. So is all within a Loop.
 """
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import COMPARISONS, Flow, unchanged
 from trtcheck.graph.inputs.uses import linear_step
-from trtcheck.graph.values import Operand, is_float, subgraphs
+from trtcheck.graph.values import FLOAT, Operand, is_float, subgraphs
 
 _LOGIC = {"Not", "And", "Or", "Xor", *COMPARISONS}
 
 
-def watch_branches(model: ir.Model) -> list[str]:
-    """Gives each branch's name. The model is left with one output, which is above 0 for those that a run takes."""
-    names, flags = _Watcher(model).watch(model.graph)
-    model.graph.outputs[:] = [flags]
+def watch_branches(model: ir.Model) -> dict[str, str]:
+    """Leaves the model with an output for each branch, which is above 0 if a run takes it. Describes each, by name."""
+    flags = _Watcher(model).watch(model.graph)
+    model.graph.outputs[:] = list(flags)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)
-    return names
+    return {str(flag.name): branch for flag, branch in flags.items()}
 
 
 class _Watcher(Builder):
@@ -36,43 +35,28 @@ class _Watcher(Builder):
         direct = flow.downstream(set(flow.inputs) - flow.shape_inputs, decides)
         self._conditions = {"If": flow.data - guards, "Where": direct - guards}
 
-    def watch(self, graph: ir.Graph) -> tuple[list[str], ir.Value]:
+    def watch(self, graph: ir.Graph) -> dict[ir.Value, str]:
         seen: set[Operand] = set()
-        names: list[str] = []
-        flags = [self._zeros(0)]
+        flags = {}
         for node in list(graph):
             self.place = graph
             is_branch = node.op_type == "If" or (node.op_type == "Where" and is_float(node.outputs[0]))
             if is_branch and node.inputs[0] in self._conditions[node.op_type] and node.inputs[0] not in seen:
                 seen.add(condition := node.inputs[0])
                 which = repr(node.name) if node.name else f"that makes {node.outputs[0].name!r}"
-                names += [f"the {side} side of the {node.op_type} {which}" for side in ("true", "false")]
-                flags += [self._any(condition), self._any(self.Not(condition))]
-            if node.op_type == "If":
-                names += self._watch_within(node)
-                flags.append(node.outputs[-1])
-        return names, self._joined(graph, *flags)
+                for side, taken in (("true", condition), ("false", self.Not(condition))):
+                    count = self.ReduceSum(self.Cast(taken, to=FLOAT), keepdims=0)
+                    flags[count] = f"the {side} side of the {node.op_type} {which}"
+            for body in subgraphs(node) if node.op_type == "If" else ():
+                flags |= {self._led_out(flag, node): branch for flag, branch in self.watch(body).items()}
+        return flags
 
-    def _watch_within(self, node: ir.Node) -> list[str]:
-        """The node gains an output: the flags of the side that ran, and zeros for those of the other."""
-        first, second = subgraphs(node)
-        (first_names, first_flags) = self.watch(first)
-        (second_names, second_flags) = self.watch(second)
-        first.outputs.append(self._joined(first, first_flags, self._zeros(len(second_names))))
-        second.outputs.append(self._joined(second, self._zeros(len(first_names)), second_flags))
+    def _led_out(self, flag: ir.Value, node: ir.Node) -> ir.Value:
+        """Gives a new output of the If, which is the flag if its side runs, and otherwise 0."""
+        for body in subgraphs(node):
+            self.place = body
+            body.outputs.append(self.Identity(flag if flag.graph is body else 0.0))
+            body.outputs[-1].dtype = FLOAT
         node.resize_outputs(len(node.outputs) + 1)
         node.outputs[-1].name = self.new_name()
-        return first_names + second_names
-
-    def _joined(self, graph: ir.Graph, *flags: ir.Value) -> ir.Value:
-        self.place = graph
-        joined = self.Concat(*flags, axis=0)
-        joined.dtype = ir.DataType.FLOAT
-        return joined
-
-    def _any(self, condition: Operand) -> ir.Value:
-        row = self.Flatten(self.Cast(condition, to=ir.DataType.FLOAT), axis=0)
-        return self.Reshape(self.ReduceSum(row), [1])
-
-    def _zeros(self, count: int) -> ir.Value:
-        return self.constant(np.zeros(count, np.float32))
+        return node.outputs[-1]

@@ -14,6 +14,7 @@ from trtcheck.core import DTYPES, Array, Signature, TensorSpec
 Operand = ir.Value | None
 Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
+FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # The domain of a node that a Python function computes, and the key of its metadata that names the function.
 PYTHON = "trtcheck.python"

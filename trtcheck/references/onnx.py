@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from trtcheck.config.settings import Settings
@@ -91,17 +90,15 @@ class OnnxReference(ReferenceSource):
 
     def untaken_branches(self, calls: Iterable[Tensors]) -> list[str]:
         model = self.model.clone()
-        names = watch_branches(model)
-        if not names:
+        untaken = watch_branches(model)
+        if not untaken:
             return []
         session = ort.open_session(model, self.path, optimize=False)
-        taken = np.zeros(len(names), bool)
-        for inputs in calls:
-            (flags,) = session.run(inputs).values()
-            taken |= flags > 0
-            if taken.all():
+        for flags in map(session.run, calls):
+            untaken = {name: branch for name, branch in untaken.items() if not flags[name]}
+            if not untaken:
                 break
-        return [name for name, was_taken in zip(names, taken, strict=True) if not was_taken]
+        return list(untaken.values())
 
     def result_bytes(self, shapes: Mapping[str, Shape], shape_tensors: Tensors) -> tuple[int, int]:
         return protobuf.result_bytes(self._message, shapes, shape_tensors)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trtcheck.core import DTYPES, InputFact, TensorSpec, fact_from_name, is_named
+from trtcheck.core import DTYPES, InputFact, TensorSpec, is_named
 from trtcheck.core.facts import IMAGE_SIZES, PIXELS, STEPS, UNIT, Extent, Range, is_small
 from trtcheck.graph.flow import CASTS, COMPARISONS, Flow, by_value, scalar, sets_size, unchanged, unchanged_or
 from trtcheck.graph.inputs import integers
@@ -35,7 +35,7 @@ def input_facts(flow: Flow) -> dict[str, InputFact]:
             continue
         given = Input(flow, value)
         found = (rule(given) for rule in (_FLOAT_RULES if given.is_float else _INTEGER_RULES))
-        if fact := _with_constants(given, next(filter(None, found), None) or fact_from_name(given.spec)):
+        if fact := _with_constants(given, next(filter(None, found), None) or given.by_name):
             facts[given.name] = fact
     return facts
 
@@ -51,7 +51,7 @@ def _domain(given: Input) -> InputFact | None:
             exponent = scalar(use.other)
             domain = _POSITIVE if exponent is None or exponent < 0 or not exponent.is_integer() else None
         if domain:
-            ranges.append(sorted(float(f"{use.source_of(end):.6g}") for end in domain))
+            ranges.append([float(f"{end:.6g}") for end in use.range_for(*domain)])
             operators.append(use.node.op_type)
     if not ranges:
         return None
@@ -69,9 +69,7 @@ def _sampled(given: Input) -> InputFact | None:
     """Finds places in an image."""
     for use in given.uses:
         if use.place == ("GridSample", 1):
-            low, high, beyond_low, beyond_high = map(use.source_of, (-1, 1, -1.5, 1.5))
-            inside, beyond = (min(low, high), max(low, high)), sorted((beyond_low, beyond_high))
-            return InputFact("is a sampling grid", range=inside, other_range=(beyond[0], beyond[1]))
+            return InputFact("is a sampling grid", range=use.range_for(-1, 1), other_range=use.range_for(-1.5, 1.5))
         if use.place == ("RoiAlign", 1):
             return _regions(given, use)
     return None
@@ -95,7 +93,7 @@ def _suppressed(given: Input) -> InputFact | None:
     shifts = unchanged_or("Add") if given.is_float else unchanged_or("Add", "Mul")
     if not any((node.op_type, slot) == ("NonMaxSuppression", 0) for node, slot in given.flow.uses(given.value, shifts)):
         return None
-    if given.is_float and given.shape and given.shape[-1] == 4:
+    if given.is_float and given.shape[-1:] == (4,):
         return InputFact("goes into a NonMaxSuppression", "boxes", range=UNIT, other_range=PIXELS)
     is_class = given.rank == 1 and given.shape != (2,) and not given.is_float
     return InputFact("keeps classes of boxes apart", range=(0, 2)) if is_class else None
@@ -103,8 +101,7 @@ def _suppressed(given: Input) -> InputFact | None:
 
 def _timestep(given: Input) -> InputFact | None:
     """Finds one number for each row, whose sines at many frequencies embed it."""
-    shape = given.shape if given.shape is not None else (-1, -1)
-    if given.is_bool or math.prod(map(abs, shape[1:])) != 1 or -1 in shape[1:]:
+    if given.is_bool or given.spec.shape is None or set(given.shape[1:]) - {1}:
         return None
     for use in given.uses:
         if use.node.op_type not in ("Mul", "Div", "MatMul", "Einsum") or linear_step(use.node, use.slot):
@@ -129,10 +126,9 @@ def _sets_sizes(given: Input) -> bool:
 
 def _image_size(given: Input) -> InputFact | None:
     """Finds a height and a width, which a result is resized or boxes are scaled to."""
-    if given.is_bool or not given.shape or len(given.shape) > 2 or given.shape[-1] != 2:
+    if given.is_bool or given.rank > 2 or given.shape[-1:] != (2,):
         return None
-    by_name = fact_from_name(given.spec)
-    named = by_name and by_name.range == IMAGE_SIZES
+    named = given.by_name and given.by_name.range == IMAGE_SIZES
     if any(use.place == ("Resize", 3) and use.scale == 1 for use in given.uses) or (named and _sets_sizes(given)):
         return InputFact("is the size of a result", range=(32, 320), is_whole=True)
     scales = any(use.node.op_type == "Mul" and use.other in given.flow.inexact & given.flow.data for use in given.uses)
@@ -150,7 +146,7 @@ def _count(given: Input) -> InputFact | None:
 
 
 def _scale(given: Input) -> InputFact | None:
-    is_knob = given.shape is not None and -1 not in given.shape and math.prod(given.shape) <= 8
+    is_knob = given.spec.shape is not None and -1 not in given.shape and math.prod(given.shape) <= 8
     if is_knob and _sets_sizes(given):
         return InputFact("scales the size of a result", range=(0.1, 1.2))
     return None

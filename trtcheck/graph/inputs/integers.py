@@ -4,11 +4,9 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-import onnx_ir as ir
-
 from trtcheck.core import InputFact, is_named
 from trtcheck.core.facts import names_positions
-from trtcheck.graph.flow import COMPARISONS, scalar, unchanged
+from trtcheck.graph.flow import COMPARISONS, scalar, unchanged, unchanged_or
 from trtcheck.graph.inputs.uses import Input, Use, size_of
 from trtcheck.graph.values import Operand, is_float, names_of, spec_of
 
@@ -27,7 +25,11 @@ def index(given: Input) -> InputFact | None:
     limit = None
     for use in given.uses:
         if use.place == ("TensorScatter", 2):
-            return _write_index(given, use.node)
+            along = use.node.attributes.get_int("axis", -2)
+            cache, update = (given.extent(table, along) for table in use.node.inputs[:2])
+            if cache is None or update is None:
+                return InputFact("is where a cache is written", range=(0, 0))
+            return InputFact("is where a cache is written", limit=cache, span=update)
         sizes = [scalar(use.node.inputs[1])] if use.place == ("OneHot", 0) else []
         for table, axis in _indexed(use):
             size = size_of(table, axis)
@@ -36,7 +38,7 @@ def index(given: Input) -> InputFact | None:
             # Every batch has a first image.
             sizes.append(1 if size < 0 and not limit and use.node.op_type == "RoiAlign" else size)
         for count in (count for count in sizes if count and count > 0):
-            low, high = sorted(map(use.source_of, (0, count - 1)))
+            low, high = use.range_for(0, count - 1)
             ranges.append((max(math.ceil(low), 0), math.floor(high)))
     if ranges:
         bounds = (max(low for low, _ in ranges), min(high for _, high in ranges))
@@ -47,22 +49,15 @@ def index(given: Input) -> InputFact | None:
 def _indexed(use: Use) -> Iterator[tuple[Operand, int]]:
     """Gives each table that the use looks up, with the axis."""
     node = use.node
-    slot, axis = _TABLES.get(use.place, (None, None))
+    tables = _TABLES
     if node.op_type == "RotaryEmbedding" and node.domain == "com.microsoft":
-        slot, axis = (2, 0) if use.slot == 1 else (None, None)
-    if slot is not None:
+        tables = {("RotaryEmbedding", 1): (2, 0)}
+    if use.place in tables:
+        slot, axis = tables[use.place]
         yield node.inputs[slot], node.attributes.get_int("axis", 0) if axis is None else axis
     elif use.place in (("GatherND", 1), ("ScatterND", 1)) and (shape := spec_of(use.operand).shape):
         first = node.attributes.get_int("batch_dims", 0)
         yield from ((node.inputs[0], first + column) for column in range(shape[-1]))
-
-
-def _write_index(given: Input, node: ir.Node) -> InputFact:
-    """The update has to fit into the cache behind it."""
-    cache, update = (given.extent(table, node.attributes.get_int("axis", -2)) for table in node.inputs[:2])
-    if cache is None or update is None:
-        return InputFact("is where a cache is written", range=(0, 0))
-    return InputFact("is where a cache is written", limit=cache, span=update)
 
 
 def positions(given: Input) -> InputFact | None:
@@ -74,14 +69,11 @@ def positions(given: Input) -> InputFact | None:
 
 
 def length(given: Input) -> InputFact | None:
-    def keeps_lengths(node: ir.Node, slot: int) -> bool:
-        """A packed sequence has its lengths sorted first."""
-        return unchanged(node, slot) or (node.op_type, slot) == ("TopK", 0)
-
     if given.rank > 1 or given.is_bool:
         return None
     places = given.flow.downstream(given.flow.results_of("Range"), unchanged)
-    for node, slot in given.flow.uses(given.value, keeps_lengths):
+    # A packed sequence has its lengths sorted first.
+    for node, slot in given.flow.uses(given.value, unchanged_or("TopK")):
         if (node.op_type, slot) in _LENGTHS:
             limit = given.same_axis(node.inputs[0], node.attributes.get_int("time_axis", 0))
             return InputFact(f"is a length of a {node.op_type}", "length", limit=limit)

@@ -3,23 +3,21 @@
 The values 0 and 1 are followed through the graph. The one that lowers a Softmax's scores, or zeroes data, is padding.
 """
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from trtcheck.core import Array, InputFact, Mask, fact_from_name, is_named
+from trtcheck.core import Array, InputFact, Mask, is_named
 from trtcheck.graph.flow import CASTS, Flow, scalar, unchanged
 from trtcheck.graph.inputs.uses import Input
 from trtcheck.graph.values import Operand, is_bool, is_float
 
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv,
-    "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt,
-    "GreaterOrEqual": operator.ge, "Min": np.minimum, "Max": np.maximum,
-    "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Neg": np.negative, "Log": np.log,
+    "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal, "Min": np.minimum, "Max": np.maximum,
+    "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor, "Not": np.logical_not,
 }  # fmt: skip
 _KEEPS = {"Resize", "Pad", "Trilu", "ReduceMax", "ReduceMin", "MaxPool", "Clip"}
 _JOINS = {"Add", "And", "Or", "Min", "Max", "Mul"}
@@ -29,24 +27,21 @@ ADDITIVE = Mask(keep=0, pad=-1e4)
 
 
 def mask_fact(given: Input) -> InputFact | None:
-    by_name = fact_from_name(given.spec)
-    named = by_name and by_name.mask
+    named = given.by_name and given.by_name.mask
     if given.rank < 2 and not named:
         return None
     scores, factors = _effects(given.flow, given.value)
     says_mask = is_named(given.name, "masks?")
+    least = _SURELY_HIDES if given.is_float and not says_mask else _HIDES
     for at_0, at_1 in scores:
-        if (
-            abs(at_0 - at_1) >= (_SURELY_HIDES if given.is_float and not says_mask else _HIDES)
-            and max(at_0, at_1) < _HIDES
-        ):
+        if abs(at_0 - at_1) >= least and max(at_0, at_1) < _HIDES:
             return InputFact("masks a Softmax", "mask", mask=Mask.with_padding(int(at_1 < at_0)))
         if given.is_float and says_mask and (at_0, at_1) == (0, 1):
             return InputFact("is added to a Softmax's scores", "mask", mask=ADDITIVE)
     zeroing = {int(at_1 == 0) for at_0, at_1 in factors if (at_0 == 0) != (at_1 == 0)}
     averages = {"Mul", "ReduceSum"} <= {node.op_type for node, _ in given.flow.uses(given.value)}
     averages = averages and not given.is_float and given.spec.dtype != "uint8"
-    if len(zeroing) == 1 and says_mask and not named and set((given.shape or ())[1:-1]) - {1}:
+    if len(zeroing) == 1 and says_mask and not named and set(given.shape[1:-1]) - {1}:
         return InputFact("zeroes data", values=(0, 1))
     if len(zeroing) == 1 and (says_mask or averages):
         return InputFact("weights a mean" if averages else "zeroes padding", "mask", mask=Mask.with_padding(*zeroing))
@@ -59,16 +54,12 @@ def _effects(flow: Flow, mask: ir.Value) -> tuple[list[Array], list[Array]]:
     """Gives what the input's 0 and 1 add to the scores of each Softmax, and what they multiply data by."""
     known: dict[Operand, Array] = {mask: np.array([0.0, 1.0])}
     scores, factors = [], []
-
-    def value(tensor: Operand) -> Any:
-        return known[tensor] if tensor in known else scalar(tensor)
-
     for node in flow.nodes:
         slots = [slot for slot, tensor in enumerate(node.inputs) if tensor in known]
         if not slots:
             continue
         own = known[node.inputs[slots[0]]]
-        operands = list(map(value, node.inputs[:3]))
+        operands = [known[tensor] if tensor in known else scalar(tensor) for tensor in node.inputs[:3]]
         meets_data = any(tensor in flow.data and tensor not in known for tensor in node.inputs)
         if node.op_type in ("Softmax", "LogSoftmax"):
             scores.append(own)
@@ -93,26 +84,25 @@ def _result(node: ir.Node, slot: int, operands: list[Any], own: Array) -> Any:
     if node.op_type == "Where":
         sides = (0 if operand is None else operand for operand in operands[1:])
         return own if slot else np.where(own, *sides)
-    with np.errstate(all="ignore"):
-        if node.op_type in ("Not", "Neg", "Log"):
-            return {"Not": np.logical_not, "Neg": np.negative, "Log": np.log}[node.op_type](own)
-        if node.op_type in _ARITHMETIC and len(operands) == 2 and all(operand is not None for operand in operands):
-            return _ARITHMETIC[node.op_type](*operands)
+    function = _ARITHMETIC.get(node.op_type)
+    if function and len(operands) == function.nin and all(operand is not None for operand in operands):
+        with np.errstate(all="ignore"):
+            return function(*operands)
     if (node.op_type, slot) == ("Sub", 1):
         return -own
     return own if node.op_type in _JOINS else None
 
 
 def _switches_a_softmax(flow: Flow, mask: ir.Value) -> bool:
-    def switches(node: ir.Node, slot: int) -> bool:
-        if node.op_type == "Sub":
-            return slot == 1 and scalar(node.inputs[0]) == 1
-        return (node.op_type, slot) in (("Where", 0), ("Not", 0), ("And", 0), ("And", 1))
-
     uses = flow.uses(mask)
     equals = {scalar(node.inputs[1 - slot]) for node, slot in uses if node.op_type == "Equal"}
     if not equals <= {0, 1}:  # They are labels.
         return False
-    results = (node.outputs[0] for node, slot in uses if node.op_type == "Equal" or switches(node, slot))
-    switched = flow.downstream(results)
+    switched = flow.downstream(
+        node.outputs[0]
+        for node, slot in uses
+        if node.op_type in ("Equal", "Not", "And")
+        or (node.op_type, slot) == ("Where", 0)
+        or (node.op_type == "Sub" and scalar(node.inputs[0]) == 1)
+    )
     return any(node.op_type in ("Softmax", "Attention") and set(node.inputs) & switched for node in flow.nodes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtcheck.core.facts import Extent
+from trtcheck.core.facts import Extent, Range, fact_from_name
 from trtcheck.graph.flow import Flow, scalar
 from trtcheck.graph.values import Operand, is_bool, is_float, spec_of
 
@@ -36,6 +36,11 @@ class Use:
         """Gives the input that the node reads as `value`."""
         return (value - self.offset) / self.scale
 
+    def range_for(self, low: float, high: float) -> Range:
+        """Gives the inputs that the node reads as this range."""
+        low, high = sorted(map(self.source_of, (low, high)))
+        return low, high
+
 
 class Input:
     """What a rule gets to see of one input of the graph."""
@@ -45,8 +50,9 @@ class Input:
         self.value = value
         self.spec = spec_of(value)
         self.name = self.spec.name
-        self.shape = self.spec.shape
-        self.rank = len(self.spec.shape or ())
+        self.shape = self.spec.shape or ()
+        self.rank = len(self.shape)
+        self.by_name = fact_from_name(self.spec)
         self.is_float, self.is_bool = is_float(value), is_bool(value)
         self.uses = uses_of(flow, value)
 
