@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtcheck.core import Array
 from trtcheck.core.precision import FLOAT16_MAX, ROUNDOFF
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import FORMER_TYPE, array_of, opset_of
+from trtcheck.graph.values import FLOAT, FORMER_TYPE, array_of, opset_of
 
 # These become inputs of the graph. OVERFLOW multiplies the part that float16 cannot hold, so 1 lets that pass.
 GAIN, SALT, OVERFLOW = "trtcheck.gain", "trtcheck.salt", "trtcheck.overflow"
@@ -21,24 +21,25 @@ _DOMAIN = "trtcheck.rounding"
 _USUAL = 0.35  # This is the mean size of a rounding error, as a share of the largest.
 _TINY = 1e-30
 _BLOCK = 1 << 16
+_SPLITTERS = {name: roundoff * 2**24 + 1 for name, roundoff in ROUNDOFF.items()}
 _LEVELS = {"int8": 127.0, "int4": 7.0}
 # A graph gets thousands of these, so each is one call of an ONNX function. Numbers are passed in, and so shared.
-_FUNCTIONS = (
+_FUNCTIONS = {
     # Where and Sign would be plainer, here and in Dither, but ONNX Runtime gives them only one core.
-    """Half (x, low, high, overflow) => (y) {
+    "Half": """(x, low, high, overflow) => (y) {
         held = Clip(x, low, high)  half = Cast <to = 10> (held)  rounded = Cast <to = 1> (half)
         lack = Sub(held, x)  beyond = Mul(lack, overflow)  y = Sub(rounded, beyond) }""",
     # This is Veltkamp's splitting. It overflows near the top of the range, where the value is kept as it is.
-    """KeepBits (x, splitter) => (y) {
+    "KeepBits": """(x, splitter) => (y) {
         scaled = Mul(x, splitter)  rest = Sub(scaled, x)  high = Sub(scaled, rest)
         lost = IsNaN(high)  y = Where(lost, x, high) }""",
     # One scale reaches the tensor's peak, which is the coarsest that an honest engine has.
-    """Quantize (x, levels, tiny) => (y) {
+    "Quantize": """(x, levels, tiny) => (y) {
         size = Abs(x)  top = ReduceMax <keepdims = 0> (size)  peak = Add(top, tiny)  step = Div(peak, levels)
         steps = Div(x, step)  whole = Round(steps)  y = Mul(whole, step) }""",
     # That a rounding happens to fall well is luck, which the engine's slightly different value will not have. So an
     # error has at least the usual size. Equal values get equal factors, so errors add up wherever they do in an engine.
-    """Dither (x, coarse, usual, rate, tiny, minus, plus, offset, amplitude) => (y) {
+    "Dither": """(x, coarse, usual, rate, tiny, minus, plus, offset, amplitude) => (y) {
         error = Sub(coarse, x)  bare = Abs(x)  size = Add(bare, tiny)  share = Div(error, size)
         found = Abs(error)  least = Mul(size, usual)  larger = Max(found, least)
         steep = Div(share, tiny)  sign = Clip(steep, minus, plus)
@@ -46,14 +47,14 @@ _FUNCTIONS = (
         signed = Mul(sign, larger)  change = Mul(signed, factor)  shaken = Add(x, change)
         lost = IsNaN(shaken)  y = Where(lost, coarse, shaken) }""",
     # Reshape reads a size of 0 as "keep it", so an empty axis gets one position, which broadcasts away.
-    """Shake (x, roundoff, salt, zero, one, tiny, offset, amplitude) => (y) {
+    "Shake": """(x, roundoff, salt, zero, one, tiny, offset, amplitude) => (y) {
         given = Shape(x)  floats = Cast <to = 1> (given)  sizes = Max(floats, one)  shape = Cast <to = 7> (sizes)
         filled = ConstantOfShape(shape)  number = Size(filled)  count = Cast <to = 1> (number)
         flat = Range(zero, count, one)  positions = Reshape(flat, shape)
         phase = Mul(positions, salt)  moved = Add(phase, offset)  wave = Sin(moved)  factor = Mul(wave, amplitude)
         size = Abs(x)  bare = Mul(size, roundoff)  unit = Add(bare, tiny)  change = Mul(unit, factor)
         shaken = Add(x, change)  lost = IsNaN(shaken)  y = Where(lost, x, shaken) }""",
-)
+}
 
 
 class Rounder(Builder):
@@ -71,14 +72,14 @@ class Rounder(Builder):
         if precision == "fp16":
             coarse = self._call("Half", value, -_CEILING, _CEILING, self._control(OVERFLOW) if may_overflow else 1.0)
         else:
-            coarse = self._call("KeepBits", value, _splitter(ROUNDOFF[precision]))
+            coarse = self._call("KeepBits", value, _SPLITTERS[precision])
         return self._dither(value, coarse, ROUNDOFF[precision])
 
     def store(self, dtype: str, value: ir.Value) -> ir.Value:
         """Rounds as a tensor of that type does, so float16 overflows."""
         if dtype == "bfloat16":
-            return self._call("KeepBits", value, _splitter(ROUNDOFF["bf16"]))
-        return self.Cast(self.Cast(value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
+            return self._call("KeepBits", value, _SPLITTERS["bf16"])
+        return self.Cast(self.Cast(value, to=ir.DataType.FLOAT16), to=FLOAT)
 
     def round_constant(self, constant: ir.Value, precision: str) -> ir.Value:
         values = array_of(constant)
@@ -108,7 +109,7 @@ class Rounder(Builder):
 
     def quantize(self, value: ir.Value, kind: str) -> ir.Value:
         if kind == "fp8":
-            coarse = self._call("KeepBits", value, _splitter(2.0**-4))
+            coarse = self._call("KeepBits", value, 2**20 + 1)  # It keeps four bits.
         else:
             coarse = self._call("Quantize", value, _LEVELS[kind], _TINY)
         return self._dither(value, coarse, ROUNDOFF["fp16"])
@@ -126,8 +127,7 @@ class Rounder(Builder):
     def _product(self, control: str, factor: float) -> ir.Value:
         """Multiplies a control at the start of the main graph, where every node can read it."""
         place = self.place
-        graph = self.model.graph
-        self.place = next(iter(graph), graph)
+        self.place = next(iter(self.model.graph), self.model.graph)
         product = self.Mul(self._control(control), np.float32(factor))
         self.place = place
         return product
@@ -136,17 +136,12 @@ class Rounder(Builder):
         model = self.model
         if (_DOMAIN, function, "") not in model.functions:
             header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model)}]>'
-            (text,) = (text for text in _FUNCTIONS if text.startswith(f"{function} "))
             model.opset_imports[_DOMAIN] = 1
-            parsed = onnx.parser.parse_function(f"{header} {text}")
+            parsed = onnx.parser.parse_function(f"{header} {function} {_FUNCTIONS[function]}")
             model.functions[_DOMAIN, function, ""] = ir.serde.deserialize_function(parsed)
         node = self.add(function, [a if isinstance(a, ir.Value) else np.float32(a) for a in arguments])
         node.domain = _DOMAIN
         return node.outputs[0]
-
-
-def _splitter(roundoff: float) -> float:
-    return roundoff * 2**24 + 1
 
 
 def _rounding_error(values: Array, precision: str) -> Array:
@@ -159,7 +154,7 @@ def _rounding_error(values: Array, precision: str) -> Array:
             if precision == "fp16":
                 coarse = block.astype(np.float16).astype(np.float32)
             else:
-                scaled = block * np.float32(_splitter(ROUNDOFF[precision]))
+                scaled = block * np.float32(_SPLITTERS[precision])
                 coarse = scaled - (scaled - block)
             error = np.subtract(coarse, block, out=errors[start : start + _BLOCK])
             error[~np.isfinite(error)] = 0

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from trtcheck.core.precision import HALVES, ROUNDOFF, EnginePrecision
 from trtcheck.graph import composites, protobuf
-from trtcheck.graph.arithmetic import Formats, formats_of
+from trtcheck.graph.arithmetic import formats_of
 from trtcheck.graph.flow import (
     CASTS,
     COMPARISONS,
@@ -45,22 +45,6 @@ _MULTIPLIED = {
 _SUMS = {"ReduceSum", "ReduceMean", "GlobalAveragePool"}
 
 
-def rounded(
-    model: ir.Model, precision: EnginePrecision, errors: dict[str, ir.TensorProtocol], *, probe: bool, imitate: bool
-) -> ir.Model:
-    """Takes over a widened model. The result's outputs keep their order, and it has the inputs that `Rounder` names.
-
-    `errors` keeps the weights' rounding errors. `imitate` quantizes as the engine does, although this graph does not.
-    """
-    flow = Flow(model)
-    formats = formats_of(flow, precision)
-    if precision.floats in HALVES and composites.expand(flow, formats):
-        flow = Flow(model)
-    _Rewriter(flow, formats, errors, probe=probe, imitated=precision if imitate else None).rewrite(model.graph)
-    forget_types(outputs_of(model.graph))  # ONNX Runtime works them out again, and they are slow to hand over.
-    return model
-
-
 def emulate_halves(typed: Flow) -> None:
     """Rounds just the results that were float16 or bfloat16 before the flow's model was widened."""
     rounder = Rounder(typed.model, probe=False)
@@ -72,20 +56,31 @@ def emulate_halves(typed: Flow) -> None:
     typed.model.graph.sort()
 
 
-class _Rewriter(Rounder):
+class Rewriter(Rounder):
+    """Takes over a widened model. Its outputs keep their order, and it gains the inputs that `Rounder` names.
+
+    `errors` keeps the weights' rounding errors. `imitate` quantizes as the engine does, although this graph does not.
+    """
+
     def __init__(
         self,
-        flow: Flow,
-        formats: Formats,
+        model: ir.Model,
+        precision: EnginePrecision,
         errors: dict[str, ir.TensorProtocol],
         *,
         probe: bool,
-        imitated: EnginePrecision | None,
+        imitate: bool,
     ) -> None:
-        super().__init__(flow.model, probe=probe)
-        self._flow, self._formats, self._errors, self._imitated = flow, formats, errors, imitated
-        self._weights = set(protobuf.weights_of(flow.model))
-        self._coded = imitated.shown.quantized_tensors if imitated else frozenset()
+        flow = Flow(model)
+        self._formats = formats_of(flow, precision)
+        if precision.floats in HALVES and composites.expand(flow, self._formats):
+            flow = Flow(model)
+        super().__init__(model, probe=probe)
+        self._flow, self._errors, self._imitate = flow, errors, imitate
+        self._shown = shown = precision.shown
+        self._quantization = "int4" if shown.quantizes == "4-bit weights" else precision.name
+        self._coded = shown.quantized_tensors if imitate else frozenset()
+        self._weights = set(protobuf.weights_of(model))
         self._exact = _exact_results(flow)
         self._given = flow.downstream(flow.inputs, unchanged)
         self._stored: dict[ir.Value, tuple[ir.Value, str]] = {}
@@ -93,7 +88,11 @@ class _Rewriter(Rounder):
         self._converted: dict[tuple[ir.Value, str], ir.Value] = {}
         """It has each tensor in a coarser precision that a reader wanted."""
 
-    def rewrite(self, graph: ir.Graph) -> None:
+    def rewrite(self) -> None:
+        self._rewrite_graph(self.model.graph)
+        forget_types(outputs_of(self.model.graph))  # ONNX Runtime works them out again, and they are slow to hand over.
+
+    def _rewrite_graph(self, graph: ir.Graph) -> None:
         outer = dict(self._stored), dict(self._converted)
         for node, following in zip(list(graph), [*graph, graph][1:], strict=True):
             self._rewrite_node(node, following)
@@ -121,16 +120,19 @@ class _Rewriter(Rounder):
         self.place = node
         for slot, value in enumerate(node.inputs):
             if value in floats and not self._is_setting(node, slot):
-                precision = _stored_as(node, slot, format_.of_operand(slot)) if rounds else ""
+                precision = format_.of_operand(slot) if rounds else ""
+                # An operator of another domain is not known, so it counts as a product.
+                if precision == "tf32" and not node.domain and slot not in _MULTIPLIED.get(node.op_type, ()):
+                    precision = "fp32"
                 node.replace_input_with(slot, self._for_reader(node, slot, value, precision))
                 held.append(precision or self._stored.get(value, (value, ""))[1])
         for body in bodies:
-            self.rewrite(body)
+            self._rewrite_graph(body)
         self.place = following
         own = "fp32" if format_.own == "tf32" else format_.own
         for value in filter(floats.__contains__, node.outputs):
             if value.name in self._coded:
-                self._stored[value] = self._quantized(value), own
+                self._stored[value] = self.quantize(value, self._quantization), own
             elif rounds and node.op_type not in _EXACT:
                 is_shaken = own in HALVES and (node.op_type in _SUMS or format_.is_approximate)
                 result = self.shake(value, own) if is_shaken else value
@@ -144,7 +146,7 @@ class _Rewriter(Rounder):
 
     def _operand(self, original: ir.Value, precision: str) -> ir.Value:
         if original not in self._stored and original.name in self._coded:
-            self._stored[original] = self._quantized(original), self._formats.default.own
+            self._stored[original] = self.quantize(original, self._quantization), self._formats.default.own
         value, held = self._stored.get(original, (original, ""))
         if _coarseness(held) >= _coarseness(precision):
             return value
@@ -172,25 +174,14 @@ class _Rewriter(Rounder):
         return value
 
     def _as_quantized(self, original: ir.Value, value: ir.Value) -> ir.Value:
-        if not self._imitated or original.name in self._coded:
+        is_spared = self._shown.has_weights_alone_quantized and original in self._flow.data
+        if not self._imitate or is_spared or original.name in self._coded:
             return value
-        is_spared = self._imitated.shown.has_weights_alone_quantized and original in self._flow.data
-        return value if is_spared else self._quantized(value)
-
-    def _quantized(self, value: ir.Value) -> ir.Value:
-        assert self._imitated
-        kind = "int4" if self._imitated.shown.quantizes == "4-bit weights" else self._imitated.name
-        return self.quantize(value, kind)
+        return self.quantize(value, self._quantization)
 
 
 def _coarseness(precision: str) -> float:
     return ROUNDOFF.get(precision, 0.0)
-
-
-def _stored_as(node: ir.Node, slot: int, precision: str) -> str:
-    """Gives the operand's precision. An operator of another domain is not known, so it counts as a product."""
-    is_multiplied = node.domain or slot in _MULTIPLIED.get(node.op_type, ())
-    return "fp32" if precision == "tf32" and not is_multiplied else precision
 
 
 def _exact_results(flow: Flow) -> set[ir.Value]:

@@ -9,18 +9,14 @@ import onnx_ir as ir
 from trtcheck.config.settings import Settings
 from trtcheck.core import (
     Array,
-    ConfigError,
     EnginePrecision,
     InputFact,
     LoadError,
     Shape,
     Tensors,
-    suggest,
 )
 from trtcheck.graph import definitions, protobuf
-from trtcheck.graph import model as models
 from trtcheck.graph.branches import watch_branches
-from trtcheck.graph.flow import Flow
 from trtcheck.graph.indices import guard_indices
 from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.values import array_of
@@ -38,16 +34,6 @@ def _open_plain(model: ir.Model, path: Path, provider: str) -> ort.Inference:
     return ort.open_session(model, path, provider=provider)
 
 
-def _load(path: Path, operators: Mapping[str, str]) -> Flow:
-    """Unlike a candidate or a `build_from` file, the reference has to use all the `operators`."""
-    model = models.load(path)
-    used = {node.op_type for node in model.graph.all_nodes()}
-    for name in operators:
-        if name not in used:
-            raise ConfigError(f"`operators` names {name!r}, which {path} does not have. {suggest(name, used)}")
-    return definitions.defined(model, path, operators)
-
-
 def read_outline(path: Path, operators: Mapping[str, str]) -> Outline:
     """The graph need not be able to run."""
     flow = definitions.load(path, operators)
@@ -60,7 +46,8 @@ class OnnxReference(ReferenceSource):
 
     def __init__(self, path: Path, settings: Settings) -> None:
         super().__init__(path)
-        flow = _load(path, settings.operators)
+        # Unlike a candidate or a `build_from` file, the reference has to use all the operators.
+        flow = definitions.load(path, settings.operators, uses_all=True)
         for spec in flow.signature.outputs.values():
             if spec.dtype in ("sequence", "map", "optional"):
                 raise LoadError(f"{path}: the output {spec.name!r} is a {spec.dtype}. Export tensors only.")

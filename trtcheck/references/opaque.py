@@ -136,7 +136,12 @@ class Shaken(Variants):
             wide = value.astype(np.float32)
             if (wide != np.round(wide)).any():  # Whole numbers may be a mask or a label.
                 shaken[name] = wide * (1 + size * rng.standard_normal(wide.shape, np.float32))
-        with contextlib.suppress(RunError):
+        with contextlib.suppress(RunError), contextlib.ExitStack() as stack:
+            # What a function leaves to torch is rounded too.
+            if isinstance(self._source, FunctionReference) and sys.modules.get("torch"):
+                from trtcheck.references.torch_rounding import Rounding
+
+                stack.enter_context(Rounding(self.precision.floats, salt=salt, gain=gain).applied())
             return self._source.run(shaken)
         return None
 
@@ -154,21 +159,6 @@ class FunctionReference(OpaqueReference):
         with extensions.blaming(nearby(self.path), RunError):
             results = self._function(inputs)
         return results if isinstance(results, Mapping | list | tuple) else [results]
-
-    def variants(self, precision: EnginePrecision) -> Variants:
-        return _ShakenAndRounded(self, precision)
-
-
-class _ShakenAndRounded(Shaken):
-    """What the function leaves to torch is rounded too."""
-
-    def probe(self, inputs: Tensors, *, salt: int, gain: float, overflow: bool = False) -> Tensors | None:
-        with contextlib.ExitStack() as stack:
-            if sys.modules.get("torch"):
-                from trtcheck.references.torch_rounding import Rounding
-
-                stack.enter_context(Rounding(self.precision.floats, salt=salt, gain=gain).applied())
-            return super().probe(inputs, salt=salt, gain=gain)
 
 
 class PlanReference(OpaqueReference):

@@ -21,7 +21,7 @@ from trtcheck.core import (
     dtypes,
 )
 from trtcheck.core.arrays import norms
-from trtcheck.graph import empty_rows, protobuf, rounding
+from trtcheck.graph import empty_rows, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.indices import truncate_one_hot_indices
@@ -29,6 +29,7 @@ from trtcheck.graph.inputs import input_facts
 from trtcheck.graph.outputs import output_facts
 from trtcheck.graph.retype import widen
 from trtcheck.graph.rounders import GAIN, OVERFLOW, OVERFLOWING, SALT
+from trtcheck.graph.rounding import Rewriter
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.sessions import Sessions, elements_of
 from trtcheck.runtimes import ort
@@ -183,7 +184,7 @@ class Rewrites(Variants):
         if kind == "empty-row":
             empty_rows.weigh_empty_rows(model, source.masks)
         elif kind != "exact":
-            model = rounding.rounded(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate)
+            Rewriter(model, self.precision, self._errors, probe=kind == "probe", imitate=self._imitate).rewrite()
         names = [*source.signature.outputs, *self._scores]
         return ort.open_session(model, source.path, provider=provider, optimize=False, names=names, threads=threads)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from trtcheck.core import LoadError
+from trtcheck.core import ConfigError, LoadError, suggest
 from trtcheck.core.extensions import is_function
 from trtcheck.graph import model as models
 from trtcheck.graph import protobuf
@@ -29,15 +29,16 @@ _OPSET = 21  # It has quantization by blocks.
 _PENDING = "trtcheck.pending"
 
 
-def load(path: Path, operators: Mapping[str, str] | None = None) -> Flow:
-    """Gives the graph as it is run: with TensorRT's operators and the user's own `operators` defined."""
-    return defined(models.load(path), path, operators or {})
-
-
-def defined(model: ir.Model, path: Path, operators: Mapping[str, str]) -> Flow:
-    """Takes over a model that was loaded from `path`. The user's definitions come first."""
+def load(path: Path, operators: Mapping[str, str] | None = None, *, uses_all: bool = False) -> Flow:
+    """Gives the graph as it is run: with the user's own `operators` defined, and then TensorRT's."""
+    model = models.load(path)
+    operators = operators or {}
     with models.blaming(path):
         nodes = list(nodes_of(model.graph))
+        used = {node.op_type for node in nodes}
+        for name in operators:
+            if uses_all and name not in used:
+                raise ConfigError(f"`operators` names {name!r}, which {path} does not have. {suggest(name, used)}")
         built_in = [node for node in nodes if node.op_type not in operators and _is_tensorrts(node)]
         pending = built_in + [node for node in nodes if node.op_type in operators]
         for node in pending:
