@@ -8,8 +8,7 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx import helper
 
-from trtcheck.core import dtypes
-from trtcheck.core.precision import HALVES
+from trtcheck.core import HALVES, dtypes
 from trtcheck.graph.arithmetic import Format, Formats
 from trtcheck.graph.bodies import BODIES
 from trtcheck.graph.builder import Builder

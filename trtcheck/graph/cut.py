@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtcheck.core import Tensors
 from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import change_tensors, names_of, nodes_of, outputs_of
+from trtcheck.graph.values import FLOAT, change_tensors, names_of, nodes_of, outputs_of
 
 
 def reads(node: ir.Node) -> set[str]:
@@ -85,7 +85,7 @@ def exposing(model: ir.Model, names: Sequence[str], view: str = "values") -> ir.
 
 def _within_float16(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """Clamps a constant as a conversion to float16 does, so that a mask's -1e9 is no overflow."""
-    if tensor.dtype != ir.DataType.FLOAT:
+    if tensor.dtype != FLOAT:
         return tensor
     return ir.Tensor(np.asarray(np.clip(tensor.numpy(), -FLOAT16_MAX, FLOAT16_MAX), np.float32))
 

@@ -5,9 +5,8 @@ import onnx_ir as ir
 
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import Flow
-from trtcheck.graph.values import Operand, constant_of, nodes_of, opset_of
+from trtcheck.graph.values import FLOAT, INT64, Operand, constant_of, nodes_of, opset_of
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 # Which input of an operator is indexed, and which holds the indices.
 _SLOTS = {
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"), (0, 1)),
@@ -24,7 +23,7 @@ def truncate_one_hot_indices(flow: Flow) -> None:
         if node.op_type == "OneHot" and node.inputs[0] in flow.floats:
             builder.place = node
             # They go back to floats, since it has kernels for only some mixes of types.
-            node.replace_input_with(0, builder.Cast(builder.Cast(node.inputs[0], to=_INT64), to=_FLOAT))
+            node.replace_input_with(0, builder.Cast(builder.Cast(node.inputs[0], to=INT64), to=FLOAT))
 
 
 def guard_indices(model: ir.Model) -> None:
@@ -45,13 +44,13 @@ def guard_indices(model: ir.Model) -> None:
 
 def _checked(builder: Builder, node: ir.Node, data: Operand, given: Operand) -> ir.Value:
     """Gives the same indices, by way of a Reshape that fails if any is out of range."""
-    indices = builder.Cast(given, to=_INT64)
+    indices = builder.Cast(given, to=INT64)
     if node.op_type.endswith("ND"):
         first = [node.attributes.get_int("batch_dims", 0)]
         sizes = builder.Slice(builder.Shape(data), first, builder.Add(first, builder.size(indices, -1)))
     else:
         sizes = builder.Gather(builder.Shape(data), node.attributes.get_int("axis", 0))
     outside = builder.Or(builder.Not(builder.Less(indices, sizes)), builder.Less(indices, builder.Neg(sizes)))
-    count = builder.Cast(builder.ReduceSum(builder.Cast(outside, to=_FLOAT), keepdims=0), to=_INT64)
+    count = builder.Cast(builder.ReduceSum(builder.Cast(outside, to=FLOAT), keepdims=0), to=INT64)
     zero = builder.ReduceSum(builder.Reshape(np.zeros(1, np.float32), builder.Add(count, [1])), keepdims=0)
-    return builder.Add(indices, builder.Cast(zero, to=_INT64))
+    return builder.Add(indices, builder.Cast(zero, to=INT64))

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from trtcheck.core import LoadError, Shape, Tensors, dtypes
 from trtcheck.graph.values import (
+    FLOAT,
     HALF_TYPES,
     array_of,
     every_graph,
@@ -30,7 +31,7 @@ from trtcheck.graph.values import (
 NEWEST_IR = 10
 SMALL_CONSTANT = 1024
 # ONNX Runtime takes these as NumPy arrays, bfloat16 once it is widened.
-_FED_TYPES = (ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8, *HALF_TYPES)
+_FED_TYPES = (FLOAT, ir.DataType.INT8, ir.DataType.UINT8, *HALF_TYPES)
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 

@@ -14,8 +14,10 @@ from trtcheck.core.precision import FLOAT16_MAX
 from trtcheck.graph.builder import Builder
 from trtcheck.graph.flow import Flow
 from trtcheck.graph.values import (
+    FLOAT,
     FORMER_TYPE,
     HALF_TYPES,
+    Operand,
     change_attributes,
     change_tensors,
     constant_of,
@@ -27,7 +29,6 @@ from trtcheck.graph.values import (
     values_of,
 )
 
-_FLOAT = ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision"}
 
 
@@ -101,12 +102,12 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
     floats = Flow(model).floats
     halves = {value: DTYPES[dtype].onnx for value, dtype in floats.items() if dtype != "float32"}
     originals = {name_of(node): node.inputs for node in original.graph} if original else {}
-    wide: dict[ir.Value | None, ir.Value | None] = {}  # It has a float32 form of a half-precision tensor.
+    wide: dict[Operand, Operand] = {}  # It has a float32 form of a half-precision tensor.
     kept: set[ir.Value] = set()  # It has the half-precision results of these nodes.
 
     def widened(node: ir.Node, slot: int) -> ir.Value:
         if (rounded := constant_of(node.inputs[slot])) is None:
-            return wide.get(node.inputs[slot]) or builder.Cast(node.inputs[slot], to=_FLOAT)
+            return wide.get(node.inputs[slot]) or builder.Cast(node.inputs[slot], to=FLOAT)
         unrounded = dict(enumerate(originals.get(name_of(node), ()))).get(slot)
         return builder.constant(_best_values(rounded, constant_of(unrounded)))
 
@@ -127,7 +128,7 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
                     node.replace_input_with(slot, widened(node, slot))
             for value in filter(halves.__contains__, node.outputs):
                 half = builder.intercept(value, functools.partial(builder.Cast, to=halves[value]))
-                value.type = ir.TensorType(_FLOAT)
+                value.type = ir.TensorType(FLOAT)
                 wide[half] = value
                 halves[half] = halves[value]
                 kept.add(half)
@@ -137,7 +138,7 @@ def keep_in_float32(model: ir.Model, names: Collection[str], original: ir.Model 
 
 def _best_values(rounded: ir.TensorProtocol, unrounded: ir.TensorProtocol | None) -> Array:
     values = np.asarray(rounded.numpy(), np.float32)
-    if unrounded is None or unrounded.dtype != _FLOAT or unrounded.shape != rounded.shape:
+    if unrounded is None or unrounded.dtype != FLOAT or unrounded.shape != rounded.shape:
         return values
     # Converters clamp what float16 cannot hold, at both ends of its range.
     first, second = (np.clip(array, -FLOAT16_MAX, FLOAT16_MAX) for array in (values, unrounded.numpy()))

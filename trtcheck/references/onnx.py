@@ -7,14 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtcheck.config.settings import Settings
-from trtcheck.core import (
-    Array,
-    EnginePrecision,
-    InputFact,
-    LoadError,
-    Shape,
-    Tensors,
-)
+from trtcheck.core import Array, EnginePrecision, InputFact, LoadError, Shape, Tensors
 from trtcheck.graph import definitions, protobuf
 from trtcheck.graph.branches import watch_branches
 from trtcheck.graph.indices import guard_indices

@@ -197,9 +197,10 @@ def _is_training(node: Any) -> bool:
 def _sizes(size: Any, limits: Any) -> range:
     """A dimension is a symbol times a whole number, plus another."""
     symbol, *others = size.free_symbols
-    if others or symbol not in limits or not size.diff(symbol).is_Integer or size.diff(symbol) < 1:
+    slope = size.diff(symbol)
+    if others or symbol not in limits or not slope.is_Integer or slope < 1:
         return range(sys.maxsize)
-    step = int(size.diff(symbol))
+    step = int(slope)
     low, high = limits[symbol].lower, limits[symbol].upper
     first = int(size.subs(symbol, 0 if low <= _ASSUMED_LEAST else low))
     end = int(size.subs(symbol, high)) + 1 if high < sys.maxsize else sys.maxsize
@@ -227,10 +228,7 @@ class _Lookups(TorchDispatchMode):
 
 class _Rounded(Shaken):
     tells_overflow = True
-
-    def __init__(self, source: TorchReference, precision: EnginePrecision) -> None:
-        super().__init__(source, precision)
-        self._module = source.module
+    _source: TorchReference
 
     def rounded(self, inputs: Tensors, *, overflow: bool = False) -> Tensors | None:
         return self._run(inputs, overflow=overflow)
@@ -239,7 +237,7 @@ class _Rounded(Shaken):
         return self._run(inputs, salt=salt, gain=gain, overflow=overflow)
 
     def _run(self, inputs: Tensors, **controls: Any) -> Tensors | None:
-        mode = Rounding(self.precision.floats, exact=self._module.buffers(), **controls)
+        mode = Rounding(self.precision.floats, exact=self._source.module.buffers(), **controls)
         given = dict(inputs)
         for name, value in inputs.items():
             if self.precision.floats in HALVES and value.dtype == np.float32:

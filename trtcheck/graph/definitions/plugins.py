@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from trtcheck.core import LoadError
 from trtcheck.graph.builder import Builder
-from trtcheck.graph.values import COUNTED_BY, attributes_of, spec_of
+from trtcheck.graph.values import COUNTED_BY, FLOAT, INT64, attributes_of, spec_of
 
 # The plugin looks at no more pairs of a box and a class. On a Jetson TX1 or TX2 it takes 2000.
 _MOST_CANDIDATES = 5000
@@ -21,10 +20,7 @@ _DEFAULTS = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 1
 
 def efficient_nms(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """Gives, by image, the count, boxes, scores and classes of the best boxes that no better one overlaps."""
-    options: dict[str, Any] = {
-        **_DEFAULTS,
-        **{name: np.ravel(value)[0].item() for name, value in attributes_of(node).items()},
-    }
+    options = _DEFAULTS | {name: np.ravel(value)[0].item() for name, value in attributes_of(node).items()}
     scores = node.inputs[1]
     most = int(options["max_output_boxes"])
     batch, anchors, classes = (builder.size(scores, axis) for axis in range(3))
@@ -47,7 +43,15 @@ def efficient_nms(builder: Builder, node: ir.Node) -> list[ir.Value]:
     anchor, label = builder.Div(places, classes), builder.Mod(places, classes)
     boxes = _boxes(builder, node, anchor, label, is_centred=bool(options.get("box_coding")))
     is_of_class = builder.Equal(builder.Unsqueeze(label, [1]), builder.Unsqueeze(labels, [1]))
-    kept = _survivors(builder, boxes, ranked, is_of_class, least, options)
+    rivals = builder.Unsqueeze(ranked, [1])
+    if not options.get("class_agnostic"):
+        rivals = builder.Where(is_of_class, rivals, _NEVER)
+    # The plugin's thresholds include their own value, and ONNX's do not.
+    overlap, score = np.nextafter(np.array([options["iou_threshold"], least], np.float32), np.float32(-np.inf))
+    operands = (builder.Cast(tensor, to=FLOAT) for tensor in (boxes, rivals))
+    chosen = builder.NonMaxSuppression(*operands, [most], np.maximum(overlap, np.float32(0)), score)
+    zeros = builder.Expand(0, builder.Shape(ranked))
+    kept = builder.ScatterND(zeros, builder.Gather(chosen, [0, 2], axis=1), builder.Expand(1, builder.size(chosen, 0)))
     # TopK keeps the order of equal values, which is here that of the scores.
     is_valid, order = builder.add("TopK", [kept, [most]], 2).outputs
     count = builder.Cast(builder.ReduceSum(is_valid, [1]), to=ir.DataType.INT32)
@@ -93,24 +97,6 @@ def _boxes(builder: Builder, node: ir.Node, anchor: ir.Value, label: ir.Value, *
     return builder.Concat(first, second, axis=2)
 
 
-def _survivors(
-    builder: Builder, boxes: ir.Value, ranked: ir.Value, is_of_class: ir.Value, least: float, options: dict[str, Any]
-) -> ir.Value:
-    """Gives 1 for each candidate that is kept, and 0 for the others."""
-    scores = builder.Unsqueeze(ranked, [1])
-    scores = scores if options.get("class_agnostic") else builder.Where(is_of_class, scores, _NEVER)
-    # The plugin's thresholds include their own value, and ONNX's do not.
-    overlap, score = (
-        np.nextafter(np.float32(value), np.float32(-np.inf)) for value in (options["iou_threshold"], least)
-    )
-    operands = (builder.Cast(tensor, to=ir.DataType.FLOAT) for tensor in (boxes, scores))
-    chosen = builder.NonMaxSuppression(
-        *operands, [int(options["max_output_boxes"])], np.maximum(overlap, np.float32(0)), score
-    )
-    zeros = builder.Expand(0, builder.Shape(ranked))
-    return builder.ScatterND(zeros, builder.Gather(chosen, [0, 2], axis=1), builder.Expand(1, builder.size(chosen, 0)))
-
-
 def deformable_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """Each query sums weighted bilinear samples from several feature maps."""
     value, shapes, starts, locations, weights = node.inputs
@@ -118,7 +104,7 @@ def deformable_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     queries = builder.size(weights, 1)
     points = builder.size(weights, 4)
     groups = builder.Mul(batch, heads)
-    shapes, starts = (builder.Cast(tensor, to=ir.DataType.INT64) for tensor in (shapes, starts))
+    shapes, starts = (builder.Cast(tensor, to=INT64) for tensor in (shapes, starts))
     maps = builder.Transpose(value, perm=[0, 2, 3, 1])
     grids = builder.Transpose(builder.Sub(builder.Mul(locations, 2.0), 1.0), perm=[3, 0, 2, 1, 4, 5])
     shares = builder.Transpose(weights, perm=[3, 0, 2, 1, 4])

@@ -9,10 +9,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from trtcheck.core import DTYPES
 from trtcheck.graph.builder import Builder, Definition
 from trtcheck.graph.flow import sources_of
 from trtcheck.graph.values import (
+    FLOAT,
     FORMER_TYPE,
     Operand,
     attributes_of,
@@ -23,7 +23,7 @@ from trtcheck.graph.values import (
     spec_of,
 )
 
-_FLOAT, _FP8 = ir.DataType.FLOAT, ir.DataType.FLOAT8E4M3FN
+_FP8 = ir.DataType.FLOAT8E4M3FN
 _FP4_MAX, FP8_MAX, _EXPONENT_BIAS = 6.0, 448.0, np.uint8(127)
 _TINY = 1e-30
 
@@ -48,7 +48,7 @@ def retype_narrow_constants(model: ir.Model) -> None:
 
     def retyped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.FLOAT4E2M1:
-            values = tensor.numpy().astype(np.float32).astype(DTYPES["fp8"].numpy)
+            values = tensor.numpy().astype(np.float32).astype(_FP8.numpy())
             return ir.Tensor(values, metadata_props={FORMER_TYPE: tensor.dtype.name})
         return ir.Tensor(tensor.numpy().view(np.uint8)) if tensor.dtype == ir.DataType.FLOAT8E8M0 else tensor
 
@@ -63,8 +63,9 @@ def _layout(node: ir.Node) -> dict[str, int]:
     data = next(filter(None, shapes), ())
     scale = spec_of(node.inputs[1]).shape or ()
     if "block_size" not in given and len(data) == len(scale) > 1 and math.prod(scale) > 1:
-        for axis in (axis for axis in range(len(data)) if data[axis] > scale[axis] > 0):
-            given |= {"axis": axis, "block_size": data[axis] // scale[axis]}
+        for axis in range(len(data)):
+            if data[axis] > scale[axis] > 0:
+                given |= {"axis": axis, "block_size": data[axis] // scale[axis]}
     return {"axis": 0, **given}
 
 
@@ -91,9 +92,7 @@ class _Blocks:
         size = node.attributes.get_int("block_size", default_size)
         after = [] if axis == -1 else [builder.Shape(data, start=axis + 1)]
         count = builder.Div(builder.size(data, axis), [size])
-        self.values = builder.reshaped(
-            builder.Cast(data, to=_FLOAT), builder.Shape(data, end=axis), count, size, *after
-        )
+        self.values = builder.reshaped(builder.Cast(data, to=FLOAT), builder.Shape(data, end=axis), count, size, *after)
         self._within = [axis if axis < 0 else axis + 1]
         self.peaks = builder.ReduceMax(builder.Abs(self.values), self._within, keepdims=0)
 
@@ -121,7 +120,7 @@ def _to_fp4(builder: Builder, blocks: _Blocks, overall: ir.Value) -> list[ir.Val
 
 
 def _fp4_dynamic_quantize(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    return _to_fp4(builder, _Blocks(builder, node, 16), builder.Cast(node.inputs[1], to=_FLOAT))
+    return _to_fp4(builder, _Blocks(builder, node, 16), builder.Cast(node.inputs[1], to=FLOAT))
 
 
 def _fp4_round_trip(builder: Builder, node: ir.Node) -> list[ir.Value]:
@@ -149,7 +148,7 @@ def _mxfp8_dynamic_quantize(builder: Builder, node: ir.Node) -> list[ir.Value]:
 def _mxfp8_dequantize(builder: Builder, node: ir.Node) -> list[ir.Value]:
     layout = {"axis": node.attributes.get_int("axis", -1), "block_size": node.attributes.get_int("block_size", 32)}
     values = builder.DequantizeLinear(node.inputs[0], _powers_of_two(builder, node.inputs[1]), **layout)
-    return [builder.Cast(values, to=node.attributes.get_int("output_dtype", _FLOAT))]
+    return [builder.Cast(values, to=node.attributes.get_int("output_dtype", FLOAT))]
 
 
 DEFINITIONS: dict[str, Definition] = {

@@ -173,8 +173,9 @@ def _with_constants(given: Input, fact: InputFact | None) -> InputFact | None:
         return fact
     equal, beside = set[float](), set[float]()
     is_label = given.flow.downstream([given.value], unchanged).isdisjoint(given.flow.outputs)
-    # After a Cast to bool it has been compared.
-    for use in (use for use in given.uses if not is_bool(use.operand)):
+    for use in given.uses:
+        if is_bool(use.operand):  # After a Cast to bool it has been compared.
+            continue
         constant = _compared_with(use)
         value = math.nan if constant is None else float(f"{use.source_of(constant):.12g}")
         if not math.isfinite(value):

@@ -4,8 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from trtcheck.core import InputFact, is_named
-from trtcheck.core.facts import names_positions
+from trtcheck.core.facts import InputFact, is_named, names_positions
 from trtcheck.graph.flow import COMPARISONS, scalar, unchanged, unchanged_or
 from trtcheck.graph.inputs.uses import Input, Use, size_of
 from trtcheck.graph.values import Operand, is_float, names_of, spec_of
