@@ -23,17 +23,21 @@ def equations(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> lis
     """Both sides are formulas of the names in `shapes`. One that could be solved has a bare name on its left."""
     names = list(dict.fromkeys(size for shape in shapes.values() for size in shape if isinstance(size, str)))
     # A user's name could be one of SymPy's own, such as N.
-    aliases = {name: f"size{number}" for number, name in enumerate(names)}
+    aliases: dict[int | str, str] = {name: f"size{number}" for number, name in enumerate(names)}
     symbols = {alias: sympy.Symbol(name, integer=True) for name, alias in aliases.items()}
-    renamed = {
-        name: [aliases[size] if isinstance(size, str) else size for size in shape] for name, shape in shapes.items()
-    }
+    model = model.clone()
+    for value in outputs_of(nodes_of(model.graph)):
+        value.shape = None  # What the file declares may be wrong.
+        value.type = copy.deepcopy(value.type)  # Clones of the model share it.
+    for value in model.graph.inputs:
+        if value.name in shapes:
+            value.shape = ir.Shape(aliases.get(size, size) for size in shapes[str(value.name)])
     try:
-        graph = _inferred(model.clone(), renamed)
+        infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
     except Exception:  # Its errors have no common base, and running the reference finds the rules too.
         return []
     found = []
-    for pair in dict.fromkeys(pair for node in graph for pair in _meetings(node)):
+    for pair in dict.fromkeys(pair for node in model.graph for pair in _meetings(node)):
         try:
             # SymPy evaluates its text, which may be a name from the file. Adding 0 has onnx-ir parse it first.
             left, right = (sympy.sympify(str(side + 0), locals=symbols) for side in pair)
@@ -43,18 +47,6 @@ def equations(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> lis
         except (TypeError, ValueError):
             continue
     return list(dict.fromkeys(found))
-
-
-def _inferred(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> ir.Graph:
-    """Gives the graph with symbolic shapes. Those that the file declares are dropped, since they may be wrong."""
-    for value in outputs_of(nodes_of(model.graph)):
-        value.shape = None
-        value.type = copy.deepcopy(value.type)  # Clones of the model share it.
-    for value in model.graph.inputs:
-        if value.name in shapes:
-            value.shape = ir.Shape(shapes[str(value.name)])
-    infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
-    return model.graph
 
 
 def _meetings(node: ir.Node) -> Iterator[tuple[Size, Size]]:
