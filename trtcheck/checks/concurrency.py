@@ -1,4 +1,4 @@
-"""concurrency: pooled contexts on their own threads and streams match their serial results."""
+"""concurrency: contexts on their own threads and streams match their serial results."""
 
 import contextlib
 import threading
@@ -47,20 +47,17 @@ class Concurrency(Experiment):
                 return [first, *calls[1:]]
             runner.restart()
         contexts: dict[int, Context] = {}
-        with (
-            runner.runtime.pool(len(cases), cache="none" if cases[0].cold else "copy") as pool,
-            contextlib.ExitStack() as borrowed,
-        ):
+        with contextlib.ExitStack() as opened:
             for index, call in enumerate(calls):
                 if not call.reached_engine:
                     continue
                 announce(stages.CREATING)
                 try:
-                    context = borrowed.enter_context(pool.context(call.case.profile))
+                    context = runner.runtime.context(call.case.profile, cache="none" if cases[0].cold else "copy")
                 except RunError as error:
                     calls[index] = call.not_run("over budget", f"no room for another context: {error}")
                     continue
-                calls[index] = runner.call(call, context)
+                calls[index] = runner.call(call, opened.enter_context(context))
                 if calls[index].status == "ok":
                     contexts[index] = context
             if len(contexts) > 1:
@@ -90,18 +87,17 @@ def _together(runner: Runner, serial: list[Call], contexts: dict[int, Context]) 
 
 def _repeat(runner: Runner, start: threading.Barrier, context: Context, serial: Call) -> list[Call]:
     """Gives the calls that differ from the serial one, or else the last."""
+    rounds = 1 if runner.target.is_candidate else _ROUNDS  # A candidate's contexts share nothing to race for.
     odd = []
-    for _ in range(1 if runner.target.is_candidate else _ROUNDS):  # A candidate's contexts share nothing to race for.
-        with contextlib.suppress(threading.BrokenBarrierError):
-            start.wait()
-        try:
+    try:
+        for _ in range(rounds):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                start.wait()
             call = runner.answer(serial, context.guarded_run)
-        except BaseException:
-            start.abort()
-            raise
-        if not call.outputs:
-            start.abort()
-            return [call]
-        if call.failed or not identical(call.outputs, serial.outputs):
-            odd.append(call)
+            if not call.outputs:
+                return [call]
+            if call.failed or not identical(call.outputs, serial.outputs):
+                odd.append(call)
+    finally:
+        start.abort()  # No other thread may wait for one that has ended.
     return odd or [call]

@@ -71,10 +71,6 @@ class Candidate(Runtime):
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> CandidateContext:
         return CandidateContext(self._session, self.profiles, profile)
 
-    def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[Candidate]:
-        """Its contexts cost nothing, so it lends a new one each time."""
-        return nullcontext(self)
-
     def arithmetic(self) -> Arithmetic:
         return self._arithmetic
 

@@ -63,10 +63,6 @@ class Context(Closing, Protocol):
         return self.run(inputs)
 
 
-class ContextLender(Protocol):
-    def context(self, profile: int | Profile = 0) -> AbstractContextManager[Context]: ...
-
-
 class Runtime(Closing, Protocol):
     """This is a loaded engine, or what stands in its place."""
 
@@ -86,8 +82,6 @@ class Runtime(Closing, Protocol):
 
     def context(self, profile: int | Profile = 0, *, settled: bool = False, cache: Cache = "none") -> Context:
         """A `settled` one has from its first call the kernels that it would otherwise swap in later."""
-
-    def pool(self, size: int, *, cache: Cache = "none") -> AbstractContextManager[ContextLender]: ...
 
     def loaded_again(self) -> "Runtime":
         """Gives a copy whose weights lie elsewhere in memory. Its "copy" contexts start with this one's kernels."""

@@ -36,9 +36,9 @@ class Engine(Plan):
         self._contexts.add(context)
         return context
 
-    def pool(self, size: int, *, cache: Cache = "none") -> "Pool":
+    def pool(self, size: int) -> "Pool":
         """Gives up to `size` contexts that any number of threads can share."""
-        return Pool(self, size, cache)
+        return Pool(self, size)
 
     def profile_for(self, shapes: Mapping[str, Sequence[int]]) -> Profile:
         """Gives the tightest profile that takes these shapes. For a shape tensor, give its values."""
@@ -56,10 +56,10 @@ class EngineWithoutTorch(Engine):
 class Pool(Closing):
     """Holds up to `size` contexts, each with its own stream, and makes them as they are needed."""
 
-    def __init__(self, engine: Engine, size: int, cache: Cache) -> None:
+    def __init__(self, engine: Engine, size: int) -> None:
         if size < 1:
             raise InputError(f"A pool of {size} contexts can run nothing. Pass a size of 1 or more.")
-        self._engine, self._size, self._cache = engine, size, cache
+        self._engine, self._size = engine, size
         self._permits = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._idle: list[Context] = []
@@ -104,7 +104,7 @@ class Pool(Closing):
                 raise RunError("The pool is closed. Get a new one from Engine.pool().")
             self._idle = [context for context in self._idle if not context.is_closed]
             if not self._idle:
-                return self._engine.context(profile, cache=self._cache)
+                return self._engine.context(profile)
             # Switching profile is slow, so a context that is already there goes first.
             self._idle.sort(key=lambda context: context.profile.index == profile)
             return self._idle.pop()
