@@ -8,7 +8,7 @@ from typing import Any
 from trtcheck.core import Bounds, LoadError
 from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.tensorrt import flags as trtexec_flags
-from trtcheck.runtimes.tensorrt.library import library
+from trtcheck.runtimes.tensorrt.library import library, load_plugin
 
 
 def has_precision_flags() -> bool:
@@ -40,7 +40,7 @@ def build_plan(
     found = library()
     trt = found.trt
     for plugin in plugins:
-        found.load_plugin(plugin)
+        load_plugin(plugin)
     with found.explained():
         builder = _builder()
         typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)

@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trtcheck.core import Array, InputError, Profile, ProfiledLayer, RunError, Tensors, sizes_of
+from trtcheck.core import Array, InputError, Profile, ProfiledLayer, RunError, Tensors, dtypes, sizes_of
 from trtcheck.core.specs import pick_profile
 from trtcheck.runtimes import protocols
-from trtcheck.runtimes.device.driver import Event
-from trtcheck.runtimes.device.gpu import Memory
+from trtcheck.runtimes.device.driver import Event, RawStream
+from trtcheck.runtimes.device.gpu import HOST, Memory
 from trtcheck.runtimes.protocols import Cache, Guarded, Inputs, Listener
 from trtcheck.runtimes.tensorrt.binding import Binding, NativeContext, convert
-from trtcheck.runtimes.tensorrt.inspector import described
-from trtcheck.runtimes.tensorrt.listener import listening
+from trtcheck.runtimes.tensorrt.inspector import described, makers
+from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.runtimes.tensorrt.memory import POISONS, with_poison
 from trtcheck.runtimes.tensorrt.plan import Plan
 from trtcheck.runtimes.tensorrt.stopwatch import Stopwatch, time_layers
@@ -163,8 +163,37 @@ class Context(protocols.Context):
             return described(time_layers(binding), self._plan.inspected(self._native.handle))
 
     def listen(self, inputs: Tensors, listener: Listener) -> dict[str, Array]:
-        with listening(self._native, listener):
-            return self.enqueue(inputs).wait()
+        """The listener gets a tensor that a loop writes only once, and no empty one."""
+        gpu, handle = self._plan.gpu, self._native.handle
+        nodes = makers(self._plan.inspected(handle))
+        seen = set(self._plan.specs)
+        errors: list[Exception] = []
+
+        def take(address: int, location: Any, kind: Any, shape: Any, name: str, stream_handle: int) -> bool:
+            try:
+                row = dtypes.find("tensorrt", kind.name)
+                if row and all(shape) and name not in seen and not errors:
+                    seen.add(name)
+                    array, stream = np.empty(tuple(shape), row.numpy), RawStream(stream_handle)
+                    home = HOST if location.name == "HOST" else gpu
+                    gpu.synchronize(stream)
+                    home.copy(Memory.of(array), Memory(address, array.nbytes), stream)
+                    gpu.synchronize(stream)
+                    listener(name, nodes[name], array)
+            except Exception as error:
+                errors.append(error)
+            return True
+
+        self._native.kept.append(callback := library().implement("IDebugListener", process_debug_tensor=take))
+        handle.set_debug_listener(callback)
+        handle.unfused_tensors_debug_state = True
+        try:
+            outputs = self.enqueue(inputs).wait()
+        finally:
+            handle.unfused_tensors_debug_state = False
+        if errors:
+            raise errors[0]
+        return outputs
 
     def close(self) -> None:
         if self.is_closed:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,25 +36,19 @@ class Library:
             raise LoadError(f"{self.version} is too old. Install TensorRT 10 or later.")
         self._numbers = itertools.count()
         self._lines: deque[tuple[int, str]] = deque(maxlen=200)
-        self._plugins: dict[str, object] = {}
-        self.logger = self._make_logger()
+        self.logger = self.implement("ILogger", log=self._log)
         if not self.trt.init_libnvinfer_plugins(self.logger, ""):
             raise LoadError(f"{self.version} could not register its standard plugins. Reinstall it.")
 
-    def _make_logger(self) -> Any:
-        trt, lines, numbers = self.trt, self._lines, self._numbers
-        worth_keeping = int(trt.ILogger.Severity.WARNING)
+    def implement(self, interface: str, **methods: Callable[..., object]) -> Any:
+        """Gives an object that TensorRT can call back. The bindings only print an exception in one of its methods."""
+        members = {name: staticmethod(method) for name, method in methods.items()}
+        return type(interface, (getattr(self.trt, interface),), members)()
 
-        class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
-            def __init__(self) -> None:
-                trt.ILogger.__init__(self)
-
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= worth_keeping:
-                    lines.append((next(numbers), message.strip()))
-                    LOG.warning("%s", message.strip())
-
-        return Logger()
+    def _log(self, severity: Any, message: str) -> None:
+        if int(severity) <= int(self.trt.ILogger.Severity.WARNING):
+            self._lines.append((next(self._numbers), message.strip()))
+            LOG.warning("%s", message.strip())
 
     def log_position(self) -> int:
         return next(self._numbers)
@@ -74,28 +68,26 @@ class Library:
             error.args = (*error.args, *self.logged_since(start))[:9]
             raise
 
-    def load_plugin(self, plugin: str) -> None:
-        """Loads a shared library, a Python file or an importable module, once for the process."""
-        if plugin in self._plugins:
-            return
-        try:
-            load = self._load_shared_library if is_shared_library(plugin) else import_code
-            self._plugins[plugin] = load(plugin)
-        except Exception as error:
-            raise LoadError(
-                f"The plugin {plugin} cannot be loaded: {type(error).__name__}: {error}. "
-                "Check its path, and that it was built for this TensorRT."
-            ) from error
 
-    def _load_shared_library(self, path: str) -> object:
-        handle = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+@functools.cache
+def load_plugin(plugin: str) -> None:
+    """Loads a shared library, a Python file or an importable module, once for the process."""
+    try:
+        if not is_shared_library(plugin):
+            import_code(plugin)
+            return
+        handle = ctypes.CDLL(plugin, mode=ctypes.RTLD_GLOBAL)
         # Older libraries register as they load; newer ones wait for the registry to ask them.
         if hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators"):
-            registry = self.trt.get_plugin_registry()
-            if registry.load_library(path) is None:
+            registry = library().trt.get_plugin_registry()
+            if registry.load_library(plugin) is None:
                 # Also the answer for a library that does both. A real lack shows when the plan loads.
-                LOG.warning("The plugin registry took nothing new from %s", path)
-        return handle
+                LOG.warning("The plugin registry took nothing new from %s", plugin)
+    except Exception as error:
+        raise LoadError(
+            f"The plugin {plugin} cannot be loaded: {type(error).__name__}: {error}. "
+            "Check its path, and that it was built for this TensorRT."
+        ) from error
 
 
 def is_shared_library(plugin: str) -> bool:

@@ -1,6 +1,5 @@
 """Buffers for a call's tensors, with the guards and the poison that show what an engine did to them."""
 
-import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -65,14 +64,19 @@ class GrowingOutput:
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self.buffer: Buffer | None = None
-        self.allocator = _allocator_class(library().trt)(self)
+        self.allocator = library().implement(
+            "IOutputAllocator",
+            reallocate_output=self._reserve,
+            reallocate_output_async=self._reserve,
+            notify_shape=self._note_shape,
+        )
 
     def begin(self, poison: int | None, stream: Stream) -> None:
         self._poison, self._stream = poison, stream
         self.shape: Shape | None = None
         self.error: Exception | None = None
 
-    def reserve(self, size: int, alignment: int, stream: int | None = None) -> int:
+    def _reserve(self, name: str, memory: Any, size: int, alignment: int, stream: int | None = None) -> int:
         """`stream` is the one on which TensorRT will write, which may be an auxiliary one."""
         # TensorRT would print an exception and drop it, so it is kept for the caller.
         try:
@@ -87,27 +91,11 @@ class GrowingOutput:
             self.error = error
             return 0
 
+    def _note_shape(self, name: str, shape: Any) -> None:
+        self.shape = tuple(shape)
+
     def close(self) -> None:
         self.buffer = self.allocator = None
-
-
-@functools.cache
-def _allocator_class(trt: Any) -> Any:
-    class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
-        def __init__(self, output: GrowingOutput) -> None:
-            trt.IOutputAllocator.__init__(self)
-            self._output = output
-
-        def reallocate_output(self, name: str, memory: Any, size: int, alignment: int) -> int:
-            return self._output.reserve(size, alignment)
-
-        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: int) -> int:
-            return self._output.reserve(size, alignment, stream)
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self._output.shape = tuple(shape)
-
-    return OutputAllocator
 
 
 def with_poison(call: Callable[[int], Guarded], partly_written: Container[str]) -> Guarded:

@@ -32,7 +32,7 @@ from trtcheck.runtimes.protocols import Cache, Runtime
 from trtcheck.runtimes.tensorrt.flags import COMPATIBILITY
 from trtcheck.runtimes.tensorrt.inspector import shown_by
 from trtcheck.runtimes.tensorrt.layout import LAYOUTS
-from trtcheck.runtimes.tensorrt.library import library
+from trtcheck.runtimes.tensorrt.library import library, load_plugin
 
 _REBUILD = "Rebuild it here with `trtcheck build`."
 # The first pattern that TensorRT's log matches gives the cause and the next step.
@@ -170,7 +170,7 @@ class Plan(Runtime):
             self.runtime = f"{found.version}, {self.gpu.name}"
             self.environment = {"tensorrt": found.version, "gpu": self.gpu.name}
             for plugin in self._plugins:
-                found.load_plugin(os.fspath(plugin))
+                load_plugin(os.fspath(plugin))
             with self.gpu.current():
                 self._deserialize()
                 self._prepare_weights()

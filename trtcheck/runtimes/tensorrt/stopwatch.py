@@ -81,17 +81,12 @@ def _delay_for_a_call(binding: Binding) -> int:
 
 def time_layers(binding: Binding) -> dict[str, float]:
     """Gives median milliseconds, by name and in the order in which they run. A layer in a loop has its sum."""
-    trt = library().trt
     passes: list[dict[str, float]] = [defaultdict(float)]
 
-    class Profiler(trt.IProfiler):  # type: ignore[name-defined,misc]
-        def __init__(self) -> None:
-            trt.IProfiler.__init__(self)
+    def report(layer: str, milliseconds: float) -> None:
+        passes[-1][layer] += milliseconds
 
-        def report_layer_time(self, layer_name: str, ms: float) -> None:
-            passes[-1][layer_name] += ms
-
-    binding.native.handle.profiler = profiler = Profiler()
+    binding.native.handle.profiler = profiler = library().implement("IProfiler", report_layer_time=report)
     binding.native.kept.append(profiler)
     start = time.perf_counter()
     delay = _delay_for_a_call(binding)
