@@ -61,18 +61,20 @@ class Rollout(BaseCheck):
         curve = [drift for drift in drifts if leader and drift.output == leader.output]
         run.result.drift = _thinned(curve, _STORED_POINTS, first_out)
         lines = _curve_lines(_thinned(curve, _SHOWN_POINTS, first_out))
-        wrong = next((number for number, step in enumerate(steps, 1) if step.call.failed), None)
-        if wrong and (not first_out or wrong <= first_out.step):
+        last = steps[-1]
+        if last.call.failed and not first_out:
             # Its bundle has that call alone, with the state that the engine had by then.
-            failure = Failure([steps[wrong - 1].call], f"at step {wrong}", hints=lines)
-            raise failure if failure.call.inputs else Failed(*failure.lines())
+            failure = Failure([last.call], f"at step {len(steps)}", hints=lines)
+            raise failure if last.call.inputs else Failed(*failure.lines())
         again = f"repeat:  {run.command_with(f'--trt-seed={run.options.seed}')} -k rollout"
         if first_out:
-            alone = f"Step {wrong} is wrong by itself too." if wrong else "Each step by itself is within tolerance."
+            alone = "Each step by itself is within tolerance."
+            if last.call.failed:
+                alone = f"Step {len(steps)} is wrong by itself too."
             headline = f"{first_out.output!r} has drifted out of tolerance at step {first_out.step}"
             raise Failed(headline, *lines, alone, again, causes=[VALUES])
-        if leak := steps[-1].leak:
-            name, gain, allowed = leak
+        if last.leak:
+            name, gain, allowed = last.leak
             headline = f"{name!r} {'gains' if gain > 0 else 'loses'} {abs(gain):.3%} in each step"
             summary = f"On average over {len(steps)} steps; rounding explains up to {allowed:.3%}."
             raise Failed(headline, summary, *lines, again)
@@ -144,26 +146,19 @@ def _steps(profile: int, sources: Mapping[str, str], seed: int, runner: Runner) 
     others = [state] * 3
     drifting = Drifting(set(sources.values()))
     leak = Leak()
-    wrong = None
     for number in itertools.count():
         judge = runner.judge(case.profile)
         variants = judge.variants
         call = runner.call(prepare_step(runner, case, state, number))
-        if call.outputs and wrong:
-            # After a failure only the drift is wanted, and a further verdict would take many runs of the reference.
-            call.verdict.scores = wrong.scores
-        elif call.outputs:
+        if call.outputs:
             call = call.judged(judge.compare(call.outputs, call.expected, call.inputs), call.expected)
-            wrong = call.verdict if call.failed else None
-            if variants.rounds_to in HALVES and not variants.is_quantized and call.status == "ok":
-                rounded = None if number % _FLOOR_STEPS else variants.rounded(call.inputs)
-                leak.add(judge, call, sources.values(), rounded)
-
         step = Step(call.lightened())
-        kinds = {finding.kind for finding in call.verdict.findings}
-        if not call.outputs or call.verdict.unchecked or kinds - {"value", "coarse"}:
+        if call.status != "ok":
             step.end = call.verdict.reason or "the engine has failed"
         else:
+            if variants.rounds_to in HALVES and not variants.is_quantized:
+                rounded = None if number % _FLOOR_STEPS else variants.rounded(call.inputs)
+                leak.add(judge, call, sources.values(), rounded)
             results = _reference_runs(runner, judge, [{**call.inputs, **other} for other in others], number)
             step.drifts = drifting.measure(judge, call, number + 1, *results)
             state = fed(call.outputs)
