@@ -54,17 +54,17 @@ class Candidate(Runtime):
         where: str,
         operators: Mapping[str, str] | None = None,
     ) -> None:
-        self.path = path
         flow = definitions.load(path, operators)
         self.signature = engine_signature(flow, path)
         self.profiles, self.profiles_are_guessed = declared_profiles(self.signature, profiles, where)
-        self.runtime = f"{ort.label(ort.CPU)} (candidate)"
+        kind = "candidate"
         self._arithmetic = arithmetic_of(flow)
         # The CPU provider has no bfloat16 kernels, and computes most float16 nodes in float32.
         if self._arithmetic.precisions.intersection(HALVES):
             widen(flow.model)
             rounding.emulate_halves(flow)
-            self.runtime = f"{ort.label(ort.CPU)} (candidate, half precision emulated)"
+            kind += ", half precision emulated"
+        self.runtime = f"{ort.label(ort.CPU)} ({kind})"
         self.environment = {"candidate": self.runtime}
         self._session = ort.open_session(flow.model, path, names=list(self.signature.outputs))
 
@@ -84,13 +84,13 @@ class CandidateContext(Context):
         self.set_profile(profile)
 
     def set_profile(self, profile: int | Profile) -> None:
-        self._profile = pick_profile(self._profiles, profile)
+        self.profile = pick_profile(self._profiles, profile)
 
     def run(self, inputs: Inputs, *, cast: bool = False) -> dict[str, Array]:
-        signature = self._profile.signature
+        signature = self.profile.signature
         signature.check_names(inputs)
         arrays = {name: spec.as_array(inputs[name], cast=cast) for name, spec in signature.inputs.items()}
-        self._profile.require(sizes_of(signature, arrays))
+        self.profile.require(sizes_of(signature, arrays))
         outputs = self._session.run(arrays)
         return {name: spec.as_array(outputs[name], cast=True) for name, spec in signature.outputs.items()}
 

@@ -37,11 +37,7 @@ class Stopwatch(Protocol):
 class Context(Closing, Protocol):
     """Holds the state that a runtime keeps from one call to the next."""
 
-    _profile: Profile
-
-    @property
-    def profile(self) -> Profile:
-        return self._profile
+    profile: Profile
 
     def set_profile(self, profile: int | Profile) -> None: ...
 

@@ -8,6 +8,7 @@ import gc
 import importlib
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -113,30 +114,21 @@ class Graph:
 
     def __init__(self, stream: Stream, launch: Callable[[], None]) -> None:
         self._stream = stream
-        was_collecting = gc.isenabled()
-        gc.disable()  # Freeing some forgotten context in the middle would spoil the capture.
-        try:
-            graph = _capture(stream.cuda_stream, launch)
-        finally:
-            if was_collecting:
-                gc.enable()
-        try:
+        with ExitStack() as cleanup:
+            if gc.isenabled():
+                gc.disable()  # Freeing some forgotten context in the middle would spoil the capture.
+                cleanup.callback(gc.enable)
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            call(cu.cuStreamBeginCapture, stream.cuda_stream, mode)
+            try:
+                launch()
+            finally:
+                status, graph = cu.cuStreamEndCapture(stream.cuda_stream)  # Even if it fails, it ends the capture.
+                if not status:
+                    cleanup.callback(cu.cuGraphDestroy, graph)
+            _check(status)
             self._handle = call(cu.cuGraphInstantiate, graph, 0)
-        finally:
-            cu.cuGraphDestroy(graph)
         when_dropped(self, cu.cuGraphExecDestroy, self._handle)
 
     def __call__(self) -> None:
         call(cu.cuGraphLaunch, self._handle, self._stream.cuda_stream)
-
-
-def _capture(stream: int, launch: Callable[[], None]) -> Any:
-    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-    try:
-        launch()
-    except BaseException:
-        status, graph = cu.cuStreamEndCapture(stream)  # Even if it fails, it ends the capture.
-        if not status:
-            cu.cuGraphDestroy(graph)
-        raise
-    return call(cu.cuStreamEndCapture, stream)

@@ -287,10 +287,7 @@ class Host:
     """Takes a `Device`'s place for the tensors that TensorRT keeps on the host."""
 
     def allocate(self, size: int, stream: Stream) -> Memory:
-        return Memory.of(self.pinned(size))
-
-    def pinned(self, size: int) -> Array:
-        return np.empty(size, np.uint8)
+        return Memory.of(np.empty(size, np.uint8))
 
     def fill(self, memory: Memory, byte: int, stream: Stream) -> None:
         ctypes.memset(memory.address, byte, memory.size)

@@ -91,6 +91,7 @@ class Binding:
         # The handle itself is not kept, so that closing the context frees it even while a caller holds an old call.
         self.native = native
         self.plan = native.plan
+        self.gpu = native.plan.gpu
         self.stream = stream
         self._poison = poison
         self._profile = native.handle.active_optimization_profile
@@ -136,7 +137,7 @@ class Binding:
 
     def launch_and_wait(self) -> None:
         self.launch()
-        self.plan.gpu.synchronize(self.stream)
+        self.gpu.synchronize(self.stream)
 
     def capture(self) -> Graph:
         if self.native.growing:
@@ -158,26 +159,25 @@ class Binding:
     def keep_outputs(self) -> None:
         """Moves the results of the last launch to memory that no later binding writes to."""
         for name in (*self.native.growing, *self.plan.aliases):
-            kept = Buffer(self.memory[name].size, self.plan.gpu, self.stream).memory
-            self.plan.gpu.copy(kept, self.memory[name], self.stream)
+            kept = Buffer(self.memory[name].size, self.gpu, self.stream).memory
+            self.gpu.copy(kept, self.memory[name], self.stream)
             self.memory[name] = kept
 
     def output(self, name: str, *, on_host: bool) -> Tensor:
         """Gives an output of a call that has ended. NumPy undoes a vectorized layout, so that comes on the host."""
         memory = self.memory[name]
         if on_host or name in self.plan.on_host or self._layout(name).spatial:
-            return self._unpacked(name, self.plan.gpu.read(memory))
+            return self._unpacked(name, self.gpu.read(memory))
         return DeviceArray(memory.part(0, self._size(name)), self.plan.specs[name].dtype, self._shapes[name])
 
     def inspect(self) -> Guarded:
         """Waits for a launch with a poison. Gives its outputs, and each thing that it must not have done."""
-        plan, buffers = self.plan, self._buffers
-        copies = {name: buffer.snapshot(self.stream) for name, buffer in buffers.items() if buffer.home is not HOST}
-        plan.gpu.synchronize(self.stream)
-        copies |= {name: buffer.snapshot(self.stream) for name, buffer in buffers.items() if buffer.home is HOST}
+        plan = self.plan
+        snapshots = {name: buffer.snapshot(self.stream) for name, buffer in self._buffers.items()}
+        self.gpu.synchronize(self.stream)
         data, faults = {}, []
-        for name, snapshot in copies.items():
-            data[name], trespass = buffers[name].examine(snapshot)
+        for name, buffer in self._buffers.items():
+            data[name], trespass = buffer.examine(snapshots[name])
             if trespass:
                 faults.append(Finding("out_of_bounds", name, f"the engine wrote {trespass}"))
         for name, source in self._sources.items():
@@ -199,13 +199,13 @@ class Binding:
         return self._layout(name).size(self._shapes[name], self.plan.specs[name].numpy)
 
     def _packed(self, name: str, tensor: Tensor) -> Memory:
-        return Memory.of(self._layout(name).pack(_to_host(tensor, self.plan.gpu)))
+        return Memory.of(self._layout(name).pack(_to_host(tensor, self.gpu)))
 
     def _unpacked(self, name: str, data: Array) -> Array:
         return self._layout(name).unpack(data, self._shapes[name], self.plan.specs[name].numpy)
 
     def _allocate(self, name: str) -> None:
-        home = HOST if name in self.plan.on_host else self.plan.gpu
+        home = HOST if name in self.plan.on_host else self.gpu
         buffer = self._buffers[name] = Buffer(self._size(name), home, self.stream, self._poison)
         self._place(name, buffer.memory)
 
@@ -240,7 +240,7 @@ class Binding:
         elif name in native.growing:
             return
         elif -1 in shape:
-            output = GrowingOutput(self.plan.gpu)
+            output = GrowingOutput(self.gpu)
             # An address left from a call with a known shape would be offered to the allocator as its own.
             is_unset = native.handle.set_tensor_address(name, 0)
             if not (is_unset and native.handle.set_output_allocator(name, output.allocator)):
@@ -253,7 +253,7 @@ class Binding:
         shape = self._shapes[name] = self.native.shape(name) if output.shape is None else output.shape
         if -1 in shape:
             raise RunError(f"TensorRT ran, but never told the shape of {name!r}.")
-        buffer = self._buffers[name] = output.buffer or Buffer(0, self.plan.gpu, self.stream, self._poison)
+        buffer = self._buffers[name] = output.buffer or Buffer(0, self.gpu, self.stream, self._poison)
         needed = self._size(name)
         if needed > buffer.memory.size:
             raise RunError(

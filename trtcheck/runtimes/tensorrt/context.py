@@ -81,7 +81,7 @@ class Context(protocols.Context):
         self._in_flight: deque[PendingCall] = deque()
         self._fast_path: _FastPath | None = None
         self._last_key: object = None
-        self._profile = pick_profile(plan.profiles, profile)
+        self.profile = pick_profile(plan.profiles, profile)
         with plan.working():
             self._native = NativeContext(plan, settled, cache)
             self.stream = self._last_stream = plan.gpu.new_stream()
@@ -103,7 +103,7 @@ class Context(protocols.Context):
             if not self._native.handle.set_optimization_profile_async(wanted.index, self.stream.cuda_stream):
                 raise RunError(f"TensorRT could not switch to profile {wanted.index}.")
             self._last_stream = self.stream
-            self._profile = wanted
+            self.profile = wanted
 
     def run(self, inputs: Inputs, *, cast: bool = False, output: Output = "numpy") -> dict[str, Any]:
         """Runs the engine and waits for its outputs. `cast` converts inputs of another dtype."""
@@ -214,7 +214,7 @@ class Context(protocols.Context):
         with plan.working():
             tensors = convert(plan, inputs, cast=cast)
             # TensorRT has been seen to accept a shape outside the profile.
-            self._profile.require(sizes_of(plan.signature, tensors))
+            self.profile.require(sizes_of(plan.signature, tensors))
             stream = self.stream if stream is None else plan.gpu.as_stream(stream)
             plan.gpu.order(stream, after=self._last_stream)
             plan.gpu.order(stream, after=plan.gpu.callers_stream())

@@ -58,10 +58,8 @@ def _choice(attribute: str, kind: str, members: Mapping[str, str]) -> Setter:
 
 
 def _bytes(text: str, unit: str) -> int:
-    match = re.fullmatch(r"([\d.]+)([BKMG]?)", text.upper())
-    if not match:
-        raise ValueError(text)
-    return int(float(match[1]) * 1024 ** "BKMG".index(match[2] or unit))
+    ((number, own_unit),) = re.findall(r"^([\d.]+)([BKMG]?)$", text.upper())
+    return int(float(number) * 1024 ** "BKMG".index(own_unit or unit))
 
 
 def _pools(trt: Any, config: Any, text: str) -> None:

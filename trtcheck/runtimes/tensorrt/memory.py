@@ -40,7 +40,9 @@ class Buffer:
             self.home.fill(self._block, poison, stream)
 
     def snapshot(self, stream: Stream) -> Array:
-        """Gives a copy of the buffer with its guard zones, which is filled once the stream has been waited for."""
+        """Gives its bytes with the guard zones, on the host. They are there once the stream has been waited for."""
+        if isinstance(self.home, Host):
+            return np.asarray(self._block)
         copy = self.home.pinned(self._block.size)
         self.home.copy(Memory.of(copy), self._block, stream)
         return copy

@@ -60,7 +60,7 @@ class Stopwatch:
         """Gives each call's milliseconds, and whether all were queued before the delay had ended."""
         stream = self._binding.stream
         events = [Event(timing=True) for _ in range(count + 1)]
-        self._binding.plan.gpu.delay(stream, delay)
+        self._binding.gpu.delay(stream, delay)
         events[0].record(stream)
         for event in events[1:]:
             start = time.perf_counter()
@@ -94,6 +94,6 @@ def time_layers(binding: Binding) -> dict[str, float]:
     while len(passes) < (_PASSES if time.perf_counter() - start < _SECONDS else _FEWEST_PASSES):
         passes.append(defaultdict(float))
         # Queued behind a delay, the layers do not wait for the host. For a small ViT that waiting doubled their times.
-        binding.plan.gpu.delay(binding.stream, delay)
+        binding.gpu.delay(binding.stream, delay)
         binding.launch_and_wait()
     return {name: statistics.median(times[name] for times in passes) for name in passes[0]}
