@@ -8,7 +8,7 @@ import numpy as np
 from trtcheck.core import Call, Case
 from trtcheck.core.arrays import norms
 from trtcheck.judge.verdict import Judge
-from trtcheck.session.comparing import against_reference
+from trtcheck.session.comparing import assess_values, trial
 from trtcheck.session.pairing import ASSUMED
 from trtcheck.session.runner import Runner
 
@@ -22,12 +22,7 @@ def hint_for(runner: Runner, case: Case) -> str:
     def judge_at(precision: str) -> Judge:
         return replace(judge, variants=reference.variants(replace(judge.variants.precision, name=precision)))
 
-    def made(case: Case) -> Call:
-        runner.restart()
-        call = runner.call(runner.prepare(case))
-        return call.judged(against_reference(runner, call), call.expected) if call.outputs else call
-
-    failing = made(case)
+    failing = trial(runner, case, assess_values, fresh=True)
     if not (failing.failed and failing.outputs):
         return ""
     is_assumed = runner.precision.source == ASSUMED
@@ -42,7 +37,7 @@ def hint_for(runner: Runner, case: Case) -> str:
     if not is_assumed:
         return ""
     # Rounding shows on every input, and most faults only on some.
-    usual = made(space.unpadded(space.case(space.corner("opt"), 1)))
+    usual = trial(runner, space.unpadded(space.case(space.corner("opt"), 1)), assess_values, fresh=True)
     if usual.failed and _is_like_noise(usual):
         coarser = judge_at("bf16")
         if not any(coarser.compare(call.outputs, call.expected, call.inputs).findings for call in (failing, usual)):
