@@ -1,6 +1,7 @@
 """Tries every size that the other cases have left out, or an even share of them in a bounded time."""
 
 import itertools
+import math
 import random
 import time
 from collections import defaultdict
@@ -173,20 +174,21 @@ def _with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
 def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterator[Case]:
     """A case that brings no two dimensions to a new pair of quarters is moved to one."""
     rng = random.Random(seed)
-    bands = {dim.name: _bands(dim) for dim in space.varying}
+    quarters = [(dim.name, *places) for dim in space.varying for places in _quarters(dim)]
 
-    def pairs_of(sizes: Sizes) -> set[tuple[tuple[str, int], ...]]:
-        places = [(dim.name, dim.index(sizes[dim.name]) * len(bands[dim.name]) // dim.count) for dim in space.varying]
-        return set(itertools.combinations(places, 2))
+    def pairs_of(sizes: Sizes) -> set[tuple[object, object]]:
+        met = [
+            (name, start, end) for name, start, end in quarters if start <= space.dims[name].index(sizes[name]) < end
+        ]
+        return set(itertools.combinations(met, 2))
 
-    every = [[(name, band) for band in range(len(sizes))] for name, sizes in bands.items()]
-    missing = {pair for first, second in itertools.combinations(every, 2) for pair in itertools.product(first, second)}
+    missing = {(first, second) for first, second in itertools.combinations(quarters, 2) if first[0] != second[0]}
     for case in cases:
         sizes = dict(case.sizes)
         if missing and not missing & pairs_of(sizes):
             pair = rng.choice(sorted(missing))
             missing.remove(pair)
-            moved = {name: rng.choice(bands[name][band]) for name, band in pair}
+            moved = {name: rng.choice(space.dims[name].sizes[start:end]) for name, start, end in pair}
             fitted = space.fit(sizes | moved, moved)
             if space.admits(fitted):
                 sizes = fitted
@@ -194,10 +196,9 @@ def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterato
         yield case.resized(sizes)
 
 
-def _bands(dim: Dim) -> list[Sequence[int]]:
-    count = min(4, dim.count)
-    edges = [-(-band * dim.count // count) for band in range(count + 1)]
-    return [dim.sizes[start:end] for start, end in itertools.pairwise(edges)]
+def _quarters(dim: Dim) -> Iterator[tuple[int, int]]:
+    """Gives where each starts and ends among the dimension's sizes. With fewer than four sizes, each is one."""
+    return itertools.pairwise(sorted({math.ceil(quarter * dim.count / 4) for quarter in range(5)}))
 
 
 def new_seed(cache: Path, folders: Sequence[Path]) -> int:
