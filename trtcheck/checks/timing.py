@@ -125,10 +125,10 @@ def _gate(run: CheckRun) -> None:
             break
         cases = [case for case, first in measured.items() if any(timing.key in suspects for timing in first.timings)]
         repeats = [again for case in cases if (again := _measure(run, case, _CAREFUL))]
-        latest = {timing.key: timing for again in repeats for timing in again.timings if timing.key in suspects}
-        speed.timings = [latest.get(timing.key, timing) for timing in speed.timings]
-        for key, timing in latest.items():
-            suspects[key].append(timing)
+        for again in repeats:
+            for timing in again.timings:
+                suspects.get(timing.key, []).append(timing)
+        speed.timings = [suspects.get(timing.key, [timing])[-1] for timing in speed.timings]
         suspects = {key: runs for key, runs in suspects.items() if is_over(runs[-1])}
         if suspects:
             disturbance = _disturbance(run, repeats, quiet_seconds)

@@ -43,7 +43,7 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
     names = [name for name in facts if not facts[name].random]
     detects = dict.fromkeys(names, math.inf)
     tries = dict.fromkeys(names, 0)
-    seen: dict[object, set[object]] = {}
+    first: dict[object, object] = {}
     shapes = []
     unvaried = set(varying)
     for case in dict.fromkeys(rows_of(space, space.lean(case))[0] for case in cases):
@@ -59,9 +59,8 @@ def sensitivity(runner: Runner, cases: Sequence[Case], widest: dict[str, float])
                 tries[name] += 1
                 detects[name] = smallest_error(judge, reruns, expected, name)
             if name in unvaried:
-                results = seen.setdefault((name, shapes[-1]), set())
-                results.add((value.shape, zlib.crc32(dtypes.raw_bytes(call.expected[name]).data)))
-                if len(results) > 1:
+                result = value.shape, zlib.crc32(dtypes.raw_bytes(call.expected[name]).data)
+                if first.setdefault((name, shapes[-1]), result) != result:
                     unvaried.remove(name)
 
     # The floor often grows with the size, and a case that passes at first sight has not had its own measured.

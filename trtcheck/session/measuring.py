@@ -99,8 +99,7 @@ def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Tim
     while len(samples) < fewest or (len(samples) < most and sum(samples) < _ENOUGH_MS):
         samples += watch.batch()
     samples = samples[: effort.iterations]
-    clock = monitor.clock_mhz(gpu.uuid) if gpu else None
-    median, p5, p95, p99 = (round(float(value), 5) for value in np.percentile(samples, [50, 5, 95, 99]))
+    median, p5, p95, p99 = np.percentile(samples, [50, 5, 95, 99]).round(5).tolist()
     return Timing(
         corner=call.case.label,
         call=call_text(runtime.signature, call.inputs),
@@ -111,9 +110,9 @@ def _time(runtime: Runtime, watch: Stopwatch, call: Call, effort: Effort) -> Tim
         p95=p95,
         p99=p99,
         enqueue=round(watch.enqueue, 5),
-        samples=tuple(round(float(sample), 5) for sample in samples),
+        samples=tuple(np.round(samples, 5).tolist()),
         steady=steady,
-        clock_mhz=clock,
+        clock_mhz=monitor.clock_mhz(gpu.uuid) if gpu else None,
         power_limit_w=monitor.power_limit_w(gpu.uuid) if gpu else None,
     )
 

@@ -94,5 +94,4 @@ class Evidence:
 
 
 def _halves(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
-    told = {name: DTYPES[spec.dtype].precision or "" for name, spec in specs.items()}
-    return {name: precision for name, precision in told.items() if precision in precisions.HALVES}
+    return {name: half for name, spec in specs.items() if (half := DTYPES[spec.dtype].precision) in precisions.HALVES}

@@ -61,9 +61,6 @@ class StatusPage:
             return serial, Stage(*fields)
         return -1, STARTING
 
-    def close(self) -> None:
-        self._page.close()
-
 
 PAGES: list[StatusPage] = []
 """A worker has its own page here."""

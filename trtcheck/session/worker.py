@@ -141,7 +141,6 @@ class Process(Closing):
             with contextlib.suppress(OSError):  # Whatever a plugin has started.
                 os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
-        self.status.close()
         self._log.close()
 
 

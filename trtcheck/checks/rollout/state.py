@@ -121,7 +121,7 @@ def prepare_step(runner: Runner, case: Case, state: Tensors, earlier_steps: int)
     inputs = dict(call.inputs)
     for name, feed in space.feeds.items():
         if name in state:
-            inputs[name] = state[name].astype(DTYPES[runner.runtime.signature.inputs[name].dtype].numpy, copy=False)
+            inputs[name] = state[name].astype(runner.runtime.signature.inputs[name].numpy, copy=False)
         elif feed.kind == "positions" and not _cache_dims(space, state):
             # No growing cache tells the positions, as beside one of a fixed size, so they count on by themselves.
             count = inputs[name].shape[-1]

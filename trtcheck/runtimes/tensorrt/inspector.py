@@ -8,7 +8,7 @@ from typing import Any
 
 from trtcheck.core import Arithmetic, ProfiledLayer, coarsest
 
-_TYPES = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp16": "Half|FP16"}
+_TYPES = {"int8": "Int8", "fp8": "FP8", "bf16": "BFloat16|BF16", "fp16": "Half|FP16", "fp32": "Float|FP32"}
 # Ultralytics once wrote the first two flags, and now writes `quantize`.
 _FLAGS = {"half": "fp16", "int8": "int8"}
 _QUANTIZE = {"16": "fp16", "8": "int8", "w8a16": "int8", "w8a32": "int8"}
@@ -18,7 +18,7 @@ _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f[]|$)")
 def shown_by(metadata: Mapping[str, Any], inspected: str) -> Arithmetic:
     """`inspected` is the inspector's JSON, if there is any."""
     flags = metadata["args"] if isinstance(metadata.get("args"), dict) else {}
-    precisions = _reduced(inspected)
+    precisions = _precisions(inspected) - {"fp32"}
     layers = list(_layers(inspected)) if precisions else []
     precisions.update(precision for flag, precision in _FLAGS.items() if flags.get(flag))
     if quantized := _QUANTIZE.get(str(flags.get("quantize"))):
@@ -44,13 +44,9 @@ def makers(inspected: str) -> dict[str, set[str]]:
     return found
 
 
-def _has(text: str, types: str) -> bool:
+def _precisions(text: str) -> set[str]:
     """The key is "Format/Datatype" up to TensorRT 10, and "Datatype" after that."""
-    return bool(re.search(rf'Datatype"\s*:\s*"[^"]*\b({types})\b', text))
-
-
-def _reduced(text: str) -> set[str]:
-    return {name for name, types in _TYPES.items() if _has(text, types)}
+    return {name for name, types in _TYPES.items() if re.search(rf'Datatype"\s*:\s*"[^"]*\b({types})\b', text)}
 
 
 def _entries(inspected: str) -> list[Any]:
@@ -67,6 +63,5 @@ def _nodes(layer: Any) -> tuple[str, ...]:
 def _layers(inspected: str) -> Iterator[ProfiledLayer]:
     """Gives each layer with its ONNX nodes and the narrowest precision among its tensors, but with no time."""
     for layer in _entries(inspected):
-        text = json.dumps(layer)
-        precision = coarsest(_reduced(text)) or ("fp32" if _has(text, "Float|FP32") else "")
+        precision = coarsest(_precisions(json.dumps(layer))) or ""
         yield ProfiledLayer(layer.get("Name", ""), 0, _nodes(layer), precision)
