@@ -86,7 +86,7 @@ def test_what_needs_torch_says_so(plan, monkeypatch):
                 "Only ONNX",
             ],
         ),
-        ("13000", ["is built for CUDA 13, and finds no libcublas.so.13.", "Those installed are for CUDA 12."]),
+        ("13000", ["is built for CUDA 13, and finds no libcublas.so.13.", "pip install 'onnxruntime-gpu[cuda,cudnn]'"]),
     ],
 )
 def test_doctor_says_why_the_reference_is_not_on_the_gpu(monkeypatch, driver_version, words):
@@ -96,7 +96,7 @@ from trtcheck.cli import main
 from trtcheck.runtimes import cuda_provider
 onnxruntime.cuda_version, onnxruntime.get_available_providers = "13.0", lambda: ["CUDAExecutionProvider"]
 onnxruntime.preload_dlls = lambda: print("Failed to load libcublas.so.13: cannot open shared object file")
-cuda_provider._probe, cuda_provider._installed_major = lambda: "it does not start", lambda: "12"
+cuda_provider._probe = lambda: "it does not start"
 sys.exit(main(["doctor"]))"""
     monkeypatch.setenv("DOUBLE_DRIVER", driver_version)
     text = subprocess.check_output([sys.executable, "-c", script], text=True)

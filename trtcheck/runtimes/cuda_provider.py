@@ -5,7 +5,6 @@ import functools
 import io
 import re
 import warnings
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -41,9 +40,7 @@ def problem() -> str | None:
         failure = _probe()
     missing = re.findall(r"Failed to load (\S+):", printed.getvalue())
     if failure and missing:
-        installed = _installed_major()
-        other = "" if installed in ("", wanted) else f" Those installed are for CUDA {installed}."
-        return f"{built}, and finds no {', '.join(missing)}.{other} {_LIBRARIES}"
+        return f"{built}, and finds no {', '.join(missing)}. {_LIBRARIES}"
     return failure
 
 
@@ -59,11 +56,3 @@ def _probe() -> str | None:
     except (LoadError, RunError) as error:
         return f"it fails on {error.summary}"
     return None if result == 4 else "it gets a convolution wrong."
-
-
-def _installed_major() -> str:
-    """Gives the major version of the CUDA libraries that pip has installed, as for torch."""
-    for package in ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            return metadata.version(package).partition(".")[0]
-    return ""
