@@ -174,12 +174,11 @@ def _with_others_small(space: Space, dim: Dim, size: int) -> Sizes | None:
 def spread_over_pairs(space: Space, cases: Sequence[Case], seed: int) -> Iterator[Case]:
     """A case that brings no two dimensions to a new pair of quarters is moved to one."""
     rng = random.Random(seed)
-    quarters = [(dim.name, *places) for dim in space.varying for places in _quarters(dim)]
+    quarters = [(dim.name, *edges) for dim in space.varying for edges in _quarters(dim)]
 
     def pairs_of(sizes: Sizes) -> set[tuple[object, object]]:
-        met = [
-            (name, start, end) for name, start, end in quarters if start <= space.dims[name].index(sizes[name]) < end
-        ]
+        places = {dim.name: dim.index(sizes[dim.name]) for dim in space.varying}
+        met = [(name, start, end) for name, start, end in quarters if start <= places[name] < end]
         return set(itertools.combinations(met, 2))
 
     missing = {(first, second) for first, second in itertools.combinations(quarters, 2) if first[0] != second[0]}
