@@ -90,7 +90,7 @@ def test_a_write_past_a_data_dependent_output(plan, check):
 write = type(context)._write
 def spill(name, value, unwritten):
     done = write(context, name, value, unwritten)
-    ctypes.memset(context._allocators[name]._output.buffer.memory.address + -(-value.nbytes // 512) * 512, 1, 4)
+    ctypes.memset(context._allocators[name].notify_shape.__self__.buffer.memory.address + -(-value.nbytes // 512) * 512, 1, 4)
     return done
 context._write = spill"""
     plan("m", demo.detector(), models.ANCHORS, fault=fault)
