@@ -8,7 +8,7 @@ import numpy as np
 
 from trtcheck.config.settings import OutputRule
 from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, show_shape
-from trtcheck.core.arrays import all_finite, is_equal, norms
+from trtcheck.core.arrays import is_equal, norms
 from trtcheck.core.facts import SURELY_FILL
 from trtcheck.judge import explain
 from trtcheck.judge.ruler import L2, Ruler
@@ -48,8 +48,12 @@ class Output:
         return dtypes.is_float(self.expected) and dtypes.name_of(self.expected) != "fp8"
 
     @property
+    def is_unordered(self) -> bool:
+        return self.rule.compare == "unordered"
+
+    @property
     def has_expected_shape(self) -> bool:
-        return bool(self.actual.shape == self.expected.shape)
+        return self.actual.shape == self.expected.shape
 
     @property
     def has_finite_reference(self) -> bool:
@@ -122,7 +126,7 @@ class Output:
         is_meant = np.isinf(got) & (got == self.expected)
         if self.rule.non_finite:
             is_meant |= np.isnan(got) & np.isnan(self.expected)
-        return np.where(is_meant, np.float32(0), got)
+        return np.where(is_meant, 0, got)
 
     def non_finite(self) -> Finding | None:
         """Finds NaN or infinity where none is expected, or the other way round."""
@@ -132,10 +136,12 @@ class Output:
             # The error has to be measured anyway, which spares a large output another pass.
             if not self._may_be_infinite and self.is_float and np.isfinite(self.error).all():
                 return None
-            return explain.non_finite(self.name, self._unclamped(self.actual), self.expected, self.against)
-        if self._may_be_infinite or all_finite(self.actual):
+            got, wanted = self._unclamped(self.actual), self.expected.astype(np.float32)
+        elif self._may_be_infinite:
             return None
-        return explain.non_finite(self.name, self.actual, np.zeros(self.actual.shape), self.against)
+        else:
+            got, wanted = self.actual.astype(np.float32), np.zeros(self.actual.shape)
+        return explain.non_finite(self.name, got, wanted, self.against)
 
     @property
     def _may_be_infinite(self) -> bool:

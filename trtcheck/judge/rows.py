@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from trtcheck.core import Array, ConfigError, Finding
+from trtcheck.core import Array, ConfigError, Finding, Verdict
 from trtcheck.judge.output import Output
 from trtcheck.judge.tolerance import FEW_PROBES, PEAK_FACTOR, TABLE_ROUNDINGS
 
@@ -47,7 +47,7 @@ def has_possible_length(output: Output) -> bool:
     return False
 
 
-def compare_rows(outputs: Sequence[Output]) -> list[Finding]:
+def compare_rows(outputs: Sequence[Output]) -> Verdict:
     findings = []
     left = sorted(outputs, key=lambda output: -output.expected.ndim)
     while left:
@@ -63,7 +63,7 @@ def compare_rows(outputs: Sequence[Output]) -> list[Finding]:
                 left.remove(other)
         if finding := _compare_table(table):
             findings.append(finding)
-    return findings
+    return Verdict(findings)
 
 
 def _leading_sizes(output: Output, axis: int) -> object:
@@ -72,17 +72,19 @@ def _leading_sizes(output: Output, axis: int) -> object:
 
 def _row_axis(output: Output) -> int | None:
     rank = output.expected.ndim
-    is_unordered = output.rule.compare == "unordered"
-    if is_unordered and not -rank <= (output.rule.axis or 0) < rank:
-        raise ConfigError(f"The output {output.name!r} has {rank} axes, so it has no rows there. Correct its `axis`.")
-    if is_unordered and output.rule.axis is not None:
-        return output.rule.axis % rank
+    if output.is_unordered:
+        if not -rank <= (output.rule.axis or 0) < rank:
+            raise ConfigError(
+                f"The output {output.name!r} has {rank} axes, so it has no rows there. Correct its `axis`."
+            )
+        if output.rule.axis is not None:
+            return output.rule.axis % rank
     if not rank:
         return None
-    if not (is_unordered and output.has_expected_shape) and (axis := varying_axis(output)) is not None:
+    if not (output.is_unordered and output.has_expected_shape) and (axis := varying_axis(output)) is not None:
         return axis
     counts = output.fact.top_counts
-    if is_unordered or None in counts:
+    if output.is_unordered or None in counts:
         return max(rank - 2, 0)
     # The first axis is a batch, unless no other has the length of a TopK.
     return next((axis for axis in (*range(1, rank), 0) if output.expected.shape[axis] in counts), None)
@@ -177,9 +179,9 @@ def _noise_by_column(run: Array, expected: Array) -> Array:
 
 def unmatched(actual: Array, expected: Array, atol: Array, rtol: Array | float = 0) -> tuple[int, int]:
     """Gives how many rows of each have no partner in the other, in any order. The tolerances are by column."""
-    pairs = 0
-    if actual.size and expected.size:
-        pairs = sum(_count_pairs(got, wanted, atol, rtol) for got, wanted in zip(actual, expected, strict=True))
+    pairs = sum(
+        _count_pairs(got, wanted, atol, rtol) for got, wanted in zip(actual, expected, strict=True) if wanted.size
+    )
     return math.prod(actual.shape[:2]) - pairs, math.prod(expected.shape[:2]) - pairs
 
 
