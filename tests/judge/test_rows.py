@@ -69,3 +69,13 @@ def test_unordered_outputs_are_matched_together(plan, check, configure, fault, o
     configure("outputs.boxes.compare = 'unordered'\noutputs.scores.compare = 'unordered'")
     result = check("accuracy", examples=2)
     assert result.outcome == outcome and (outcome == "passed" or "rows of 'boxes' and 'scores'" in result.message)
+
+
+@pytest.mark.parametrize(("y", "kind"), [([0.9], None), ([np.nan], "nan"), ([], "shape")])
+def test_a_tie_excuses_a_length_and_no_nan(reference, y, kind):
+    loaded = reference(
+        make_model("(float[3] x) => (float[?] y) { o = Greater(x, t)  y = Compress(x, o) }", t=0.3), "fp16"
+    )
+    inputs = {"x": np.float32([0.9, 0.30001, 0.1])}
+    findings = loaded.judge.compare({"y": np.float32(y)}, loaded.run(inputs), inputs).findings
+    assert [finding.kind for finding in findings] == ([kind] if kind else [])

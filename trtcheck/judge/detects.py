@@ -48,7 +48,7 @@ def smallest_error(judge: Judge, reruns: Reruns, expected: Tensors, name: str) -
 
     def least_along(direction: Array) -> float:
         length = norms(direction)[0]
-        return least(lambda size: np.asarray(value + direction * np.float32(size * output.scale / length)))
+        return least(lambda size: np.asarray(value + direction * (size * output.scale / length)))
 
     if output.is_float:
         # Fills, NaN and infinity stay as they are.

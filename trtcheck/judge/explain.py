@@ -9,7 +9,8 @@ def gaps(actual: Array, expected: Array) -> Array:
     """Gives the distance of each element from the expected one."""
     with np.errstate(all="ignore"):
         distance = np.asarray(np.subtract(actual, expected, dtype=np.float32, casting="unsafe"))
-    return np.abs(distance, out=distance)
+    np.abs(distance, out=distance)
+    return distance
 
 
 def other_axes(array: Array, axis: int) -> tuple[int, ...]:
@@ -48,8 +49,9 @@ def where(wrong: Array) -> str:
     return ", all over the tensor" if set(spans) == {":"} else f", all within {show_shape(spans)}"
 
 
-def non_finite(name: str, got: Array, wanted: Array, against: str) -> Finding | None:
+def non_finite(name: str, actual: Array, expected: Array, against: str) -> Finding | None:
     """Gives a finding if NaN and infinity are not exactly where they are expected."""
+    got, wanted = actual.astype(np.float32), expected.astype(np.float32)
     for kind, word, wrong in (
         ("nan", "NaN", np.isnan(got) & ~np.isnan(wanted)),
         ("infinity", "infinite", np.isinf(got) & (got != wanted)),

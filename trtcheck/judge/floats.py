@@ -5,7 +5,6 @@ Errors and tolerances here are vectors, with the components of the output's `Rul
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -84,7 +83,7 @@ class Floor:
         allowed[SMALL] = ruler.per_element(0, PART_FACTOR * usual.small * ruler.rms)[SMALL]
         # Fast forms of exp, tanh and erf have an error that does not shrink with the result.
         noise = ruler.per_element(FLOAT32_NOISE * usual.rms, PEAK_FACTOR * self._output.roundoff * min(1.0, ruler.rms))
-        return np.asarray(np.maximum(allowed, noise))
+        return np.maximum(allowed, noise)
 
     def own(self) -> Array:
         """Gives the tolerance from the rounded run of this case, or with no graph the fixed one."""
@@ -95,7 +94,7 @@ class Floor:
         if output.expected.size < _FEW_ELEMENTS:
             sizes = np.maximum(sizes, output.ruler.per_element(output.usual.rms, 0))
         roundings = 0 if output.usual.is_recorded else TABLE_ROUNDINGS
-        return np.asarray(self.weights * L2_FACTOR * roundings * output.roundoff * sizes)
+        return self.weights * L2_FACTOR * roundings * output.roundoff * sizes
 
     def widenings(self) -> Iterator[Array]:
         """Gives each further tolerance that may apply, the cheapest first."""
@@ -123,7 +122,7 @@ class Floor:
         share = 0.0
         if output.variants.imitates_quantization and not output.variants.precision.shown.is_dynamic:
             share = output.max_tolerance * output.scale / (ruler.size[L2] or 1)
-        return np.asarray(ruler.size * ruler.weights(0 if output.is_median else share, share, share))
+        return ruler.size * ruler.weights(0 if output.is_median else share, share, share)
 
     def _probe_errors(self) -> Iterator[Array]:
         output = self._output
@@ -168,6 +167,7 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
 
     # Equal elements err as one, so their norm averages nothing.
     is_constant = result.size > 1 and math.isclose(ruler.rms, ruler.size[PEAK], rel_tol=1e-4)
+    has_no_excuse = not output.fact.can_jump and output.reruns.category != "extreme"
     for step, tolerance in enumerate(floor.widenings()):
         allowed = np.maximum(allowed, tolerance)
         if is_constant:
@@ -176,7 +176,8 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
             is_tie = floor.envelope.excuses(output.result, output.fact.selected)
             result = np.where(is_tie, output.truth, output.result)
             error = ruler.measure(result)
-        if _is_settled(output, error, allowed) or _is_lost(output, error, allowed):
+        # An error over the cap that plain rounding does not explain is a fault, whatever probes would show.
+        if _is_settled(output, error, allowed) or (has_no_excuse and error[L2] > max(output.cap, allowed[L2])):
             break
         is_gross = (error > _GROSS * allowed)[[L2, PEAK]].any()
         if is_gross and step >= FEW_PROBES and not floor.envelope.has_jumped.any():
@@ -187,12 +188,6 @@ def _widen(output: Output, floor: Floor) -> tuple[Array, Array, Array]:
 def _is_settled(output: Output, error: Array, allowed: Array) -> bool:
     """An error over the cap may yet turn out to be a tie."""
     return bool((error <= allowed).all() and (not output.fact.can_jump or error[L2] <= output.cap))
-
-
-def _is_lost(output: Output, error: Array, allowed: Array) -> bool:
-    """An error over the cap that plain rounding does not explain is a fault, whatever probes would show."""
-    has_no_excuse = not output.fact.can_jump and output.reruns.category != "extreme"
-    return has_no_excuse and bool(error[L2] > max(output.cap, allowed[L2]))
 
 
 def _relative(output: Output, error: float, allowed: float) -> str:
@@ -244,9 +239,8 @@ def compare_by_rule(output: Output) -> tuple[Finding | None, Score | None]:
     """Compares with the user's `atol` and `rtol`."""
     atol, rtol = output.rule.atol or 0, output.rule.rtol or 0
     is_float = dtypes.is_float(output.expected)
-    wide: Any = np.float32 if is_float else np.int64
-    wanted = np.asarray(output.truth, wide)
-    distance = np.abs(np.asarray(output.result, wide) - wanted)
+    wanted = np.asarray(output.truth, np.float32 if is_float else np.int64)
+    distance = np.abs(np.asarray(output.result, wanted.dtype) - wanted)
     allowed = atol + rtol * np.abs(wanted)
     score = output.score(norms(distance)[0], *norms(allowed)) if is_float else None
     is_right = distance <= allowed

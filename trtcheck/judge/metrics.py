@@ -47,6 +47,7 @@ def _screen(output: Output, *, any_length: bool = False) -> Finding | None:
 
 
 def _confirmed(compare: Comparison, outputs: Sequence[Output]) -> Verdict:
+    """Compares, and lets a failure stand only if the exact run shows it too."""
     verdict = compare(outputs)
     if verdict.findings and outputs[0].reruns.exact:
         return compare([output.against_exact() for output in outputs])

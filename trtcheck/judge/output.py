@@ -53,7 +53,7 @@ class Output:
 
     @property
     def has_expected_shape(self) -> bool:
-        return self.actual.shape == self.expected.shape
+        return bool(self.actual.shape == self.expected.shape)
 
     @property
     def has_finite_reference(self) -> bool:
@@ -132,16 +132,13 @@ class Output:
         """Finds NaN or infinity where none is expected, or the other way round."""
         if not dtypes.is_float(self.actual):
             return None
-        if self.has_expected_shape:
-            # The error has to be measured anyway, which spares a large output another pass.
-            if not self._may_be_infinite and self.is_float and np.isfinite(self.error).all():
-                return None
-            got, wanted = self._unclamped(self.actual), self.expected.astype(np.float32)
-        elif self._may_be_infinite:
+        if not self.has_expected_shape:
+            wanted = np.zeros_like(self.actual)
+            return None if self._may_be_infinite else explain.non_finite(self.name, self.actual, wanted, self.against)
+        # The error has to be measured anyway, which spares a large output another pass.
+        if not self._may_be_infinite and self.is_float and np.isfinite(self.error).all():
             return None
-        else:
-            got, wanted = self.actual.astype(np.float32), np.zeros(self.actual.shape)
-        return explain.non_finite(self.name, got, wanted, self.against)
+        return explain.non_finite(self.name, self._unclamped(self.actual), self.expected, self.against)
 
     @property
     def _may_be_infinite(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trtcheck.core import Array
 from trtcheck.core.arrays import STRETCH, in_threads, norms
+from trtcheck.judge.explain import gaps
 
 _SMALL_RATIO = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.
 _LONGEST_AXIS = 4096
@@ -94,8 +95,7 @@ class Ruler:
             at_small = norms(other[self.small], self.expected[self.small])[0]
             parts = [*norms(other, self.expected), at_fills, at_small]
             for axis, indices in self.slices.items():
-                difference = np.asarray(other.take(indices, axis), np.float32)
-                difference -= np.asarray(self.expected.take(indices, axis), np.float32)
+                difference = gaps(other.take(indices, axis), self.expected.take(indices, axis))
                 parts += _slice_norms(difference, axis, np.float64).tolist()
         return np.array(parts)
 
@@ -104,7 +104,7 @@ class Ruler:
 
     def per_element(self, whole: float, in_parts: float) -> Array:
         """Gives the measure of a difference that is `whole` at every element, or `in_parts` in the small parts."""
-        return np.asarray(self.weights(whole, whole, in_parts) * np.sqrt(self.counts))
+        return self.weights(whole, whole, in_parts) * np.sqrt(self.counts)
 
     def part(self, component: int) -> tuple[str, Array]:
         """Gives where a component of the measure is taken: in words, and as places that can be broadcast."""

@@ -1,5 +1,7 @@
 """Whole numbers are exact, except at a tie: where honest rounding changes an index, a count, or what they select."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from trtcheck.core import Array, Finding, Ranking, dtypes
@@ -62,11 +64,9 @@ def compare_whole(output: Output) -> Finding | None:
         return None
     expected = output.expected
     places = np.zeros(expected.shape, bool)
-    for axis, indices in output.usual.whole:
-        if axis < 0:
-            places[...] = True
-        elif max(indices) < expected.shape[axis]:
-            np.moveaxis(places, axis, 0)[indices] = True
+    for index in output.usual.whole:
+        with suppress(IndexError):  # This case may be smaller than the ordinary ones.
+            places[index] = True
     is_whole = (expected == np.round(expected)) & (np.abs(expected) < ALL_WHOLE) & ~output.ruler.filled
     return compare_integers(output, places & is_whole)
 
@@ -90,11 +90,10 @@ def _compare_picks(output: Output, ranking: Ranking) -> Finding | None:
     with np.errstate(invalid="ignore"):
         distance = np.abs(chosen - best).reshape(output.actual.shape)
 
-    order = np.argsort(picks, axis, kind="stable")
+    is_invalid = np.empty(picks.shape, bool)
     repeats = np.diff(np.sort(picks, axis), axis=axis, prepend=-1) == 0
-    is_invalid = (
-        np.take_along_axis(repeats, np.argsort(order, axis), axis) | (picks < 0) | (picks >= scores.shape[axis])
-    )
+    np.put_along_axis(is_invalid, np.argsort(picks, axis, kind="stable"), repeats, axis)
+    is_invalid |= (picks < 0) | (picks >= scores.shape[axis])
     margin = ranking_margin(output, ranking)
     wrong = is_invalid.reshape(distance.shape) | (distance > margin)
     if wrong.any():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -181,8 +182,8 @@ class Usual:
     mean: float = 0.0
     spread: float = 0.0
     small_axes: Collection[int] | None = None
-    whole: Sequence[tuple[int, list[int]]] = ()
-    """It lists axes, each with the indices at which the output holds whole numbers. An axis of -1 is all of it."""
+    whole: Sequence[Any] = ()
+    """Each is a NumPy index of places at which the output holds whole numbers."""
     is_recorded: bool = False
     """It is the tolerance of this very case, so neither the table nor the cap has a say."""
 
@@ -223,9 +224,9 @@ def pool(runs: Sequence[tuple[Array, Array | None]], variants: Variants, fact: O
     )
 
 
-def _whole_places(results: Sequence[Array]) -> list[tuple[int, list[int]]]:
+def _whole_places(results: Sequence[Array]) -> list[Any]:
     if _are_counts(results):
-        return [(-1, [])]
+        return [...]
     found = []
     first = results[0]
     is_whole = first == np.round(first)
@@ -233,7 +234,7 @@ def _whole_places(results: Sequence[Array]) -> list[tuple[int, list[int]]]:
         if all(result.shape[axis : axis + 1] == (length,) for result in results):
             likely = np.flatnonzero(is_whole.all(other_axes(first, axis))).tolist()
             if indices := [index for index in likely if _are_counts([result.take(index, axis) for result in results])]:
-                found.append((axis, indices))
+                found.append((slice(None),) * axis + (indices,))
     return found
 
 

@@ -98,13 +98,13 @@ class Judge:
                 return verdict
 
         padding = self.all_padding(inputs)
-        if not padding.undefined:
-            return verdict or compare_outside(padding)
-        if not all(padding.places(name, value.shape).all() for name, value in expected.items()):
-            return compare_outside(padding)
-        if category == "sample":
-            return verdict or compare_outside(self._padding(inputs))
-        return Verdict(unchecked="out of range", reason="every output depends on a query that has nothing to attend to")
+        if padding.undefined:
+            if not all(padding.places(name, value.shape).all() for name, value in expected.items()):
+                return compare_outside(padding)
+            if category != "sample":
+                reason = "every output depends on a query that has nothing to attend to"
+                return Verdict(unchecked="out of range", reason=reason)
+        return verdict or compare_outside(self._padding(inputs))
 
     def all_padding(self, inputs: Tensors) -> Padding:
         """It takes further runs of the reference, which most models are spared until a case fails."""
