@@ -1,6 +1,7 @@
 """The reference, the strategy and the assertion for users' own tests."""
 
 import os
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -105,11 +106,8 @@ class _Inputs(dict[str, Array]):
     is_ordinary = False
 
     def __repr__(self) -> str:
-        first = _arrays(dict(list(self.items())[:_SHOWN]))
-        shown = [f"{name} {dtypes.name_of(array)}{show_shape(array.shape)}" for name, array in first.items()]
-        if len(self) > _SHOWN:
-            shown.append(f"and {len(self) - _SHOWN} more")
-        return f"<{', '.join(shown)}>"
+        shown = (f"{name} {dtypes.name_of(array)}{show_shape(array.shape)}" for name, array in _arrays(self).items())
+        return f"<{textwrap.shorten(', '.join(shown), 100)}>"
 
 
 def assert_matches(
@@ -132,8 +130,7 @@ def assert_matches(
             raise InputError(f"{precision!r} is no precision. {suggest(precision, ROUNDOFF)}")
         if not expected:
             raise InputError("`expected` is empty, so nothing would be checked. Pass the outputs to compare with.")
-        rows = (dtypes.of(value.dtype) for value in actual.values())
-        seen = [row.precision for row in rows if row and row.precision]
+        seen = [row.precision for value in actual.values() if (row := dtypes.of(value.dtype)) and row.precision]
         name = precision or coarsest([DEFAULT, *seen]) or DEFAULT
         verdict = Judge(Variants(EnginePrecision(name)), against="expected").compare(actual, _arrays(expected), {})
     elif inputs is None or precision is not None:

@@ -8,7 +8,6 @@ from trtcheck.cases.space import Dim, Sizes, Space
 from trtcheck.core import CORNERS, Case
 
 TILES = (8, 16, 32, 64, 128)
-_AT_ITS_MIN = "at its min"
 
 
 def _tile_edges(dim: Dim) -> list[int]:
@@ -44,8 +43,7 @@ def corners(space: Space, seed: int) -> list[Case]:
 def openers(space: Space, seed: int) -> list[Case]:
     """Gives the corners that are worth a context's first call: opt, and each dimension at its min and at 1."""
     opt = space.case(space.corner("opt"), seed)
-    labels = {f"{name} {words}" for name in space.dims for words in (_AT_ITS_MIN, 1)}
-    return [case for case in corners(space, seed) if case == opt or case.label in labels]
+    return [case for case in corners(space, seed) if case == opt or case.label.endswith((" at its min", " 1"))]
 
 
 def _shapes(space: Space, odd: Sizes) -> Iterator[tuple[str, Sizes]]:
@@ -54,7 +52,7 @@ def _shapes(space: Space, odd: Sizes) -> Iterator[tuple[str, Sizes]]:
     for sizes in space.broadcasts:
         yield "one row against many", sizes
     for dim in space.varying:
-        yield f"{dim.name} {_AT_ITS_MIN}", space.corner("opt", **{dim.name: dim.min})
+        yield f"{dim.name} at its min", space.corner("opt", **{dim.name: dim.min})
         chosen = {"at its max": dim.max, "just under its max": dim.snap(dim.max, -1), "1": 1, "2": 2}
         for words, size in chosen.items():
             if dim.takes(size):

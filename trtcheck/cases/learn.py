@@ -4,6 +4,7 @@ The graph's equations outrank the dimensions' names, and running the reference o
 """
 
 import bisect
+import functools
 import graphlib
 import itertools
 import operator
@@ -39,13 +40,11 @@ class LearnedSpace:
 
 def learn(declared: Space, refusal: Callable[[Space, Sizes], str | None], infer: Inference) -> LearnedSpace:
     """`refusal` runs the reference on ordinary values of the given sizes."""
-    answers: dict[object, str | None] = {}
+    # Sizes that are all spelt out make the same inputs under any rules.
+    answer = functools.cache(lambda sizes: refusal(declared, dict(sizes)))
 
     def ask(space: Space, sizes: Sizes) -> str | None:
-        key = frozenset(space.resolve(sizes).items())
-        if key not in answers:
-            answers[key] = refusal(space, sizes)
-        return answers[key]
+        return answer(frozenset(space.resolve(sizes).items()))
 
     def runs(space: Space, sizes: Sizes) -> bool:
         return not ask(space, sizes)

@@ -59,19 +59,17 @@ class Sample(Mapping[str, Any]):
 
     path: Path
     inputs: dict[str, Array]
-    extras: dict[str, Any]
+    entries: dict[str, Any]
+    """It has the inputs too."""
 
     def __getitem__(self, key: str) -> Any:
-        return self.inputs[key].copy() if key in self.inputs else self.extras[key]
+        return self.inputs[key].copy() if key in self.inputs else self.entries[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self.inputs, **self.extras})
+        return iter(self.entries)
 
     def __len__(self) -> int:
-        return len(self.inputs) + len(self.extras)
-
-    def __fspath__(self) -> str:
-        return str(self.path)
+        return len(self.entries)
 
 
 def find_samples(target: Target) -> tuple[list[Path], list[Path]]:
@@ -121,20 +119,30 @@ class SampleReader:
         """Reads one of the user's files. Arrays that are no input can only be meant for a metric of theirs."""
         if not settings.preprocess:
             return replace(self, takes_extras=any(map(extensions.is_function, settings.metrics))).samples(path)
-        with _naming(path):
-            function = extensions.named(settings.preprocess)
-        with extensions.blaming(f"{path}: preprocess", ConfigError):
-            given = function(path)
-        cases = given if isinstance(given, list) else [given]
         reader = replace(self, takes_extras=True, is_preprocessed=True)
         with _naming(path):
+            function = extensions.named(settings.preprocess)
+            with extensions.blaming(f"{path}: preprocess", ConfigError):
+                given = function(path)
+            cases = given if isinstance(given, list) else [given]
             return [reader.sample(path, case) for case in cases if case is not None]
 
     def samples(self, path: Path) -> list[Sample]:
         """Reads a file's cases, in the engine's dtypes. Polygraphy's JSON and trtcheck's own files hold several."""
         with _naming(path):
             files.require_content(path)
-            cases = self._cases(path)
+            suffix = path.suffix.lower()
+            if suffix in (".npz", ".npy"):
+                cases = [self._arrays(path)]
+            elif suffix == ".safetensors":
+                stored = tensors.decode(path.read_bytes(), path)
+                is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
+                cases = list(filter(None, tensors.split(stored))) if is_joined else [stored]
+            elif suffix == ".json":
+                files.require_size(path, files.JSON_BYTES)
+                cases = read_inputs(path)
+            else:
+                raise InputError(f"samples end in {', '.join(SUFFIXES)}. Convert the file, or narrow the pattern.")
             if not cases:
                 raise InputError("it holds no case. Save it again, or delete it.")
             return [self.sample(path, case) for case in cases]
@@ -142,19 +150,6 @@ class SampleReader:
     def _check_names(self, names: Collection[str]) -> None:
         if not (self.takes_extras and set(self.signature.inputs) <= set(names)):
             self.signature.check_names(map(str, names))
-
-    def _cases(self, path: Path) -> list[dict[str, Array]]:
-        suffix = path.suffix.lower()
-        if suffix in (".npz", ".npy"):
-            return [self._arrays(path)]
-        if suffix == ".safetensors":
-            stored = tensors.decode(path.read_bytes(), path)
-            is_joined = tensors.is_joined(stored) and set(stored) != set(self.signature.inputs)
-            return list(filter(None, tensors.split(stored))) if is_joined else [stored]
-        if suffix == ".json":
-            files.require_size(path, files.JSON_BYTES)
-            return read_inputs(path)
-        raise InputError(f"samples end in {', '.join(SUFFIXES)}. Convert the file, or narrow the pattern.")
 
     def _arrays(self, path: Path) -> dict[str, Array]:
         """Goes by the content, as `np.load` does. Headers come first: a small archive can unpack to gigabytes."""
@@ -197,7 +192,7 @@ class SampleReader:
                 least = min(profile.bounds[name].min[0] for profile in self.profiles)
                 array = array.repeat(least or 1, 0)
             inputs[name] = array
-        return Sample(path, inputs, {name: value for name, value in case.items() if name not in inputs})
+        return Sample(path, inputs, {**case, **inputs})
 
     def _batched(self, name: str, shape: Shape) -> Shape:
         """Adds an axis of 1, if one is missing and there is no doubt that it is the batch."""

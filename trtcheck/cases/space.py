@@ -67,10 +67,9 @@ class Dim:
         return replace(dim, opt=dim.snap(self.opt), max=dim.snap(high))
 
     def limited_to(self, sizes: Sequence[int], reason: str) -> Dim:
-        steps = {after - before for before, after in itertools.pairwise(sizes)} or {1}
-        if len(steps) > 1:
-            return replace(self, only=tuple(sizes)).narrowed(sizes[0], sizes[-1], 1, reason)
-        return replace(self, only=()).narrowed(sizes[0], sizes[-1], steps.pop(), reason)
+        step, *others = {after - before for before, after in itertools.pairwise(sizes)} or {1}
+        dim = replace(self, only=tuple(sizes) if others else ())
+        return dim.narrowed(sizes[0], sizes[-1], 1 if others else step, reason)
 
     def __str__(self) -> str:
         if self.formula:

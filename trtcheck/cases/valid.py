@@ -30,7 +30,7 @@ class ValidInputs(LearnedSpace):
     def over_budget(self, case: Case) -> str | None:
         if case.sample or self.trials.fits(self.space, case):
             return None
-        return f"it needs over the {self.trials.megabytes:g} MB of memory_budget_mb"
+        return f"it needs over the {self.trials.budget / 2**20:g} MB of memory_budget_mb"
 
 
 def valid_inputs(

@@ -36,11 +36,11 @@ class _Source:
 
     @functools.cached_property
     def normal(self) -> Array:
-        return np.asarray(self.rng.standard_normal(self.shape, np.float32))
+        return self.rng.standard_normal(self.shape, np.float32)
 
     @functools.cached_property
     def unit(self) -> Array:
-        return np.asarray(self.rng.random(self.shape, np.float32))
+        return self.rng.random(self.shape, np.float32)
 
     def sprinkled(self, *special: float) -> Array:
         if self.normal.size:
@@ -49,19 +49,20 @@ class _Source:
 
 
 _POOL_SOURCE = _Source(np.random.default_rng(0), (_POOL_SIZE,))
-_pool_memory: list[Callable[[int], Array]] = [lambda size: np.empty(size, np.uint8)]
+_allocate: Callable[[int], Array] = functools.partial(np.empty, dtype=np.uint8)
 
 
 def keep_pools_in(allocate: Callable[[int], Array]) -> None:
     """In page-locked memory, a window reaches the GPU with no copy on the host."""
-    _pool_memory[1:] = [allocate]
+    global _allocate
+    _allocate = allocate
 
 
 @functools.cache
 def _pool(distribution: str) -> Array:
     _POOL_SOURCE.normal  # noqa: B018  Always drawn first, so that the order of cases changes no value.
     values = _FLOATS[distribution](_POOL_SOURCE)
-    pool = _pool_memory[-1](values.nbytes).view(np.float32)
+    pool = _allocate(values.nbytes).view(np.float32)
     pool[:] = values
     return pool
 
@@ -85,14 +86,14 @@ def _floats(distribution: str, rng: Generator, shape: Shape) -> Any:
 _FLOATS: dict[str, Callable[[_Source], Any]] = {
     "normal": lambda draw: draw.normal,
     "uniform": lambda draw: draw.unit,
-    "negative": lambda draw: -np.abs(draw.normal) - np.float32(0.01),
+    "negative": lambda draw: -np.abs(draw.normal) - 0.01,
     "zeros": lambda draw: np.zeros(draw.shape, np.float32),
     "constant": lambda draw: np.full(draw.shape, draw.rng.uniform(0.3, 3) * draw.rng.choice([-1, 1]), np.float32),
     "sparse": lambda draw: draw.normal * (draw.unit < 0.05),
     "image": lambda draw: np.floor(draw.unit * 256),
-    "wide": lambda draw: draw.normal * np.float32(10),
-    "large": lambda draw: draw.normal * np.float32(1e3),
-    "small": lambda draw: draw.normal * np.float32(1e-3),
+    "wide": lambda draw: draw.normal * 10,
+    "large": lambda draw: draw.normal * 1e3,
+    "small": lambda draw: draw.normal * 1e-3,
     "nan": lambda draw: draw.sprinkled(math.nan),
     "infinity": lambda draw: draw.sprinkled(math.inf, -math.inf),
 }
