@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtcheck.building import modelopt
+from trtcheck.building.old import Setting
 from trtcheck.building.programs import run_program
-from trtcheck.building.recipe import OR, Recipe, Setting
+from trtcheck.building.recipe import OR, Recipe
 from trtcheck.building.wanted import CONVERTED, Source
-from trtcheck.core import Bounds, ConfigError, LoadError, TrtcheckError, files, nearby
+from trtcheck.core import Bounds, ConfigError, LoadError, TrtcheckError, files
 from trtcheck.graph import model as models
 from trtcheck.graph import protobuf, retype
 from trtcheck.runtimes.tensorrt import builder
@@ -38,32 +39,32 @@ def _version() -> str:
 
 def _why_convert(recipe: Recipe) -> str | None:
     """Says why Model Optimizer is needed, if it is."""
-    name = nearby(recipe.source.path)
-    build = recipe.target.settings.build
+    build = recipe.build
     if build.command and not build.convert:
         return None
     if recipe.lacks_quantizers:
-        return f"{name} has no Q/DQ nodes"
+        return f"{recipe.source} has no Q/DQ nodes"
     if not recipe.lacks_half:
         return None
     if build.convert or recipe.keep_float32 or recipe.target.is_candidate:
-        return f"{name} is float32, and is to get {recipe.precision.half} types"
+        return f"{recipe.source} is float32, and is to get {recipe.precision.half} types"
     if _ask(recipe, builder.has_precision_flags):
         return None
-    return f"{name} is float32, and {_ask(recipe, _version)} has no {recipe.precision.half} flag"
+    return f"{recipe.source} is float32, and {_ask(recipe, _version)} has no {recipe.precision.half} flag"
 
 
 def explain(recipe: Recipe, *, may_lack_tensorrt: bool) -> None:
     """Tells the recipe what builds it and what converts it, and notes the settings that those do not honour."""
-    build = recipe.target.settings.build
+    build = recipe.build
     if build.command:
-        for flag, setting in recipe.flags.items():
+        for flag, setting in list(recipe.flags.items()):
             recipe.refuse(flag, setting.value, "your `build.command` sets the builder, and is not given it")
         if build.unfuse:
             recipe.refuse("unfuse", "", "your `build.command` makes the network")
     elif not recipe.target.is_candidate:
+        flags = recipe.builder_flags
         try:
-            refused = _ask(recipe, functools.partial(builder.refused_flags, recipe.builder_flags))
+            refused = _ask(recipe, functools.partial(builder.refused_flags, flags))
         except TrtcheckError as error:
             if not may_lack_tensorrt:
                 raise
@@ -75,8 +76,7 @@ def explain(recipe: Recipe, *, may_lack_tensorrt: bool) -> None:
         else:
             recipe.builder = _ask(recipe, _version)
             for flag in refused:
-                why = f"{recipe.builder} does not take it, or not with that value"
-                recipe.refuse(flag, recipe.builder_flags[flag], why)
+                recipe.refuse(flag, flags[flag], f"{recipe.builder} does not take it, or not with that value")
     _explain_conversion(recipe)
 
 
@@ -84,7 +84,7 @@ def _explain_conversion(recipe: Recipe) -> None:
     if why := _why_convert(recipe):
         data = modelopt.calibration(recipe)
         recipe.conversion = Setting(f"Model Optimizer, calibrated on {data}", why)
-        if recipe.lacks_quantizers and not (recipe.calibration_cache or recipe.target.settings.samples):
+        if recipe.lacks_quantizers and not (recipe.calibration_cache or recipe.settings.samples):
             where = recipe.target.where()
             recipe.notes.append(f"It is calibrated on {data}, which are not real. Set `samples` under {where}.")
     elif recipe.lacks_half and recipe.builder:
@@ -98,8 +98,9 @@ def _explain_conversion(recipe: Recipe) -> None:
         recipe.notes.append("keep_float32 leaves the Q/DQ nodes that the file already has.")
 
 
-def typed(recipe: Recipe, out: Path) -> Path:
-    """Gives the file to build from: the source itself, or `out` if its types have to change."""
+def typed(recipe: Recipe, folder: Path, stem: str) -> Path:
+    """Gives the file to build from: the source itself, or a new one in the folder if its types have to change."""
+    out = folder / f"{stem}{CONVERTED}"
     path = recipe.source.path
     original = recipe.target.onnx
     if why := _why_convert(recipe):
@@ -109,19 +110,16 @@ def typed(recipe: Recipe, out: Path) -> Path:
     if recipe.keep_float32 and (why or recipe.source.half):
         model = protobuf.with_types(models.load(path))
         retype.keep_in_float32(model, set(recipe.keep_float32), models.load(original) if original else None)
-        out.parent.mkdir(parents=True, exist_ok=True)
         models.save(model, out)
         return out
     return path
 
 
 def converted(recipe: Recipe, scratch: Path) -> Recipe:
-    """Gives a copy of the recipe whose source has the engine's types. A candidate has them already."""
-    if recipe.target.is_candidate:
-        return recipe
-    path = typed(recipe, scratch / f"{recipe.source.path.stem}{CONVERTED}")
-    recipe = copy.copy(recipe)
-    if path != recipe.source.path:
+    """Gives the recipe with a source that has the engine's types. A candidate has them already."""
+    source = recipe.source.path
+    if not recipe.target.is_candidate and (path := typed(recipe, scratch, source.stem)) != source:
+        recipe = copy.copy(recipe)
         recipe.source = Source(path)
     return recipe
 
@@ -129,37 +127,27 @@ def converted(recipe: Recipe, scratch: Path) -> Recipe:
 def plan(recipe: Recipe, path: Path, *, as_twin: bool = False) -> bytes:
     """Builds the whole engine from the file that `typed` has given. The user's command cannot make a twin."""
     with files.temporary_folder() as scratch:
-        if recipe.target.settings.build.command and not as_twin:
+        if recipe.build.command and not as_twin:
             return _by_command(recipe, path, scratch / recipe.target.engine.name)
-        is_converted = path != recipe.source.path
         if recipe.dtypes:
             model = models.load(path)
             retype.cast_edges(model, {name: setting.value for name, setting in recipe.dtypes.items()})
             path = scratch / path.name
             models.save(model, path)
         layouts = {name: setting.value.split(OR) for name, setting in recipe.layouts.items()}
-        unfuse = recipe.target.settings.build.unfuse
-        options = {"layouts": layouts, "unfuse": unfuse, "as_twin": as_twin}
-        return by_builder(recipe, path, recipe.profiles, is_converted=is_converted, **options)
+        return by_builder(recipe, path, recipe.profiles, layouts=layouts, unfuse=recipe.build.unfuse, as_twin=as_twin)
 
 
-def by_builder(
-    recipe: Recipe,
-    path: Path,
-    profiles: Sequence[Mapping[str, Bounds]],
-    *,
-    is_converted: bool = False,
-    **options: Any,
-) -> bytes:
+def by_builder(recipe: Recipe, path: Path, profiles: Sequence[Mapping[str, Bounds]], **options: Any) -> bytes:
     """Builds the source or a piece of it, with the flag for half precision unless a conversion has seen to that."""
-    by_flag = recipe.lacks_half and not is_converted
+    by_flag = recipe.lacks_half and not path.name.endswith(CONVERTED)
     build = functools.partial(
         builder.build_plan,
         models.model_files(path)[0],
         profiles,
         lowered_to=[name for name in (recipe.precision.half, recipe.source.quantized) if name and by_flag],
         flags=recipe.builder_flags,
-        plugins=recipe.target.settings.plugins,
+        plugins=recipe.settings.plugins,
         **options,
     )
     return _ask(recipe, build)
@@ -168,7 +156,7 @@ def by_builder(
 def _by_command(recipe: Recipe, onnx: Path, engine: Path) -> bytes:
     target = recipe.target
     values = {"{onnx}": str(onnx), "{engine}": str(engine)}
-    words = [re.sub("{onnx}|{engine}", lambda match: values[match[0]], word) for word in target.settings.build.command]
+    words = [re.sub("{onnx}|{engine}", lambda match: values[match[0]], word) for word in recipe.build.command]
     where = target.where("build", "command")
     recipe.old.worker.release(target.engine)  # The command may need all of the GPU's memory.
     try:

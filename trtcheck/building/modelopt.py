@@ -4,7 +4,6 @@ import importlib.util
 import itertools
 import math
 import re
-import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -45,7 +44,7 @@ def calibration(recipe: Recipe) -> str:
     """Says what it calibrates on. Left to itself, it would take random inputs."""
     if recipe.calibration_cache:
         return nearby(recipe.calibration_cache)
-    if recipe.target.settings.samples:
+    if recipe.settings.samples:
         return "your samples"
     return "the golden's inputs" if recipe.old.golden else "generated inputs"
 
@@ -72,22 +71,25 @@ def convert(recipe: Recipe, out: Path, why: str) -> None:
         retype.reshape_inputs(model, scalars, (1,))
         models.save(model, scratch / "source.onnx")
         del model
-        result = scratch / "out" / out.name
-        result.parent.mkdir()
         words = (_quantize if recipe.lacks_quantizers else _autocast)(recipe, calls, scratch)
-        words += ["--onnx_path", "source.onnx", "--output_path", str(result)]
-        if plugins := list(filter(is_shared_library, recipe.target.settings.plugins)):
+        words += ["--onnx_path", "source.onnx", "--output_path", str(out)]
+        if plugins := list(filter(is_shared_library, recipe.settings.plugins)):
             words += ["--trt_plugins", *plugins]
         if recipe.keep_float32:
             words += ["--nodes_to_exclude", *(f"^{re.escape(name)}$" for name in recipe.keep_float32)]
-        _run(python, words, scratch, recipe)
-        if scalars:
-            model = models.read(result)
-            retype.reshape_inputs(model, scalars, ())
-            ir.save(model, result, format="protobuf")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        for path in models.model_files(result):
-            shutil.move(path, out.with_name(path.name))
+        done = _run(python, ["-m", *words], scratch)
+    if done.returncode:
+        advice = "Convert it yourself, and name the result as `build_from`."
+        if recipe.calibration_cache:
+            advice = f"{calibration(recipe)} may be of another export. Set `samples`, and leave out --calib."
+        raise LoadError(
+            f"{recipe.source}: Model Optimizer could not make it {recipe.precision}. {advice}",
+            *(f"log: {line[:300]}" for line in done.stdout.strip().splitlines()[-_LOG_LINES:]),
+        )
+    if scalars:
+        model = models.read(out)
+        retype.reshape_inputs(model, scalars, ())
+        ir.save(model, out, format="protobuf")
     _confirm(recipe, Source(out))
 
 
@@ -130,24 +132,17 @@ def _first(calls: Iterable[Tensors], most: int) -> list[Tensors]:
 
 
 def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -> None:
-    """`_run` explains a Python that cannot be run, or that has no Model Optimizer."""
-    script = "import modelopt; print('modelopt', modelopt.__version__); import tensorrt"
-    try:
-        done = subprocess.run([python, "-c", script], cwd=folder, capture_output=True, text=True, errors="replace")
-    except OSError:
-        return
+    done = _run(python, ["-c", "import modelopt; print('modelopt', modelopt.__version__); import tensorrt"], folder)
     found = re.search(r"modelopt ((\d+)\.(\d+)\S*)", done.stdout)
-    if not found:
-        return
-    if (int(found[2]), int(found[3])) < _OLDEST:
+    if found and (int(found[2]), int(found[3])) < _OLDEST:
         raise ConfigError(
             f"{nearby(python)} has Model Optimizer {found[1]}, which is too old. Upgrade it: {_install(python)}"
         )
     operators = {node.op_type for node in model.graph.all_nodes() if node.domain != "com.microsoft"}
     plugins = sorted(itertools.filterfalse(onnx.defs.has, operators - {_RUNTIMES_OWN}))
-    if plugins and done.returncode:
+    if plugins and found and done.returncode:
         raise ConfigError(
-            f"{nearby(recipe.source.path)}: Model Optimizer needs TensorRT and a GPU to run {', '.join(plugins)}, "
+            f"{recipe.source}: Model Optimizer needs TensorRT and a GPU to run {', '.join(plugins)}, "
             f"and {nearby(python)} cannot import tensorrt.",
             "Install there the TensorRT that its onnxruntime-gpu is built for.",
             "Or convert the file yourself, and name the result as `build_from`.",
@@ -157,7 +152,7 @@ def _require_able(python: Path, model: ir.Model, recipe: Recipe, folder: Path) -
 def _autocast(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[str]:
     (scratch / "calibration").mkdir()
     for number, call in enumerate(calls):
-        _save(call, scratch / f"calibration/{number}.npz")
+        np.savez(scratch / f"calibration/{number}.npz", **call)  # type: ignore[arg-type]
     types = ["--low_precision_type", str(recipe.precision.half), "--keep_io_types"]
     return ["modelopt.onnx.autocast", *types, "--calibration_data", "calibration"]
 
@@ -176,49 +171,33 @@ def _quantize(recipe: Recipe, calls: Sequence[Tensors], scratch: Path) -> list[s
     words += ["--calibration_shapes", ",".join(shapes)]
     if recipe.calibration_cache:
         return [*words, "--calibration_cache_path", str(recipe.calibration_cache)]
-    if len(used) < len(calls) and recipe.target.settings.samples:
+    if len(used) < len(calls) and recipe.settings.samples:
         recipe.notes.append(
             f"Only {len(used)} of {counted(len(calls), 'sample')} share a shape and calibrate it. Pad the rest."
         )
-    _save({name: np.concatenate([np.atleast_1d(call[name]) for call in used]) for name in used[0]}, scratch / "all.npz")
+    joined = {name: np.concatenate([np.atleast_1d(call[name]) for call in used]) for name in used[0]}
+    np.savez(scratch / "all.npz", **joined)  # type: ignore[arg-type]
     return [*words, "--calibration_data_path", "all.npz"]
 
 
-def _save(arrays: Tensors, path: Path) -> None:
-    np.savez(path, **arrays)  # type: ignore[arg-type]
-
-
-def _run(python: Path, words: Sequence[str], folder: Path, recipe: Recipe) -> None:
+def _run(python: Path, words: Sequence[str], folder: Path) -> subprocess.CompletedProcess[str]:
     try:
         done = run_program(
-            [python, "-m", *words],
-            cwd=folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
+            [python, *words], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
         )
     except OSError as error:
         raise ConfigError(f"{python}: cannot be run ({error.strerror}). Correct --modelopt-python.") from None
     if re.search(r"No module named '(modelopt|onnx\w*)", done.stdout):
         raise ConfigError(f"{nearby(python)} has no Model Optimizer for ONNX. Install it: {_install(python)}")
-    if done.returncode:
-        advice = "Convert it yourself, and name the result as `build_from`."
-        if recipe.calibration_cache:
-            advice = f"{calibration(recipe)} may be of another export. Set `samples`, and leave out --calib."
-        raise LoadError(
-            f"{nearby(recipe.source.path)}: Model Optimizer could not make it {recipe.precision}. {advice}",
-            *(f"log: {line[:300]}" for line in done.stdout.strip().splitlines()[-_LOG_LINES:]),
-        )
+    return done
 
 
 def _confirm(recipe: Recipe, converted: Source) -> None:
     """Model Optimizer succeeds although it has changed nothing."""
-    name = nearby(recipe.source.path)
     if recipe.lacks_quantizers and not converted.quantized:
         raise ConfigError(
-            f"Model Optimizer found nothing in {name} to make {recipe.precision.quantized}. "
+            f"Model Optimizer found nothing in {recipe.source} to make {recipe.precision.quantized}. "
             f"Set another `precision` under {recipe.target.where()}."
         )
     if recipe.lacks_half and not converted.half:
-        recipe.refuse(str(recipe.precision.half), "", f"Model Optimizer left {name} in float32")
+        recipe.refuse(str(recipe.precision.half), "", f"Model Optimizer left {recipe.source} in float32")

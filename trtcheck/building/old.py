@@ -3,14 +3,20 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from trtcheck.config.settings import Target
-from trtcheck.core import Array, Profile, TrtcheckError, tensors
+from trtcheck.core import Array, PlanFacts, Profile, TrtcheckError, tensors
 from trtcheck.core.precision import DEFAULT
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import goldens
 from trtcheck.store.goldens import StoredCase, StoredProfile
+
+
+class Setting(NamedTuple):
+    value: str
+    origin: str
 
 
 class OldEngine:
@@ -21,28 +27,31 @@ class OldEngine:
         self._target = target
         self._folder = goldens.folder_of(golden_dir or Path(), target.name)
         self.golden = golden = goldens.read_manifest(golden_dir, target.name) if golden_dir else None
-        self.origin = self.facts_origin = "the golden"
-        self.facts = golden.plan if golden else None
+        self.origin = "the golden"
         self.profiles: Sequence[Profile | StoredProfile] = ()
         self.dtypes: dict[str, str] = {}
         """Its inputs and outputs have these."""
         self._session = None
-        if not self.facts:
+        facts = golden.plan if golden else None
+        if not facts:
             with contextlib.suppress(TrtcheckError):
                 self._session = session or Session(target, worker)
-                self.facts = self._session.description.plan
-                self.facts_origin = "the old plan"
+                description = self._session.description
+                facts = description.plan
+                self.origin = "the old plan"
+                self.profiles = description.profiles
+                specs = {**description.signature.inputs, **description.signature.outputs}
+                self.dtypes = {name: spec.dtype for name, spec in specs.items()}
+        facts = facts or PlanFacts(file_bytes=target.engine.stat().st_size if target.engine.is_file() else 0)
+        self.size = facts.weight_bytes or facts.file_bytes
+        self.flags = {flag: Setting(value, self.origin) for flag, value in facts.flags.items()}
+        self.layouts = {name: Setting(layout, self.origin) for name, layout in facts.layouts.items()}
         if golden:
+            self.origin = "the golden"
             self.profiles = golden.profiles
             self.dtypes = {
                 name: goldens.parse_tensor(text)[0] for name, text in (golden.inputs | golden.outputs).items()
             }
-        elif self._session:
-            description = self._session.description
-            self.origin = self.facts_origin
-            self.profiles = description.profiles
-            specs = {**description.signature.inputs, **description.signature.outputs}
-            self.dtypes = {name: spec.dtype for name, spec in specs.items()}
 
     def precision(self) -> str | None:
         """Gives None where it was only assumed. That a candidate has no TF32 says nothing of a plan."""
@@ -55,13 +64,6 @@ class OldEngine:
             with contextlib.suppress(TrtcheckError):
                 name = self._session.pairing.precision.name
         return None if name == DEFAULT or (is_candidate and name == "fp32") else name
-
-    @property
-    def size(self) -> int:
-        """Gives the bytes of its weights, or else of its whole plan."""
-        if self.facts:
-            return self.facts.weight_bytes or self.facts.file_bytes
-        return self._target.engine.stat().st_size if self._target.engine.is_file() else 0
 
     def cases(self, side: str) -> Iterator[tuple[StoredCase, dict[str, Array]]]:
         """Gives the golden's "inputs" or "outputs", without its cases of extreme values."""

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from trtcheck.building.old import OldEngine
+from trtcheck.building.old import OldEngine, Setting
 from trtcheck.building.wanted import FILES_TYPES, Source, Wanted, wanted_for
 from trtcheck.config import trtexec
 from trtcheck.config.profiles import declared_profiles, ranges
@@ -39,33 +38,29 @@ _READ = {
 _EDGE_TYPES = ("float32", "float16", "bfloat16")
 
 
-class Setting(NamedTuple):
-    value: str
-    origin: str
-
-
 class Recipe:
     """Holds all that is needed to build one engine again."""
 
     def __init__(self, target: Target, command: Command, old: OldEngine, modelopt_python: Path | None) -> None:
         self.target = target
+        self.settings = target.settings
+        self.build = target.settings.build
+        self.command = command
         self.old = old
         self.modelopt_python = modelopt_python
         self.notes: list[str] = []
-        self.refused: set[str] = set()
-        """A note says that each of these flags is not honoured."""
-        self.flags: dict[str, Setting] = {}
-        """These flags of trtexec set the builder."""
-        self.dtypes: dict[str, Setting] = {}
-        """These inputs and outputs had another type than the ONNX file gives them."""
-        self.layouts: dict[str, Setting] = {}
         # `making.explain` sets these two, since they depend on the installed TensorRT.
         self.builder = ""
         self.conversion: Setting | None = None
-        self.command = command
+        self.flags = dict(old.flags)
+        """These flags of trtexec set the builder."""
+        self.layouts = dict(old.layouts)
+        self.dtypes: dict[str, Setting] = {}
+        """These inputs and outputs had another type than the ONNX file gives them."""
         self._choose_source()
         self._choose_profiles()
-        self._read_old_engine()
+        for name, dtype in old.dtypes.items():
+            self._set_dtype(name, dtype, old.origin)
         self._read_flags()
         self._read_formats()
         self.calibration_cache = None
@@ -75,11 +70,12 @@ class Recipe:
                 if not self.calibration_cache:
                     self.refuse("--calib", text, "that file is not here")
         self._choose_kept_nodes()
-        for name in target.settings.build.unfuse:
+        for name in self.build.unfuse:
             if name not in self.source.tensors:
                 where = target.where("build", "unfuse")
-                hint = suggest(name, self.source.tensors)
-                raise ConfigError(f"{where}: no node of {nearby(self.source.path)} makes {name!r}. {hint}")
+                raise ConfigError(
+                    f"{where}: no node of {self.source} makes {name!r}. {suggest(name, self.source.tensors)}"
+                )
         for plugin in target.settings.plugins:
             if Path(plugin).parent.name and not Path(plugin).exists():
                 self.notes.append(
@@ -105,26 +101,27 @@ class Recipe:
         return flags
 
     def refuse(self, flag: str, value: str, why: str) -> None:
-        self.refused.add(flag)
+        self.flags.pop(flag, None)
         self.notes.append(f"Not honoured: {trtexec_flags.spelt(flag, value)}, since {why}.")
 
     def rows(self) -> Iterator[tuple[str, ...]]:
         """Gives the name, the value and the origin of each setting that is honoured."""
-        yield "source", nearby(self.source.path), self._source_origin
+        yield "source", str(self.source), self._source_origin
         yield "precision", str(self.precision), self.precision.origin
         for index, bounds in enumerate(self.profiles):
             yield f"profile {index}", show_bounds(bounds), self.profiles_origin
         for prefix, settings in (("type of ", self.dtypes), ("", self.flags), ("layout of ", self.layouts)):
-            yield from ((prefix + name, *settings[name]) for name in settings if prefix + name not in self.refused)
+            for name in settings:
+                yield prefix + name, *settings[name]
         if self.keep_float32:
             yield "in float32", some_of(self.keep_float32), self._kept_origin
-        if (unfuse := self.target.settings.build.unfuse) and "unfuse" not in self.refused:
-            yield "not fused across", some_of(unfuse), CONFIGURATION
+        if self.build.command:
+            yield "command", command_line(*self.build.command), CONFIGURATION
+        elif self.build.unfuse:
+            yield "not fused across", some_of(self.build.unfuse), CONFIGURATION
         logged = {trtexec.as_path(text).name for text in self.command.values(*_PLUGINS)}
-        for plugin in map(Path, self.target.settings.plugins):
+        for plugin in map(Path, self.settings.plugins):
             yield f"plugin {nearby(plugin)}", "", self.command.origin if plugin.name in logged else CONFIGURATION
-        if words := self.target.settings.build.command:
-            yield "command", command_line(*words), CONFIGURATION
         if self.builder:
             yield "builder", self.builder, "what is installed"
         if self.conversion:
@@ -139,19 +136,19 @@ class Recipe:
         is_outdated = (
             not wanted.fits(source)
             or wanted.quantized != source.quantized
-            or (source.quantized and target.settings.build.keep_float32)
+            or (source.quantized and self.build.keep_float32)
         )
         if source.is_converted and is_outdated and target.onnx and not target.is_candidate:
             self._source_origin = f"the reference, since {path.name} was converted with other settings"
             source = Source(target.onnx)
             wanted = wanted_for(target, source, self.command, self.old)
-        self._is_half_asked_for = wanted.half in self.command.precisions or target.settings.build.convert
+        self._is_half_asked_for = wanted.half in self.command.precisions or self.build.convert
         if not wanted.fits(source):
             names = {source.half or wanted.half, source.quantized or wanted.quantized, wanted.float32}
             own = Wanted(names, FILES_TYPES)
-            self.refuse(f"{wanted} from {wanted.origin}", "", f"{nearby(source.path)} is {own} already")
+            self.refuse(f"{wanted} from {wanted.origin}", "", f"{source} is {own} already")
             wanted = own
-        if wanted.is_guess and not target.settings.build.command:
+        if wanted.is_guess and not self.build.command:
             self.notes.append(
                 f"The precision is a guess: {wanted}, from {wanted.origin}. "
                 f"If the old engine had another, set `precision` under {target.where()}."
@@ -192,21 +189,13 @@ class Recipe:
             self.profiles_origin = self.old.origin if given else "the ONNX"
         profiles, is_assumed = declared_profiles(signature, given, where)
         self.profiles = [profile.bounds for profile in profiles]
-        if is_assumed and target.settings.build.command:
+        if is_assumed and self.build.command:
             self.profiles = []
         elif is_assumed and not target.is_candidate:
             raise ConfigError(
                 f"{where} is not set, there is no golden, and the old plan does not load. "
                 "Set it, name the build's log as `build.trtexec`, or pass the folder of the goldens as --golden-dir."
             )
-
-    def _read_old_engine(self) -> None:
-        old = self.old
-        for name, dtype in old.dtypes.items():
-            self._set_dtype(name, dtype, old.origin)
-        if old.facts:
-            self.flags = {flag: Setting(value, old.facts_origin) for flag, value in old.facts.flags.items()}
-            self.layouts = {name: Setting(layout, old.facts_origin) for name, layout in old.facts.layouts.items()}
 
     def _set_dtype(self, name: str, dtype: str, origin: str) -> bool:
         """Tells whether it can have that one. A cast needs no scale only between floats, or between wide integers."""
@@ -223,7 +212,7 @@ class Recipe:
         command = self.command
         precision = self.precision
         # A few flags with no --onnx are for an engine that trtexec never built.
-        if "--onnx" in command and not self.target.settings.build.command:
+        if "--onnx" in command and not self.build.command:
             self.flags |= {flag: Setting(value, "trtexec's default") for flag, value in trtexec_flags.DEFAULTS.items()}
         for flag, value in command.flags:
             if why := self._why_not(flag, value):
@@ -238,7 +227,7 @@ class Recipe:
     def _why_not(self, flag: str, value: str) -> str | None:
         if (flag, value) == ("--sparsity", "force"):
             return "it would prune the weights; prune the ONNX file, and use --sparsity=enable"
-        if flag in _PER_LAYER and not _is_constrained(self.command):
+        if flag in _PER_LAYER and {"obey", "prefer"}.isdisjoint(self.command.values("--precisionConstraints")):
             return "it has no effect without --precisionConstraints"
         if flag in ("--fp8", "--int4") and not self.precision.quantized:
             return "it has no effect without Q/DQ nodes"
@@ -260,7 +249,7 @@ class Recipe:
                 if len(entries) not in (1, len(names)):
                     raise ConfigError(
                         f"{command.origin}: {flag} has {len(entries)} entries for {counted(len(names), 'tensor')} in "
-                        f"{nearby(self.source.path)}. Name the file that it was built from as `build_from`."
+                        f"{self.source}. Name the file that it was built from as `build_from`."
                     )
                 for name, entry in zip(names, itertools.cycle(entries)):
                     kind, _, formats = entry.rpartition(":")
@@ -277,17 +266,17 @@ class Recipe:
         target = self.target
         nodes = self.source.nodes
         by_origin: dict[str, set[str]] = defaultdict(set)
-        for pattern in target.settings.build.keep_float32:
+        for pattern in self.build.keep_float32:
             found = trtexec.matching(pattern, nodes)
             by_origin[CONFIGURATION].update(found)
             # A converter fuses some nodes of the original into one.
             if not (found or (target.onnx and trtexec.matching(pattern, map(name_of, models.read(target.onnx).graph)))):
                 raise ConfigError(
-                    f"{target.where('build', 'keep_float32')}: {nearby(self.source.path)} has no node {pattern!r}. "
+                    f"{target.where('build', 'keep_float32')}: {self.source} has no node {pattern!r}. "
                     f"{suggest(pattern, nodes)}"
                 )
         for flag, text in self.command.flags:
-            if flag in _PER_LAYER and _is_constrained(self.command):
+            if flag in _PER_LAYER and not self._why_not(flag, text):
                 by_origin[self.command.origin] |= self._float32_layers(flag, text)
         kept = set().union(*by_origin.values())
         is_lowered = self.precision.half or self.precision.quantized
@@ -315,11 +304,9 @@ def recipe_of(session: Session, source: Path | None = None, modelopt_python: Pat
     precision = session.pairing.precision.name
     target = session.target.with_settings(precision=precision, profiles=profiles)
     if source:
-        names = [list(side.inputs) for side in (signature_of(models.read(source)), session.description.signature)]
-        if set(names[0]) != set(names[1]):
-            raise ConfigError(
-                f"{nearby(source)} takes {names[0]}, and the engine {names[1]}. Pass its own as --source."
-            )
+        theirs = sorted(signature_of(models.read(source)).inputs)
+        if theirs != (ours := sorted(session.description.signature.inputs)):
+            raise ConfigError(f"{nearby(source)} takes {theirs}, and the engine {ours}. Pass its own as --source.")
         target = replace(target, engine=source) if target.is_candidate else target.with_settings(build_from=str(source))
     command = None
     notes = []
@@ -351,7 +338,3 @@ def _found(text: str, command: Command, target: Target) -> Path | None:
     path = trtexec.as_path(text)
     folders = (command.folder, target.engine.parent, target.folder)
     return next(filter(Path.is_file, (folder / part for part in (path, path.name) for folder in folders)), None)
-
-
-def _is_constrained(command: Command) -> bool:
-    return not {"obey", "prefer"}.isdisjoint(command.values("--precisionConstraints"))

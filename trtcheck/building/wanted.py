@@ -8,7 +8,7 @@ import numpy as np
 from trtcheck.building.old import OldEngine
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
-from trtcheck.core import HALVES, QUANTIZED, Array, ConfigError, coarsest
+from trtcheck.core import HALVES, QUANTIZED, Array, ConfigError, coarsest, nearby
 from trtcheck.core.precision import DEFAULT, from_file_name
 from trtcheck.graph import definitions, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
@@ -38,6 +38,9 @@ class Source:
         self.is_converted = path.name.endswith(CONVERTED)
         self.quantized = coarsest(own.precisions.intersection(QUANTIZED))
         self.weight_bytes = protobuf.weight_bytes(flow.model)
+
+    def __str__(self) -> str:
+        return nearby(self.path)
 
 
 class Wanted:

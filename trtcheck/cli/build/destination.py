@@ -9,7 +9,6 @@ from pathlib import Path
 
 from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
-from trtcheck.building.wanted import CONVERTED
 from trtcheck.cases.samples import find_samples
 from trtcheck.config import emit
 from trtcheck.config.discover import absolute
@@ -92,7 +91,7 @@ class NewFolder(Closing):
         if cache := recipe.calibration_cache:  # The trtexec command is going to look for it there.
             self._write(self._plan_path(target).with_name(cache.name), cache)
         with files.temporary_folder() as scratch:
-            typed = making.typed(recipe, scratch / f"{storage.safe_name(target.name)}{CONVERTED}")
+            typed = making.typed(recipe, scratch, storage.safe_name(target.name))
             if typed.parent == scratch:
                 for path in models.model_files(typed):
                     self._write(self._new / path.name, path)
