@@ -10,7 +10,7 @@ from itertools import accumulate, islice
 from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
 from trtcheck.cases import corners
-from trtcheck.core import ROUNDOFF, Call, Case, ConfigError, LayerComparison, Tensors, files, nearby, percent
+from trtcheck.core import ROUNDOFF, Call, Case, ConfigError, LayerComparison, files, nearby, percent
 from trtcheck.core.arrays import is_equal
 from trtcheck.judge.tolerance import L2_FACTOR, TABLE_ROUNDINGS
 from trtcheck.layers.compare import source_against_reference, twin_against_source
@@ -20,6 +20,7 @@ from trtcheck.session.session import Session
 OF_VALUES = {"value", "coarse", "nan", "infinity"}
 """Only these kinds of finding can lie in a layer's result."""
 _SAMPLES = 4
+_TWIN = "twin.engine"
 
 
 @dataclass
@@ -67,63 +68,45 @@ def telling_call(session: Session, profile: int) -> Call:
 def survey(session: Session, recipe: Recipe, cases: Sequence[Case], progress: Callable[[str], None]) -> Survey:
     """Looks at the last of these calls. The recipe's source has the engine's types, as `making.converted` gives it."""
     target = session.target
+    path = recipe.source.path
+    shown = nearby(path) if path in (recipe.target.engine, *recipe.target.sources) else path.name
     found = Survey()
     history = [session.prepare(case, expected=False) for case in cases]
-    if target.onnx and (target.is_candidate or recipe.source.path != target.onnx):
-        progress(f"comparing {_shown(recipe)} with {nearby(target.onnx)}")
-        comparison, found.pairs = session.perform(source_against_reference, recipe.source.path, history[-1])
-        found.comparisons.append(replace(comparison, subject=_shown(recipe), against=nearby(target.onnx)))
-    if not target.is_candidate:
-        _add_twin(found, session, recipe, history, progress)
-    return found
+    if target.onnx and (target.is_candidate or path != target.onnx):
+        progress(f"comparing {shown} with {nearby(target.onnx)}")
+        comparison, found.pairs = session.perform(source_against_reference, path, history[-1])
+        found.comparisons.append(replace(comparison, subject=shown, against=nearby(target.onnx)))
+    if target.is_candidate:
+        return found
 
-
-def _add_twin(
-    found: Survey, session: Session, recipe: Recipe, history: list[Call], progress: Callable[[str], None]
-) -> None:
     precision = session.pairing.precision
-    cases = [call.case for call in history]
-    last = session.replay(cases, None)[-1]
-
-    with files.temporary_folder() as scratch:
-        progress("building a twin")
-        (path := scratch / "twin.engine").write_bytes(making.plan(recipe, recipe.source.path, as_twin=True))
-        bare = session.target.without_reference("", keep_graph=False)
-        twin = Session(replace(bare, engine=path), session.worker)
+    own = session.replay(cases, None)[-1].outputs
+    progress("building a twin")
+    with files.temporary_folder({_TWIN: making.plan(recipe, path, as_twin=True)}) as scratch:
+        twin = Session(replace(target.without_reference("", keep_graph=False), engine=scratch / _TWIN), session.worker)
         progress("following the twin, layer by layer")
-        comparison, outputs = twin.perform(twin_against_source, recipe.source.path, precision, history)
+        comparison, outputs = twin.perform(twin_against_source, path, precision, history)
         twin.release()
-    found.comparisons.append(replace(comparison, against=_shown(recipe)))
+    found.comparisons.append(replace(comparison, against=shown))
 
-    gaps = _gaps(last.outputs, outputs, session.target.settings.ignored)
-    large = {name: gap for name, gap in gaps.items() if gap > L2_FACTOR * TABLE_ROUNDINGS * ROUNDOFF[precision.floats]}
+    gaps = {
+        name: distance(own.get(name), outputs[name])
+        for name in outputs.keys() - target.settings.ignored
+        if name not in own or not is_equal(own[name], outputs[name])
+    }
+    large = [name for name in gaps if gaps[name] > L2_FACTOR * TABLE_ROUNDINGS * ROUNDOFF[precision.floats]]
     # A quantized engine's tolerance is so wide that another model would pass for the same.
-    if large and session.target.reference and not session.setup(cases[-1].profile).is_noisy:
+    if large and target.reference and not session.setup(cases[-1].profile).is_noisy:
         scores = session.replay(cases)[-1].verdict.scores
-        large = {name: gap for name, gap in large.items() if name not in scores or gap > scores[name].allowed}
+        large = [name for name in large if name not in scores or gaps[name] > scores[name].allowed]
     found.is_of_the_engine = not large
-    found.twin = f"A twin built from {_shown(recipe)} gives the engine's outputs"
     if not gaps:
-        found.twin += " bit for bit."
-    elif found.is_of_the_engine:
-        found.twin += f" to within {percent(max(gaps.values()))}."
+        found.twin = f"A twin built from {shown} gives the engine's outputs bit for bit."
+    elif not large:
+        found.twin = f"A twin built from {shown} gives the engine's outputs to within {percent(max(gaps.values()))}."
     else:
         found.twin = (
-            f"A twin built from {_shown(recipe)} does not give the engine's outputs: they are "
+            f"A twin built from {shown} does not give the engine's outputs: they are "
             f"{percent(max(gaps.values()))} apart. So the layers are the twin's, and not the engine's."
         )
-
-
-def _shown(recipe: Recipe) -> str:
-    path = recipe.source.path
-    return nearby(path) if path in (recipe.target.engine, *recipe.target.sources) else path.name
-
-
-def _gaps(engine: Tensors, twin: Tensors, ignored: set[str]) -> dict[str, float]:
-    """Gives the relative distance of each output that is not the same in both."""
-    shared = {name: engine.get(name) for name in twin if name not in ignored}
-    return {
-        name: distance(value, twin[name])
-        for name, value in shared.items()
-        if value is None or not is_equal(value, twin[name])
-    }
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, Array, EnginePrecision, Finding, Score, Tensors
+from trtcheck.core import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, Array, EnginePrecision, Score, Tensors
 from trtcheck.core.arrays import all_finite, is_finite, norms
 from trtcheck.core.facts import MASKED
 from trtcheck.graph import cut
@@ -44,13 +44,18 @@ class Runnable(cut.Cutter):
         session = ort.open_session(self.piece_for(names, given), self.path, optimize=False)
         return session.run({name: given[name] for name in session.inputs})
 
+    def live(self, known: Tensors) -> set[str]:
+        """Gives the tensors that the outputs are still to be computed from, the `known` ones among them."""
+        return self.needed(self.outputs, known)[1]
+
     def release(self, known: dict[str, Array], *others: dict[str, Array]) -> None:
         """Lets go of the tensors that no output is still to be computed from."""
         if sum(value.nbytes for value in known.values()) > _KEPT_BYTES:
-            live = self.needed(self.outputs, known)[1]
+            live = self.live(known)
             for tensors in (known, *others):
-                for name in [name for name in tensors if name not in live and self.values[name].producer()]:
-                    del tensors[name]
+                for name in tensors.keys() - live:
+                    if self.values[name].producer():
+                        del tensors[name]
 
 
 class Standard:
@@ -136,6 +141,7 @@ class Piece:
         self._floor = _Floor(wide, standard)
         self._outputs = {name: actual}
         self._expected = {name: plain} if graph is standard.plain else self._floor.exact(self.inputs) or {}
+        self.expected = self._expected.get(name)
 
         fact = wide.output_facts[name]
         facts = {name: replace(fact, fills=fact.fills or (MASKED,))}
@@ -145,13 +151,9 @@ class Piece:
         rules = {name: OutputRule(non_finite=not is_finite(self._expected))}  # It may have inherited them.
         self._judge = Judge(self._floor, rules, facts, {name: Usual(l2=least, peak=least)}, max_tolerance=VACUOUS)
         # Most layers are well within the least that a floor can be, and are spared the rounded run.
-        self.finding, self.score = self._compare(thorough=False)
+        self._compare(thorough=False)
         if self.is_doubtful and not self.finding:
-            self.finding, self.score = self._compare()
-
-    @property
-    def expected(self) -> Array | None:
-        return self._expected.get(self.name)
+            self._compare()
 
     @property
     def is_doubtful(self) -> bool:
@@ -162,13 +164,13 @@ class Piece:
         """Says how it is out of tolerance, after all that could excuse it."""
         if self.finding and not self._floor.may_probe:
             self._floor.may_probe = True
-            self.finding, self.score = self._compare()
+            self._compare()
         return self.finding.summary if self.finding else ""
 
-    def _compare(self, *, thorough: bool = True) -> tuple[Finding | None, Score]:
+    def _compare(self, *, thorough: bool = True) -> None:
         verdict = self._judge.compare(self._outputs, self._expected, self.inputs, thorough=thorough)
-        faults = (finding for finding in verdict.findings if finding.kind != "coarse")
-        return next(faults, None), verdict.scores.get(self.name, Score(0, 0, 0))
+        self.finding = next((finding for finding in verdict.findings if finding.kind != "coarse"), None)
+        self.score = verdict.scores.get(self.name, Score(0, 0, 0))
 
 
 def _summing_floor(model: ir.Model) -> float:

@@ -38,11 +38,11 @@ class _Match(NamedTuple):
 class Matcher:
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
-        standard = self._standard = walk.standard
+        self._graph = walk.graph
         self.offered = 0
         """It counts the tensors that are of a type to be matched."""
         self._nodes: dict[str, list[ir.Node]] = defaultdict(list)
-        for node in standard.plain.model.graph:
+        for node in walk.graph.model.graph:
             self._nodes[str(node.name)].append(node)
             self._nodes[f"node_of_{result_of(node).name}"].append(node)  # As TensorRT's parser calls one with no name.
 
@@ -53,7 +53,8 @@ class Matcher:
         if not (is_code or dtypes.is_float(array)):
             return
         self.offered += 1
-        candidates = self._candidates(name, nodes, is_code)
+        if not (candidates := self._candidates(name, nodes, is_code)):
+            return
         values = self._values(candidates, walk.held)
         matches = _matches(values, array)
         if walk.doubts:  # It may follow from a faulty one.
@@ -64,25 +65,24 @@ class Matcher:
             walk.take(match.name, match.arranged(array), own=values[match.name], is_guess=match.distance >= NEAR)
 
     def _candidates(self, name: str, nodes: Collection[str], is_code: bool) -> list[str]:
-        standard = self._standard
-        graph = standard.plain
+        standard = self._walk.standard
+        graph = self._graph
         held = self._walk.held
         made = [graph.values.get(name), *outputs_of(node for label in nodes for node in self._nodes[label])]
         names = standard.places.intersection(names_of(standard.flow.downstream(made, unchanged)))
-        names &= graph.needed(graph.outputs, held)[1]
-        names -= {*held, *graph.outputs}
+        names &= graph.live(held).difference(held, graph.outputs)
         return sorted((name for name in sorted(names) if (name in standard.codes) == is_code), key=graph.place_of)
 
     def _values(self, candidates: Sequence[str], start: Tensors) -> Tensors:
         given = {name: value for name, value in start.items() if name not in candidates}
-        return self._standard.plain.run(candidates, given) if candidates else {}
+        return self._graph.run(candidates, given)
 
     def _choose(self, matches: Sequence[_Match]) -> _Match:
         least = min(match.distance for match in matches)
         if least < NEAR:  # Of those with the same values, the first has the most readers.
             return next(match for match in matches if match.distance <= 1.5 * least)
         # It is far off, or no tensor of the graph. If it is one, that is likely the layer's last result.
-        makers = {match.name: self._standard.plain.values[match.name].producer() for match in matches}
+        makers = {match.name: self._graph.values[match.name].producer() for match in matches}
         last = [name for name, node in makers.items() if node and node.op_type not in MOVES | CASTS][-1:]
         return min(matches, key=lambda match: match.distance * (0.85 if match.name in last else 1))
 

@@ -43,6 +43,7 @@ class _Suspect(NamedTuple):
 class Walk:
     def __init__(self, standard: Standard, inputs: Tensors, masks: Mapping[str, Mask]) -> None:
         self.standard = standard
+        self.graph = standard.plain
         self._padding = Padding(masks, inputs)
         self.held = dict(inputs)
         """The subject has made these tensors, and later layers start from them."""
@@ -75,11 +76,11 @@ class Walk:
             actual = converted(actual, np.float32)
         taken = self._judged(name, actual, self.held, self._pure, own)
         is_unscaled = is_guess and taken.layer.error > _UNSCALED and all_finite(actual)
-        if is_unscaled or (taken.piece.actual.shape != taken.pure.shape and name not in self.standard.plain.outputs):
+        if is_unscaled or (taken.piece.actual.shape != taken.pure.shape and name not in self.graph.outputs):
             return
         if is_guess:
             self._guesses.add(name)
-        upstream = self.standard.plain.needed([name], self.held)[1] - {name}
+        upstream = self.graph.needed([name], self.held)[1] - {name}
         pending = [other for other in self._doubts if other in upstream]
         # A doubt that leaves no trace here says nothing: a Softmax takes no notice of a shift.
         traced = [other for other in pending if taken.piece.is_doubtful or self._shows_in(taken, other)]
@@ -90,19 +91,19 @@ class Walk:
 
         if taken.piece.is_doubtful:
             taken = self._outside_padding(taken)
-        if not taken.piece.is_doubtful or name in self.standard.plain.outputs:
+        if not taken.piece.is_doubtful or name in self.graph.outputs:
             self._accept(taken)
             if self._doubts:  # One that another layer still reads may yet be borne out.
-                live = self.standard.plain.needed(self.standard.plain.outputs, self.held)[1] - self.held.keys()
+                live = self.graph.live(self.held) - self.held.keys()
                 self._doubts = {other: doubt for other, doubt in self._doubts.items() if other in live}
-            self.standard.plain.release(self.held, self._pure)
+            self.graph.release(self.held, self._pure)
         elif name not in self._doubts or taken.layer.error < self._doubts[name].layer.error:
             self._doubts = dict([*self._doubts.items(), (name, taken)][-_MOST_DOUBTS:])
 
     def _judged(self, name: str, actual: Array, held: Tensors, pure: Tensors, own: Array | None = None) -> _Taken:
         own = self._computed(name, held) if own is None else own
         alone = self._computed(name, pure)
-        if actual.size == own.size and name not in self.standard.plain.outputs:  # A Gemm stands for a MatMul.
+        if actual.size == own.size and name not in self.graph.outputs:  # A Gemm stands for a MatMul.
             actual = actual.reshape(own.shape)
         piece = Piece(self.standard, name, actual, held, own)
         label, nodes = self.standard.describe(name, held)
@@ -113,7 +114,7 @@ class Walk:
         )
 
     def _computed(self, name: str, given: Tensors) -> Array:
-        return self.standard.plain.run([name], given)[name]
+        return self.graph.run([name], given)[name]
 
     def _outside_padding(self, taken: _Taken) -> _Taken:
         """What differs only where outputs are not compared gets the reference's values there."""
@@ -131,12 +132,11 @@ class Walk:
         """Gives the fewest doubts that this tensor follows from."""
         if not pending:
             return ()
-        doubts = self.doubts
         best: Sequence[str] = ()
         least = distance(piece.expected, piece.actual)
         for count in range(1, len(pending) + 1):
             for names in itertools.combinations(pending, count):
-                given = self.held | {name: doubts[name] for name in names}
+                given = self.held | {name: self.doubts[name] for name in names}
                 with contextlib.suppress(RunError):
                     error = distance(self.standard.quantized.run([piece.name], given)[piece.name], piece.actual)
                     if error < least / 2:
@@ -148,18 +148,19 @@ class Walk:
         name = piece.name
         reads_astray = not self._astray.isdisjoint(piece.inputs)
         if reads_astray and piece.finding:
-            self._layers[name] = replace(layer, fault=piece.finding.summary)
+            layer = replace(layer, fault=piece.finding.summary)
             self._astray.add(name)
             self._unsure.add(name)
         elif fault := piece.fault():
             self._suspects.append(_Suspect(name, all_finite(piece.actual), dict(self.held), dict(self._pure)))
             error = piece.score.error or layer.error
-            self._layers[name] = replace(layer, fault=fault, error=error, allowed=piece.score.allowed)
+            layer = replace(layer, fault=fault, error=error, allowed=piece.score.allowed)
             self._astray |= self._guesses & {name}
         else:  # Probes may have widened it.
-            self._layers[name] = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
+            layer = replace(layer, allowed=max(layer.allowed, piece.score.allowed))
             if reads_astray and layer.so_far >= NEAR:
                 self._astray.add(name)
+        self._layers[name] = layer
         self.held[name] = piece.actual
         self._pure[name] = pure
 
@@ -174,7 +175,7 @@ class Walk:
         for suspect in self._suspects:
             is_absorbed = not suspect.is_finite and self._is_finite_from(taken.piece)
             if (is_wrong or is_absorbed) and suspect.name in self._layers:
-                between = self.standard.plain.needed([name], suspect.held)[1] - suspect.held.keys()
+                between = self.graph.needed([name], suspect.held)[1] - suspect.held.keys()
                 if suspect.name in between:
                     own = self._computed(name, suspect.held)
                     starts.append((distance(actual, own), suspect, between, own))
@@ -196,5 +197,4 @@ class Walk:
     def _is_finite_from(self, piece: Piece) -> bool:
         """Tells whether all that later layers start from is finite, once this tensor is held."""
         held = self.held | {piece.name: piece.actual}
-        live = self.standard.plain.needed(self.standard.plain.outputs, held)[1]
-        return all(all_finite(value) for name, value in held.items() if name in live)
+        return all(all_finite(held[name]) for name in held.keys() & self.graph.live(held))
