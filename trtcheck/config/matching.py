@@ -1,9 +1,9 @@
 """Which ONNX file an engine was built from, going by names."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from trtcheck.core.precision import name_parts
 
@@ -42,56 +42,48 @@ def _served_as(path: Path) -> Path | None:
     return path.parent.parent if path.parent.name.isdigit() and _is_generic(path) else None
 
 
-class _Model(NamedTuple):
-    path: Path
-    name: str
-    folder: Path
-    served_as: Path | None
-
-
-_Index = dict[Name, list[_Model]]
-
-
 class Models:
-    """Holds the ONNX files of a run, by the names that engines look for."""
+    """Holds the ONNX files of a run, by where and under which names engines look for them."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(paths)
-        self._by_file: _Index = {}
-        self._by_folder: _Index = {}
+        self._index: dict[tuple[Path | str, Name], dict[Path, str]] = defaultdict(dict)
         for path in self.paths:
             # Triton keeps a model that has external data as `model.onnx/model.onnx`.
             is_nested = path.parent.suffix.lower() == ".onnx" and path.name.lower() == "model.onnx"
             place = path.parent if is_nested else path
-            model = _Model(path, place.stem, place.parent, _served_as(place))
+            scopes: list[Path | str] = [place.parent]
+            if place.stem.lower() != "model":  # Every project has a model.onnx, so only the nearest folders count.
+                scopes.append("anywhere")
             # A file `net_fp16.onnx` is not `net`'s. The folder `net_onnx` serves the same model as `net_trt`.
-            self._by_file.setdefault(_stems(model.name)[0], []).append(model)
-            if folder := model.served_as:
-                stems = _stems(folder.name)
-                if folder.name == model.name:
-                    del stems[1:]
-                for stem in stems:
-                    self._by_folder.setdefault(stem, []).append(model._replace(name=folder.name))
+            if home := _served_as(place):
+                scopes.append(home / "*")
+                stems = _stems(home.name)
+                for stem in stems[:1] if home.name == place.stem else stems:
+                    self._index["served", stem][path] = home.name
+            for scope in scopes:
+                self._index[scope, _stems(place.stem)[0]][path] = place.stem
 
     def matches(self, engine: Path) -> tuple[list[Path], bool]:
         """Gives the files that fit best, and whether that is a guess. With several, the names do not decide."""
-        for own, index, counts in self._searches(engine):
+        for own, scopes in _searches(engine):
             for stem in _stems(own):
-                if found := [model for model in index.get(stem, ()) if model.path != engine and counts(model)]:
-                    return [model.path for model in found], _is_doubtful(own, found[0].name)
+                entries = (entry for scope in scopes for entry in self._index[scope, stem].items())
+                if found := {path: name for path, name in entries if path != engine}:
+                    return list(found), _is_doubtful(own, next(iter(found.values())))
         return [], False
 
-    def _searches(self, engine: Path) -> Iterator[tuple[str, _Index, Callable[[_Model], bool]]]:
-        """Gives a name, where to look it up, and which of the files there count. The nearest come first."""
-        yield engine.stem, self._by_file, lambda model: model.folder == engine.parent
-        if home := _served_as(engine):
-            yield engine.stem, self._by_file, lambda model: model.served_as == home
-            yield home.name, self._by_folder, lambda model: True
-            yield home.name, self._by_file, lambda model: model.folder in (home, home.parent)
-            yield home.name, self._by_file, lambda model: model.name.lower() != "model"
-        elif _is_generic(engine):
-            # Every project has a model.onnx, so only the nearest folders count.
-            near = (engine.parent.parent, engine.parent / "onnx", engine.parent.parent / "onnx")
-            yield engine.stem, self._by_file, lambda model: model.folder in near
-        else:
-            yield engine.stem, self._by_file, lambda model: True
+
+def _searches(engine: Path) -> Iterator[tuple[str, list[Path | str]]]:
+    """Gives a name, and where to look for it. The nearest places come first."""
+    folder = engine.parent
+    yield engine.stem, [folder]
+    if home := _served_as(engine):
+        yield engine.stem, [home / "*"]
+        yield home.name, ["served"]
+        yield home.name, [home, home.parent]
+        yield home.name, ["anywhere"]
+    elif _is_generic(engine):
+        yield engine.stem, [folder.parent, folder / "onnx", folder.parent / "onnx"]
+    else:
+        yield engine.stem, ["anywhere"]
