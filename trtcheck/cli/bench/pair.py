@@ -1,5 +1,6 @@
 """Two engines timed in turns, each in a worker of its own. What disturbs one then disturbs the other too."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -8,12 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtcheck.cli.bench.contender import Contender
 from trtcheck.config.settings import Target
-from trtcheck.core import Closing, ConfigError, InputError, LoadError, RunError
+from trtcheck.core import (
+    Closing,
+    ConfigError,
+    InputError,
+    LoadError,
+    ProfiledLayer,
+    RunError,
+    sizes_of,
+    tensors,
+    tightest,
+)
 from trtcheck.core.times import HOST_THRESHOLD, ON_THE_HOST
 from trtcheck.graph.blocks import Blocks
 from trtcheck.report import slowdown
+from trtcheck.session.loaded import load_runtime
+from trtcheck.session.measuring import TIMED, warm_up
+from trtcheck.session.stages import CREATING, Stage, announce, refusal
 from trtcheck.session.worker import Worker
 from trtcheck.store.benches import PairTiming
 
@@ -22,6 +35,8 @@ _FEWEST_ROUNDS = 8  # Fewer give no interval of that confidence.
 _MOST_ROUNDS = 32
 _MOST_SECONDS = 30
 _LONG_ROUND_SECONDS = 0.5
+_TIMING = Stage("timing the engine", 100)
+_COPIES_BYTES = 512 << 20
 _SIDES = _OLD, _NEW = 0, 1
 
 
@@ -59,6 +74,86 @@ class Task(NamedTuple):
     inputs: bytes
 
 
+class Contender(Closing):
+    """Holds one engine in its worker. That may have another NumPy, so only plain values and bytes pass in and out."""
+
+    def __init__(self, target: Target) -> None:
+        self.runtime = load_runtime(target)
+        self._open = contextlib.ExitStack()
+        self._engines = [self.runtime]
+        """The engine is followed by its copies."""
+
+    def describe(self) -> tuple[str, dict[str, str], str | None]:
+        """Gives its runtime, its environment, and its GPU."""
+        runtime = self.runtime
+        return runtime.runtime, dict(runtime.environment), runtime.gpu.uuid if runtime.gpu else None
+
+    def take(self, task: Task) -> None:
+        """Takes the next calls' inputs, for the profile with the task's bounds or else for the tightest."""
+        self._start_over()
+        signature = self.runtime.signature
+        given = tensors.decode(task.inputs, Path())
+        signature.check_names(given)
+        self._inputs = {name: given[name].astype(spec.numpy) for name, spec in signature.inputs.items()}
+        profiles = [
+            profile for profile in self.runtime.profiles if profile.key == task.profile
+        ] or self.runtime.profiles
+        self._profile = tightest(profiles, sizes_of(signature, self._inputs)).index
+        announce(CREATING)
+        with self.runtime.context(self._profile, settled=True, cache="shared") as context:
+            context.run(self._inputs)
+
+    def renew(self, number: int) -> None:
+        """Makes a new context for the round of this number, on another copy of the engine.
+
+        Where a small engine's weights lie in memory moves its time by up to 1% on an H200, for as long as it is
+        loaded. The copies stay, so that each lies elsewhere. Large weights lie all over, and need no copies.
+        """
+        self._open.close()
+        announce(CREATING)
+        facts = self.runtime.facts
+        if facts and number > 1 and (len(self._engines) + 1) * facts.file_bytes <= _COPIES_BYTES:
+            self._engines.append(self.runtime.loaded_again())
+        engine = self._engines[(number - 1) % len(self._engines)]
+        self._context = self._open.enter_context(engine.context(self._profile, settled=True, cache=TIMED))
+        self._watching = self._open.enter_context(contextlib.ExitStack())
+
+    def begin(self, graph: bool, warm_up_ms: float) -> bool:
+        """Starts a stopwatch, and gives False if the call cannot be captured."""
+        self._watching.close()
+        announce(_TIMING)
+        try:
+            self._watch = self._watching.enter_context(self._context.stopwatch(self._inputs, graph=graph))
+        except RunError as error:
+            refusal(error, self.runtime.gpu)
+            if graph:
+                return False
+            raise
+        if warm_up_ms:
+            warm_up(self._watch, warm_up_ms)
+        return True
+
+    def turn(self) -> tuple[float, str]:
+        """Gives the median milliseconds of a few calls, and the method."""
+        announce(_TIMING)
+        with self.runtime.gpu.current() if self.runtime.gpu else contextlib.nullcontext():
+            return statistics.median(self._watch.batch()), self._watch.method
+
+    def layers(self) -> list[ProfiledLayer]:
+        self._watching.close()
+        announce(_TIMING)
+        return self._context.profile_layers(self._inputs)
+
+    def close(self) -> None:
+        self._start_over()
+        self.runtime.close()
+
+    def _start_over(self) -> None:
+        self._open.close()
+        while len(self._engines) > 1:
+            self._engines.pop().close()
+
+
 class Pair(Closing):
     def __init__(self, old: Target, new: Target, *, old_python: Path | None, timeout: float) -> None:
         self._targets = old, new
@@ -92,7 +187,7 @@ class Pair(Closing):
         return list(self._threads.map(lambda side: self._ask(side, function, *arguments), _SIDES))
 
     def take(self, task: Task) -> None:
-        self._both(Contender.take, task.inputs, task.profile)
+        self._both(Contender.take, task)
 
     def measure(self, task: Task, graphs: Sequence[bool], *, warm_up_ms: float, threshold: float) -> list[PairTiming]:
         """Times the task that was taken, in rounds, while a verdict is open. Each has new contexts and copies."""
@@ -100,7 +195,7 @@ class Pair(Closing):
         pending: dict[bool, list[tuple[float, ...]]] = {graph: [] for graph in graphs}
         found = {}
         for number in range(1, _MOST_ROUNDS + 1):
-            self._both(Contender.renew)
+            self._both(Contender.renew, number)
             for graph, rounds in list(pending.items()):
                 if not all(self._ask(side, Contender.begin, graph, warm_up_ms) for side in _SIDES):
                     del pending[graph]
@@ -142,16 +237,17 @@ def _timing(task: Task, method: str, rounds: Sequence[tuple[float, ...]], thresh
     ratio = Ratio.of([new / max(old, 1e-9) for old, new in rounds])
     if method in ON_THE_HOST:
         threshold = max(threshold, HOST_THRESHOLD)
+    old, new = zip(*rounds, strict=True)
     return PairTiming(
         corner=task.corner,
         call=task.call,
         profile=task.profile,
         method=method,
-        old=tuple(round(old, 5) for old, _ in rounds),
-        new=tuple(round(new, 5) for _, new in rounds),
-        ratio=round(ratio.value, 5),
-        low=round(ratio.low, 5),
-        high=round(ratio.high, 5),
+        old=old,
+        new=new,
+        ratio=ratio.value,
+        low=ratio.low,
+        high=ratio.high,
         threshold=threshold,
         verdict=ratio.verdict(threshold),
     )

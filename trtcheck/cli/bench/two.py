@@ -24,8 +24,8 @@ def run(old: Target, session: Session, cases: Sequence[Case], args: argparse.Nam
     timings = []
     remarks = []
     with Pair(old, new, old_python=args.old_python, timeout=args.timeout) as pair:
-        for side, target, runtime in zip(("old", "new"), (old, new), pair.runtimes, strict=True):
-            say(one_line(f"{side}: {nearby(target.engine)} on {runtime}"))
+        say(one_line(f"old: {nearby(old.engine)} on {pair.runtimes[0]}"))
+        say(one_line(f"new: {nearby(new.engine)} on {pair.runtimes[1]}"))
         graphs = [False, True] if args.cuda_graph is None else [args.cuda_graph]
         if not pair.has_gpu:
             graphs = [False]
