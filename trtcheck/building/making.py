@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -155,8 +154,7 @@ def by_builder(recipe: Recipe, path: Path, profiles: Sequence[Mapping[str, Bound
 
 def _by_command(recipe: Recipe, onnx: Path, engine: Path) -> bytes:
     target = recipe.target
-    values = {"{onnx}": str(onnx), "{engine}": str(engine)}
-    words = [re.sub("{onnx}|{engine}", lambda match: values[match[0]], word) for word in recipe.build.command]
+    words = [word.replace("{engine}", str(engine)).replace("{onnx}", str(onnx)) for word in recipe.build.command]
     where = target.where("build", "command")
     recipe.old.worker.release(target.engine)  # The command may need all of the GPU's memory.
     try:

@@ -21,7 +21,7 @@ from trtcheck.building.wanted import Source
 from trtcheck.cases import corners
 from trtcheck.cases.samples import find_samples
 from trtcheck.config.profiles import ranges
-from trtcheck.core import DTYPES, ConfigError, LoadError, Tensors, counted, files, nearby
+from trtcheck.core import ConfigError, LoadError, Tensors, counted, files, nearby
 from trtcheck.core.text import command
 from trtcheck.graph import model as models
 from trtcheck.graph import retype
@@ -101,17 +101,19 @@ def _calls(recipe: Recipe) -> list[Tensors]:
     target = recipe.target
     source = recipe.source
     most = _MOST_CALLS if recipe.precision.quantized else _MOST_CALLS_FOR_AUTOCAST
-    if not target.settings.samples:
-        dtypes = {name: DTYPES[spec.dtype].numpy for name, spec in source.signature.inputs.items()}
-        stored = (values for _, values in recipe.old.cases("inputs") if values.keys() == dtypes.keys())
-        if calls := _first(({name: values[name].astype(dtypes[name]) for name in dtypes} for values in stored), most):
+    if not recipe.settings.samples:
+        specs = source.signature.inputs
+        stored = (values for _, values in recipe.old.cases("inputs") if values.keys() == specs.keys())
+        if calls := _first(
+            ({name: values[name].astype(specs[name].numpy) for name in specs} for values in stored), most
+        ):
             return calls
     # The old plan may not load, so the ONNX file stands in for it.
     stand_in = replace(target, engine=source.path, reference=source.path, is_guess=False)
     session = Session(
         stand_in.with_settings(profiles=ranges(recipe.profiles), reference_device="cpu"), recipe.old.worker
     )
-    if target.settings.samples:
+    if recipe.settings.samples:
         paths = find_samples(target)[0]
         spread = paths[:: math.ceil(len(paths) / most)]
         return _first((call for path in spread for call in session.sample_inputs(path)), most)

@@ -55,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
                         [layers.telling_call(session, profile.index).case] for profile in session.description.profiles
                     ]
                 for cases in histories:
-                    survey = look(session, recipe, cases, every=args.all)
-                    is_right &= survey.is_right
+                    is_right &= look(session, recipe, cases, every=args.all).is_right
     return int(not is_right)
 
 

@@ -98,7 +98,7 @@ class NewFolder(Closing):
                 typed = self._new / typed.name
         target = target.with_settings(profiles=ranges(recipe.profiles))
         # What the user's command makes of a precision that nobody has named is not known.
-        if recipe.precision.name != DEFAULT and not (recipe.precision.is_guess and target.settings.build.command):
+        if recipe.precision.name != DEFAULT and not (recipe.precision.is_guess and recipe.build.command):
             target = target.with_settings(precision=recipe.precision.name)
         if target.is_candidate:
             self._listed[target.name] = replace(target, engine=typed)
