@@ -89,12 +89,19 @@ def test_a_failure_with_no_calls_can_be_known_and_an_unchecked_engine_cannot(pla
     assert check("accuracy").is_unchecked
 
 
-def test_a_known_crash_is_provoked_once(plan, configure, check, tmp_path):
-    log = tmp_path / "crashes"
-    fault = f"if len(x) > 9:\n  open({str(log)!r}, 'a').write('x')\n  __import__('os').abort()"
-    plan("m", models.dense(), models.ROWS, fault=fault)
-    configure(ENTRY + "kind = 'crash'\nsizes = { n = [10, 16] }")
-    assert check("accuracy").outcome == "known" and log.read_text() == "x"
+def test_the_search_goes_on_past_a_known_crash(plan, configure, check):
+    plan("m", models.dense(), models.ROWS, fault="if len(x) == 16: __import__('os').abort()\nif len(x) == 6: y *= 2")
+    configure(ENTRY + "kind = 'crash'")
+    result = check("accuracy")
+    assert "[6,8]" in result.message and result.known == ["bug 7"]
+
+
+def test_a_second_fault_gets_an_entry_of_its_own(plan, failing, cli, configure, engines):
+    configure(NARROW)
+    bundle = failing(fault=FROM_5_TO_9 + "if len(x) == 12: y *= 1.06")
+    assert cli("accept", bundle, "--reason", "bug 8").code == 0
+    assert "already" in cli("accept", bundle, "--reason", "bug 8").text
+    assert [entry.sizes for entry in entries(engines)] == [{"n": (5, 9)}, {"n": (12, 12)}]
 
 
 def test_an_entry_that_no_longer_shows(plan, configure, run_inline):

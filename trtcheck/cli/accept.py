@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from trtcheck.checks import registry
-from trtcheck.checks.reach import Reach, net_for
-from trtcheck.checks.run import Options
+from trtcheck.checks.reach import everywhere, measured
+from trtcheck.checks.run import CheckRun, Options
 from trtcheck.cli import common
 from trtcheck.cli.common import say
 from trtcheck.cli.replay import Piece, check_of
@@ -14,6 +14,7 @@ from trtcheck.config import emit
 from trtcheck.config.discover import absolute, discover
 from trtcheck.config.settings import CONFIG_NAME, Target
 from trtcheck.core import ConfigError, nearby
+from trtcheck.failures.replaying import cases_of
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store import bundles
@@ -43,18 +44,17 @@ def run(args: argparse.Namespace) -> int:
     common.name_code([target])
     before = target.settings.known
     # One call can be wrong in several outputs, and each gets an entry.
-    nets = list(dict.fromkeys(findings))
-    target = target.with_settings(known=(*before, *(net_for(bundle, finding, args.reason) for finding in nets)))
+    wide = [everywhere(check.name, finding, args.reason) for finding in findings]
     with Worker(args.timeout) as worker:
-        session = Session(target, worker)
+        session = Session(target.with_settings(known=(*before, *wide)), worker)
         session.settle()
-        options = Options(seed=bundle.seed, checks=registry())
-        reaches = (Reach(session, check, options, key) for key in range(len(before), len(target.settings.known)))
-        entries = [entry for reach in reaches if (entry := reach.entry(args.bundle, bundle)) not in before]
+        cases = cases_of(session, args.bundle, bundle)
+        again = CheckRun(session, check, cases[-1].profile, Options(seed=bundle.seed, checks=registry()))
+        entries = measured(again, cases, len(before))
 
     config = target.config or target.folder / CONFIG_NAME
     if not entries:
-        say(f"{nearby(config)} has that entry already.")
+        say(f"{nearby(config)} has an entry that covers it already.")
         return 0
     real = Path(os.path.realpath(config))
     text = emit.with_known(real, target.table, entries)

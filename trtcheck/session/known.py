@@ -42,7 +42,9 @@ def excused(engine: Engine, call: Call) -> Call:
     for finding in call.verdict.findings:
         score = call.verdict.scores.get(finding.tensor)
         error = score.relative.error if score else math.inf
-        if found := {key: error for key, entry in engine.known.items() if _covers(engine, entry, call, finding, error)}:
+        keys = [key for key, entry in engine.known.items() if _covers(engine, entry, call, finding, error)]
+        # An entry that need not show gets only what no earlier one covers.
+        if found := {key: error for key in keys if key == keys[0] or not engine.known[key].intermittent}:
             verdict = replace(
                 verdict,
                 findings=[other for other in verdict.findings if other != finding],

@@ -62,7 +62,6 @@ class Session:
         self.unfit: dict[str, None] = {}
         """These lines name the samples that have been found to fit no profile."""
         self.known: Mapping[int, Known] = {}
-        self._known_crash: Call | None = None
         self.setup = functools.cache(lambda profile: self._ask(setup.set_up, profile))
         self.description = self._ask(Runner.describe)
         self.signature = self.description.signature
@@ -148,17 +147,12 @@ class Session:
         """Runs a case, and gets `upcoming` ready meanwhile. A call that `assess` passes leaves its tensors behind."""
         if len(self.history) >= LONGEST_HISTORY:
             self.restart()
-        if self._known_crash and (spared := self._as_known(replace(self._known_crash, case=case))):
-            return spared
         try:
             call = self._ask(trial, case, assess, not self.history, upcoming)
         except Crash as crash:
-            call = crash.as_call(case)
+            call = excused(self, crash.as_call(case))
             if upcoming and self._ends_the_reference(upcoming):
                 return self.call(case, assess)
-            if self._as_known(call):
-                self._known_crash = call
-            call = excused(self, call)
         if call.reached_engine:
             self.history.append(call)
         return call
@@ -246,11 +240,6 @@ class Session:
         self.worker.admit(target.code)
         answer = self.worker.request(target.engine, _knowing, self.known, function, *args, resource=(Runner, target))
         return cast(R, answer)
-
-    def _as_known(self, crash: Call) -> Call | None:
-        """A crash or a hang that is sure to come costs a worker, so it is not provoked a second time."""
-        call = excused(self, crash)
-        return call if any(not self.known[key].intermittent for key in call.verdict.known) else None
 
     def _ends_the_reference(self, upcoming: Case) -> bool:
         """Tells whether it was the reference, at work on the next case, that ended the worker."""
