@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.steps import nights, rates
+from benchmarks.history import nights, rates
 from tests.report.test_views import HOSTILE, measured
 from trtcheck.core import Report, Result, Timing
 from trtcheck.report.steps import changes

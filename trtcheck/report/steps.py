@@ -14,7 +14,7 @@ from statistics import median
 
 _SHORT, _LONG = 9, 35
 _FEWEST = 3  # With fewer runs on one side, a step could be a bad night or two.
-_SURE = 5.2  # It counts standard errors, and was chosen with benchmarks/steps.py.
+_SURE = 5.2  # It counts standard errors, and was chosen with benchmarks/history.py.
 _BLOCK = 4
 
 

@@ -31,6 +31,7 @@ _FIELDS = {
     LayerError: "tensor label nodes error allowed so_far fault",
     ErrorMap: "tensor shape cells",
 }
+_GROUPED = re.findall(r"(\w+)\.(\w+)", _FIELDS[Result])
 
 
 def _migrate(report: Document, version: int) -> None:
@@ -53,7 +54,7 @@ def _migrate(report: Document, version: int) -> None:
         # Version 6 lacked `inside`, which has a default.
         # Version 7 lacked `known` and `digests`, which have defaults.
         # In every version, a check's own figures lie beside the rest of its result.
-        for group, name in re.findall(r"(\w+)\.(\w+)", _FIELDS[Result]):
+        for group, name in _GROUPED:
             if name in result:
                 result.setdefault(group, {})[name] = result.pop(name)
 

@@ -128,10 +128,11 @@ class Format(Generic[T]):
         try:
             if self.migrate:
                 self.migrate(document, version)
+            files.require_shallow(document)
             return parse(self.kind, document)
         except (KeyError, TypeError, AttributeError):
             raise damaged(path, f"it lacks part of version {version}") from None
-        except SchemaError as error:
+        except (SchemaError, files.OverLimit) as error:
             raise damaged(path, str(error).rstrip(".")) from None
 
     def read_unless_damaged(self, path: Path) -> T | None:
@@ -157,7 +158,6 @@ class Format(Generic[T]):
         try:
             files.require_size(path, files.JSON_BYTES)
             document = json.loads(path.read_text(encoding="utf-8-sig"))
-            files.require_shallow(document)
         except OSError as error:
             raise RecordError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
         except RecursionError:
