@@ -83,7 +83,7 @@ def test_an_installed_package_adds_a_check_and_a_metric(site, engines, run_pytes
         )
     for result in (result for result in done.report.results if result.bundle):
         folder = tmp_path / "report" / result.bundle
-        assert json.loads((folder / "bundle.json").read_text())["version"] == 4
+        assert json.loads((folder / "bundle.json").read_text())["version"] == 5
         command = [sys.executable, "-m", "trtcheck", "replay", folder]
         again = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
         assert again.returncode == 1 and "'scores' is wrong" in again.stdout

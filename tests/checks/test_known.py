@@ -96,6 +96,23 @@ def test_the_search_goes_on_past_a_known_crash(plan, configure, check):
     assert "[6,8]" in result.message and result.known == ["bug 7"]
 
 
+@pytest.mark.parametrize(
+    ("where", "sizes"),
+    [
+        ("x.shape[0] == 3 or x.shape[1] == 9", [{"n": (3, 3)}, {"s": (9, 9)}]),
+        ("x.shape[1] in (4, 30)", [{"s": (4, 4)}, {"s": (30, 30)}]),
+        ("x.size > 100", [{"n": (3, 8), "s": (13, 40)}]),
+    ],
+)
+def test_right_sizes_between_a_few_wrong_ones_stay_out(failing, cli, engines, where, sizes):
+    model = make_model("(float[n,s] x) => (float[n,s] y) { y = Cos(x) }")
+    bundle = failing(
+        fault=f"if {where}: y *= 1.03", model=model, profile={"x": models.bounds([1, 1], [4, 16], [8, 40])}
+    )
+    assert cli("accept", bundle, "--reason", "bug 7").code == 0
+    assert sorted((entry.sizes for entry in entries(engines)), key=str) == sorted(sizes, key=str)
+
+
 def test_a_second_fault_gets_an_entry_of_its_own(plan, failing, cli, configure, engines):
     configure(NARROW)
     bundle = failing(fault=FROM_5_TO_9 + "if len(x) == 12: y *= 1.06")
@@ -121,9 +138,10 @@ def test_the_other_cases_are_recorded_and_diff_tells_of_the_fix(plan, configure,
     recording = run_inline("--trt-update-golden", "--trt-report=before")
     assert recording.code == 0 and "(a known failure)" in recording.text
     plan("m", models.dense(), models.ROWS)
-    assert run_inline().outcomes()["golden[m-p0]"] == "passed"
-    diff = cli("diff", "before", "report")
-    assert diff.code == 0 and "accuracy no longer shows the known failure: bug 7" in diff.text
+    for strict in ([], ["--trt-strict", "-k", "not timing"]):
+        assert run_inline(*strict).outcomes()["golden[m-p0]"] == "passed"
+        diff = cli("diff", "before", "report")
+        assert diff.code == 0 and "accuracy: the known failure 'bug 7' no longer shows" in diff.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What a golden does when the model is trained again, and how small it is."""
 
+import shlex
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,9 @@ def test_a_stale_golden_is_one_red_with_the_command(recorded, plan, run_inline, 
     (message,) = run.failures().values()
     assert "the golden is stale" in message and "pytest --engine-dir=engines --trt-update-golden" in message
     assert "locate" not in message and not (tmp_path / "report/failures").exists()
-    assert run_inline("--trt-update-golden", "-k", "golden").code == run_inline("-k", "golden").code == 0
+    plan("other", models.doubler(), models.ROWS)
+    assert run_inline(*shlex.split(message.partition("record:  pytest")[2]), folder=None).code == 0
+    assert run_inline("-k", "golden").code == 0 and not (tmp_path / "golden/other").exists()
 
 
 def test_an_engine_that_agrees_with_neither_is_wrong(recorded, plan, check):

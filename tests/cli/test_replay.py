@@ -30,7 +30,7 @@ def test_a_bundle_replays_elsewhere_without_its_onnx(failing, plan, cli, engines
 def test_a_golden_failure_replays(plan, check, cli, tmp_path):
     plan("m", models.dense(), models.ROWS)
     check("golden", update_golden=True)
-    plan("m", models.dense(seed=4), models.ROWS)
+    plan("m", models.dense(seed=4), models.ROWS, reference=None)
     assert cli("replay", tmp_path / check("golden").bundle).code == 1
 
 

@@ -53,7 +53,7 @@ def test_each_thing_that_a_verdict_depends_on_runs_its_engine_again(passed, plan
         lambda: append("engines/weights"),
         lambda: np.save(tmp_path / "samples/b.npy", np.ones((3, 8), np.float32)),
         lambda: append("library/helper.py"),
-        lambda: append("code/labels.txt"),
+        lambda: append("code/.labels"),
         lambda: append("engines/trtcheck.toml", b"max_tolerance = 0.04"),
         lambda: append("golden/m/timings-Another.json"),
     ]  # fmt: skip

@@ -131,7 +131,7 @@ def test_a_function_that_gives_another_shape_fails_signature(plan, check, truth)
 def test_a_bundle_runs_the_function_only_if_it_is_named(plan, check, truth, engines, cli):
     plan("m", altered(), models.ROWS, reference=None)
     truth("Path(__file__).with_name('ran').touch(); return dense(inputs['x'])")
-    printed = shlex.split(check("accuracy").message.rpartition("replay:")[2])
+    printed = shlex.split(check("accuracy").message.rpartition("replay:")[2].splitlines()[0])
     assert printed[0] == "trtcheck" and printed[3:] == ["--reference", "engines/truth.py:run"]
     (engines / "ran").unlink()
     for words, has_run in ((printed[1:3], False), (printed[1:], True)):

@@ -23,6 +23,7 @@ def night(engine, median, *, gpu="H100", tensorrt="10.13", plan="a", error=0.002
         Result(engine, 0, check, environment=environment, digests={"plan": plan}) for check in ("accuracy", "timing")
     )
     accuracy.coverage.typical_error = {"y": error}
+    accuracy.is_compared = True
     if fails:
         accuracy.fail("'y' is wrong")
     timing.speed.timings = [Timing("opt", "x", "p", "queued", float(median), 0, 0, 0, 0, ())]
@@ -68,6 +69,24 @@ def test_versions_that_run_side_by_side_are_no_steps(tmp_path, cli):
     for day in range(40):
         store(tmp_path / f"{day}", day, night("a", 1 + day // 10 % 2, tensorrt=f"10.{day // 10 % 2}"))
     assert "No figure has stepped" in cli("history", tmp_path).text
+
+
+def test_a_run_that_checked_nothing_is_not_ok(tmp_path, cli):
+    store(tmp_path / "0", 0, night("a", 1, fails=True))
+    store(tmp_path / "1", 1, night("a", 1)[1:])
+    assert re.search(r"a-p0 +partial", cli("history", tmp_path).text)
+
+
+def test_an_error_that_rises_from_nothing_is_a_step(tmp_path, cli):
+    for day in range(8):
+        store(tmp_path / f"{day}", day, night("a", 1, error=0.001 * (day > 3)))
+    assert "2026-01-05 02:17 on H100: error stepped" in cli("history", tmp_path).text
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_steep_creep_is_no_step(seed):
+    values = (1 + 0.002 * np.arange(60)) * np.random.default_rng(seed).normal(1, 0.003, 60)
+    assert [change.is_creep for change in changes(values, 0.015)] == [True]
 
 
 def test_every_version_is_read_and_a_damaged_report_is_passed_over(tmp_path, cli):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from trtcheck.cases.space import Dim
+from trtcheck.cases.space import Dim, Sizes
 from trtcheck.checks.known import entries_for, tensorrt_version
 from trtcheck.checks.run import CheckRun
 from trtcheck.checks.suite import Suite
@@ -20,6 +20,7 @@ from trtcheck.session.known import dimensions, kind_of
 
 _STEADY = 3  # A failure that shows so many times in a row is not intermittent.
 _MOST_TRIES = 12
+_MOST_PARTS = 4
 _MARGIN = 1.5  # Other seeds give other errors.
 
 
@@ -41,17 +42,37 @@ def measured(run: CheckRun, cases: Sequence[Case], first: int) -> list[Known]:
     calls = [call for calls in tries for call in calls]
     shown = [key for key in keys if any(key in call.verdict.known for call in calls)]
     suite = Suite(session, run.options)
+    right = []
     for profile in run.description.profiles if shown else ():
         calls += suite.run(run.check, profile.index).known_calls
+        passed = (call for call in session.history if call.status == "ok" and not call.verdict.known)
+        right += [dimensions(session, call.case) for call in passed if call.category == "ordinary"]
     needs_history = run.check.searches and len(cases) > 1
     has_sizes = run.check.searches and not needs_history and not cases[0].median_of
-    return [_Reach(run, key, calls).entry(has_sizes, all(tries) and not needs_history) for key in shown]
+    is_steady = all(tries) and not needs_history
+    entries = []
+    for key in shown:
+        reach = _Reach(run, key, calls)
+        parts = reach.parts(right) if has_sizes else []
+        entries += [_Reach(run, key, part, right).entry(True, is_steady) for part in parts]
+        if not parts:
+            entries.append(reach.entry(has_sizes, is_steady))
+    return entries
+
+
+def _ranges(points: Sequence[Sizes]) -> dict[str, tuple[int, int]]:
+    return {name: (min(own), max(own)) for name in points[0] if (own := [sizes[name] for sizes in points])}
+
+
+def _count_within(points: Sequence[Sizes], others: Iterable[Sizes]) -> int:
+    ranges = _ranges(points).items()
+    return sum(all(low <= sizes[name] <= high for name, (low, high) in ranges) for sizes in others)
 
 
 class _Reach:
-    def __init__(self, run: CheckRun, key: int, calls: Iterable[Call]) -> None:
-        """The bundle's own calls come first."""
-        self._run, self._key = run, key
+    def __init__(self, run: CheckRun, key: int, calls: Iterable[Call], right: Sequence[Sizes] = ()) -> None:
+        """The errors are held against that of the first call. The entry will take in none of the `right` sizes."""
+        self._run, self._key, self._right = run, key, right
         met = [call for call in calls if key in call.verdict.known]
         extreme = [call for call in met if call.category == "extreme"]
         usual = [call for call in met if call.category != "extreme"]
@@ -63,6 +84,20 @@ class _Reach:
         # Extreme values count only where nothing else shows it. A bundle does not tell which its own were.
         if all(call.case.category for call in self._calls):
             self._calls += extreme
+
+    def parts(self, right: Sequence[Sizes]) -> list[list[Call]]:
+        """Gives the calls in groups with no right size among them, if one range is mostly right and a few will do."""
+        seen = [(dimensions(self._run.session, call.case), call) for call in self._calls]
+        if _count_within([sizes for sizes, _ in seen], right) <= 2 * len(seen):
+            return []
+        groups: list[list[tuple[Sizes, Call]]] = []
+        for entry in seen:
+            fitting = (own for own in groups if not _count_within([sizes for sizes, _ in (*own, entry)], right))
+            if group := next(fitting, None):
+                group.append(entry)
+            else:
+                groups.append([entry])
+        return [[call for _, call in group] for group in groups] if len(groups) <= _MOST_PARTS else []
 
     def entry(self, has_sizes: bool, is_steady: bool) -> Known:
         run = self._run
@@ -106,15 +141,22 @@ class _Reach:
         session = self._run.session
         seen = [(dimensions(session, call.case), call) for call in self._calls]
         dims = [dim for profile in profiles for dim in session.space(profile).varying]
-        # The second round starts from what the first has found, as a fault that goes by a product of sizes needs.
-        for dim in 2 * dims:
+        names = list(dict.fromkeys(dim.name for dim in dims))
+        for name in names:
             for pick in (min, max):
-                _, call = pick(reversed(seen), key=lambda entry: entry[0][dim.name])
-                call = self._farthest(call, session.space(call.case.profile).dims[dim.name], pick is max)
-                seen.append((dimensions(session, call.case), call))
-        ranges = {dim.name: [sizes[dim.name] for sizes, _ in seen] for dim in dims}
-        narrowed = (dim.name for dim in dims if min(ranges[dim.name]) > dim.min or max(ranges[dim.name]) < dim.max)
-        return {name: (min(ranges[name]), max(ranges[name])) for name in narrowed}
+                _, call = pick(seen, key=lambda entry: entry[0][name])
+                own = session.space(call.case.profile).dims
+                # A fault that goes by a product of sizes reaches farthest where the others are large.
+                for other in names:
+                    call = call if other == name else self._farthest(call, own[other], upward=True)
+                call = self._farthest(call, own[name], upward=pick is max)
+                wider = [*seen, (dimensions(session, call.case), call)]
+                if not _count_within([sizes for sizes, _ in wider], self._right):
+                    seen = wider
+        ranges = _ranges([sizes for sizes, _ in seen])
+        return {
+            dim.name: ranges[dim.name] for dim in dims if ranges[dim.name][0] > dim.min or ranges[dim.name][1] < dim.max
+        }
 
     def _farthest(self, call: Call, dim: Dim, upward: bool) -> Call:
         """Moves a wrong call along one dimension for as long as it stays wrong: to the end, or else by bisection."""

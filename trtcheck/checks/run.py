@@ -198,9 +198,9 @@ class CheckRun:
         guess = ", which is a guess from the names" if self.target.is_guess else ""
         return f"files    {nearby(self.path)}, reference {nearby(other)}{guess}"
 
-    def command_with(self, option: str) -> str:
-        """Gives the pytest command for this engine's folder, with one more option."""
-        return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, option)
+    def command_with(self, *words: str) -> str:
+        """Gives the pytest command for this engine's folder, with more arguments."""
+        return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, *words)
 
     def need_reference(self) -> NoReturn:
         """Ends a check that has none. That is red unless the user has said so, or something else checks values."""

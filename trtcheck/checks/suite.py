@@ -10,6 +10,7 @@ from trtcheck.checks import known
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Options, Skipped, Unchecked
 from trtcheck.checks.search import remember_failure, try_pinned
 from trtcheck.core import Call, Case, ConfigError, LoadError, Result, TrtcheckError, Verdict, counted
+from trtcheck.core.results import no_longer_shows
 from trtcheck.failures.failure import NO_INPUTS, VALUES, Failed, Failure
 from trtcheck.failures.shrink import shrunk
 from trtcheck.session.known import excused
@@ -145,7 +146,7 @@ class Suite:
             self._absent[key].add(run.profile.index)
             profiles = {profile.index for profile in run.description.profiles if entry.profile in (None, profile.index)}
             if run.profile.index in profiles and profiles <= self._absent[key]:
-                headline = f"the known failure {entry.reason!r} no longer shows"
+                headline = no_longer_shows(entry.reason)
                 advice = f"Delete its entry under {run.target.where('known')}, or mark it as `intermittent`."
                 if run.options.strict:
                     raise Failed(headline, advice)

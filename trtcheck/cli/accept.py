@@ -37,7 +37,10 @@ def run(args: argparse.Namespace) -> int:
     check = check_of(bundle, args.bundle)
     findings = next((call.findings for call in bundle.calls if call.findings), ())
     if bundle.golden:
-        raise ConfigError(f"{nearby(args.bundle)} failed against a golden. Record again with --trt-update-golden.")
+        raise ConfigError(
+            f"{nearby(args.bundle)} failed against a golden, which has too few cases to measure a reach by. "
+            'Accept the bundle of `accuracy`, or write a `known` entry with check = "golden" yourself.'
+        )
     if isinstance(check, Piece) or not findings or findings[0].kind == "unchecked":
         raise ConfigError(f"{nearby(args.bundle)} shows no failure of a test that could be known. See its README.txt.")
     target = _engine_of(bundle, args)

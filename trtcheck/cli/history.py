@@ -60,7 +60,7 @@ def _read(path: Path) -> tuple[list[Run], str]:
     """Gives its runs, or else what is wrong with it."""
     try:
         return list(runs_in(reports.FIGURES.read(path))), ""
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         return [], str(storage.damaged(path, str(error)))
     except RecordError as error:
         return [], str(error)

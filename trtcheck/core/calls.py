@@ -121,8 +121,8 @@ class Verdict:
     """Where `scores` are against a golden, it has each output's error against the reference, or the least it can be."""
     figures: dict[str, list[float]] = field(default_factory=dict)
     """It has what a sample has given for each of the `metrics`."""
-    ranked: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    """For a metric that orders all samples, it has each row's score from the engine and from the reference."""
+    ranked: dict[str, list[tuple[float, ...]]] = field(default_factory=dict)
+    """For `rank`, it has each row's scores: the reference's, and then the engine's in each run."""
     known: dict[int, float] = field(default_factory=dict)
     """It has the place of each `known` entry that has excused a finding, with that finding's relative error."""
 

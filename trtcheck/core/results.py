@@ -48,6 +48,10 @@ _GROWTH = 4.0
 _NEGLIGIBLE = 1e-5
 
 
+def no_longer_shows(reason: str) -> str:
+    return f"the known failure {reason!r} no longer shows"
+
+
 def has_grown(old_error: float, new_error: float) -> bool:
     """Tells whether it is several times larger, and more than float32's own noise."""
     return new_error > max(_GROWTH * old_error, _NEGLIGIBLE)

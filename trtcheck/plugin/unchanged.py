@@ -14,7 +14,7 @@ from trtcheck import references
 from trtcheck.cases.samples import find_samples
 from trtcheck.checks.run import Options
 from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Target, file_of
-from trtcheck.core import TrtcheckError, files
+from trtcheck.core import TrtcheckError, files, nearby
 from trtcheck.core.extensions import is_function
 from trtcheck.runtimes.device import monitor, open_gpu
 from trtcheck.runtimes.tensorrt.library import library
@@ -74,7 +74,7 @@ class Passes:
             return None
         with contextlib.suppress(TrtcheckError, OSError):
             paths = {*self._files(session.given), *_own_modules(), *session.perform(_files_in_use)}
-            stamps = {str(path): (_status(path), files.digest([path])) for path in paths}
+            stamps = {nearby(path): (_status(path), files.digest([path])) for path in paths}
             if all(path.stat().st_mtime_ns < self._start for path in paths):
                 profiles = len(session.description.profiles)
                 last = LastPass(profiles, self._settings(session.given), self.device(target), stamps)
@@ -88,7 +88,7 @@ class Passes:
         found = [path for folder in folders if folder.is_dir() for path in files.walk(folder)]
         # Code may read the files that lie beside it.
         for folder in {Path(file_of(text)).parent for text in settings.companions if is_function(text)}:
-            beside = (path for path in files.walk(folder, deep=False) if path.name != CONFIG_NAME)
+            beside = (path for path in folder.iterdir() if path.is_file() and path.name != CONFIG_NAME)
             found += (path for path in beside if path.suffix not in (".onnx", *PLAN_SUFFIXES))
         if settings.build.trtexec and Path(settings.build.trtexec).is_absolute():
             found.append(Path(settings.build.trtexec))
@@ -98,7 +98,8 @@ class Passes:
         options = self._options
         variables = sorted(entry for entry in os.environ.items() if entry[0].startswith(_VARIABLES))
         own = target, self._files(target), options.examples, options.strict, self._timeout, list(options.checks)
-        return sha256(ascii((own, self._packages, variables, sys.version)).encode())
+        text = ascii((own, self._packages, variables, sys.version))
+        return sha256(text.replace(str(Path.cwd()), ".").encode())  # Another runner has another folder.
 
 
 def forget(engine: str) -> writes.Write:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from trtcheck.core import Report, Result, percent
-from trtcheck.core.results import CheckTraits, Speed, by_subject, has_grown
+from trtcheck.core.results import CheckTraits, Speed, by_subject, has_grown, no_longer_shows
 from trtcheck.core.text import milliseconds, size
 from trtcheck.core.times import DISTURBANCE
 from trtcheck.report import slowdown
@@ -31,7 +31,7 @@ def environment_changes(old: Report, new: Report) -> list[str]:
     return [
         f"{name}: {_arrow(before.get(name), after.get(name))}"
         for name in before | after
-        if before.get(name) != after.get(name)
+        if after and before.get(name) != after.get(name)
     ]
 
 
@@ -69,11 +69,12 @@ class Change:
     def _compare_outcomes(self, old: Results, new: Results, registry: Mapping[str, CheckTraits]) -> None:
         for check in {**old, **new}:
             was, now = (results[check].outcome if check in results else "not run" for results in (old, new))
-            if now == "failed":
+            fixed = [no_longer_shows(reason) for reason in old[check].known] if check in old else []
+            if now == "failed" and new[check].headline not in fixed:
                 self._note(f"{check} {'still fails' if was == now else 'fails'}: {new[check].headline}", was != now)
-            elif was == "known" and now in ("passed", "known"):
-                fixed = (reason for reason in old[check].known if reason not in new[check].known)
-                self.remarks += [f"{check} no longer shows the known failure: {reason}" for reason in fixed]
+            elif fixed and now in ("passed", "known", "failed"):
+                still = map(no_longer_shows, new[check].known)
+                self.remarks += [f"{check}: {text}" for text in sorted(set(fixed).difference(still))]
             elif now == "known":
                 self._note(f"{check} has a known failure: {new[check].message}", was == "passed")
             elif was == "passed" and now not in ("passed", "unchanged"):

@@ -21,6 +21,7 @@ SPELT: dict[str, Callable[[float], str]] = {
     "memory": size,
 }
 _CAUSES = {"plan": "the plan", "reference": "the reference", "tensorrt": "{} -> {}", "driver": "driver {} -> {}"}
+_LEAST_ERROR = 1e-7  # A log scale has no zero.
 _ORDER = list(MARKS.values())
 
 
@@ -43,13 +44,14 @@ class Run:
 
 
 def runs_in(report: Report) -> Iterator[Run]:
-    """An engine that was unchanged has not run. Raises ValueError if the report's time is none."""
+    """An engine that was unchanged has not run. Raises ValueError or OverflowError if the report's time is none."""
     time = datetime.fromisoformat(report.started).astimezone(timezone.utc)
     for checks in by_subject(result for result in report.results if result.outcome != "unchanged").values():
         results = list(checks.values())
         worst = min(results, key=lambda result: _ORDER.index(mark(result)))
         facts = {name: value for result in results for name, value in (result.environment | result.digests).items()}
-        errors = (error for result in results for error in result.coverage.typical_error.values())
+        errors = (max(error, _LEAST_ERROR) for result in results for error in result.coverage.typical_error.values())
+        is_partial = report.interrupted or not any(result.is_compared or result.known for result in results)
         # A call's other methods, and its other corners, are in its own report.
         timings = [timing for result in results for timing in result.speed.timings if DISTURBANCE not in facts]
         timings.sort(key=lambda timing: (timing.corner != "opt", timing.method == "graph"))
@@ -63,9 +65,9 @@ def runs_in(report: Report) -> Iterator[Run]:
             time,
             facts.get("gpu", "CPU" if "candidate" in facts else ""),
             facts.get("tensorrt", facts.get("candidate", "")),
-            mark(worst),
+            "partial" if is_partial and worst.outcome != "failed" else mark(worst),
             worst.headline or "; ".join(worst.known),
-            {name: value for name, value in figures.items() if 0 < value < float("inf")},
+            {name: value for name, value in figures.items() if 0 < value < 1e18},
             {name: facts[name] for name in _CAUSES if name in facts},
         )
 

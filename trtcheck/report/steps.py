@@ -42,7 +42,9 @@ def changes(values: Sequence[float], least: float) -> list[Change]:
     def certainty(before: list[float], after: list[float], least: float) -> float:
         if min(len(before), len(after)) < _FEWEST:
             return 0
-        jump = abs(median(after) - median(before))
+        # The median of a few runs is that of two bad nights, so each of them has to show the jump.
+        levels = (side if len(side) < _FEWEST + 2 else [median(side)] for side in (before, after))
+        jump = min(abs(new - old) for old, new in itertools.product(*levels))
         return jump / noise / math.sqrt(1 / len(before) + 1 / len(after)) if jump >= math.log1p(least) else 0
 
     while True:
@@ -53,8 +55,7 @@ def changes(values: Sequence[float], least: float) -> list[Change]:
         before, after = sides(place, window)
         bisect.insort(cuts, place - len(before) + _best_cut(before + after, median(before), median(after)))
 
-    # A steep creep is cut too, but the runs right beside such a cut hardly differ.
-    firsts = [place for place in cuts[1:-1] if certainty(*sides(place, _SHORT), least)]
+    firsts = [place for place in cuts[1:-1] if _is_abrupt(*sides(place, _LONG))]
     found = [Change(place, *_levels(*sides(place, _LONG))) for place in firsts]
     for start, end in itertools.pairwise([0, *firsts, len(logs)]):
         window = min(_LONG, (end - start) // 4)
@@ -62,6 +63,17 @@ def changes(values: Sequence[float], least: float) -> list[Change]:
         if certainty(*ends, 2 * least) >= _SURE:
             found.append(Change(start, *_levels(*ends), is_creep=True))
     return sorted(found, key=lambda change: change.first)
+
+
+def _is_abrupt(before: Sequence[float], after: Sequence[float]) -> bool:
+    """A steep creep is cut too, but a slope through its two levels fits it better than they do."""
+    old, new = median(before), median(after)
+    slope = 2 * (new - old) / (len(before) + len(after))
+    off_the_slope = (
+        value - old - slope * (place - (len(before) - 1) / 2) for place, value in enumerate([*before, *after])
+    )
+    off_the_levels = (*(value - old for value in before), *(value - new for value in after))
+    return sum(map(abs, off_the_levels)) < sum(map(abs, off_the_slope))
 
 
 def _levels(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:

@@ -67,8 +67,7 @@ class Quality(BaseCheck):
                 figures[key] = list(map(min, figures[key], values))
         ranked = call.verdict.ranked
         for key, pairs in padded.verdict.ranked.items():
-            both = zip(ranked[key], pairs, strict=True)
-            ranked[key] = [max(tries, key=lambda pair: abs(pair[0] - pair[1])) for tries in both]
+            ranked[key] = [(*alone, pair[1]) for alone, pair in zip(ranked[key], pairs, strict=True)]
         return call
 
     def run(self, run: CheckRun) -> None:
@@ -90,7 +89,7 @@ class Quality(BaseCheck):
         """Gives each metric's values by row, and its mean on each sample."""
         values: dict[str, list[float]] = defaultdict(list)
         by_sample = defaultdict(list)
-        ranked: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
+        ranked: dict[str, list[tuple[str, float, float, float]]] = defaultdict(list)
 
         def add(key: str, rows: list[float], label: str) -> None:
             if rows:
@@ -104,12 +103,13 @@ class Quality(BaseCheck):
                 raise Failure([call])
             for key, rows in call.verdict.figures.items():
                 add(key, rows, case.label)
-            for key, pairs in call.verdict.ranked.items():
-                ranked[key] += [(*pair, case.label) for pair in pairs]
+            for key, scores in call.verdict.ranked.items():
+                ranked[key] += [(case.label, row[0], row[1], row[-1]) for row in scores]
         for key, entries in ranked.items():
-            got, wanted, labels = zip(*entries, strict=True)
-            for value, label in zip(concordance(np.array(got), np.array(wanted)).tolist(), labels, strict=True):
-                add(key, [] if math.isnan(value) else [value], label)
+            labels, wanted, *tries = map(np.array, zip(*entries, strict=True))
+            each = min((concordance(got, wanted) for got in tries), key=np.nansum)  # The tries are alone and padded.
+            for label in dict.fromkeys(labels.tolist()):
+                add(key, each[(labels == label) & ~np.isnan(each)].tolist(), label)
         return values, by_sample
 
 
@@ -185,7 +185,7 @@ def _figures(runner: Runner, call: Call) -> Call:
         else:
             with _built_in(runner.target, runner.runtime.signature, key) as metric, np.errstate(all="ignore"):
                 if metric.kind == "rank":
-                    scores = (metric.scores(side, batch)[: 1 if is_repeated else None] for side in (actual, expected))
+                    scores = (metric.scores(side, batch)[: 1 if is_repeated else None] for side in (expected, actual))
                     verdict.ranked[key] = list(zip(*(side.tolist() for side in scores), strict=True))
                     continue
                 values = metric.figures(actual, expected, rules, batch, kept)
