@@ -15,7 +15,7 @@ from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped, Unchecked
 from trtcheck.config.discover import absolute
 from trtcheck.config.emit import relative
-from trtcheck.core import Call, Case, Figure, Profile, RecordError, TrtcheckError, counted, nearby, one_line, percent
+from trtcheck.core import Call, Case, Figure, Profile, RecordError, TrtcheckError, counted, nearby, percent
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.results import has_grown
 from trtcheck.core.specs import show_bounds
@@ -61,7 +61,7 @@ class GoldenCheck(BaseCheck):
                 self._stale.add(run.session)
                 raise
         else:
-            raise Lacking(f"No golden. Record one: {run.command_with('--trt-update-golden')}")
+            raise Lacking(f"No golden. Record one: {run.record_command}")
 
     def _update(self, run: CheckRun) -> None:
         try:
@@ -142,12 +142,10 @@ def _replay(run: CheckRun, golden: Golden, stored: StoredProfile, files: Files, 
         _require_the_same(calls, stored, remark, replay)
     except Failed:
         if is_retrained and _agrees_with_the_reference(run, cases):
-            # It names this test, or else it would record over every other engine's golden too.
-            test = f"trtcheck::test_golden[{one_line(run.result.subject)}]"
             raise _Stale(
                 "the golden is stale: the reference has changed, and the engine agrees with the new one",
                 remark,
-                f"record:  {run.command_with('--trt-update-golden', test)}",
+                f"record:  {run.record_command}",
             ) from None
         run.count(*calls)
         raise

@@ -15,7 +15,7 @@ from typing import NoReturn
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Target
-from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, counted, nearby
+from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, counted, nearby, one_line
 from trtcheck.core.errors import indented
 from trtcheck.core.extensions import is_function
 from trtcheck.core.results import Outcome, Trial
@@ -202,6 +202,13 @@ class CheckRun:
         """Gives the pytest command for this engine's folder, with more arguments."""
         return command("pytest", f"--engine-dir={nearby(self.target.folder)}", *self.options.flags, *words)
 
+    @property
+    def record_command(self) -> str:
+        """It names this engine's test where it would otherwise record over the goldens of others too."""
+        has_goldens = any(self.options.folders.golden.glob(f"*/{goldens.MANIFEST}"))
+        test = f"trtcheck::test_golden[{one_line(self.target.name)}-p0]"
+        return self.command_with("--trt-update-golden", *[test] * has_goldens)
+
     def need_reference(self) -> NoReturn:
         """Ends a check that has none. That is red unless the user has said so, or something else checks values."""
         target = self.target
@@ -214,7 +221,7 @@ class CheckRun:
         has_golden = self.options.update_golden or goldens.exists(self.options.folders.golden, target.name)
         if has_golden or not self.check.runs_reference or (metrics and all(map(is_function, metrics))):
             raise Lacking(target.no_reference)
-        record = f"Or record a golden: {self.command_with('--trt-update-golden')}"
+        record = f"Or record a golden: {self.record_command}"
         raise no_inputs("its values were compared with nothing", target.no_reference, record, accept)
 
     @functools.cached_property
