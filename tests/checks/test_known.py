@@ -121,6 +121,12 @@ def test_a_second_fault_gets_an_entry_of_its_own(plan, failing, cli, configure, 
     assert [entry.sizes for entry in entries(engines)] == [{"n": (5, 9)}, {"n": (12, 12)}]
 
 
+def test_an_entry_for_the_golden_hides_no_refusal_to_record(plan, configure, check):
+    plan("m", models.dense(), models.ROWS, fault=FROM_5_TO_9)
+    configure(ENTRY.replace("accuracy", "golden"))
+    assert check("golden", update_golden=True).headline.startswith("not recorded")
+
+
 def test_an_entry_that_no_longer_shows(plan, configure, run_inline):
     plan("m", models.dense(), models.ROWS, models.MORE_ROWS, fault="if len(x) > 40: y *= 1.03")
     configure(ENTRY + ENTRY.replace("bug 7", "bug 8") + "sizes = { n = [2, 3] }")

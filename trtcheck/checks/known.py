@@ -22,8 +22,11 @@ def entries_for(run: CheckRun) -> Iterator[tuple[int, Known]]:
     """Gives the check's own entries on this GPU and version, and those of `accuracy`, whose faults others meet too."""
     environment = run.description.environment
     version = tensorrt_version(environment)
+    recording = {"golden": run.options.update_golden, "timing": run.options.update_timings}
     for key, entry in enumerate(run.settings.known):
         _require_names(run, entry)
+        if recording.get(entry.check):  # It is about what was recorded before, and must not hide a refusal to record.
+            continue
         if entry.tensorrt and not (version and SpecifierSet(entry.tensorrt).contains(version)):
             continue
         if entry.gpu and not fnmatch.fnmatchcase(environment.get("gpu", ""), entry.gpu):
