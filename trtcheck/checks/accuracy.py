@@ -39,8 +39,7 @@ class Accuracy(BaseCheck):
         found = run.session.coverage(_most_telling(run, passed), widest)
 
         # No case has failed. That is a pass only if one could have.
-        shown = [run.session.known[key] for call in run.known_calls for key in call.verdict.known]
-        shown = [entry for entry in shown if entry.kind in (None, "value")]
+        shown = [entry for entry in run.shown.values() if entry.kind in (None, "value")]
         for name, size in found.detects.items():
             size = max([size, *(entry.error or math.inf for entry in shown if entry.output in (None, name))])
             run.result.coverage.detects[name] = None if math.isinf(size) else size

@@ -1,4 +1,4 @@
-"""Known failures: which entries hold for a check, and which no longer show."""
+"""Known failures: which entries hold for a check, and the cases that make them show."""
 
 import fnmatch
 import re

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
-from trtcheck.config.settings import Target
+from trtcheck.config.settings import Known, Target
 from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, counted, nearby, one_line
 from trtcheck.core.errors import indented
 from trtcheck.core.extensions import is_function
@@ -281,6 +281,11 @@ class CheckRun:
                     result.worst[name] = score.relative
         done = sum(result.counts.values())
         self.session.progress(f"{done} of about {self.planned} cases" if done < self.planned else counted(done, "case"))
+
+    @property
+    def shown(self) -> dict[int, Known]:
+        """Gives the `known` entries that have excused something, by their place in the settings."""
+        return {key: self.settings.known[key] for call in self.known_calls for key in call.verdict.known}
 
     @property
     def has_checked_enough(self) -> bool:

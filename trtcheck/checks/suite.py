@@ -104,9 +104,8 @@ class Suite:
         except TrtcheckError as error:
             run.is_misconfigured = isinstance(error, ConfigError)
             result.fail(f"{check.name} cannot run", *error.args)
-        shown = dict.fromkeys(key for call in run.known_calls for key in call.verdict.known)
-        result.known = list(dict.fromkeys(run.settings.known[key].reason for key in shown))
-        if shown and result.outcome in ("passed", "skipped"):
+        result.known = list(dict.fromkeys(entry.reason for entry in run.shown.values()))
+        if result.known and result.outcome in ("passed", "skipped"):
             result.outcome = "known"
             result.message = "; ".join(result.known)
 
@@ -139,9 +138,8 @@ class Suite:
 
     def _note_absent(self, run: CheckRun) -> None:
         """An entry is out of date once its check has gone through all its profiles without meeting it."""
-        shown = {key for call in run.known_calls for key in call.verdict.known}
         for key, entry in run.session.known.items():
-            if entry.check != run.check.name or entry.intermittent or key in shown:
+            if entry.check != run.check.name or entry.intermittent or key in run.shown:
                 continue
             self._absent[key].add(run.profile.index)
             profiles = {profile.index for profile in run.description.profiles if entry.profile in (None, profile.index)}

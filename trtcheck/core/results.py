@@ -279,6 +279,11 @@ class Report:
     problems: list[str] = field(default_factory=list)
     """These have failed the run, besides its results."""
 
+    @property
+    def subjects(self) -> list[dict[str, Result]]:
+        """Gives each profile's results by check. An engine that was unchanged has not run, and is left out."""
+        return list(by_subject(result for result in self.results if result.outcome != "unchanged").values())
+
 
 def by_subject(results: Iterable[Result]) -> dict[tuple[str, int], dict[str, Result]]:
     """Gives each engine and profile with its results by check; those with a failure first."""

@@ -70,7 +70,7 @@ class Checker:
             lasts = ((name, self._passes.last(self.targets[name])) for name in self._chosen)
             self._last_passes = {name: last for name, last in lasts if last}
         self._missing: dict[str, set[str]] = defaultdict(set)
-        """It has each engine's tests that have not run in full."""
+        """It has each engine's tests that have not run in full, or have failed."""
         worker.show_progress(lambda text: self._say(f"  {text}"))
         self._end = budget and time.monotonic() + budget - node.spent
         self._other_seconds = [0.0]
@@ -119,7 +119,8 @@ class Checker:
             suite.wants_cold = {other.profile for other in siblings if other.check.name == "sequence"}
             self._worker.show_progress(lambda text: self._say(f"  {item.name}: {text}"))
             run = suite.run(check, item.profile, deadline=self._deadline(check))
-            if not (run.deadline and sum(run.result.counts.values()) < run.planned):
+            is_cut_short = run.deadline and sum(run.result.counts.values()) < run.planned
+            if not is_cut_short and run.result.outcome != "failed":
                 self._missing[item.engine].discard(item.name)
             if not (self._missing[item.engine] or self._is_recording):
                 item.outcome["last_pass"] = self._passes.note(suite.session)

@@ -74,7 +74,8 @@ class Passes:
             return None
         with contextlib.suppress(TrtcheckError, OSError):
             paths = {*self._files(session.given), *_own_modules(), *session.perform(_files_in_use)}
-            stamps = {nearby(path): (_status(path), files.digest([path])) for path in paths}
+            stamps = {nearby(path): (_status(path), files.digest([path])) for path in paths - {target.engine}}
+            stamps[nearby(target.engine)] = _status(target.engine), session.engine_digest
             if all(path.stat().st_mtime_ns < self._start for path in paths):
                 profiles = len(session.description.profiles)
                 last = LastPass(profiles, self._settings(session.given), self.device(target), stamps)

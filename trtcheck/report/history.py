@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from trtcheck.core import Report, percent
-from trtcheck.core.results import by_subject
 from trtcheck.core.text import milliseconds, size
 from trtcheck.core.times import DISTURBANCE
 from trtcheck.report import steps
-from trtcheck.report.overview import MARKS, mark
+from trtcheck.report.overview import MARKS, mark, timing_at_opt
 
 LEAST = {"error": 0.5, "latency": 0.015, "memory": 0.02}
 """For each figure, a step of less than this share is not named."""
@@ -44,20 +43,18 @@ class Run:
 
 
 def runs_in(report: Report) -> Iterator[Run]:
-    """An engine that was unchanged has not run. Raises ValueError or OverflowError if the report's time is none."""
+    """Raises ValueError or OverflowError if the report's time is none."""
     time = datetime.fromisoformat(report.started).astimezone(timezone.utc)
-    for checks in by_subject(result for result in report.results if result.outcome != "unchanged").values():
+    for checks in report.subjects:
         results = list(checks.values())
         worst = min(results, key=lambda result: _ORDER.index(mark(result)))
         facts = {name: value for result in results for name, value in (result.environment | result.digests).items()}
         errors = (max(error, _LEAST_ERROR) for result in results for error in result.coverage.typical_error.values())
         is_partial = report.interrupted or not any(result.is_compared or result.known for result in results)
-        # A call's other methods, and its other corners, are in its own report.
-        timings = [timing for result in results for timing in result.speed.timings if DISTURBANCE not in facts]
-        timings.sort(key=lambda timing: (timing.corner != "opt", timing.method == "graph"))
+        timing = timing_at_opt(results)
         figures = {
             "error": max(errors, default=0),
-            "latency": timings[0].median if timings else 0,
+            "latency": timing.median if timing and DISTURBANCE not in facts else 0,
             "memory": max(result.speed.device_memory_bytes or 0 for result in results),
         }
         yield Run(

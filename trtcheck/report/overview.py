@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from trtcheck.core import Report, Result, counted, percent
-from trtcheck.core.results import CheckTraits, by_subject
+from trtcheck.core import Report, Result, Timing, counted, percent
+from trtcheck.core.results import CheckTraits
 from trtcheck.core.text import milliseconds
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Overview:
         present = dict.fromkeys(map(column_of, sorted(report.results, key=lambda result: result.is_own)))
         # Another host may have a check that this one lacks.
         self.checks = [name for name in {**registry, **present} if name in present]
-        self.subjects = list(by_subject(result for result in report.results if result.outcome != "unchanged").values())
+        self.subjects = report.subjects
         self.head = ["engine", *self.checks, "precision", "cases", "sizes", "error", "detects", "opt ms"]
         self.failures = [result for result in report.results if result.outcome == "failed"]
         self.is_red = bool(self.failures or report.problems or report.interrupted)
@@ -86,8 +86,7 @@ class Overview:
     def row(self, results: Mapping[str, Result]) -> list[str]:
         every = list(results.values())
         marks = grouped((column_of(result), mark(result)) for result in every)
-        timings = [timing for result in every for timing in result.speed.timings if timing.method != "graph"]
-        timings.sort(key=lambda timing: timing.corner != "opt")
+        timing = timing_at_opt(every)
         return [
             every[0].subject,
             *(min(marks[check], key=list(MARKS.values()).index) if check in marks else "-" for check in self.checks),
@@ -96,7 +95,7 @@ class Overview:
             next((_sizes(result) for result in every if result.coverage.sizes), "-"),
             self._error(every),
             next((detected(result.coverage.least_sensitive) for result in every if result.coverage.detects), "-"),
-            milliseconds(timings[0].median) if timings else "-",
+            milliseconds(timing.median) if timing else "-",
         ]
 
     def _error(self, results: list[Result]) -> str:
@@ -153,6 +152,12 @@ class Overview:
         if self.failures or not self.is_red:
             return tally
         return f"the run {'failed' if self.report.problems else 'stopped early'} ({tally})"
+
+
+def timing_at_opt(results: Iterable[Result]) -> Timing | None:
+    """Gives the time of a plain call, at another corner if there is none at opt."""
+    timings = (timing for result in results for timing in result.speed.timings if timing.method != "graph")
+    return min(timings, key=lambda timing: timing.corner != "opt", default=None)
 
 
 def mark(result: Result) -> str:

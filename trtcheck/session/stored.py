@@ -4,6 +4,7 @@ Samples are private, so a stored call only names its sample.
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -106,6 +107,10 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     for case in cases:
         label = case.label or ", ".join(f"{name} {values}" for name, values in case.values)
         call, stretches = _with_repeating_inputs(runner, runner.prepare_inputs(case))
+        room = math.inf if not case.sample and case.label in CORNERS else budget
+        if not case.sample and _bytes_of({**call.inputs, **stretches}) > room:
+            recording.left_out.append(f"{label} (over the size budget)")
+            continue
         call = runner.call(runner.with_expected(call))
         if call.outputs:
             call = replace(assess_values(runner, call, thorough=True), expected={})
@@ -121,8 +126,8 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
         inputs = {} if sample else {**call.inputs, **stretches}
         excerpts = _excerpts(runner, call.outputs, share)
         outputs = {**call.outputs, **excerpts}
-        size = sum(value.nbytes for value in (*inputs.values(), *outputs.values()))
-        if size > budget and (case.sample or case.label not in CORNERS):
+        size = _bytes_of(inputs) + _bytes_of(outputs)
+        if size > room:
             recording.left_out.append(f"{label} (over the size budget)")
             continue
         budget -= size
@@ -136,6 +141,10 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     recording.inputs = tensors.encode(tensors.join([inputs for inputs, _ in kept]))
     recording.outputs = tensors.encode(tensors.join([outputs for _, outputs in kept]))
     return recording
+
+
+def _bytes_of(stored: Tensors) -> int:
+    return sum(value.nbytes for value in stored.values())
 
 
 def _with_repeating_inputs(runner: Runner, call: Call) -> tuple[Call, Tensors]:
