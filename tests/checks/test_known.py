@@ -226,6 +226,15 @@ def test_accept_keeps_the_file(tmp_path, text, encoding):
     assert "\r" not in text or now.count("\n") == now.count("\r\n")
 
 
+@pytest.mark.parametrize("line", ["examples = 7", "known = []"])
+def test_a_file_whose_lines_end_in_carriage_returns_is_read_and_kept(tmp_path, line):
+    from trtcheck.config.emit import with_known
+
+    (path := tmp_path / "trtcheck.toml").write_bytes(f"[engines.m]\r{line}\r".encode())
+    path.write_bytes(with_known(path, "m", [entry := Known("accuracy", "bug 7")]))
+    assert read_config(path).engines["m"].known == (entry,) and b"\n" not in path.read_bytes()
+
+
 def test_accept_refuses_what_it_cannot_measure_and_changes_nothing(plan, failing, cli, configure, engines):
     bundle = failing(fault=FROM_5_TO_9)
     (engines / "own.py").write_text("def adjust(inputs, rng): pass")

@@ -89,6 +89,17 @@ def test_a_steep_creep_is_no_step(seed):
     assert [change.is_creep for change in changes(values, 0.015)] == [True]
 
 
+def test_last_runs_on_both_sides_of_the_level_are_no_step():
+    assert not changes([1.0] * 30 + [0.5, 2.0, 0.5, 2.0], 0.015)
+
+
+def test_an_engine_that_cannot_be_loaded_fails_where_it_ran_last(tmp_path, cli):
+    for day, gpu in enumerate(["H100", "L4", "H100"]):
+        store(tmp_path / f"{day}", day, night("a", 1, gpu=gpu))
+    store(tmp_path / "3", 3, [Result("a", 0, "signature", "failed")])
+    assert re.search(r"a-p0 +FAIL +ok\n", cli("history", tmp_path).text)
+
+
 def test_every_version_is_read_and_a_damaged_report_is_passed_over(tmp_path, cli):
     frozen = list((Path(__file__).parents[1] / "frozen").glob("*/report.json"))
     for path in frozen:

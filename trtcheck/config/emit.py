@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtcheck.config.reading import text_of, tomllib
+from trtcheck.config.reading import encoding_of, tomllib
 from trtcheck.config.settings import Known, Settings, table_name
 from trtcheck.core import ConfigError
 
@@ -62,17 +62,18 @@ def with_known(path: Path, name: str, entries: Sequence[Known]) -> bytes:
     """Gives the file with the entries at its end, or else in the inline table or list that has no room after it."""
     import tomlkit
 
-    old, encoding = text_of(path) if path.exists() else ("", "utf-8")
-    newline = "\r\n" if "\r\n" in old else "\n"
-    gap = "" if not old else newline * (1 if old.endswith("\n") else 2)
+    encoding = encoding_of(path) if path.exists() else "utf-8"
+    old = path.read_bytes().decode(encoding) if path.exists() else ""
+    newline = next((end for end in ("\r\n", "\r") if end in old), "\n")
+    gap = "" if not old else newline * (1 if old.endswith(("\n", "\r")) else 2)
     text = old + gap + known(name, entries).replace("\n", newline)
     try:
-        tomllib.loads(text)
+        tomllib.loads(text.replace(newline, "\n"))
     except ValueError:
-        document: Any = tomlkit.parse(old)
+        document: Any = tomlkit.parse(old.replace(newline, "\n"))
         table = document["engines"].setdefault(name, tomlkit.inline_table())
         table.setdefault("known", tomlkit.array()).extend(map(_item, entries))
-        text = document.as_string()
+        text = document.as_string().replace("\n", newline)
     return text.encode(encoding)
 
 

@@ -49,18 +49,15 @@ class _Document:
     engines: dict[str, Table] = field(default_factory=dict)
 
 
-def text_of(path: Path) -> tuple[str, str]:
-    """Gives its text, with the line ends that it has, and its encoding."""
-    data = path.read_bytes()
-    encoding = json.detect_encoding(data)
-    return data.decode(encoding), encoding
+def encoding_of(path: Path) -> str:
+    return json.detect_encoding(path.read_bytes())
 
 
 def _load(path: Path) -> Table:
     text = ""
     try:
         files.require_size(path, files.TOML_BYTES)
-        text, _ = text_of(path)
+        text = path.read_text(encoding=encoding_of(path))
         if _LONG_KEY.search(text):
             raise files.OverLimit(files.TOO_DEEP)
         document = tomllib.loads(text)

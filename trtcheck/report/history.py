@@ -87,9 +87,10 @@ class Subject:
         self.lines: dict[tuple[str, str], list[Run]] = defaultdict(list)
         """They go by GPU and version."""
         self.by_gpu: dict[str, list[Run]] = defaultdict(list)
+        gpu = "unknown GPU"
         for run in runs:
             # An engine that cannot be loaded tells no GPU, and is taken to be where it was last.
-            gpu = run.gpu or next(reversed(self.by_gpu), "unknown GPU")
+            gpu = run.gpu or gpu
             self.by_gpu[gpu].append(run)
             if run.gpu:
                 self.lines[gpu, run.version].append(run)

@@ -44,7 +44,8 @@ def changes(values: Sequence[float], least: float) -> list[Change]:
             return 0
         # The median of a few runs is that of two bad nights, so each of them has to show the jump.
         levels = (side if len(side) < _FEWEST + 2 else [median(side)] for side in (before, after))
-        jump = min(abs(new - old) for old, new in itertools.product(*levels))
+        jumps = [new - old for old, new in itertools.product(*levels)]
+        jump = max(min(jumps), -max(jumps))
         return jump / noise / math.sqrt(1 / len(before) + 1 / len(after)) if jump >= math.log1p(least) else 0
 
     while True:
