@@ -12,8 +12,13 @@ import pytest
 from tests import models
 from tests.goldens import snapshot
 from tests.narrowing import narrowed
+from trtcheck.building.modelopt import _calls
+from trtcheck.building.old import OldEngine
+from trtcheck.building.recipe import Recipe
 from trtcheck.cli.demo.models import make_model, weights
 from trtcheck.config.discover import discover
+from trtcheck.config.trtexec import Command
+from trtcheck.session.worker import Worker
 
 SHAPES = "--minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:16x8"
 LOG = "&&&& {} TensorRT.trtexec [TensorRT v101601] [b11] # /usr/src/tensorrt/bin/trtexec --onnx=/w/m.onnx {}\n"
@@ -139,6 +144,16 @@ def test_model_optimizer_is_calibrated_on_the_golden(plan, check, configure, bui
     done = built("--modelopt-python", modelopt)
     kinds = {tensor.name: tensor.data_type for tensor in onnx.load(done.target.settings.build_from).graph.initializer}
     assert "calibrated on the golden's inputs" in done.text and (kinds["w"], kinds["v"]) == (1, 10)
+
+
+def test_model_optimizer_gets_a_goldens_large_inputs_in_their_full_size(plan, check, tmp_path):
+    model = make_model("(float[n,3,96,96] x) => (float[n,3,96,96] y) { y = Tanh(x) }")
+    plan("m", model, {"x": models.bounds([1, 3, 96, 96], [2, 3, 96, 96], [3, 3, 96, 96])})
+    assert check("golden", update_golden=True).outcome == "passed"
+    (target,) = discover([tmp_path / "engines"])
+    with Worker() as worker:
+        calls = _calls(Recipe(target, Command(), OldEngine(target, tmp_path / "golden", worker), None))
+    assert [call["x"].shape for call in calls[:3]] == [(rows, 3, 96, 96) for rows in (1, 2, 3)]
 
 
 def test_the_golden_keeps_what_the_plan_reveals(logged, built, outcomes, engines, configure):

@@ -28,6 +28,7 @@ from trtcheck.graph import retype
 from trtcheck.graph.values import name_of
 from trtcheck.runtimes.tensorrt.library import is_shared_library
 from trtcheck.session.session import Session
+from trtcheck.store.short import in_full
 
 _HOME = Path(".modelopt")
 _PYTHON = _HOME / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
@@ -103,7 +104,7 @@ def _calls(recipe: Recipe) -> list[Tensors]:
     most = _MOST_CALLS if recipe.precision.quantized else _MOST_CALLS_FOR_AUTOCAST
     if not recipe.settings.samples:
         specs = source.signature.inputs
-        stored = (values for _, values in recipe.old.cases("inputs") if values.keys() == specs.keys())
+        stored = (in_full(values, case) for case, values in recipe.old.cases("inputs") if values.keys() == specs.keys())
         if calls := _first(
             ({name: values[name].astype(specs[name].numpy) for name in specs} for values in stored), most
         ):

@@ -5,19 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.core import Array, Shape, tensors
+from trtcheck.core import Array, Shape, Tensors, tensors
 from trtcheck.store.goldens import StoredCase
 
 STRETCH = 8191
 """Stored goldens depend on it. It is prime, so that no two rows or channels of an input start alike."""
 
 
+def in_full(stored: Tensors, case: StoredCase) -> dict[str, Array]:
+    """Gives a case's inputs in their full size."""
+    return {name: np.resize(value, case.shapes.get(name, value.shape)) for name, value in stored.items()}
+
+
 def whole_inputs(data: bytes, cases: Sequence[StoredCase], source: Path) -> bytes:
     """Gives a golden's file of inputs with every tensor in its full size."""
     calls = tensors.split(tensors.decode(data, source), len(cases))
-    for inputs, case in zip(calls, cases, strict=False):
-        inputs.update({name: np.resize(inputs[name], case.shapes[name]) for name in inputs.keys() & case.shapes})
-    return tensors.encode(tensors.join(calls))
+    return tensors.encode(tensors.join(list(map(in_full, calls, cases))))
 
 
 def excerpt(whole: Array, count: int) -> Array:
