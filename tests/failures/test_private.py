@@ -10,7 +10,7 @@ import pytest
 
 from tests import models
 from tests.goldens import snapshot
-from trtcheck.core.text import with_relative_paths
+from trtcheck.core import with_relative_paths
 
 SECRET = np.full((2, 8), 3.21, "f4")
 ON_THE_SAMPLE = "if (x == np.float32(3.21)).all(): y += 1"

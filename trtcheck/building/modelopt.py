@@ -21,8 +21,7 @@ from trtcheck.building.wanted import Source
 from trtcheck.cases import corners
 from trtcheck.cases.samples import find_samples
 from trtcheck.config.profiles import ranges
-from trtcheck.core import ConfigError, LoadError, Tensors, counted, files, nearby
-from trtcheck.core.text import command
+from trtcheck.core import ConfigError, LoadError, Tensors, command, counted, files, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph import retype
 from trtcheck.graph.values import name_of

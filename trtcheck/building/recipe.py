@@ -12,10 +12,9 @@ from trtcheck.config import trtexec
 from trtcheck.config.profiles import declared_profiles, ranges
 from trtcheck.config.settings import Target
 from trtcheck.config.trtexec import Command
-from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, LoadError, counted, dtypes, nearby, suggest
+from trtcheck.core import DTYPES, WIDE_INTEGERS, ConfigError, LoadError, counted, dtypes, nearby, some_of, suggest
+from trtcheck.core import command as command_line
 from trtcheck.core.specs import show_bounds
-from trtcheck.core.text import command as command_line
-from trtcheck.core.text import some_of
 from trtcheck.graph import model as models
 from trtcheck.graph.values import name_of, signature_of
 from trtcheck.judge.precision import CONFIGURATION

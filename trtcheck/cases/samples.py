@@ -29,11 +29,11 @@ from trtcheck.core import (
     extensions,
     files,
     show_shape,
+    size,
     tensors,
     tightest,
 )
 from trtcheck.core.errors import UnfitError
-from trtcheck.core.text import size
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".json")
 _NOTES = (".md", ".txt")

@@ -12,8 +12,8 @@ from trtcheck.cases.space import CONFIGURED, NAMED, Space
 from trtcheck.cases.trials import Trials
 from trtcheck.cases.values import UNBOUNDED, distributions, make_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import DTYPES, Case, Profile, RunError, Tensors
-from trtcheck.core.arrays import all_finite, is_close
+from trtcheck.core import DTYPES, Case, Profile, RunError, Tensors, all_finite
+from trtcheck.core.arrays import is_close
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.tolerance import Variants
 from trtcheck.references.source import Outline, ReferenceSource

@@ -8,9 +8,8 @@ from trtcheck.cases import corners
 from trtcheck.cases.samples import SUFFIXES, find_samples
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.checks.search import Search, require_taken, try_last_failure, try_pinned
-from trtcheck.core import Call, Case, Score, nearby, percent
+from trtcheck.core import Call, Case, Score, nearby, percent, some_of
 from trtcheck.core.facts import GUESSED
-from trtcheck.core.text import some_of
 from trtcheck.failures.failure import Failure
 from trtcheck.session.coverage import Sensitivity
 

@@ -9,8 +9,8 @@ import numpy as np
 from trtcheck.cases import corners
 from trtcheck.cases.space import Space
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
-from trtcheck.core import Array, Call, Case, RunError, Tensors
-from trtcheck.core.arrays import identical, is_close
+from trtcheck.core import Array, Call, Case, RunError, Tensors, identical
+from trtcheck.core.arrays import is_close
 from trtcheck.references.source import ReferenceSource
 from trtcheck.session.comparing import agreement
 from trtcheck.session.runner import Runner

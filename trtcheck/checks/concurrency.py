@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import CheckRun, Experiment
-from trtcheck.core import Call, Case, RunError, Verdict
-from trtcheck.core.arrays import identical
+from trtcheck.core import Call, Case, RunError, Verdict, identical
 from trtcheck.runtimes.protocols import Context
 from trtcheck.session import stages
 from trtcheck.session.comparing import agreement

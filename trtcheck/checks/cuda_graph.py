@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from trtcheck.cases import corners
 from trtcheck.checks.run import CheckRun, Experiment, Skipped
-from trtcheck.core import Call, Case, RunError, Tensors, Verdict
-from trtcheck.core.arrays import identical
+from trtcheck.core import Call, Case, RunError, Tensors, Verdict, identical
 from trtcheck.runtimes.protocols import Guarded
 from trtcheck.session import stages
 from trtcheck.session.comparing import agreement

@@ -13,9 +13,19 @@ import numpy as np
 from trtcheck.cases import corners
 from trtcheck.cases.strategies import draw_cases
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped, Unchecked
-from trtcheck.config.discover import absolute
-from trtcheck.config.emit import relative
-from trtcheck.core import Call, Case, Figure, Profile, RecordError, TrtcheckError, counted, nearby, percent
+from trtcheck.core import (
+    Call,
+    Case,
+    Figure,
+    Profile,
+    RecordError,
+    TrtcheckError,
+    absolute,
+    counted,
+    nearby,
+    percent,
+    relative,
+)
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.results import has_grown
 from trtcheck.core.specs import show_bounds

@@ -2,8 +2,7 @@
 
 from trtcheck.checks.run import BaseCheck, CheckRun, Unchecked, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import ConfigError, files, nearby
-from trtcheck.core.text import command
+from trtcheck.core import ConfigError, command, files, nearby
 from trtcheck.failures.failure import Failed
 from trtcheck.report import layers as shown
 

@@ -15,11 +15,10 @@ from typing import NoReturn
 from trtcheck.cases.space import Space
 from trtcheck.cases.strategies import derive_seed
 from trtcheck.config.settings import Known, Target
-from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, counted, nearby, one_line
+from trtcheck.core import HEADLINES, Call, Case, Result, TrtcheckError, Verdict, command, counted, nearby, one_line
 from trtcheck.core.errors import indented
 from trtcheck.core.extensions import is_function
 from trtcheck.core.results import Outcome, Trial
-from trtcheck.core.text import command
 from trtcheck.failures.bundling import bundle_files, replay_flags
 from trtcheck.failures.failure import NO_INPUTS, Failed, Failure, Replay
 from trtcheck.failures.tries import cache_remark, has_failed
@@ -121,7 +120,6 @@ class Options:
     folders: Folders = field(default_factory=Folders)
     flags: tuple[str, ...] = ()
     """A printed command needs these in order to find the same configuration and goldens."""
-    config: Path | None = None
     is_reported: bool = False
     golden_home: Path | None = None
     """The goldens really lie here, if this host has only a copy."""
@@ -336,7 +334,7 @@ class CheckRun:
                 lines.append(f"locate:  {command('trtcheck', 'locate', folder, *trust)}")
             if not (failure.stored or target.is_piece or failure.finding.kind == "unchecked"):
                 named = ["--engine-dir", nearby(target.folder)] if target.code else []
-                named += ["--config", nearby(self.options.config)] if self.options.config else []
+                named += (flag.replace("trt-", "", 1) for flag in self.options.flags if flag.startswith("--trt-config"))
                 lines.append(f"accept:  {command('trtcheck', 'accept', folder, *named, '--reason', 'TEXT')}")
         session.empty_cache()  # A wrong kernel could otherwise fail every later check too.
         return (Unchecked if failure.finding.kind == "unchecked" else Failed)(*lines)

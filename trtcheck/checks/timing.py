@@ -7,8 +7,7 @@ from trtcheck.cases import corners
 from trtcheck.checks.golden import claim_folder
 from trtcheck.checks.run import BaseCheck, CheckRun, Lacking, Skipped, no_inputs
 from trtcheck.config.settings import Target
-from trtcheck.core import Case, Timing
-from trtcheck.core.text import milliseconds
+from trtcheck.core import Case, Timing, milliseconds
 from trtcheck.core.times import DISTURBANCE, merged
 from trtcheck.failures.failure import Failed, Failure
 from trtcheck.report import slowdown

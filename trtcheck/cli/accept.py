@@ -8,12 +8,12 @@ from trtcheck.checks import registry
 from trtcheck.checks.reach import everywhere, measured
 from trtcheck.checks.run import CheckRun, Options
 from trtcheck.cli import common
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.cli.replay import Piece, check_of
 from trtcheck.config import emit
-from trtcheck.config.discover import absolute, discover
+from trtcheck.config.discover import discover
 from trtcheck.config.settings import CONFIG_NAME, Target
-from trtcheck.core import ConfigError, nearby
+from trtcheck.core import ConfigError, absolute, nearby, relative
 from trtcheck.failures.replaying import cases_of
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
@@ -62,14 +62,15 @@ def run(args: argparse.Namespace) -> int:
     real = Path(os.path.realpath(config))
     text = emit.with_known(real, target.table, entries)
     Folder(real.parent, lambda path: True).write({real.name: text})
-    say(f"Added to {nearby(config)}:", "", emit.known(target.table, entries))
+    say(f"Added to {nearby(config)}:", "")
+    show(emit.known(target.table, entries))
     return 0
 
 
 def _engine_of(bundle: bundles.Bundle, args: argparse.Namespace) -> Target:
     """Gives the engine as its configuration has it now. A bundle never decides what code runs."""
     folder = args.engine_dir or Path(bundle.engine_folder)
-    path = folder / emit.relative(bundle.engine_path, Path(bundle.engine_folder))
+    path = folder / relative(bundle.engine_path, Path(bundle.engine_folder))
     found = [target for target in discover([folder], args.config) if target.engine == absolute(path)]
     if not found:
         raise ConfigError(f"The bundle's engine {nearby(path)} is not here. Pass its folder as --engine-dir.")

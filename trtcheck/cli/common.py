@@ -8,16 +8,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from trtcheck.config.discover import absolute, targets_at
+from trtcheck.config.discover import targets_at
 from trtcheck.config.settings import Target, code_lines
-from trtcheck.core import ConfigError, one_line, printable
-from trtcheck.core.files import from_home
+from trtcheck.core import ConfigError, absolute, from_home, one_line, printable
 from trtcheck.session.worker import DEFAULT_TIMEOUT
 from trtcheck.store.folder import Folder
 
 
 def say(*lines: str) -> None:
-    print(printable("\n".join(lines)))
+    """Prints each on a line of its own, so that no name can pass for a further line."""
+    print("\n".join(map(one_line, lines)))
+
+
+def show(text: str) -> None:
+    """Prints a table or a message of several lines."""
+    print(printable(text))
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -76,7 +81,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def name_code(targets: Iterable[Target]) -> None:
     for line in code_lines(targets):
-        say(one_line(line))
+        say(line)
 
 
 def targets(path: Path, args: argparse.Namespace) -> list[Target]:

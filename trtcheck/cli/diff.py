@@ -5,9 +5,9 @@ from pathlib import Path
 
 from trtcheck.checks import registry
 from trtcheck.cli import common
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.config.settings import PLAN_SUFFIXES, Defaults
-from trtcheck.core import ConfigError, Report, counted, one_line
+from trtcheck.core import ConfigError, Report, counted
 from trtcheck.report import changes, html, slowdown
 from trtcheck.report.terminal import table
 from trtcheck.report.written import is_our_page, sealed
@@ -37,7 +37,7 @@ def _read(path: Path) -> Report:
     if not report.results:
         raise ConfigError(f"{path} has no results, so there is nothing to compare. Run pytest again.")
     for problem in report.problems:
-        say(one_line(f"{path}: {problem}"))
+        say(f"{path}: {problem}")
     return report
 
 
@@ -45,12 +45,13 @@ def run(args: argparse.Namespace) -> int:
     old, new = map(_read, (args.old, args.new))
     found = changes.changes(old, new, args.threshold, registry())
     surroundings = changes.environment_changes(old, new)
-    say(*(surroundings or ["The environment is the same."]), "", table(changes.HEAD, [change.row for change in found]))
+    say(*(surroundings or ["The environment is the same."]), "")
+    show(table(changes.HEAD, [change.row for change in found]))
     for change in found:
         for text in (*change.regressions, *change.remarks):
-            say(one_line(f"{change.subject}: {text}"))
+            say(f"{change.subject}: {text}")
         for text in slowdown.lines(change.parts, change.corner):
-            say(one_line(f"  {text}"))
+            say(f"  {text}")
     count = sum(bool(change.regressions) for change in found)
     conclusions = [f"Regressions in {count} of {counted(len(found), 'profile')}."] if count else []
     for side, report in (("old", old), ("new", new)):

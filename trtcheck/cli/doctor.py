@@ -5,7 +5,7 @@ import contextlib
 import platform
 from importlib import metadata
 
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.core import LoadError, __version__
 from trtcheck.runtimes.device import monitor, open_gpu
 from trtcheck.runtimes.tensorrt.library import library
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             say(f"{name:<10} {probe()}")
         except LoadError as error:
             unusable.add(name)
-            say(f"{name:<10} not usable: {error}")
+            show(f"{name:<10} not usable: {error}")
     for rivals in _RIVALS:
         if len(_installed(*rivals)) > 1:
             say(

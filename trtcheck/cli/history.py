@@ -5,9 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from trtcheck.cli import common
-from trtcheck.cli.common import say
-from trtcheck.config.discover import absolute
-from trtcheck.core import ConfigError, RecordError, counted, files, nearby, one_line
+from trtcheck.cli.common import say, show
+from trtcheck.core import ConfigError, RecordError, absolute, counted, files, nearby
 from trtcheck.report import html
 from trtcheck.report.history import History, Run, runs_in
 from trtcheck.report.terminal import table
@@ -31,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         read = list(processes.map(_read, dict.fromkeys(paths), chunksize=8))
     problems = [problem for _, problem in read if problem]
     for problem in problems:
-        say(one_line(f"Passed over {problem}"))
+        say(f"Passed over {problem}")
     runs = [run for own, _ in read for run in own]
     if not runs:
         where = ", ".join(map(nearby, args.paths))
@@ -43,8 +42,9 @@ def run(args: argparse.Namespace) -> int:
         [subject.name, *(state[-1].mark if (state := subject.state(gpu)) else "-" for gpu in history.gpus)]
         for subject in history.subjects
     ]
-    say(f"{counted(len(read) - len(problems), 'report')}, {span}.", "", table(["engine", *history.gpus], rows))
-    lines = [one_line(f"{subject.name}, {event}") for subject in history.subjects for event in subject.events]
+    say(f"{counted(len(read) - len(problems), 'report')}, {span}.", "")
+    show(table(["engine", *history.gpus], rows))
+    lines = [f"{subject.name}, {event}" for subject in history.subjects for event in subject.events]
     say(*lines or ["No figure has stepped or crept."])
     if args.html:
         args.html(sealed(html.history_page(history)))

@@ -7,11 +7,11 @@ from pathlib import Path
 from trtcheck.cases.space import Feed
 from trtcheck.checks.rollout.state import suggested
 from trtcheck.cli import common
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.config import emit
-from trtcheck.config.discover import absolute, discover
+from trtcheck.config.discover import discover
 from trtcheck.config.settings import CONFIG_NAME, DimRule, Settings, Target
-from trtcheck.core import ConfigError, TrtcheckError, nearby, one_line
+from trtcheck.core import ConfigError, TrtcheckError, absolute, nearby, one_line, relative
 from trtcheck.session.session import Session
 from trtcheck.session.worker import Worker
 from trtcheck.store.folder import Folder
@@ -54,11 +54,11 @@ def _table(target: Target, folder: Path, worker: Worker) -> Iterator[str]:
         target = session.settle()
         inferred = list(_inferred(session))
     except TrtcheckError as error:
-        say(f"{target.name}: nothing could be inferred. {error}")
+        show(f"{target.name}: nothing could be inferred. {error}")
         inferred = ["## Nothing could be inferred: run `trtcheck inspect` for the reason."]
-    onnx = emit.relative(target.onnx, folder) if target.onnx else None
+    onnx = relative(target.onnx, folder) if target.onnx else None
     yield ""
-    yield from emit.table(target.name, Settings(engine=emit.relative(target.engine, folder), onnx=onnx))
+    yield from emit.table(target.name, Settings(engine=relative(target.engine, folder), onnx=onnx))
     if target.is_guess:
         say(f"{target.name}: its `onnx` is a guess from the names. Check it.")
         yield "## That ONNX file is a guess from the names. Check it."

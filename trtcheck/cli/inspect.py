@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from trtcheck.cli import common
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.config.settings import Target
 from trtcheck.core import TrtcheckError, nearby
 from trtcheck.session.session import Session
@@ -23,14 +23,14 @@ def run(args: argparse.Namespace) -> int:
         for target in common.targets(args.path, args):
             say(f"{target.name}: {nearby(target.engine)}")
             try:
-                _show(common.with_loading(target, args), worker)
+                _describe(common.with_loading(target, args), worker)
             except TrtcheckError as error:
                 failed = True
-                say(f"  {error}")
+                show(f"  {error}")
     return int(failed)
 
 
-def _show(target: Target, worker: Worker) -> None:
+def _describe(target: Target, worker: Worker) -> None:
     session = Session(target, worker)
     description = session.description
     target = session.settle()

@@ -10,8 +10,7 @@ from trtcheck.building.recipe import Recipe, recipe_of
 from trtcheck.cli import common
 from trtcheck.cli.common import say
 from trtcheck.cli.replay import add_bundle_options, as_it_was_built
-from trtcheck.config.discover import absolute
-from trtcheck.core import Case, ConfigError, nearby, one_line
+from trtcheck.core import Case, ConfigError, absolute, nearby
 from trtcheck.core.files import temporary_folder
 from trtcheck.failures.replaying import cases_of
 from trtcheck.report import layers as shown
@@ -60,10 +59,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def look(session: Session, recipe: Recipe, cases: Sequence[Case], *, every: bool = False) -> layers.Survey:
-    say(one_line(f"{nearby(session.target.engine)}, profile {cases[-1].profile}"), *recipe.notes)
-    survey = layers.survey(session, recipe, cases, lambda text: say(one_line(f"  {text}")))
+    say(f"{nearby(session.target.engine)}, profile {cases[-1].profile}", *recipe.notes)
+    survey = layers.survey(session, recipe, cases, lambda text: say(f"  {text}"))
     if survey.twin:
-        say("", one_line(survey.twin))
+        say("", survey.twin)
     for comparison in survey.comparisons:
         say("", *shown.lines(comparison, every=every))
     return survey

@@ -9,11 +9,11 @@ from pathlib import Path
 from trtcheck.checks import registry
 from trtcheck.checks.run import BaseCheck, CheckRun, Options, Skipped
 from trtcheck.cli import common
-from trtcheck.cli.common import say
-from trtcheck.config.discover import absolute, discover
+from trtcheck.cli.common import say, show
+from trtcheck.config.discover import discover
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target, file_of, is_code
-from trtcheck.core import Case, ConfigError, nearby
+from trtcheck.core import Case, ConfigError, absolute, nearby
 from trtcheck.core.extensions import is_function
 from trtcheck.failures.failure import Failure
 from trtcheck.failures.replaying import by_stored_outputs, cases_of
@@ -126,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
         if target.reference and not settled.reference:
             if args.reference or not check.plain_calls:
                 raise ConfigError(settled.no_reference)
-            say(settled.no_reference)
+            show(settled.no_reference)
         cases = cases_of(session, args.bundle, bundle)
         if not args.engine and session.engine_digest != bundle.engine_sha256:
             say(f"{nearby(target.engine)} has changed since the failure.")
@@ -149,7 +149,7 @@ def _still_fails(again: CheckRun, bundle: Bundle, cases: list[Case]) -> bool:
             raise ConfigError(f"{again.path}: {bundle.check} does not apply to this engine: {skip}") from None
         if has_failed(calls):
             again.result.fail(*Failure(calls, again.check.circumstance, [f"It still fails, on try {attempt}."]).lines())
-            say(again.result.message)
+            show(again.result.message)
             return True
         for number, (call, old) in enumerate(zip(calls, bundle.calls, strict=True), 1):
             if old.findings and call.verdict.unchecked:

@@ -11,7 +11,7 @@ from pathlib import Path
 from trtcheck.config import matching
 from trtcheck.config.reading import Config, read_config
 from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Settings, Target, table_name
-from trtcheck.core import ConfigError, files, suggest
+from trtcheck.core import ConfigError, absolute, files, suggest
 from trtcheck.core.precision import is_triton
 
 _OTHER_SUFFIXES = {".onnx", ".data", ".onnx_data", ".npz", ".npy", ".safetensors", ".so", ".pt", ".md", ".pbtxt"}
@@ -33,11 +33,6 @@ class _Scope:
 
     def target(self, engine: Path, settings: Settings, table: str = "") -> Target:
         return Target(table, engine, settings=settings, config=self.config.path, folder=self.folder, table=table)
-
-
-def absolute(path: str | Path) -> Path:
-    """Links stay as they are: a link's name is the engine's name."""
-    return Path(os.path.normpath(files.from_home(path).absolute()))
 
 
 def discover(

@@ -1,27 +1,19 @@
-"""Writing settings as TOML. Every run loads this module for `relative`, so tomlkit is imported only on use."""
+"""Writing settings as TOML."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import tomlkit
 
 from trtcheck.config.reading import encoding_of, tomllib
 from trtcheck.config.settings import Known, Settings, table_name
 from trtcheck.core import ConfigError
 
 
-def relative(path: str | Path, folder: Path) -> str:
-    try:
-        return Path(os.path.relpath(path, folder)).as_posix()
-    except ValueError:  # It is on another drive.
-        return Path(path).as_posix()
-
-
 def _item(value: Any, levels: int = 0) -> Any:
     """Gives the value for tomlkit, without fields that have their defaults. Tables below `levels` go inline."""
-    import tomlkit
-
     if dataclasses.is_dataclass(value):
         defaults = {field.name: field.default for field in dataclasses.fields(value)}
         value = {key: entry for key, entry in vars(value).items() if entry not in (defaults[key], {})}
@@ -46,22 +38,16 @@ def line(value: Any, *keys: str) -> str:
 
 def table(name: str, settings: Settings) -> list[str]:
     """Gives the lines of an engine's table, with `engine` first."""
-    import tomlkit
-
     entries = {"engine": settings.engine, **_item(settings, levels=2)}
     return tomlkit.dumps({"engines": {name: entries}}).rstrip().split("\n")
 
 
 def known(name: str, entries: Sequence[Known]) -> str:
-    import tomlkit
-
     return tomlkit.dumps({"engines": {name: {"known": [_item(entry, levels=1) for entry in entries]}}})
 
 
 def with_known(path: Path, name: str, entries: Sequence[Known]) -> bytes:
     """Gives the file with the entries at its end, or else in the inline table or list that has no room after it."""
-    import tomlkit
-
     encoding = encoding_of(path) if path.exists() else "utf-8"
     old = path.read_bytes().decode(encoding) if path.exists() else ""
     newline = next((end for end in ("\r\n", "\r") if end in old), "\n")

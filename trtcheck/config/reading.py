@@ -14,7 +14,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from trtcheck.config.settings import Defaults, Settings, table_name
-from trtcheck.core import ConfigError, files
+from trtcheck.core import ConfigError, files, from_home
 from trtcheck.core.extensions import is_function
 from trtcheck.core.schema import SchemaError, parse
 
@@ -100,9 +100,9 @@ def _settings(table: Table, folder: Path, *keys: str) -> Settings:
     def place(text: str) -> str:
         """A file is found from the configuration. A module or a system library is left alone."""
         is_file = text in named or text.endswith(".py") or "/" in text or os.path.isfile(folder / text)  # noqa: PTH113
-        return os.path.normpath(folder / files.from_home(text)) if is_file else text
+        return os.path.normpath(folder / from_home(text)) if is_file else text
 
-    patterns = (os.path.normpath(glob.escape(str(folder)) / files.from_home(text)) for text in settings.samples)
+    patterns = (os.path.normpath(glob.escape(str(folder)) / from_home(text)) for text in settings.samples)
     return replace(settings.with_paths(place), samples=tuple(patterns))
 
 

@@ -17,11 +17,6 @@ _LARGEST_PREFIX = 1 << 24
 BACKSLASH = "Write a path with / between its folders, on Windows too."
 
 
-def from_home(path: str | Path) -> Path:
-    """`~name` stays as it is where there is no such user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
 def is_dangling(path: Path) -> bool:
     return os.path.lexists(path) and not os.path.exists(path)  # noqa: PTH110
 

@@ -10,12 +10,23 @@ from typing import cast
 import numpy as np
 
 from trtcheck.cases import polygraphy
-from trtcheck.config.emit import relative
 from trtcheck.config.settings import InputRule, OutputRule, Precision, Settings, Target, is_code
-from trtcheck.core import FATAL, Call, Result, Tensors, dtypes, first_failure, one_line, printable, tensors
-from trtcheck.core.arrays import norms
+from trtcheck.core import (
+    FATAL,
+    Call,
+    Result,
+    Tensors,
+    command,
+    dtypes,
+    first_failure,
+    norms,
+    one_line,
+    printable,
+    relative,
+    tensors,
+    with_relative_paths,
+)
 from trtcheck.core.results import ErrorMap
-from trtcheck.core.text import command, with_relative_paths
 from trtcheck.failures.failure import Failure
 from trtcheck.judge import metrics
 from trtcheck.judge.explain import gaps

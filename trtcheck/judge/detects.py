@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trtcheck.core import Array, Tensors
-from trtcheck.core.arrays import norms
+from trtcheck.core import Array, Tensors, norms
 from trtcheck.core.facts import MASKED
 from trtcheck.judge.metrics import BUILT_IN
 from trtcheck.judge.ties import ranking_margin

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtcheck.core import Array, Finding, Score, dtypes, percent
-from trtcheck.core.arrays import all_finite, norms
+from trtcheck.core import Array, Finding, Score, all_finite, dtypes, norms, percent
 from trtcheck.judge.explain import gaps
 from trtcheck.judge.output import Output
 from trtcheck.judge.ruler import FILLS, FIRST_SLICE, L2, PEAK, SMALL

@@ -7,8 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, show_shape
-from trtcheck.core.arrays import is_equal, norms
+from trtcheck.core import Array, Finding, OutputFact, Score, dtypes, is_equal, norms, show_shape
 from trtcheck.core.facts import SURELY_FILL
 from trtcheck.judge import explain
 from trtcheck.judge.ruler import L2, Ruler

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.core import DTYPES, HALVES, QUANTIZED, Array, coarsest
-from trtcheck.core.text import size
+from trtcheck.core import DTYPES, HALVES, QUANTIZED, Array, coarsest, size
 
 CONFIGURATION = "the configuration"
 # These are a plan's size over that of the float32 weights. It also holds kernels: on TensorRT-RTX an FP16 ViT with

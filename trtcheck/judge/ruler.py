@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtcheck.core import Array
-from trtcheck.core.arrays import STRETCH, in_threads, norms
+from trtcheck.core import Array, norms
+from trtcheck.core.arrays import STRETCH, in_threads
 from trtcheck.judge.explain import gaps
 
 _SMALL_RATIO = 20  # A part this many times smaller than its tensor would hide in the tensor's norms.

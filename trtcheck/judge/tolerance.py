@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trtcheck.core import QUANTIZED, ROUNDOFF, Array, Category, EnginePrecision, OutputFact, Tensors
-from trtcheck.core.arrays import is_equal
+from trtcheck.core import QUANTIZED, ROUNDOFF, Array, Category, EnginePrecision, OutputFact, Tensors, is_equal
 from trtcheck.judge.explain import gaps, other_axes
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.ruler import L2, PEAK, SMALL, Ruler

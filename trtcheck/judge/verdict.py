@@ -7,8 +7,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import Category, Finding, Mask, OutputFact, Tensors, Verdict, tensors
-from trtcheck.core.arrays import all_finite, identical, is_finite
+from trtcheck.core import (
+    Category,
+    Finding,
+    Mask,
+    OutputFact,
+    Tensors,
+    Verdict,
+    all_finite,
+    identical,
+    is_finite,
+    tensors,
+)
 from trtcheck.judge.floats import Floor, is_plainly_right
 from trtcheck.judge.metrics import metric_named
 from trtcheck.judge.output import Output

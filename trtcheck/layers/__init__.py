@@ -10,8 +10,7 @@ from itertools import accumulate, islice
 from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
 from trtcheck.cases import corners
-from trtcheck.core import ROUNDOFF, Call, Case, ConfigError, LayerComparison, files, nearby, percent
-from trtcheck.core.arrays import is_equal
+from trtcheck.core import ROUNDOFF, Call, Case, ConfigError, LayerComparison, files, is_equal, nearby, percent
 from trtcheck.judge.tolerance import L2_FACTOR, TABLE_ROUNDINGS
 from trtcheck.layers.compare import source_against_reference, twin_against_source
 from trtcheck.layers.pieces import distance

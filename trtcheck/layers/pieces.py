@@ -9,8 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from trtcheck.config.settings import OutputRule
-from trtcheck.core import HALVES, QUANTIZED, ROUNDOFF, Arithmetic, Array, EnginePrecision, Score, Tensors
-from trtcheck.core.arrays import all_finite, is_finite, norms
+from trtcheck.core import (
+    HALVES,
+    QUANTIZED,
+    ROUNDOFF,
+    Arithmetic,
+    Array,
+    EnginePrecision,
+    Score,
+    Tensors,
+    all_finite,
+    is_finite,
+    norms,
+)
 from trtcheck.core.facts import MASKED
 from trtcheck.graph import cut
 from trtcheck.graph.arithmetic import formats_of

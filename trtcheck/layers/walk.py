@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtcheck.core import Array, LayerError, Mask, RunError, Tensors
-from trtcheck.core.arrays import all_finite, converted
+from trtcheck.core import Array, LayerError, Mask, RunError, Tensors, all_finite
+from trtcheck.core.arrays import converted
 from trtcheck.judge.padding import Padding
 from trtcheck.layers.pieces import Piece, Standard, distance
 

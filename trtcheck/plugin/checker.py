@@ -18,8 +18,7 @@ from trtcheck.checks.run import BaseCheck, CheckRun
 from trtcheck.checks.suite import Suite
 from trtcheck.config.discover import discover
 from trtcheck.config.settings import code_lines
-from trtcheck.core import ConfigError, Result, TrtcheckError, one_line, printable, suggest
-from trtcheck.core.text import with_relative_paths
+from trtcheck.core import ConfigError, Result, TrtcheckError, one_line, printable, suggest, with_relative_paths
 from trtcheck.plugin.cluster import Node
 from trtcheck.plugin.options import CHECK_ID, NAME, get
 from trtcheck.plugin.unchanged import LastPass, Passes

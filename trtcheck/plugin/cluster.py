@@ -17,8 +17,7 @@ import pytest
 from filelock import FileLock, Timeout
 
 from trtcheck.checks.run import Options
-from trtcheck.config.emit import relative
-from trtcheck.core import files, nearby
+from trtcheck.core import files, nearby, relative
 from trtcheck.plugin.options import CHECK_ID, NAME
 from trtcheck.runtimes.device import monitor
 from trtcheck.store.storage import sha256

@@ -13,9 +13,8 @@ import pytest
 from pytest import ExitCode
 
 from trtcheck.checks.run import Options
-from trtcheck.core import RecordError, Report, Result, __version__, counted, nearby, printable
+from trtcheck.core import RecordError, Report, Result, __version__, counted, nearby, printable, with_relative_paths
 from trtcheck.core.schema import parse
-from trtcheck.core.text import with_relative_paths
 from trtcheck.plugin.options import CHECK_ID, runs_tests
 from trtcheck.plugin.unchanged import forget
 from trtcheck.report import html, markdown, terminal, written

@@ -8,8 +8,7 @@ import pytest
 from trtcheck.checks import registry
 from trtcheck.checks.run import Options
 from trtcheck.checks.sweep import new_seed
-from trtcheck.config.discover import absolute
-from trtcheck.core import nearby
+from trtcheck.core import absolute, nearby
 from trtcheck.plugin import cluster, options, own_tests
 from trtcheck.plugin.checker import CHECKER, Checker
 from trtcheck.plugin.reporter import Reporter
@@ -40,7 +39,6 @@ def register(config: pytest.Config, worker: Worker, wanted: list[str]) -> None:
         update_timings=get("trt_update_timings"),
         folders=Folders(golden, state / "examples", absolute(report or state) / "failures"),
         flags=tuple(flags),
-        config=get("trt_config"),
         is_reported=bool(report),
     )
     plugins = config.pluginmanager

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from trtcheck.core import QUANTIZED, ROUNDOFF, Array, EnginePrecision, LoadError, RunError, Tensors, dtypes
-from trtcheck.core.arrays import norms
+from trtcheck.core import QUANTIZED, ROUNDOFF, Array, EnginePrecision, LoadError, RunError, Tensors, dtypes, norms
 from trtcheck.graph import empty_rows, protobuf
 from trtcheck.graph.arithmetic import arithmetic_of
 from trtcheck.graph.flow import Flow

@@ -3,9 +3,8 @@
 import itertools
 from collections.abc import Mapping
 
-from trtcheck.core import Report, Result, percent
+from trtcheck.core import Report, Result, milliseconds, percent, size
 from trtcheck.core.results import CheckTraits, Speed, by_subject, has_grown, no_longer_shows
-from trtcheck.core.text import milliseconds, size
 from trtcheck.core.times import DISTURBANCE
 from trtcheck.report import slowdown
 from trtcheck.report.overview import grouped

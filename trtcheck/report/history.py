@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from trtcheck.core import Report, percent
-from trtcheck.core.text import milliseconds, size
+from trtcheck.core import Report, milliseconds, percent, size
 from trtcheck.core.times import DISTURBANCE
 from trtcheck.report import steps
 from trtcheck.report.overview import MARKS, mark, timing_at_opt

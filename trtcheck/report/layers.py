@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from trtcheck.core import LayerComparison, LayerError, counted, one_line, percent
-from trtcheck.core.text import some_of
+from trtcheck.core import LayerComparison, LayerError, counted, one_line, percent, some_of
 from trtcheck.report.overview import shortened
 from trtcheck.report.terminal import table
 

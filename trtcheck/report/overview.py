@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from trtcheck.core import Report, Result, Timing, counted, percent
+from trtcheck.core import Report, Result, Timing, counted, milliseconds, percent
 from trtcheck.core.results import CheckTraits
-from trtcheck.core.text import milliseconds
 
 T = TypeVar("T")
 # Of several results in one cell of the grid, the one that comes first here is shown.

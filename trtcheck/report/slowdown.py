@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from trtcheck.core import Layer, Timing
-from trtcheck.core.text import milliseconds
+from trtcheck.core import Layer, Timing, milliseconds
 from trtcheck.core.times import are_mostly_placed
 
 _SHOWN, _WORTH_SHOWING = 5, 0.1

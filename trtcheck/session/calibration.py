@@ -7,8 +7,7 @@ import numpy as np
 from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.valid import ValidInputs
 from trtcheck.cases.values import make_inputs
-from trtcheck.core import OutputFact, RunError, Tensors, dtypes, tensors
-from trtcheck.core.arrays import is_equal, is_finite
+from trtcheck.core import OutputFact, RunError, Tensors, dtypes, is_equal, is_finite, tensors
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import pool
 from trtcheck.judge.verdict import Judge

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtypes, percent
-from trtcheck.core.arrays import identical, norms
+from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtypes, identical, norms, percent
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
 from trtcheck.session.known import excused

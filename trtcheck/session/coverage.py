@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from trtcheck.cases.corners import odd_sizes
 from trtcheck.cases.rows import rows_of
 from trtcheck.cases.space import Feed
-from trtcheck.core import Case, LoadError, OutputFact, RunError, dtypes, sizes_of
-from trtcheck.core.arrays import identical
+from trtcheck.core import Case, LoadError, OutputFact, RunError, dtypes, identical, sizes_of
 from trtcheck.judge.detects import rounded_up, smallest_error
 from trtcheck.session.runner import Runner
 from trtcheck.session.stages import REFERENCE, announce

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtcheck.core import Call, Case
-from trtcheck.core.arrays import norms
+from trtcheck.core import Call, Case, norms
 from trtcheck.judge.verdict import Judge
 from trtcheck.session.comparing import assess_values, trial
 from trtcheck.session.pairing import ASSUMED

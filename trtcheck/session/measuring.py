@@ -19,9 +19,9 @@ from trtcheck.core import (
     Tensors,
     Timing,
     show_shape,
+    size,
     sizes_of,
 )
-from trtcheck.core.text import size
 from trtcheck.runtimes.device import monitor
 from trtcheck.runtimes.protocols import Cache, Runtime, Stopwatch
 from trtcheck.session.runner import Runner

@@ -30,12 +30,12 @@ from trtcheck.core import (
     Verdict,
     __version__,
     dtypes,
+    is_equal,
     show_shape,
     sizes_of,
     tensors,
     tightest,
 )
-from trtcheck.core.arrays import is_equal
 from trtcheck.core.errors import UnfitError
 from trtcheck.judge.precision import ENOUGH_VALUES, half_that_fits, telling_values
 from trtcheck.judge.tolerance import Usual

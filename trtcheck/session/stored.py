@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from trtcheck.cases.samples import find_samples
-from trtcheck.config.emit import relative
 from trtcheck.config.settings import Target
 from trtcheck.core import (
     CORNERS,
@@ -30,9 +29,10 @@ from trtcheck.core import (
     dtypes,
     files,
     nearby,
+    norms,
+    relative,
     tensors,
 )
-from trtcheck.core.arrays import norms
 from trtcheck.judge.explain import gaps
 from trtcheck.judge.padding import Padding
 from trtcheck.judge.ruler import PEAK, Ruler

@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtcheck.config.emit import relative
 from trtcheck.config.settings import DimRule, InputRule, OutputRule, Precision, Settings, ShapeRange
-from trtcheck.core import Bounds, Finding, RecordError, Score
+from trtcheck.core import Bounds, Finding, RecordError, Score, relative, with_relative_paths
 from trtcheck.core.files import digest
-from trtcheck.core.text import with_relative_paths
 from trtcheck.store import storage
 from trtcheck.store.folder import Content, Folder, ListedFolder
 from trtcheck.store.goldens import SAMPLE_FIELDS, StoredCase

@@ -23,12 +23,12 @@ from trtcheck.core import (
     Signature,
     TrtcheckError,
     Verdict,
+    all_finite,
     dtypes,
     extensions,
     nearby,
     tensors,
 )
-from trtcheck.core.arrays import all_finite
 from trtcheck.core.extensions import is_function
 from trtcheck.failures.failure import VALUES, Failed, Failure
 from trtcheck.judge.padding import valid_rows

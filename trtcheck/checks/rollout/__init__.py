@@ -14,8 +14,7 @@ import numpy as np
 from trtcheck.checks.rollout.state import first_case, initial_state, next_case, pairs_of, prepare_step
 from trtcheck.checks.run import BaseCheck, CheckRun
 from trtcheck.config.settings import Target
-from trtcheck.core import HALVES, Call, ConfigError, Drift, RunError, Tensors, counted, percent, show_shape
-from trtcheck.core.arrays import norms
+from trtcheck.core import HALVES, Call, ConfigError, Drift, RunError, Tensors, counted, norms, percent, show_shape
 from trtcheck.failures.failure import VALUES, Failed, Failure
 from trtcheck.judge.floats import compare_by_rule
 from trtcheck.judge.output import Output

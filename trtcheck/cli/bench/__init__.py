@@ -12,9 +12,8 @@ from trtcheck.cli import common
 from trtcheck.cli.bench import two
 from trtcheck.cli.common import say
 from trtcheck.config.settings import Target
-from trtcheck.core import Call, Case, ConfigError, Layer, RunError, Shape, show_shape, tightest
+from trtcheck.core import Call, Case, ConfigError, Layer, RunError, Shape, show_shape, size, tightest
 from trtcheck.core.specs import pick_profile
-from trtcheck.core.text import size
 from trtcheck.report.terminal import table
 from trtcheck.session.measuring import Effort
 from trtcheck.session.session import Session
@@ -138,13 +137,13 @@ def _time_one(session: Session, cases: Sequence[Case], args: argparse.Namespace)
         remarks += [found.throttling, found.not_captured and f"no CUDA graph: {found.not_captured}"]
         remarks.append(found.float32_remark)
         if found.layers:
-            by_layer += ["", f"{title}, by the profiler:", _layer_table(found.layers, case.label)]
+            by_layer += ["", f"{title}, by the profiler:", *_layer_table(found.layers, case.label)]
         elif args.layers:
             remarks.append("it reports no layers")
     engine_bytes = target.engine.stat().st_size
     say(
         f"{target.name}, {size(engine_bytes)}, on {description.runtime}. Times in ms.",
-        table(["case", "inputs", "method", *_FIGURES], rows).rstrip(),
+        *table(["case", "inputs", "method", *_FIGURES], rows).splitlines(),
         *by_layer,
         *(f"Note: {remark}" for remark in dict.fromkeys(remarks) if remark),
     )
@@ -155,11 +154,11 @@ def _time_one(session: Session, cases: Sequence[Case], args: argparse.Namespace)
     return 0
 
 
-def _layer_table(layers: Sequence[Layer], corner: str) -> str:
+def _layer_table(layers: Sequence[Layer], corner: str) -> list[str]:
     total = sum(layer.milliseconds[corner] for layer in layers) or 1.0
     rows = []
     for layer in layers:
         ms = layer.milliseconds[corner]
         name = layer.name[:_LONGEST_NAME]
         rows.append([f"{ms:.4f}", f"{ms / total:.1%}", layer.precision or "-", layer.block or "-", name])
-    return table(["ms", "share", "precision", "block", "layer"], rows).rstrip()
+    return table(["ms", "share", "precision", "block", "layer"], rows).splitlines()

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 
 from trtcheck.cli.bench.pair import CONFIDENCE, Pair, Task
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.config.settings import Target
-from trtcheck.core import Case, InputError, RunError, counted, nearby, one_line, tensors
+from trtcheck.core import Case, InputError, RunError, counted, nearby, tensors
 from trtcheck.report import slowdown
 from trtcheck.report.terminal import table
 from trtcheck.session.measuring import call_text
@@ -24,8 +24,8 @@ def run(old: Target, session: Session, cases: Sequence[Case], args: argparse.Nam
     timings = []
     remarks = []
     with Pair(old, new, old_python=args.old_python, timeout=args.timeout) as pair:
-        say(one_line(f"old: {nearby(old.engine)} on {pair.runtimes[0]}"))
-        say(one_line(f"new: {nearby(new.engine)} on {pair.runtimes[1]}"))
+        say(f"old: {nearby(old.engine)} on {pair.runtimes[0]}")
+        say(f"new: {nearby(new.engine)} on {pair.runtimes[1]}")
         graphs = [False, True] if args.cuda_graph is None else [args.cuda_graph]
         if not pair.has_gpu:
             graphs = [False]
@@ -45,7 +45,8 @@ def run(old: Target, session: Session, cases: Sequence[Case], args: argparse.Nam
             *remarks or ["Leave out --cuda-graph."],
         )
     verdicts = [timing.verdict for timing in timings]
-    say(_table(timings), *map(one_line, remarks), _conclusion(verdicts))
+    show(_table(timings))
+    say(*remarks, _conclusion(verdicts))
     if args.json:
         before, after = pair.environments
         args.json(PAIR_FORMAT.encode(BenchPair(old.name, new.name, before, after, timings)))

@@ -12,11 +12,10 @@ from trtcheck.building.old import OldEngine
 from trtcheck.building.recipe import Recipe, with_its_command
 from trtcheck.cli import common
 from trtcheck.cli.build.destination import NewFolder, check_destination
-from trtcheck.cli.common import say
-from trtcheck.config.discover import absolute, discover
+from trtcheck.cli.common import say, show
+from trtcheck.config.discover import discover
 from trtcheck.config.settings import CONFIG_NAME, Target
-from trtcheck.core import ConfigError, TrtcheckError, nearby, one_line
-from trtcheck.core.text import command
+from trtcheck.core import ConfigError, TrtcheckError, absolute, command, nearby
 from trtcheck.graph import model as models
 from trtcheck.graph.values import signature_of
 from trtcheck.report.terminal import table
@@ -57,19 +56,19 @@ def run(args: argparse.Namespace) -> int:
     folder = None if args.dry_run else NewFolder(old, args.out, targets)
     with folder or contextlib.nullcontext(), Worker() as worker:
         for number, target in enumerate(targets, 1):
-            say(f"[{number}/{len(targets)}] {one_line(target.name)}")
+            say(f"[{number}/{len(targets)}] {target.name}")
             try:
                 if _rebuild(target, folder, golden_dir, worker, args):
                     noted.append(target.name)
             except (TrtcheckError, OSError) as error:
                 failed.append(target.name)
-                say(f"  {'failed' if folder else 'cannot be built'}: {error}")
+                show(f"  {'failed' if folder else 'cannot be built'}: {error}")
     summary = f"{'Built' if folder else 'Could build'} {len(targets) - len(failed)} of {len(targets)}."
     lists = {"Failed:": failed, "See the notes on": noted}
-    say(one_line(summary + "".join(f" {title} {', '.join(names)}." for title, names in lists.items() if names)))
+    say(summary + "".join(f" {title} {', '.join(names)}." for title, names in lists.items() if names))
     for name in vanished(golden_dir, {target.name: target for target in targets}, [old]):
         say(
-            f"Not built: {one_line(name)}, which has a golden but no plan in {nearby(old)}. "
+            f"Not built: {name}, which has a golden but no plan in {nearby(old)}. "
             f"To build it from its ONNX file, name the plan as `engine` in {CONFIG_NAME}; the file need not exist."
         )
     if folder and len(failed) < len(targets):
@@ -98,7 +97,7 @@ def _rebuild(
     target.require_trust()
     for code in target.code:
         if code not in named:  # The trtexec command has brought this plugin.
-            say(one_line(f"  runs {code}"))
+            say(f"  runs {code}")
     build = target.settings.build
     if folder and build.command:
         _announce_command(target)
@@ -110,7 +109,7 @@ def _rebuild(
         return False
     is_unlisted = args.trtexec and not (trtexec.words or target.is_candidate)
     if is_unlisted:
-        say(one_line(f"  {nearby(args.trtexec)} has no command whose --saveEngine is {target.engine.name}."))
+        say(f"  {nearby(args.trtexec)} has no command whose --saveEngine is {target.engine.name}.")
     recipe = Recipe(target, trtexec, OldEngine(target, golden_dir, worker), args.modelopt_python)
     if target.is_guess:
         recipe.notes.append(target.guess_note)
@@ -118,12 +117,12 @@ def _rebuild(
         making.explain(recipe, may_lack_tensorrt=not folder)
         if folder:
             folder.build(recipe)
-            say(one_line(f"  done in {time.monotonic() - start:.1f} s: {_summary(recipe)}"))
+            say(f"  done in {time.monotonic() - start:.1f} s: {_summary(recipe)}")
         else:
-            say(textwrap.indent(table(("setting", "value", "from"), recipe.rows()).rstrip(), "  "))
+            show(textwrap.indent(table(("setting", "value", "from"), recipe.rows()).rstrip(), "  "))
     finally:
         for note in recipe.notes:
-            say(one_line(f"  {note}"))
+            say(f"  {note}")
     return bool(recipe.notes or is_unlisted)
 
 
@@ -143,7 +142,7 @@ def _announce_command(target: Target) -> None:
             f"{target.where('build', 'command')} is code, which an untrusted run refuses: {line}. "
             "Read that code, and run without the option if you trust it."
         )
-    say(one_line(f"  runs {line}"))
+    say(f"  runs {line}")
 
 
 def _confirmed(target: Target, golden_dir: Path, worker: Worker) -> Target:

@@ -11,10 +11,9 @@ from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
 from trtcheck.cases.samples import find_samples
 from trtcheck.config import emit
-from trtcheck.config.discover import absolute
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Target
-from trtcheck.core import Closing, ConfigError, files, nearby
+from trtcheck.core import Closing, ConfigError, absolute, files, nearby, relative
 from trtcheck.core.precision import DEFAULT
 from trtcheck.graph import model as models
 from trtcheck.store import storage
@@ -136,7 +135,7 @@ class NewFolder(Closing):
         def moved(text: str | Path) -> str:
             if not Path(text).is_absolute():
                 return str(text)  # It is a module, or a library on the system's path.
-            return emit.relative(self._place(text), self._new)
+            return relative(self._place(text), self._new)
 
         inside = Path(glob.escape(str(self._old)))
         lines = [MARK]
@@ -144,10 +143,10 @@ class NewFolder(Closing):
             patterns = target.settings.samples
             settings = replace(
                 target.settings.with_paths(moved),
-                engine=emit.relative(self._plan_path(target), self._new),
+                engine=relative(self._plan_path(target), self._new),
                 onnx=moved(target.onnx) if target.onnx else None,
                 samples=tuple(
-                    emit.relative(text, inside) if Path(text).is_relative_to(inside) else text for text in patterns
+                    relative(text, inside) if Path(text).is_relative_to(inside) else text for text in patterns
                 ),
             )
             lines += ["", *emit.table(name, settings)]

@@ -5,13 +5,12 @@ import sys
 from pathlib import Path
 
 from trtcheck.building.programs import run_program
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.cli.demo import models
 from trtcheck.config import emit
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import CONFIG_NAME, Settings
-from trtcheck.core import Bounds, ConfigError, LoadError, files
-from trtcheck.core.text import command
+from trtcheck.core import Bounds, ConfigError, LoadError, command, files
 from trtcheck.runtimes.device import open_gpu
 from trtcheck.runtimes.tensorrt.builder import build_plan
 from trtcheck.runtimes.tensorrt.library import library
@@ -37,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
             say(f"Building engines with {library().version} for {open_gpu().name}.")
             as_plans = True
         except LoadError as error:
-            say(str(error), "So the models run as candidates: ONNX Runtime takes the engine's place, on the CPU.")
+            show(str(error))
+            say("So the models run as candidates: ONNX Runtime takes the engine's place, on the CPU.")
             as_plans = False
         write(home / "engines", as_plans, args.broken)
         # It makes this folder pytest's rootdir, whatever project the demo is run in.

@@ -12,8 +12,7 @@ from trtcheck.cli.locate.cure import Cure, Place, of_the_profile
 from trtcheck.cli.locate.overflow import first_overflow
 from trtcheck.cli.locate.pieces import PRIVATE, Locator
 from trtcheck.cli.replay import add_bundle, as_it_was_built, check_of
-from trtcheck.config.discover import absolute
-from trtcheck.core import Case, ConfigError, TrtcheckError
+from trtcheck.core import Case, ConfigError, TrtcheckError, absolute
 from trtcheck.core.files import temporary_folder
 from trtcheck.core.precision import DEFAULT
 from trtcheck.failures.replaying import cases_of

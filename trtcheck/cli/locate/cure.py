@@ -14,8 +14,18 @@ from trtcheck.cases.space import Sizes, spell
 from trtcheck.cli.common import say
 from trtcheck.config import emit, trtexec
 from trtcheck.config.settings import CONFIG_NAME, Build, ShapeRange, Target, table_name
-from trtcheck.core import Call, Case, Shape, TrtcheckError, counted, nearby, one_line, show_shape, sizes_of
-from trtcheck.core.text import command, milliseconds
+from trtcheck.core import (
+    Call,
+    Case,
+    Shape,
+    TrtcheckError,
+    command,
+    counted,
+    milliseconds,
+    nearby,
+    show_shape,
+    sizes_of,
+)
 from trtcheck.failures.tries import TRIES_WITH_HISTORY, try_again
 from trtcheck.graph import cut, definitions
 from trtcheck.graph.flow import PLUMBING
@@ -140,12 +150,12 @@ class Cure:
                 session = Session(_changed(recipe, change, folder), self.whole.worker)
                 failure, others = _failure(session, self.cases_of(session))
             except TrtcheckError as error:
-                failure = f"could not be tried: {error}"
+                failure = f"could not be tried: {' '.join(map(str, error.args))}"
                 self.untried += 1
-            say(f"try {number}: {one_line(change.words)}: {failure or 'passes'}")
+            say(f"try {number}: {change.words}: {failure or 'passes'}")
             if not failure:
                 passes = f"the bundle's calls pass, and so do {counted(others, 'other case')}"
-                say("", one_line(f"With {change.words}, {passes}."))
+                say("", f"With {change.words}, {passes}.")
                 self._say_cost(session, change)
                 self.say_how_to_apply(recipe, change)
                 return True
@@ -177,7 +187,10 @@ class Cure:
             header += ".build"
             is_new = owner.settings.build == Build()
         config = nearby(owner.config or owner.folder / CONFIG_NAME)
-        say(f"Add this to {config}:\n\n[{header}]" if is_new else f"In {config}, set this under [{header}]:\n")
+        if is_new:
+            say(f"Add this to {config}:", "", f"[{header}]")
+        else:
+            say(f"In {config}, set this under [{header}]:", "")
         say(*(emit.line(value, key) for key, value in change.settings.items()), "")
         if "kernel_specialization" in change.settings:
             say("It needs no new build, but whatever runs the engine has to turn specialization off too.")
@@ -207,7 +220,7 @@ def _failure(session: Session, cases: Sequence[Case]) -> tuple[str, int]:
     """Says what still fails, if anything, and counts the other cases."""
     last = try_again(session, session.replay, cases, TRIES_WITH_HISTORY if cases[1:] else 1)[-1]
     if last.status != "ok":
-        return one_line(f"the bundle still fails: {_why(last)}"), 0
+        return f"the bundle still fails: {_why(last)}", 0
     count = 0
     for profile in session.description.profiles:
         # A fault that has only moved to the next size may need a first call to show.
@@ -216,7 +229,7 @@ def _failure(session: Session, cases: Sequence[Case]) -> tuple[str, int]:
             for call in session.replay(history):
                 count += 1
                 if call.failed:
-                    return one_line(f"the bundle passes, but {call.description} fails: {_why(call)}"), count
+                    return f"the bundle passes, but {call.description} fails: {_why(call)}", count
     return "", count
 
 

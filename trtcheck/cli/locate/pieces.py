@@ -17,7 +17,7 @@ import onnx_ir as ir
 from trtcheck.building import making
 from trtcheck.building.recipe import Recipe
 from trtcheck.checks.run import CheckRun, Options
-from trtcheck.cli.common import say
+from trtcheck.cli.common import say, show
 from trtcheck.cli.replay import TRIES, Piece
 from trtcheck.config.profiles import ranges
 from trtcheck.config.settings import Target
@@ -75,7 +75,8 @@ class FailingPiece(NamedTuple):
         # The bundle wants outputs that are wrong, and a failure may take a few tries to show.
         calls = try_again(session, session.replay, cases, TRIES)
         report = run.report(Failure(calls if has_failed(calls) else self.calls))
-        say(f"The piece is in {nearby(out)}: {_REFERENCE} is the reference's, and {_SOURCE} the engine's.\n\n{report}")
+        say(f"The piece is in {nearby(out)}: {_REFERENCE} is the reference's, and {_SOURCE} the engine's.", "")
+        show(str(report))
         for entry in run.writes:
             folder.write({f"{entry['name']}/{name}": data for name, data in entry["files"].items()})
         if out.parent == PRIVATE.absolute():
@@ -139,7 +140,8 @@ class Locator:
         if len(labels) > _LISTED:  # It loses its middle, since a fault may lie at either end.
             labels[_LISTED // 2 : -_LISTED // 2] = [f"  ... {len(labels) - _LISTED} more"]
         say(
-            f"\nThe smallest piece found to fail, in {counted(self._builds, 'build')}, "
+            "",
+            f"The smallest piece found to fail, in {counted(self._builds, 'build')}, "
             f"has {len(piece.nodes)} of {counted(len(self._nodes), 'node')}:",
             *labels,
         )

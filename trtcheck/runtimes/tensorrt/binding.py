@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from trtcheck.core import DTYPES, Array, Finding, InputError, RunError, Shape, show_shape
-from trtcheck.core.arrays import is_equal
+from trtcheck.core import DTYPES, Array, Finding, InputError, RunError, Shape, is_equal, show_shape
 from trtcheck.core.errors import DeviceMemoryError
 from trtcheck.runtimes.device.driver import Graph, Stream
 from trtcheck.runtimes.device.gpu import HOST, Device, DeviceArray, Memory, Tensor
