@@ -138,6 +138,13 @@ def test_an_entry_that_no_longer_shows(plan, configure, run_inline):
     assert run_inline("-k", "accuracy", "--trt-strict").code == 0
 
 
+def test_a_search_that_is_cut_short_does_not_call_an_entry_fixed(plan, configure, check):
+    plan("m", models.dense(), models.ROWS, fault=FROM_5_TO_9)
+    configure(NARROW)
+    result = check("accuracy", deadline=1.0, strict=True)
+    assert result.outcome == "passed" and "the time budget is spent" in result.not_checked[0]
+
+
 def test_the_other_cases_are_recorded_and_diff_tells_of_the_fix(plan, configure, run_inline, cli, tmp_path):
     plan("m", models.dense(), models.ROWS, fault=FROM_5_TO_9)
     configure(NARROW)

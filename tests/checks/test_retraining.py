@@ -49,6 +49,8 @@ def test_large_tensors_are_stored_short_and_still_show_a_fault(
     assert cli("replay", tmp_path / result.bundle).code == 1
     plan("m", FILTER, PHOTOS, reference=reference)
     assert cli("replay", tmp_path / result.bundle).code == 0
+    plan("m", FILTER, PHOTOS, reference=reference, fault="if len(x) == 8: y[3, 1, 100, 100] = np.nan")
+    assert "'y' has NaN against its golden" in check("golden").headline
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors"])

@@ -186,6 +186,10 @@ class CheckRun:
         return self.deadline is not None and time.monotonic() > self.deadline
 
     @property
+    def is_cut_short(self) -> bool:
+        return self.deadline is not None and sum(self.result.counts.values()) < self.planned
+
+    @property
     def advice(self) -> str:
         return f"Say what is valid under {self.target.where()}, with `inputs`, `dims`, `samples` or `adjust`."
 

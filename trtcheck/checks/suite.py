@@ -139,7 +139,7 @@ class Suite:
     def _note_absent(self, run: CheckRun) -> None:
         """An entry is out of date once its check has gone through all its profiles without meeting it."""
         for key, entry in run.session.known.items():
-            if entry.check != run.check.name or entry.intermittent or key in run.shown:
+            if entry.check != run.check.name or entry.intermittent or key in run.shown or run.is_cut_short:
                 continue
             self._absent[key].add(run.profile.index)
             profiles = {profile.index for profile in run.description.profiles if entry.profile in (None, profile.index)}

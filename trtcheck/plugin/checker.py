@@ -118,8 +118,7 @@ class Checker:
             suite.wants_cold = {other.profile for other in siblings if other.check.name == "sequence"}
             self._worker.show_progress(lambda text: self._say(f"  {item.name}: {text}"))
             run = suite.run(check, item.profile, deadline=self._deadline(check))
-            is_cut_short = run.deadline and sum(run.result.counts.values()) < run.planned
-            if not is_cut_short and run.result.outcome != "failed":
+            if not run.is_cut_short and run.result.outcome != "failed":
                 self._missing[item.engine].discard(item.name)
             if not (self._missing[item.engine] or self._is_recording):
                 item.outcome["last_pass"] = self._passes.note(suite.session)

@@ -42,7 +42,7 @@ from trtcheck.session.comparing import against_reference, assess_values
 from trtcheck.session.known import excused
 from trtcheck.session.runner import Runner
 from trtcheck.store.goldens import StoredCase
-from trtcheck.store.short import STRETCH, among_zeros, excerpt, laid_over
+from trtcheck.store.short import STRETCH, excerpt, laid_over
 from trtcheck.store.storage import SampleFile, sha256
 
 _OUTPUT_SHARE = 64  # One case's outputs get this part of the budget.
@@ -207,14 +207,16 @@ def stored_trial(runner: Runner, case: Case, against: StoredOutputs) -> Call:
     if not call.outputs:
         return excused(runner, replace(call, expected=held)).lightened()
 
-    # Where only an excerpt is stored, both sides are zero outside it.
+    # Where only an excerpt is stored, both sides are zero outside it. A NaN is wrong there too, unless it may be meant.
     recorded, outputs, earlier = dict(held), dict(call.outputs), dict(held)
     short = held.keys() & stored.shapes
     for name in short:
-        recorded[name] = earlier[name] = among_zeros(held[name], stored.shapes[name])
+        recorded[name] = earlier[name] = laid_over(held[name], np.zeros(stored.shapes[name], held[name].dtype))
         if call.shapes.get(name) == stored.shapes[name]:
             earlier[name] = laid_over(held[name], outputs[name])
-            outputs[name] = among_zeros(excerpt(outputs[name], held[name].size), stored.shapes[name])
+            is_wrong = np.isnan(outputs[name]) & (not runner.rules[name].non_finite)
+            rest = np.where(is_wrong, outputs[name], np.zeros((), outputs[name].dtype))
+            outputs[name] = laid_over(excerpt(outputs[name], held[name].size), rest)
     judge = _judge_for(runner, stored)
     padding = judge.reruns(call.inputs, seen=recorded).padding
     wanted = padding.blanked(recorded)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtcheck.core import Array, Shape, Tensors, tensors
+from trtcheck.core import Array, Tensors, tensors
 from trtcheck.store.goldens import StoredCase
 
 STRETCH = 8191
@@ -32,10 +32,6 @@ def laid_over(part: Array, background: Array) -> Array:
     whole = background.copy()
     whole.put(_places(whole.size, part.size), part)
     return whole
-
-
-def among_zeros(part: Array, shape: Shape) -> Array:
-    return laid_over(part, np.zeros(shape, part.dtype))
 
 
 def _places(size: int, count: int) -> Array:
