@@ -1,5 +1,6 @@
 """`known` entries, and `trtcheck accept`, which writes them."""
 
+import numpy as np
 import pytest
 
 from tests import models
@@ -149,12 +150,43 @@ def test_the_other_cases_are_recorded_and_diff_tells_of_the_fix(plan, configure,
     plan("m", models.dense(), models.ROWS, fault=FROM_5_TO_9)
     configure(NARROW)
     recording = run_inline("--trt-update-golden", "--trt-report=before")
-    assert recording.code == 0 and "(a known failure)" in recording.text
+    assert recording.code == 0 and run_inline("-k", "golden").outcomes()["golden[m-p0]"] == "known"
     plan("m", models.dense(), models.ROWS)
     for strict in ([], ["--trt-strict", "-k", "not timing"]):
         assert run_inline(*strict).outcomes()["golden[m-p0]"] == "passed"
         diff = cli("diff", "before", "report")
         assert diff.code == 0 and "accuracy: the known failure 'bug 7' no longer shows" in diff.text
+
+
+@pytest.mark.parametrize("output", ["y", "z"])
+def test_a_golden_holds_the_references_values_for_a_known_failure(plan, configure, check, engines, output):
+    plan("m", TWO, models.ROWS, fault="y *= 1.03")
+    configure(ENTRY + "output = 'y'\nerror = 0.05")
+    assert check("golden", update_golden=True).outcome == "passed"
+    assert check("golden", strict=True).outcome == "known"
+    plan("m", TWO, models.ROWS, fault=f"y *= 1.03\n{output} *= 1.1")
+    assert check("golden").headline == f"'{output}' is wrong against its golden"
+    plan("m", TWO, models.ROWS, reference=None)
+    (engines / "m.onnx").unlink(missing_ok=True)
+    assert check("golden").outcome == "passed"
+
+
+def test_no_entry_hides_a_golden_that_checks_nothing(plan, configure, check, engines):
+    plan("m", TWO, models.ROWS)
+    np.save(engines / "a.npy", np.ones((2, 8), np.float32))
+    configure("samples = '*.npy'")
+    assert check("golden", update_golden=True).outcome == "passed"
+    configure(ENTRY.replace("accuracy", "golden"))
+    plan("m", make_model("(float[n,8] x) => (float[n,8] y, float[n,8] z) { y = Cos(x)  z = Sin(x) }"), models.ROWS)
+    assert "the golden is stale" in check("golden").headline
+    (engines / "a.npy").unlink()
+    assert check("golden").is_unchecked
+
+
+@pytest.mark.parametrize("sizes", [(1, 16), (2, 15), (2, 7)])
+def test_accept_leaves_out_the_right_sizes_between_two_wrong_ones(failing, cli, engines, sizes):
+    assert cli("accept", failing(fault=f"if len(x) in {sizes}: y *= 1.03"), "--reason", "ends").code == 0
+    assert sorted(entry.sizes["n"] for entry in entries(engines)) == [(size, size) for size in sizes]
 
 
 @pytest.mark.parametrize(

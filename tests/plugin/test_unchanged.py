@@ -8,6 +8,17 @@ import pytest
 
 from tests import models
 
+OWN = """
+import importlib.util
+import helper
+
+spec = importlib.util.spec_from_file_location("by_path", r"{0}/library/by_path.py")
+spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+def adjust(inputs, rng):
+    open(r"{0}/library/words.txt").close()
+"""
+
 
 def left_out(run):
     assert run.code == 0, run.text
@@ -24,7 +35,9 @@ def passed(plan, configure, engines, run_pytest, tmp_path):
         (tmp_path / folder).mkdir()
     np.save(tmp_path / "samples/a.npy", np.ones((2, 8), np.float32))
     (tmp_path / "library/helper.py").write_text("SCALE = 1\n")
-    (tmp_path / "code/own.py").write_text("import helper\ndef adjust(inputs, rng): pass\n")
+    (tmp_path / "code/own.py").write_text(OWN.format(tmp_path))
+    for name in ("library/by_path.py", "library/words.txt", "code/front.onnx"):
+        (tmp_path / name).write_text("")
     configure("samples = '../samples'\nadjust = '../code/own.py:adjust'")
 
     def run(*words, **environment):
@@ -53,7 +66,10 @@ def test_each_thing_that_a_verdict_depends_on_runs_its_engine_again(passed, plan
         lambda: append("engines/weights"),
         lambda: np.save(tmp_path / "samples/b.npy", np.ones((3, 8), np.float32)),
         lambda: append("library/helper.py"),
+        lambda: append("library/by_path.py"),
+        lambda: append("library/words.txt"),
         lambda: append("code/.labels"),
+        lambda: append("code/front.onnx"),
         lambda: append("engines/trtcheck.toml", b"max_tolerance = 0.04"),
         lambda: append("golden/m/timings-Another.json"),
     ]  # fmt: skip

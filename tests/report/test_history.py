@@ -97,7 +97,7 @@ def test_an_engine_that_cannot_be_loaded_fails_where_it_ran_last(tmp_path, cli):
     for day, gpu in enumerate(["H100", "L4", "H100"]):
         store(tmp_path / f"{day}", day, night("a", 1, gpu=gpu))
     store(tmp_path / "3", 3, [Result("a", 0, "signature", "failed")])
-    assert re.search(r"a-p0 +FAIL +ok\n", cli("history", tmp_path).text)
+    assert re.search(r"a-p0 +FAIL +ok, last run 2026-01-02\n", cli("history", tmp_path).text)
 
 
 def test_every_version_is_read_and_a_damaged_report_is_passed_over(tmp_path, cli):

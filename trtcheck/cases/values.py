@@ -13,7 +13,7 @@ from numpy.random import Generator
 from trtcheck.cases.rows import rows_of, stacked
 from trtcheck.cases.space import Feed, Sizes, Space, show_number, spell
 from trtcheck.core import DTYPES, WIDE_INTEGERS, Array, Case, ConfigError, Shape, Tensors, tensors
-from trtcheck.core.extensions import import_code
+from trtcheck.core.extensions import blaming, import_code
 
 # This is past 2**24, where float32 starts to skip integers, and far from where a sum of them overflows int32.
 _WIDE_INTEGERS = 2**25 + 1
@@ -332,12 +332,7 @@ def _boxes(numbers: Array, rng: Generator, images: int, area: Shape) -> Array:
 def _adjusted(adjust: str, inputs: dict[str, Array], case: Case) -> dict[str, Array]:
     module, _, function = adjust.rpartition(":")
     copies = tensors.copied(inputs)
-    try:
+    with blaming(f"The adjust function {adjust}, called as function(inputs, rng),", ConfigError):
         returned = getattr(import_code(module), function)(copies, np.random.default_rng(case.seed))
         result = copies if returned is None else returned
         return {name: np.asarray(result[name], array.dtype, order="C") for name, array in inputs.items()}
-    except Exception as error:
-        raise ConfigError(
-            f"The adjust function {adjust} failed with {type(error).__name__}: {error}. "
-            "It is called as function(inputs, rng), and changes `inputs` or returns all of them."
-        ) from None

@@ -140,6 +140,8 @@ def _replay(run: CheckRun, golden: Golden, stored: StoredProfile, files: Files, 
     digest = run.session.reference_digest if run.target.reference else None
     same_onnx = bool(digest) and digest == golden.onnx_sha256
     is_retrained = digest and golden.onnx_sha256 and not same_onnx
+    if is_retrained:  # What was known of the golden was about the old reference, and must not hide that it is stale.
+        run.session.known = {key: entry for key, entry in run.session.known.items() if entry.check != "golden"}
     # The worker reads copies, since another run may record over the golden in the meantime.
     inputs = whole_inputs(files[stored.inputs.file], stored.cases, Path(stored.inputs.file))
     copies = {stored.inputs.file: inputs, stored.outputs.file: files[stored.outputs.file]}
@@ -194,7 +196,7 @@ def _stored_cases(run: CheckRun, inputs: str, stored: StoredProfile, profile: in
         try:
             yield run.session.named_sample(entry.sample, profile, run.path.parent) if entry.sample else case
         except RecordError as error:
-            raise Failed("a sample of the golden cannot be checked", str(error), _AGAIN) from None
+            raise Unchecked("a sample of the golden cannot be checked", str(error), _AGAIN) from None
 
 
 def _list_left_out(run: CheckRun, stored: StoredProfile) -> None:

@@ -64,6 +64,10 @@ def _ranges(points: Sequence[Sizes]) -> dict[str, tuple[int, int]]:
     return {name: (min(own), max(own)) for name in points[0] if (own := [sizes[name] for sizes in points])}
 
 
+def _distinct(points: Iterable[Sizes]) -> list[Sizes]:
+    return list({tuple(sizes.items()): sizes for sizes in points}.values())
+
+
 def _count_within(points: Sequence[Sizes], others: Iterable[Sizes]) -> int:
     ranges = _ranges(points).items()
     return sum(all(low <= sizes[name] <= high for name, (low, high) in ranges) for sizes in others)
@@ -88,7 +92,9 @@ class _Reach:
     def parts(self, right: Sequence[Sizes]) -> list[list[Call]]:
         """Gives the calls in groups with no right size among them, if one range is mostly right and a few will do."""
         seen = [(dimensions(self._run.session, call.case), call) for call in self._calls]
-        if _count_within([sizes for sizes, _ in seen], right) <= 2 * len(seen):
+        wrong = _distinct(sizes for sizes, _ in seen)
+        # A failure at a size that has also been right does not go by the sizes.
+        if any(sizes in right for sizes in wrong) or _count_within(wrong, _distinct(right)) <= len(wrong):
             return []
         groups: list[list[tuple[Sizes, Call]]] = []
         for entry in seen:

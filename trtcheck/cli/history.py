@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         read = list(processes.map(_read, dict.fromkeys(paths), chunksize=8))
     problems = [problem for _, problem in read if problem]
     for problem in problems:
-        say(f"Passed over {problem}")
+        say(f"Passed over: {problem}")
     runs = [run for own, _ in read for run in own]
     if not runs:
         where = ", ".join(map(nearby, args.paths))
@@ -38,10 +38,10 @@ def run(args: argparse.Namespace) -> int:
 
     history = History(runs, problems)
     span = f"from {history.first:%Y-%m-%d} to {history.last:%Y-%m-%d}"
-    rows = [
-        [subject.name, *(state[-1].mark if (state := subject.state(gpu)) else "-" for gpu in history.gpus)]
-        for subject in history.subjects
-    ]
+    rows = []
+    for subject in history.subjects:
+        states = map(subject.state, history.gpus)
+        rows.append([subject.name, *(runs[-1].mark + history.lapse(runs[-1]) if runs else "-" for runs in states)])
     say(f"{counted(len(read) - len(problems), 'report')}, {span}.", "")
     show(table(["engine", *history.gpus], rows))
     lines = [f"{subject.name}, {event}" for subject in history.subjects for event in subject.events]

@@ -25,6 +25,11 @@ T = TypeVar("T")
 _LIBRARY = re.compile(rf"^<|^{re.escape(str(Path(__file__).parents[1]))}\W|\Wtorch\W|contextlib.py$")
 
 
+FILES_USED: set[str] = set()
+"""A user's code has opened or run these in this process."""
+_RUNNING: list[str] = []
+
+
 class _Siblings:
     """This import hook gives a user's file the modules beside it, although another folder has their namesakes."""
 
@@ -61,10 +66,22 @@ def _modules_in(folder: str) -> dict[str, ModuleSpec]:
 
 def import_code(name: str) -> ModuleType:
     """Imports a module by its name or its path. Call it before each use, since a function may import too."""
+    _watch_files()
     if not name.endswith(".py"):
         return importlib.import_module(name)
     _SIBLINGS.use(str(Path(name).parent))
     return _import_file(name)
+
+
+@functools.cache
+def _watch_files() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if _RUNNING and event in ("open", "exec"):
+            name = getattr(arguments[0], "co_filename", arguments[0])
+            if isinstance(name, str | Path):
+                FILES_USED.add(str(Path(name).absolute()))
+
+    sys.addaudithook(note)
 
 
 @functools.cache
@@ -143,6 +160,7 @@ def _unusable(entry: metadata.EntryPoint, cause: str) -> ConfigError:
 @contextmanager
 def blaming(extension: str, kind: type[TrtcheckError] = TrtcheckError) -> Iterator[None]:
     """Puts an exception down to the user's code, and not to the engine or to trtcheck."""
+    _RUNNING.append(extension)
     try:
         yield
     except (TrtcheckError, Fatal, KeyboardInterrupt, MemoryError):
@@ -151,6 +169,8 @@ def blaming(extension: str, kind: type[TrtcheckError] = TrtcheckError) -> Iterat
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _LIBRARY.search(frame.filename)]
         places = (f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-4:])
         raise kind(f"{extension} raised {type(error).__name__}: {error}", *places) from None
+    finally:
+        _RUNNING.pop()
 
 
 def verdict_of(extension: str, function: Callable[..., object], *arguments: object) -> Verdict:

@@ -62,7 +62,7 @@ class Checker:
         self.opened: dict[str, bool] = {}
         """It has the engines that the present test has asked `trt_engines` for, and whether for a reference too."""
         self._suites: dict[str, Suite] = {}
-        self._passes = Passes(options, worker, get(config, "trt_timeout"))
+        self._passes = Passes(options, worker, get(config, "trt_timeout"), targets)
         self._is_recording = options.update_golden or options.update_timings
         self._last_passes: dict[str, LastPass] = {}
         if get(config, "trt_changed") and not self._is_recording:

@@ -13,9 +13,9 @@ from pathlib import Path
 from trtcheck import references
 from trtcheck.cases.samples import find_samples
 from trtcheck.checks.run import Options
-from trtcheck.config.settings import CONFIG_NAME, PLAN_SUFFIXES, Target, file_of
+from trtcheck.config.settings import CONFIG_NAME, Target, file_of
 from trtcheck.core import TrtcheckError, files, nearby
-from trtcheck.core.extensions import is_function
+from trtcheck.core.extensions import FILES_USED, is_function
 from trtcheck.runtimes.device import monitor, open_gpu
 from trtcheck.runtimes.tensorrt.library import library
 from trtcheck.session.runner import Runner
@@ -38,8 +38,9 @@ class LastPass:
 
 
 class Passes:
-    def __init__(self, options: Options, worker: Worker, timeout: float | None) -> None:
+    def __init__(self, options: Options, worker: Worker, timeout: float | None, targets: Iterable[Target]) -> None:
         self._options, self._worker, self._timeout = options, worker, timeout
+        self._models = {path for target in targets for path in (target.engine, *target.sources)}
         self._start = time.time_ns()
         self._device: str | None = None
 
@@ -73,7 +74,7 @@ class Passes:
         if is_function(target.reference or ""):
             return None
         with contextlib.suppress(TrtcheckError, OSError):
-            paths = {*self._files(session.given), *_own_modules(), *session.perform(_files_in_use)}
+            paths = {*self._files(session.given), *_own(_modules()), *session.perform(_files_in_use)}
             stamps = {nearby(path): (_status(path), files.digest([path])) for path in paths - {target.engine}}
             stamps[nearby(target.engine)] = _status(target.engine), session.engine_digest
             if all(path.stat().st_mtime_ns < self._start for path in paths):
@@ -87,10 +88,10 @@ class Passes:
         settings = target.settings
         folders = [goldens.folder_of(self._options.folders.golden, target.name), target.pinned]
         found = [path for folder in folders if folder.is_dir() for path in files.walk(folder)]
-        # Code may read the files that lie beside it.
+        # Code may read the files that lie beside it, also in ways that Python does not see.
         for folder in {Path(file_of(text)).parent for text in settings.companions if is_function(text)}:
             beside = (path for path in folder.iterdir() if path.is_file() and path.name != CONFIG_NAME)
-            found += (path for path in beside if path.suffix not in (".onnx", *PLAN_SUFFIXES))
+            found += (path for path in beside if path not in self._models)
         if settings.build.trtexec and Path(settings.build.trtexec).is_absolute():
             found.append(Path(settings.build.trtexec))
         return sorted({*map(Path, target.paths), *find_samples(target)[0], *found})
@@ -120,15 +121,19 @@ def _device() -> str:
     return f"{open_gpu().name} {library().version} {monitor.versions()}"
 
 
-def _own_modules() -> Iterable[Path]:
-    """Gives the files of the modules that this process has imported, but for those of Python and installed packages."""
+def _modules() -> list[str | None]:
+    return [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+
+
+def _own(names: Iterable[str | None]) -> list[Path]:
+    """Leaves out the files of Python, of installed packages and of the system."""
     installed = (os.path.dirname(os.__file__), site.getusersitepackages(), *site.getsitepackages())  # noqa: PTH120
-    names = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    return [Path(name) for name in names if name and Path(name).is_file() and not name.startswith(installed)]
+    paths = (Path(name) for name in names if name and not name.startswith((*installed, "/proc/", "/sys/")))
+    return [path for path in paths if path.is_file() and path.parent.name != "__pycache__"]
 
 
 def _files_in_use(runner: Runner) -> list[Path]:
-    """An ONNX file may keep its weights in other files, and a user's function or metric may import others."""
-    modules = _own_modules() if runner.target.code or runner.target.settings.outputs else ()
+    """An ONNX file may keep its weights in other files, and a user's function or metric may import or read others."""
+    used = _own([*_modules(), *FILES_USED]) if runner.target.code or runner.target.settings.outputs else ()
     models = (Path(path) for path in runner.target.paths if path.lower().endswith(".onnx"))
-    return [*modules, *(part for path in models for part in references.files_of(path))]
+    return [*used, *(part for path in models for part in references.files_of(path))]

@@ -151,6 +151,10 @@ class History:
         self.first = min(run.time for run in ordered)
         self.last = max(run.time for run in ordered)
 
+    def lapse(self, run: Run) -> str:
+        """Gives the words that follow a profile's last verdict, if later reports have left it out."""
+        return f", last run {run.time.date()}" if (self.last - run.time).days > 1 else ""
+
     def place(self, run: Run) -> float:
         """Gives its share of the way from the first run to the last."""
         return (run.time - self.first) / (self.last - self.first) if self.last > self.first else 0.5

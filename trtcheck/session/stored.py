@@ -113,15 +113,17 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
             continue
         call = runner.call(runner.with_expected(call))
         if call.outputs:
-            call = replace(assess_values(runner, call, thorough=True), expected={})
-        call = excused(runner, call)
+            call = assess_values(runner, call, thorough=True)
+        right = _right_outputs(call)
+        call = excused(runner, replace(call, expected={}))
         if call.reached_engine:
             history.append(call.lightened())
         if call.failed:
             return Recording(failure=history)
-        if call.status != "ok" or call.verdict.known:
+        if call.status != "ok" or right is None:
             recording.left_out.append(f"{label} ({'a known failure' if call.verdict.known else call.status})")
             continue
+        call = replace(call, outputs=right)
         sample = name_sample(runner.target, call)
         inputs = {} if sample else {**call.inputs, **stretches}
         excerpts = _excerpts(runner, call.outputs, share)
@@ -141,6 +143,16 @@ def record(runner: Runner, cases: Sequence[Case], budget: float) -> Recording:
     recording.inputs = tensors.encode(tensors.join([inputs for inputs, _ in kept]))
     recording.outputs = tensors.encode(tensors.join([outputs for _, outputs in kept]))
     return recording
+
+
+def _right_outputs(call: Call) -> Tensors | None:
+    """Gives its outputs with the expected in place of each wrong one, so that no golden holds a known failure.
+    There are none for extreme values, whose errors an entry no longer covers once they are stored.
+    """
+    wrong = {finding.tensor for finding in call.verdict.findings}
+    if wrong and (call.category == "extreme" or wrong - (call.expected.keys() & call.outputs)):
+        return None
+    return {**call.outputs, **{name: call.expected[name].astype(call.outputs[name].dtype) for name in wrong}}
 
 
 def _bytes_of(stored: Tensors) -> int:
