@@ -207,3 +207,12 @@ def test_one_scale_for_boxes_and_scores(candidates, size, expected):
 
     engine = detector("q = QuantizeLinear(f, step, zero)  y = DequantizeLinear(q, step, zero)")
     assert verdict(candidates(engine, detector("y = Identity(f)"))) == expected
+
+
+def test_a_channel_that_is_only_somewhat_small_is_not_held_as_a_score(candidates):
+    def embedder(end):
+        graph = f"(float[50,8] x) => (float[50,64] y) {{ a = MatMul(x, w)  s = Sigmoid(a)  f = Mul(s, sizes)  {end} }}"
+        return make_model(graph, w=weights(0, 8, 64), sizes=[127.0, *[20.0] * 62, 0.5], step=1.0, zero=np.int8(0))
+
+    engine = embedder("q = QuantizeLinear(f, step, zero)  y = DequantizeLinear(q, step, zero)")
+    assert verdict(candidates(engine, embedder("y = Identity(f)"))) == "passed"

@@ -30,6 +30,9 @@ _FEW_ELEMENTS = 64  # With fewer, a norm is mostly luck.
 _MANY_ELEMENTS, _MANY_ALIKE = 512, 1 << 20
 _TWO_PAIRS = 4
 _LEAST_SCORE = 0.1  # A small slice may lose less than this, as the tail of a Softmax does.
+# A slice this many times smaller than its tensor holds another kind of value. One of DINOv2's 384 channels was over 20
+# times smaller by chance, and honest INT8 noise swamped it.
+_OTHER_KIND = 100
 _GROSS = 4  # So many times the tolerance is more than further probes could excuse.
 
 
@@ -40,7 +43,8 @@ def compare_floats(output: Output) -> tuple[Finding | None, Score]:
     result, error, allowed = _widen(output, floor)
     if output.is_median:  # One scale for boxes and scores ruins the scores in the floor too.
         useful = np.maximum(output.max_tolerance * ruler.size, ruler.per_element(0, _LEAST_SCORE))
-        allowed[FIRST_SLICE:] = np.minimum(allowed, useful)[FIRST_SLICE:]
+        is_other_kind = _OTHER_KIND * ruler.size < ruler.per_element(0, ruler.rms)
+        allowed[FIRST_SLICE:] = np.where(is_other_kind, np.minimum(allowed, useful), allowed)[FIRST_SLICE:]
 
     finding = None
     if not (error <= allowed).all():
