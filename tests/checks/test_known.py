@@ -169,6 +169,29 @@ def test_a_golden_holds_the_references_values_for_a_known_failure(plan, configur
     plan("m", TWO, models.ROWS, reference=None)
     (engines / "m.onnx").unlink(missing_ok=True)
     assert check("golden").outcome == "passed"
+    assert "only a reference tells" in check("golden", update_golden=True).headline
+
+
+def test_an_output_that_is_always_nan_can_be_known(plan, configure, run_inline):
+    plan("m", TWO, models.ROWS, fault="y[:] = np.nan")
+    configure(ENTRY + "output = 'y'\nkind = 'nan'")
+    run = run_inline()
+    assert run.code == 0 and run.outcomes()["concurrency[m-p0]"] == "passed", run.text
+
+
+def test_a_known_failure_of_the_median_shows_in_each_run(plan, configure, check, cli, engines, tmp_path):
+    plan("m", models.dense(), models.ROWS, fault="y *= 1.2")
+    configure("precision = 'int8'")
+    result = check("accuracy")
+    assert "This is the median" in result.message
+    assert cli("accept", tmp_path / result.bundle, "--reason", "scale").code == 0
+    assert not entries(engines)[0].intermittent and check("accuracy", seed=1).outcome == "known"
+
+
+def test_accept_says_so_if_it_covers_right_sizes(failing, cli, engines):
+    wide = {"x": models.bounds([1, 8], [4, 8], [40, 8])}
+    done = cli("accept", failing(fault="if len(x) % 2: y *= 1.03", profile=wide), "--reason", "odd")
+    assert "covers right sizes" in done.text and [entry.sizes for entry in entries(engines)] == [{"n": (1, 39)}]
 
 
 def test_no_entry_hides_a_golden_that_checks_nothing(plan, configure, check, engines):
@@ -183,8 +206,8 @@ def test_no_entry_hides_a_golden_that_checks_nothing(plan, configure, check, eng
     assert check("golden").is_unchecked
 
 
-@pytest.mark.parametrize("sizes", [(1, 16), (2, 15), (2, 7)])
-def test_accept_leaves_out_the_right_sizes_between_two_wrong_ones(failing, cli, engines, sizes):
+@pytest.mark.parametrize("sizes", [(1, 16), (2, 4), (2, 7), (1, 3, 5, 7, 9, 11, 13, 15)])
+def test_accept_leaves_out_the_right_sizes_between_wrong_ones(failing, cli, engines, sizes):
     assert cli("accept", failing(fault=f"if len(x) in {sizes}: y *= 1.03"), "--reason", "ends").code == 0
     assert sorted(entry.sizes["n"] for entry in entries(engines)) == [(size, size) for size in sizes]
 
@@ -226,7 +249,7 @@ def test_accept_measures_the_reach_and_leaves_a_larger_fault_out(plan, failing, 
     ("name", "fault", "wanted"),
     [
         ("accuracy", FROM_5_TO_9, {"sizes": {"n": (5, 9)}, "intermittent": False}),
-        ("accuracy", "if len(x) % 2: y[-1] = np.nan", {"kind": "nan", "sizes": {"n": (1, 15)}}),
+        ("accuracy", "if len(x) < 16: y[-1] = np.nan", {"kind": "nan", "sizes": {"n": (1, 15)}}),
         ("accuracy", "if abs(x).max() > 20: y *= 1.2", {"values": "extreme", "error": None}),
         ("accuracy", models.HISTORY, {"sizes": {}, "intermittent": True}),
         ("accuracy", "if len(x) > 1: y[0] += 0.02 * y[1]", {"sizes": {"n": (2, 16)}}),

@@ -68,6 +68,7 @@ def test_each_thing_that_a_verdict_depends_on_runs_its_engine_again(passed, plan
         lambda: append("library/helper.py"),
         lambda: append("library/by_path.py"),
         lambda: append("library/words.txt"),
+        lambda: append("library/more words.txt"),
         lambda: append("code/.labels"),
         lambda: append("code/front.onnx"),
         lambda: append("engines/trtcheck.toml", b"max_tolerance = 0.04"),

@@ -97,6 +97,8 @@ def _hold_medians(run: CheckRun, passed: Sequence[Call]) -> list[tuple[str, Scor
                 remark = f"This is the median of {len(calls)} {'samples' if case.sample else 'ordinary cases'}."
                 advice = "If it was calibrated on other values than these, give `samples` or the inputs' `range`."
                 raise Failure([call], remarks=[remark], hints=[] if run.settings.samples else [advice])
+            if call.verdict.known:
+                run.count(call)
             score = call.verdict.scores.get(name, Score(0, 0, 0)).relative
             medians.append((name, score))
             worst[name] = max(worst.get(name, score), score, key=lambda score: score.error)

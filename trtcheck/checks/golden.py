@@ -210,6 +210,9 @@ def _record(run: CheckRun) -> tuple[str, Golden]:
     """Gives what was done, and the golden that holds from now on."""
     old = storage.unless_damaged(lambda: _read(run))
     origin = claim_folder(run)
+    if not run.target.reference and any(entry.check == "accuracy" for entry in run.session.known.values()):
+        headline = "not recorded, since only a reference tells which values the known failure spoils"
+        raise Failed(headline, run.target.no_reference, _KEPT)
     figures: dict[int, list[Figure]] = defaultdict(list)
     for gate in run.gates():
         if gate.outcome == "failed" and not gate.is_unchecked:

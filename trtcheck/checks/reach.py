@@ -20,7 +20,7 @@ from trtcheck.session.known import dimensions, kind_of
 
 _STEADY = 3  # A failure that shows so many times in a row is not intermittent.
 _MOST_TRIES = 12
-_MOST_PARTS = 4
+_MOST_PARTS = 8
 _MARGIN = 1.5  # Other seeds give other errors.
 
 
@@ -64,13 +64,14 @@ def _ranges(points: Sequence[Sizes]) -> dict[str, tuple[int, int]]:
     return {name: (min(own), max(own)) for name in points[0] if (own := [sizes[name] for sizes in points])}
 
 
-def _distinct(points: Iterable[Sizes]) -> list[Sizes]:
-    return list({tuple(sizes.items()): sizes for sizes in points}.values())
-
-
 def _count_within(points: Sequence[Sizes], others: Iterable[Sizes]) -> int:
     ranges = _ranges(points).items()
     return sum(all(low <= sizes[name] <= high for name, (low, high) in ranges) for sizes in others)
+
+
+def _lies_between(sizes: Sizes, others: Sequence[Sizes]) -> bool:
+    steps = [[other[name] - size for name, size in sizes.items()] for other in others]
+    return any(max(step) <= 0 for step in steps) and any(min(step) >= 0 for step in steps)
 
 
 class _Reach:
@@ -90,11 +91,12 @@ class _Reach:
             self._calls += extreme
 
     def parts(self, right: Sequence[Sizes]) -> list[list[Call]]:
-        """Gives the calls in groups with no right size among them, if one range is mostly right and a few will do."""
+        """Gives the calls in groups with no right size among them, if one range has such sizes and a few will do."""
         seen = [(dimensions(self._run.session, call.case), call) for call in self._calls]
-        wrong = _distinct(sizes for sizes, _ in seen)
+        wrong = [sizes for sizes, _ in seen]
+        covered = _count_within(wrong, right)
         # A failure at a size that has also been right does not go by the sizes.
-        if any(sizes in right for sizes in wrong) or _count_within(wrong, _distinct(right)) <= len(wrong):
+        if not covered or any(sizes in right for sizes in wrong):
             return []
         groups: list[list[tuple[Sizes, Call]]] = []
         for entry in seen:
@@ -103,7 +105,12 @@ class _Reach:
                 group.append(entry)
             else:
                 groups.append([entry])
-        return [[call for _, call in group] for group in groups] if len(groups) <= _MOST_PARTS else []
+        # One that starts at a product of sizes has no gap. Ranges along its edge would leave some of it out.
+        has_gap = covered > 2 * len(wrong) or any(_lies_between(sizes, wrong) for sizes in right)
+        if has_gap and len(groups) <= _MOST_PARTS:
+            return [[call for _, call in group] for group in groups]
+        self._run.note("No few ranges hold only the wrong sizes, so the entry covers right sizes too.")
+        return []
 
     def entry(self, has_sizes: bool, is_steady: bool) -> Known:
         run = self._run

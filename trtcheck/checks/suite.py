@@ -145,7 +145,7 @@ class Suite:
             profiles = {profile.index for profile in run.description.profiles if entry.profile in (None, profile.index)}
             if run.profile.index in profiles and profiles <= self._absent[key]:
                 headline = no_longer_shows(entry.reason)
-                advice = f"Delete its entry under {run.target.where('known')}, or mark it as `intermittent`."
+                advice = f"Delete entry {key + 1} of {run.target.where('known')}, or mark it as `intermittent`."
                 if run.options.strict:
                     raise Failed(headline, advice)
                 run.note(f"{headline}. {advice}")

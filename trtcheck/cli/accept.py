@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     Folder(real.parent, lambda path: True).write({real.name: text})
     say(f"Added to {nearby(config)}:", "")
     show(emit.known(target.table, entries))
+    say(*again.result.notes)
     return 0
 
 

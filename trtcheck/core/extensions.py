@@ -78,7 +78,7 @@ def _watch_files() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if _RUNNING and event in ("open", "exec"):
             name = getattr(arguments[0], "co_filename", arguments[0])
-            if isinstance(name, str | Path):
+            if isinstance(name, str | Path) and not str(name).startswith("<"):
                 FILES_USED.add(str(Path(name).absolute()))
 
     sys.addaudithook(note)

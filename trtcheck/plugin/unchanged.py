@@ -5,6 +5,7 @@ import functools
 import os
 import site
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -35,6 +36,8 @@ class LastPass:
     device: str
     files: dict[str, tuple[str, str]]
     """Each has its status and its hash. While the status is the same, the file is not read again."""
+    folders: dict[str, str]
+    """A user's code has looked into these, and might take up a file that is added. Each has the hash of its names."""
 
 
 class Passes:
@@ -55,7 +58,7 @@ class Passes:
         """Gives it if nothing but the device can have changed since. Every host agrees on that."""
         last = examples.recall(LastPass, self._options.folders.examples, _key(target.name))
         with contextlib.suppress(TrtcheckError, OSError):
-            if last and last.settings == self._settings(target):
+            if last and last.settings == self._settings(target) and last.folders == _listings(last.folders):
                 paths = ((Path(name), *then) for name, then in last.files.items())
                 if all(_status(path) == status or files.digest([path]) == digest for path, status, digest in paths):
                     return last
@@ -74,12 +77,15 @@ class Passes:
         if is_function(target.reference or ""):
             return None
         with contextlib.suppress(TrtcheckError, OSError):
-            paths = {*self._files(session.given), *_own(_modules()), *session.perform(_files_in_use)}
+            used, folders = session.perform(_files_in_use)
+            paths = {*self._files(session.given), *filter(Path.is_file, _own(_modules())), *used}
             stamps = {nearby(path): (_status(path), files.digest([path])) for path in paths - {target.engine}}
             stamps[nearby(target.engine)] = _status(target.engine), session.engine_digest
             if all(path.stat().st_mtime_ns < self._start for path in paths):
                 profiles = len(session.description.profiles)
-                last = LastPass(profiles, self._settings(session.given), self.device(target), stamps)
+                last = LastPass(
+                    profiles, self._settings(session.given), self.device(target), stamps, _listings(folders)
+                )
                 return writes.example(_key(target.name), asdict(last))
         return None
 
@@ -117,6 +123,11 @@ def _status(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
+def _listings(folders: Iterable[str]) -> dict[str, str]:
+    names = {folder: sorted(path.name for path in Path(folder).glob("*") if path.is_file()) for folder in folders}
+    return {folder: sha256(ascii(own).encode()) for folder, own in names.items()}
+
+
 def _device() -> str:
     return f"{open_gpu().name} {library().version} {monitor.versions()}"
 
@@ -129,11 +140,19 @@ def _own(names: Iterable[str | None]) -> list[Path]:
     """Leaves out the files of Python, of installed packages and of the system."""
     installed = (os.path.dirname(os.__file__), site.getusersitepackages(), *site.getsitepackages())  # noqa: PTH120
     paths = (Path(name) for name in names if name and not name.startswith((*installed, "/proc/", "/sys/")))
-    return [path for path in paths if path.is_file() and path.parent.name != "__pycache__"]
+    return [path for path in paths if path.parent.name != "__pycache__"]
 
 
-def _files_in_use(runner: Runner) -> list[Path]:
-    """An ONNX file may keep its weights in other files, and a user's function or metric may import or read others."""
-    used = _own([*_modules(), *FILES_USED]) if runner.target.code or runner.target.settings.outputs else ()
-    models = (Path(path) for path in runner.target.paths if path.lower().endswith(".onnx"))
-    return [*used, *(part for path in models for part in references.files_of(path))]
+def _files_in_use(runner: Runner) -> tuple[list[Path], set[str]]:
+    """An ONNX file may keep its weights in other files, and a user's function or metric may import or read others.
+
+    Also gives the folders in which such a function has opened a file, or has tried to.
+    """
+    target = runner.target
+    models = (Path(path) for path in target.paths if path.lower().endswith(".onnx"))
+    paths = [part for path in models for part in references.files_of(path)]
+    if not (target.code or target.settings.outputs):
+        return paths, set()
+    paths += filter(Path.is_file, _own([*_modules(), *FILES_USED]))
+    folders = {path.parent for path in _own(FILES_USED)} - {Path(tempfile.gettempdir())}
+    return paths, set(map(nearby, folders))

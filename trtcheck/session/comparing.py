@@ -6,7 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtcheck.core import ROUNDOFF, Call, Case, Finding, Tensors, Verdict, dtypes, identical, norms, percent
+from trtcheck.core import (
+    ROUNDOFF,
+    Call,
+    Case,
+    Finding,
+    Tensors,
+    Verdict,
+    all_finite,
+    dtypes,
+    identical,
+    is_equal,
+    norms,
+    percent,
+)
 from trtcheck.judge.padding import other_padding
 from trtcheck.judge.tolerance import CAP, L2_FACTOR, Usual
 from trtcheck.session.known import excused
@@ -75,6 +88,8 @@ def agreement(runner: Runner, call: Call, twin: Tensors, against: str) -> Verdic
         measured = against_reference(runner, call)
         if not measured.findings or not against_reference(runner, replace(call, outputs=twin)).findings:
             return measured
+    if runner.reference:  # A NaN that both runs have is no disagreement. Whether it is wrong is for `accuracy` to say.
+        twin = {name: own for name, own in twin.items() if all_finite(own) or not is_equal(own, call.outputs[name])}
     return table.compare(call.outputs, twin, call.inputs, call.category)
 
 
