@@ -102,6 +102,7 @@ def test_the_search_goes_on_past_a_known_crash(plan, configure, check):
     [
         ("x.shape[0] == 3 or x.shape[1] == 9", [{"n": (3, 3)}, {"s": (9, 9)}]),
         ("x.shape[1] in (4, 30)", [{"s": (4, 4)}, {"s": (30, 30)}]),
+        ("x.shape[1] % 8 == 0", [{"s": (size, size)} for size in range(8, 41, 8)]),
         ("x.size > 100", [{"n": (3, 8), "s": (13, 40)}]),
     ],
 )

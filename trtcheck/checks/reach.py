@@ -53,8 +53,9 @@ def measured(run: CheckRun, cases: Sequence[Case], first: int) -> list[Known]:
     entries = []
     for key in shown:
         reach = _Reach(run, key, calls)
-        parts = reach.parts(right) if has_sizes else []
-        entries += [_Reach(run, key, part, right).entry(True, is_steady) for part in parts]
+        telling = reach.along_one_dimension(right) if has_sizes else []
+        parts = reach.parts(telling) if telling else []
+        entries += [_Reach(run, key, part, telling).entry(True, is_steady) for part in parts]
         if not parts:
             entries.append(reach.entry(has_sizes, is_steady))
     return entries
@@ -65,8 +66,8 @@ def _ranges(points: Sequence[Sizes]) -> dict[str, tuple[int, int]]:
 
 
 def _count_within(points: Sequence[Sizes], others: Iterable[Sizes]) -> int:
-    ranges = _ranges(points).items()
-    return sum(all(low <= sizes[name] <= high for name, (low, high) in ranges) for sizes in others)
+    ranges = _ranges(points)
+    return sum(all(ranges[name][0] <= size <= ranges[name][1] for name, size in sizes.items()) for sizes in others)
 
 
 def _lies_between(sizes: Sizes, others: Sequence[Sizes]) -> bool:
@@ -89,6 +90,14 @@ class _Reach:
         # Extreme values count only where nothing else shows it. A bundle does not tell which its own were.
         if all(call.case.category for call in self._calls):
             self._calls += extreme
+
+    def along_one_dimension(self, right: Sequence[Sizes]) -> Sequence[Sizes]:
+        """Leaves the other dimensions out of the right sizes, if one by itself tells them from the wrong ones."""
+        wrong = [dimensions(self._run.session, call.case) for call in self._calls]
+        for name in wrong[0]:
+            if {sizes[name] for sizes in wrong}.isdisjoint(sizes[name] for sizes in right):
+                return [{name: sizes[name]} for sizes in right]
+        return right
 
     def parts(self, right: Sequence[Sizes]) -> list[list[Call]]:
         """Gives the calls in groups with no right size among them, if one range has such sizes and a few will do."""
@@ -159,20 +168,22 @@ class _Reach:
             for pick in (min, max):
                 _, call = pick(seen, key=lambda entry: entry[0][name])
                 own = session.space(call.case.profile).dims
+                points = [sizes for sizes, _ in seen]
                 # A fault that goes by a product of sizes reaches farthest where the others are large.
                 for other in names:
-                    call = call if other == name else self._farthest(call, own[other], upward=True)
-                call = self._farthest(call, own[name], upward=pick is max)
-                wider = [*seen, (dimensions(session, call.case), call)]
-                if not _count_within([sizes for sizes, _ in wider], self._right):
-                    seen = wider
+                    call = call if other == name else self._farthest(call, own[other], True, points)
+                call = self._farthest(call, own[name], pick is max, points)
+                seen.append((dimensions(session, call.case), call))
         ranges = _ranges([sizes for sizes, _ in seen])
         return {
             dim.name: ranges[dim.name] for dim in dims if ranges[dim.name][0] > dim.min or ranges[dim.name][1] < dim.max
         }
 
-    def _farthest(self, call: Call, dim: Dim, upward: bool) -> Call:
-        """Moves a wrong call along one dimension for as long as it stays wrong: to the end, or else by bisection."""
+    def _farthest(self, call: Call, dim: Dim, upward: bool, points: Sequence[Sizes]) -> Call:
+        """Moves a wrong call along one dimension for as long as it stays wrong: to the end, or else by bisection.
+
+        It stops where a range around it and the other wrong `points` would take in a right size.
+        """
         run = self._run
         space = run.session.space(call.case.profile)
         sizes = dimensions(run.session, call.case)
@@ -182,8 +193,8 @@ class _Reach:
         while nth not in (wrong, right):
             run.session.progress(f"finding where the failure ends, at {dim.name} {dim.nth(nth)}")
             moved = space.fit(sizes | {dim.name: dim.nth(nth)}, {dim.name})
-            tried = run.session.call(case.resized(moved), run.check.assess)
-            if self._is_alike(tried):
+            is_near = not _count_within([*points, space.resolve(moved)], self._right)
+            if is_near and self._is_alike(tried := run.session.call(case.resized(moved), run.check.assess)):
                 call, wrong = tried, nth
             else:
                 right = nth
