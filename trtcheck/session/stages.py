@@ -1,9 +1,9 @@
 """What the worker is doing, so that a crash or a hang can be put down to it."""
 
-import contextlib
 import json
 import mmap
 import re
+import zlib
 from typing import NamedTuple
 
 from trtcheck.core import Finding, TrtcheckError
@@ -52,14 +52,19 @@ class StatusPage:
     def post(self, stage: Stage) -> None:
         self._serial += 1
         data = json.dumps([self._serial, *stage._replace(call=stage.call[:300])]).encode()
-        self._page[: len(data) + 1] = data + b"\0"
+        self._page[: len(data) + 5] = _checksum(data) + data + b"\0"
 
     def read(self) -> tuple[int, Stage]:
         """Gives a serial number and the stage. A page that is being written reads as a new stage."""
-        with contextlib.suppress(ValueError, TypeError):
-            serial, *fields = json.loads(self._page[:].partition(b"\0")[0])
-            return serial, Stage(*fields)
-        return -1, STARTING
+        data = self._page[4:].partition(b"\0")[0]
+        if self._page[:4] != _checksum(data):  # Parts of two stages can make valid JSON.
+            return -1, STARTING
+        serial, *fields = json.loads(data)
+        return serial, Stage(*fields)
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.adler32(data).to_bytes(4, "little")
 
 
 PAGES: list[StatusPage] = []
